@@ -1,0 +1,3 @@
+from trunkline.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Validated options, one file a method. Nothing here imports torch."""

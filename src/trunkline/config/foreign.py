@@ -1,0 +1,102 @@
+"""Options of transformers and TRL that have no field here: those that cannot change a result, and those refused."""
+
+from typing import Any
+
+from trunkline.config.options import Foreign
+
+
+def no_effect(**defaults: Any) -> dict[str, Foreign]:
+    return {name: Foreign(default) for name, default in defaults.items()}
+
+
+def refused(reason: str, **defaults: Any) -> dict[str, Foreign]:
+    return {name: Foreign(default, reason) for name, default in defaults.items()}
+
+
+TRAINING = {
+    # Rows are not loaded by a DataLoader, padded, or compiled for a shape.
+    **no_effect(
+        dataloader_num_workers=0,
+        dataloader_pin_memory=True,
+        dataloader_persistent_workers=False,
+        dataloader_prefetch_factor=None,
+        dataloader_multiprocessing_context=None,
+        dataloader_in_order=True,
+        pad_to_multiple_of="auto",
+        length_column_name="length",
+        label_names=None,
+        use_cache=False,
+    ),
+    # The chunked head and the token budget do what these are for.
+    **no_effect(use_liger_kernel=False, liger_kernel_config=None, torch_empty_cache_steps=None),
+    **no_effect(auto_find_batch_size=False, per_device_eval_batch_size=8, eval_accumulation_steps=None),
+    # Always so here.
+    **no_effect(average_tokens_across_devices=True, logging_nan_inf_filter=True, enable_jit_checkpoint=False),
+    **no_effect(include_num_input_tokens_seen="no", save_safetensors=True),
+    # Read by scripts, or by parts that are off.
+    **no_effect(do_train=False, do_eval=False, do_predict=False, skip_memory_metrics=True),
+    **no_effect(log_level="passive", log_level_replica="warning", log_on_each_node=True, save_on_each_node=False),
+    **no_effect(local_rank=-1, ddp_find_unused_parameters=None, ddp_bucket_cap_mb=None, ddp_broadcast_buffers=None),
+    **no_effect(ddp_static_graph=None, ddp_backend=None, ddp_timeout=1800),
+    **no_effect(prediction_loss_only=False, eval_do_concat_batches=True, eval_use_gather_object=False),
+    **no_effect(hub_token=None, hub_private_repo=None, hub_model_id=None, hub_strategy="every_save"),
+    **no_effect(hub_always_push=False, hub_revision=None),
+    **refused("upload the folder that save_model writes", push_to_hub=False),
+    **refused("Trackio logs to its local store", trackio_space_id=None, trackio_bucket_id=None),
+    **refused("Trackio logs to its local store", trackio_static_space_id=None),
+    **refused(
+        "training runs in one process",
+        fsdp=None,
+        fsdp_config=None,
+        deepspeed=None,
+        accelerator_config=None,
+        parallelism_config=None,
+    ),
+    **refused(
+        "there is no evaluation loop",
+        eval_strategy="no",
+        eval_steps=None,
+        eval_delay=0,
+        eval_on_start=False,
+        load_best_model_at_end=False,
+        metric_for_best_model=None,
+        greater_is_better=None,
+    ),
+    **refused("evaluation runs in the precision of training", bf16_full_eval=False, fp16_full_eval=False),
+    **refused("logits are never held whole", include_for_metrics=None, batch_eval_metrics=False),
+    **refused("a tree changes shape at every step", torch_compile=False, torch_compile_backend=None),
+    **refused("a tree changes shape at every step", torch_compile_mode=None),
+    **refused("the method sets the loss", label_smoothing_factor=0.0, neftune_noise_alpha=None),
+    **refused("pass such an optimizer through optimizers=", optim_target_modules=None),
+    **refused("there is no padding to save by ordering rows", train_sampling_strategy="random"),
+    **refused("the router's balancing loss is not computed", router_aux_loss_coef=None),
+    **refused("use a debugger or hooks on the model", debug=""),
+}
+
+SAMPLING = {
+    **no_effect(cache_implementation=None, use_transformers_paged=False, use_transformers_continuous_batching=False),
+    **no_effect(transformers_continuous_batching_config=None, ds3_gather_for_generation=True),
+    **no_effect(log_multimodal=True),
+    **no_effect(disable_dropout=True),  # dropout is always off
+    **no_effect(
+        vllm_mode="colocate",
+        vllm_model_impl="vllm",
+        vllm_enable_sleep_mode=False,
+        vllm_server_base_url=None,
+        vllm_server_host="0.0.0.0",
+        vllm_server_port=8000,
+        vllm_server_timeout=240.0,
+        vllm_group_port=51216,
+        vllm_gpu_memory_utilization=0.3,
+        vllm_max_model_length=None,
+        vllm_tensor_parallel_size=1,
+        vllm_importance_sampling_correction=True,
+        vllm_importance_sampling_mode="sequence_mask",
+        vllm_importance_sampling_clip_max=3.0,
+        vllm_importance_sampling_clip_min=None,
+        vllm_importance_sampling_cap=None,
+    ),
+    **refused("only the built-in sampler is available", use_vllm=False, vllm_structured_outputs_regex=None),
+    **refused("use bf16=False to compute everything in fp32", cast_lm_head_to_fp32=False),
+    **refused("completions are written to completions.jsonl", log_completions_hub_repo=None),
+}

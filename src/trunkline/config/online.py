@@ -1,0 +1,98 @@
+"""Options of every method that samples from the policy and scores what it wrote."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from trunkline.config.foreign import SAMPLING, TRAINING
+from trunkline.config.options import Count, Foreign, Fraction, Keywords, Natural, OneOrMore, Options, Positive, option
+from trunkline.config.training import TrainingConfig
+from trunkline.errors import TrunklineError, suggest
+from trunkline.sample import SamplingSpec
+
+# What `generation_kwargs` may hold, and the field that each one overrides.
+_GENERATION_KWARGS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_strings")},
+    **{name: name for name in ("min_new_tokens", "suppress_tokens", "stop_token_ids")},
+    "max_new_tokens": "max_completion_length",
+    "eos_token_id": "stop_token_ids",
+    "stop": "stop_strings",
+}
+_GENERATION_FIXED = {"do_sample": True, "num_beams": 1}
+_GENERATION_NO_EFFECT = {"pad_token_id", "bos_token_id", "use_cache", "cache_implementation"}
+
+
+@dataclass(kw_only=True)
+class SamplingOptions(Options):
+    """Sampling"""
+
+    max_completion_length: Count = option(512, "Most tokens in a completion.")
+    temperature: Positive = option(1.0, "Divides the logits, in sampling and in the loss.")
+    top_k: Annotated[int, Field(ge=-1)] | None = option(0, "Draw among this many likeliest tokens. 0 turns it off.")
+    top_p: Annotated[float, Field(gt=0, le=1)] = option(1.0, "Draw among the likeliest tokens that hold this mass.")
+    min_p: Fraction | None = option(None, "Leave out tokens less likely than this share of the likeliest.")
+    repetition_penalty: Positive = option(1.0, "Above 1, discourages tokens of the prompt and the completion so far.")
+    min_new_tokens: Natural = option(0, "Nothing stops a completion before this many tokens.")
+    suppress_tokens: OneOrMore[Natural] | None = option(None, "Token ids that are never drawn.")
+    stop_strings: OneOrMore[Annotated[str, Field(min_length=1)]] | None = option(
+        None, "A completion ends with the token that completes one of these."
+    )
+    stop_token_ids: OneOrMore[Natural] | None = option(None, "Ids that end a completion, beside the model's own.")
+    generation_kwargs: Keywords = option(None, "The options above under generate's names. These take precedence.")
+    chat_template_kwargs: Keywords = option(None, "Variables for the chat template, such as enable_thinking.")
+    max_cache_tokens: Count | None = option(None, "Bounds the sampler's KV cache. By default set from free memory.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        for name, value in (self.generation_kwargs or {}).items():
+            if name in _GENERATION_FIXED and value != _GENERATION_FIXED[name]:
+                yield f"generation_kwargs[{name!r}] must be {_GENERATION_FIXED[name]}: completions are sampled."
+            elif name not in {*_GENERATION_KWARGS, *_GENERATION_FIXED, *_GENERATION_NO_EFFECT}:
+                yield f"generation_kwargs[{name!r}] is not supported.{suggest(name, _GENERATION_KWARGS)}"
+        if self.generation_kwargs:
+            try:
+                self._overridden()
+            except TrunklineError as error:
+                yield f"In generation_kwargs, {error}"
+        elif self.min_new_tokens > self.max_completion_length:
+            yield f"min_new_tokens={self.min_new_tokens} is over max_completion_length={self.max_completion_length}."
+
+    def sampling_spec(self, model_stop_ids: Sequence[int] = ()) -> SamplingSpec:
+        final = self._overridden()
+        return SamplingSpec(
+            max_new_tokens=final.max_completion_length,
+            temperature=final.temperature,
+            top_k=max(final.top_k or 0, 0),
+            top_p=final.top_p,
+            min_p=final.min_p or 0.0,
+            repetition_penalty=final.repetition_penalty,
+            min_new_tokens=final.min_new_tokens,
+            suppress_ids=tuple(final.suppress_tokens or ()),
+            stop_ids=tuple(dict.fromkeys([*model_stop_ids, *(final.stop_token_ids or ())])),
+            stop_strings=tuple(final.stop_strings or ()),
+        )
+
+    def _overridden(self) -> "SamplingOptions":
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingOptions)}
+        for name, value in (values.pop("generation_kwargs") or {}).items():
+            if name in _GENERATION_KWARGS:
+                values[_GENERATION_KWARGS[name]] = value
+        return SamplingOptions(**values)
+
+
+@dataclass(kw_only=True)
+class OnlineConfig(SamplingOptions, TrainingConfig):
+    """Prompts and rewards"""
+
+    foreign: ClassVar[dict[str, Foreign]] = TRAINING | SAMPLING
+
+    shuffle_dataset: bool = option(True, "Take the prompts in a new order each epoch.")
+    remove_unused_columns: bool | None = option(False, "Keep the data's other columns from the rewards.")
+    reward_weights: OneOrMore[float] | None = option(None, "One weight for each reward function. By default all 1.")
+    max_steps_without_signal: Count | None = option(50, "Stop after this many steps in a row with no advantage.")
+    log_completions: bool = option(False, "Print completions at each report. completions.jsonl has them regardless.")
+    num_completions_to_print: Natural | None = option(None, "How many to print. By default all.")
+    log_unique_prompts: bool = option(False, "Print one completion of each prompt.")

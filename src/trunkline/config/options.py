@@ -1,0 +1,157 @@
+"""The base of every config: a dataclass whose fields are validated, documented and never silently ignored."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterator
+from enum import Enum
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar, get_type_hints
+
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+from trunkline.errors import TrunklineError, suggest
+
+T = TypeVar("T")
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Keywords = Annotated[dict[str, Any] | None, BeforeValidator(_from_json)]
+OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]
+PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+
+_SECRET = re.compile(r"(^|_)(hub_token|token|api_key|password|secret)$")
+_NOT_SECRET = {"eos_token", "pad_token", "bos_token"}
+
+
+def option(default: Any, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help})
+
+
+@dataclasses.dataclass(frozen=True)
+class Foreign:
+    """An option of TRL or transformers that has no field here.
+
+    Without a `refusal` it cannot change a result, and any value is accepted. With one, only `default` and
+    the values that mean "off" are.
+    """
+
+    default: Any
+    refusal: str | None = None
+
+
+class _Checked(type):
+    """Sorts keywords before the dataclass sees them. As a metaclass, it also serves users' own subclasses."""
+
+    def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and "output_dir" not in kwargs:
+            args, kwargs = (), {"output_dir": args[0], **kwargs}
+        names = {field.name for field in dataclasses.fields(cls)}
+        own, foreign = {}, {}
+        for name, value in kwargs.items():
+            if name in names:
+                own[name] = value
+            elif name in cls.aliases:
+                other = kwargs.get(cls.aliases[name])
+                if None not in (value, other) and value != other:
+                    raise TrunklineError(f"{name} is another name for {cls.aliases[name]}, and they differ. Give one.")
+            elif name in cls.foreign:
+                foreign[name] = value
+            else:
+                known = [*names, *cls.aliases, *cls.foreign]
+                raise TrunklineError(f"{cls.__name__} has no option {name!r}.{suggest(name, known)}")
+        own |= {cls.aliases[old]: kwargs[old] for old in cls.aliases.keys() - names if kwargs.get(old) is not None}
+        config = super().__call__(*args, **own)
+        vars(config).update(foreign)
+        config.validate()
+        return config
+
+
+@dataclasses.dataclass(kw_only=True)
+class Options(metaclass=_Checked):
+    aliases: ClassVar[dict[str, str]] = {}
+    foreign: ClassVar[dict[str, Foreign]] = {}
+
+    def __post_init__(self) -> None:
+        """Exists for subclasses written for TRL, which call it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.aliases:
+            return getattr(self, self.aliases[name])
+        if name in self.foreign:
+            return self.foreign[name].default
+        raise AttributeError(f"{type(self).__name__} has no option {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(self.aliases.get(name, name), value)
+
+    def validate(self) -> None:
+        """Converts and checks every field. Trainers call it again, in case fields were assigned since."""
+        faults = []
+        for name, adapter in _adapters(type(self)).items():
+            value = getattr(self, name)
+            try:
+                setattr(self, name, adapter.validate_python(value.value if isinstance(value, Enum) else value))
+            except ValidationError as error:
+                reasons = dict.fromkeys(problem["msg"].removeprefix("Input ") for problem in error.errors())
+                faults.append(f"{name}={_plain(value, name)!r}: {', or '.join(reasons)}.")
+        for name, entry in self.foreign.items():
+            value = vars(self).get(name)
+            if entry.refusal and value not in (entry.default, None, False, "", [], {}):
+                faults.append(f"{name}={_plain(value, name)!r} cannot be honoured: {entry.refusal}.")
+        if faults := faults or list(self.conflicts()):
+            raise TrunklineError("\n".join(faults))
+
+    def conflicts(self) -> Iterator[str]:
+        """A message for each set of fields that are valid alone and not together."""
+        yield from ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON values, with secrets masked."""
+        return {field.name: _plain(getattr(self, field.name), field.name) for field in dataclasses.fields(self)}
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def to_sanitized_dict(self) -> dict[str, Any]:
+        """Scalars only, as trackers want them."""
+        return {name: v if isinstance(v, bool | int | float | str) else str(v) for name, v in self.to_dict().items()}
+
+
+@cache
+def _adapters(cls: Any) -> dict[str, TypeAdapter[Any]]:
+    """A validator for each field that trunkline declares, also where a subclass changes its default."""
+    hints: dict[str, Any] = {}
+    for base in cls.__mro__:
+        if base.__module__.startswith("trunkline.") and dataclasses.is_dataclass(base):
+            declared = get_type_hints(base, include_extras=True)
+            hints = {field.name: declared[field.name] for field in dataclasses.fields(base)} | hints
+    return {name: _adapter(hint) for name, hint in hints.items()}
+
+
+@cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
+
+
+def _plain(value: Any, name: str = "") -> Any:
+    if isinstance(value, str) and _SECRET.search(name.lower()) and name not in _NOT_SECRET:
+        return "<hidden>"
+    if isinstance(value, dict):
+        return {str(key): _plain(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, bool | int | float | str) else str(value)

@@ -1,0 +1,177 @@
+"""Options that every method shares, under the names of transformers' `TrainingArguments`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from trunkline import ranks
+from trunkline.config.foreign import TRAINING
+from trunkline.config.options import (
+    Count,
+    Foreign,
+    Fraction,
+    Keywords,
+    Natural,
+    NonNegative,
+    OneOrMore,
+    Options,
+    PathText,
+    Positive,
+    option,
+)
+
+Optimizer = Literal[
+    "adamw_torch_fused",
+    "adamw_torch",
+    "adamw_8bit",
+    "adamw_bnb_8bit",
+    "paged_adamw_8bit",
+    "paged_adamw_32bit",
+    "adafactor",
+    "sgd",
+    "adagrad",
+    "rmsprop",
+]
+Schedule = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "warmup_stable_decay",
+]
+Strategy = Literal["no", "steps", "epoch"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+@dataclass(kw_only=True)
+class OptimizerOptions(Options):
+    """Optimizer and schedule"""
+
+    learning_rate: NonNegative = option(5e-5, "Peak learning rate.")
+    lr_scheduler_type: Schedule = option("linear", "Shape of the learning rate over the run.")
+    lr_scheduler_kwargs: Keywords = option(None, "Arguments of that schedule, such as min_lr.")
+    warmup_steps: NonNegative = option(0, "Steps of warm-up. Below 1, a share of the run.")
+    warmup_ratio: Fraction | None = option(None, "Warm-up as a share of the run.")
+    optim: Optimizer = option("adamw_torch_fused", "The optimizer. The 8-bit and paged ones need bitsandbytes.")
+    optim_args: str | None = option(None, "More arguments of the optimizer, as 'momentum=0.9,nesterov=True'.")
+    weight_decay: NonNegative = option(0.0, "Applies to all weights but biases and norms.")
+    adam_beta1: Beta = option(0.9, "Decay of Adam's first moment.")
+    adam_beta2: Beta = option(0.999, "Decay of Adam's second moment.")
+    adam_epsilon: Positive = option(1e-8, "Added to Adam's denominator.")
+    max_grad_norm: NonNegative | None = option(1.0, "Clips the gradient to this norm. 0 or None turns it off.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.warmup_steps and self.warmup_ratio:
+            yield "warmup_steps and warmup_ratio are both set. Give one."
+        if self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_ratio):
+            yield "lr_scheduler_type='constant' has no warm-up. Use 'constant_with_warmup', or drop warmup_steps."
+
+    def get_warmup_steps(self, total_steps: int) -> int:
+        if self.warmup_steps >= 1:
+            return int(self.warmup_steps)
+        return math.ceil(total_steps * (self.warmup_ratio or self.warmup_steps))
+
+
+@dataclass(kw_only=True)
+class HardwareOptions(Options):
+    """Model, precision and memory"""
+
+    model_init_kwargs: Keywords = option(None, "Passed to from_pretrained when the model is given by name.")
+    trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")
+    use_cpu: bool = option(False, "Stay on the CPU even if CUDA or MPS is there.")
+    bf16: bool | None = option(None, "Compute in bfloat16. By default, on a GPU that has it.")
+    fp16: bool = option(False, "Compute in float16, with loss scaling.")
+    tf32: bool | None = option(None, "Allow TensorFloat-32 products on CUDA while training.")
+    full_determinism: bool = option(False, "Use only deterministic kernels, which is slower on a GPU.")
+    max_tokens_per_microbatch: Count | None = option(
+        None, "Bounds memory and never changes the result. By default worked out from the model and the device."
+    )
+    gradient_checkpointing: bool | None = option(None, "Recompute activations. By default, when memory needs it.")
+    gradient_checkpointing_kwargs: Keywords = option(None, "Passed to the model's checkpointing.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.bf16 and self.fp16:
+            yield "bf16 and fp16 are both set. Give one."
+
+
+@dataclass(kw_only=True)
+class OutputOptions(Options):
+    """Logs and checkpoints"""
+
+    output_dir: PathText = option("trainer_output", "Folder for the config, metrics, completions and checkpoints.")
+    overwrite_output_dir: bool = option(False, "Let a fresh run delete the checkpoints of an earlier one.")
+    resume_from_checkpoint: bool | PathText | None = option(None, "A checkpoint folder, or true for the latest.")
+    ignore_data_skip: bool = option(False, "On a resume, start the data afresh. This allows different data.")
+    restore_callback_states_from_checkpoint: bool = option(False, "On a resume, restore stateful callbacks.")
+    save_strategy: Strategy = option("steps", "When to write a checkpoint. 'steps' also writes one at the end.")
+    save_steps: NonNegative = option(500, "Steps between checkpoints. Below 1, a share of the run.")
+    save_total_limit: Natural | None = option(None, "Keep only this many of the newest checkpoints.")
+    save_only_model: bool = option(False, "Leave out the optimizer. Such a checkpoint cannot be resumed.")
+    logging_strategy: Strategy = option("steps", "When to report. metrics.jsonl gets every step regardless.")
+    logging_steps: Positive = option(10, "Steps between reports. Below 1, a share of the run.")
+    logging_first_step: bool = option(False, "Also report the first step.")
+    disable_tqdm: bool | None = option(None, "Print plain lines. By default a terminal gets a progress bar.")
+    report_to: OneOrMore[str] | None = option(None, "Trackers, such as tensorboard, wandb, mlflow or trackio.")
+    run_name: str | None = option(None, "The run's name in trackers.")
+    project: str = option("huggingface", "The project's name in Trackio.")
+
+    def __post_init__(self) -> None:
+        self.output_dir = self.output_dir or "trainer_output"
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        for name in ("save_steps", "logging_steps"):
+            if (value := getattr(self, name)) > 1 and value % 1:
+                yield f"{name}={value} is neither a whole number of steps nor a share below 1."
+
+
+@dataclass(kw_only=True)
+class TrainingConfig(OutputOptions, HardwareOptions, OptimizerOptions):
+    """Length of the run and size of an update"""
+
+    aliases: ClassVar[dict[str, str]] = {
+        "activation_checkpointing": "gradient_checkpointing",
+        "activation_checkpointing_kwargs": "gradient_checkpointing_kwargs",
+    }
+    foreign: ClassVar[dict[str, Foreign]] = TRAINING
+
+    num_train_epochs: Positive = option(3.0, "Passes over the data.")
+    max_steps: int = option(-1, "Optimizer steps. If positive, it overrides num_train_epochs.")
+    per_device_train_batch_size: Count = option(8, "With gradient_accumulation_steps, sets the size of an update.")
+    gradient_accumulation_steps: Count = option(1, "Multiplies the size of an update. Neither sets memory use.")
+    dataloader_drop_last: bool = option(False, "Leave out the short batch at the end of each epoch.")
+    seed: Seed = option(42, "Seeds sampling, the order of the data and new weights.")
+    data_seed: Seed | None = option(None, "Seeds the order of the data alone.")
+
+    @property
+    def world_size(self) -> int:
+        return ranks.world_size()
+
+    @property
+    def process_index(self) -> int:
+        return ranks.rank()
+
+    local_process_index = process_index
+
+    @property
+    def train_batch_size(self) -> int:
+        return self.per_device_train_batch_size
+
+    @property
+    def rows_per_update(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed

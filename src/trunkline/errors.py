@@ -1,0 +1,24 @@
+"""Errors that the user can mend. The CLI prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TrunklineError(ValueError):
+    """Names the option, or the file and row, then what was found and what to do."""
+
+
+class RewardError(TrunklineError):
+    """A reward function raised, or returned something that is not one score per completion."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence offering the known name nearest to `name`, or nothing if none is close."""
+    nearest = get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, short enough to quote inside a message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Pure functions: advantages, objectives, normalisers and the statistics that get logged."""

@@ -1,0 +1,66 @@
+"""What the loop asks of a method. A method knows no device, rank, file or progress bar."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from trunkline.maths.stats import Stats
+from trunkline.model.scores import Scores
+from trunkline.sample import Sample
+
+
+@dataclass(frozen=True)
+class Loss:
+    total: Tensor  # a sum over the micro-batch, never a mean
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimizer step. The learner splits `samples` as it likes, and divides the summed loss by `count`."""
+
+    samples: list[Sample]
+    loss: Callable[[Scores], Loss]
+    count: float
+    temperature: float = 1.0
+    together: int = 1  # runs of this many samples share a micro-batch
+    tokens: int = 0  # newly seen, counted row by row
+    no_signal: str | None = None  # why nothing can be learned from it, if so
+    stats: Stats = field(default_factory=dict)  # merged with the loss's
+    metrics: dict[str, float] = field(default_factory=dict)
+    records: list[dict[str, Any]] = field(default_factory=list)  # lines for completions.jsonl
+
+
+class Method(Protocol):
+    dropout: bool
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    @property
+    def epoch(self) -> float:
+        """Passes over the data, counting the updates collected so far."""
+        ...
+
+    def collect(self, step: int) -> Update:
+        """The update that follows `step` earlier ones, after any passes without gradients that it needs."""
+        ...
+
+    def state(self) -> dict[str, Any]:
+        """All that a resume needs, as JSON values, arrays and tensors. A later `collect` must not change it."""
+        ...
+
+    def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
+        """`data=False` starts the data afresh."""
+        ...
+
+
+@contextmanager
+def timed(metrics: dict[str, float], phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    metrics[f"time/{phase}"] = metrics.get(f"time/{phase}", 0.0) + time.perf_counter() - start

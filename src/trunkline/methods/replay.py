@@ -1,0 +1,81 @@
+"""Hands out one rollout as several updates, and keeps what is left of it through a checkpoint."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trunkline.config.grpo import RolloutShape
+from trunkline.data.feed import Cursor, Feed
+from trunkline.data.prompts import Prompt
+from trunkline.sample import Floats, Sample
+
+
+@dataclass(frozen=True, eq=False)
+class Experience:
+    """A completion with all that its loss needs. The arrays are [targets]."""
+
+    sample: Sample
+    advantage: float
+    old_logprobs: Floats | None = None  # None while the policy that sampled it is the one being trained
+    reference_logprobs: Floats | None = None
+
+
+class Replay:
+    def __init__(self, feed: Feed[Prompt], shape: RolloutShape) -> None:
+        self.feed, self.shape = feed, shape
+        self._held: list[Experience] = []
+        self._served = 0  # updates taken from `_held`
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.feed.per_epoch / self.shape.prompts) * self.shape.iterations
+
+    @property
+    def epoch(self) -> float:
+        left = 1 - self._served / self._updates if self._held else 0.0
+        return max(0.0, self.feed.epoch - left * len(self._held) / self.shape.group / self.feed.per_epoch)
+
+    @property
+    def reuses(self) -> bool:
+        return self.shape.updates * self.shape.iterations > 1
+
+    def next(self, roll_out: Callable[[Sequence[Prompt]], list[Experience]]) -> list[Experience]:
+        """The next update's whole groups. `roll_out` is called when the last rollout is used up."""
+        if not self._held:
+            self._held = roll_out(self.feed.take(self.shape.prompts * self.shape.updates))
+        start = self._served % (self._updates // self.shape.iterations) * self._size
+        update = self._held[start : start + self._size]
+        self._served += 1
+        if self._served == self._updates:
+            self._held, self._served = [], 0
+        return update
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "shape": dataclasses.asdict(self.shape),
+            "cursor": dataclasses.asdict(self.feed.cursor),
+            "held": [_fields(item) | {"sample": _fields(item.sample)} for item in self._held],
+            "served": self._served,
+        }
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        """None goes back to the start of the data."""
+        self.feed.cursor, self._held, self._served = Cursor(), [], 0
+        if state is not None:
+            self.shape, self.feed.cursor = RolloutShape(**state["shape"]), Cursor(**state["cursor"])
+            self._held = [Experience(**item | {"sample": Sample(**item["sample"])}) for item in state["held"]]
+            self._served = state["served"]
+
+    @property
+    def _size(self) -> int:
+        return self.shape.prompts * self.shape.group
+
+    @property
+    def _updates(self) -> int:
+        return math.ceil(len(self._held) / self._size) * self.shape.iterations
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}

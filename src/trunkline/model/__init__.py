@@ -1,0 +1,1 @@
+"""A stock transformers model behind the one forward, `Policy`."""

@@ -1,0 +1,88 @@
+"""Writing a model as a plain Hugging Face folder, and reading such a folder back in place."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from transformers import GenerationConfig
+
+from trunkline.errors import TrunklineError
+from trunkline.model.loading import base_of, is_peft
+
+
+def save_model(model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: Path, *, resumable: bool = False) -> None:
+    """The weights (under PEFT, the adapter), the tokenizer with its template, and the ids that end a reply.
+
+    A `resumable` folder keeps the tensor names that the model has in memory, for `load_weights`.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    base = base_of(model)
+    own = base.generation_config
+    base.generation_config = _with_stop_ids(own, stop_ids)
+    try:
+        if is_peft(model):
+            model.save_pretrained(str(folder))
+            base.generation_config.save_pretrained(folder)
+        else:
+            model.save_pretrained(folder, save_original_format=not resumable)
+    finally:
+        base.generation_config = own
+    tokenizer.save_pretrained(folder)
+
+
+def _with_stop_ids(own: Any, stop_ids: Sequence[int]) -> Any:
+    config = copy.deepcopy(own)
+    try:
+        config.validate(strict=True)
+    except ValueError:  # many published configs contradict themselves, and transformers refuses to save those
+        fields = ("bos_token_id", "decoder_start_token_id")
+        config = GenerationConfig(**{field: getattr(own, field) for field in fields})
+    if stop_ids:
+        config.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else list(stop_ids)
+    return config
+
+
+@torch.no_grad()
+def load_weights(model: Any, folder: Path) -> None:
+    """Fills `model` from a resumable folder. Nothing is changed unless every trained tensor is there."""
+    if is_peft(model):
+        _load_adapter(model, folder)
+        return
+    live = model.state_dict()
+    files = sorted(folder.glob("model*.safetensors"))
+    shapes = {}
+    for file in files:
+        with safe_open(file, "pt") as stored:
+            shapes.update({name: tuple(stored.get_slice(name).get_shape()) for name in stored.keys()})  # noqa: SIM118
+    # Tied tensors are stored once, under any one of their names.
+    filled = {live[name].data_ptr() for name in shapes if name in live}
+    wrong = [name for name, shape in shapes.items() if name not in live or live[name].shape != shape]
+    wrong += [name for name, w in model.named_parameters() if w.requires_grad and w.data_ptr() not in filled]
+    _refuse_if(wrong, folder)
+    for file in files:
+        with safe_open(file, "pt") as stored:
+            for name in stored.keys():  # noqa: SIM118
+                live[name].copy_(stored.get_tensor(name))
+
+
+def _load_adapter(model: Any, folder: Path) -> None:
+    import peft
+
+    name = model.active_adapter
+    file = folder / ("" if name == "default" else name) / "adapter_model.safetensors"
+    stored = load_file(file) if file.exists() else {}
+    live = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    _refuse_if([key for key, weight in live.items() if key not in stored or stored[key].shape != weight.shape], folder)
+    peft.set_peft_model_state_dict(model, stored, adapter_name=name)
+
+
+def _refuse_if(wrong: list[str], folder: Path) -> None:
+    if wrong:
+        raise TrunklineError(
+            f"{folder} was written for another model or adapter: {len(wrong)} tensors do not match, such as "
+            f"{wrong[0]}. Resume with the model and peft_config that the run began with."
+        )

@@ -1,0 +1,77 @@
+"""Which device and precision to use, and how many tokens fit."""
+
+from typing import Any
+
+import psutil
+import torch
+
+from trunkline.errors import TrunklineError
+from trunkline.model.loading import base_of
+
+# On a CPU a larger micro-batch is no faster, so it gets this much however large the machine is.
+CPU_WORKING_BYTES = 2 << 30
+MIN_BUDGET, MAX_BUDGET = 256, 32768
+
+
+def pick_device(use_cpu: bool) -> torch.device:
+    if not use_cpu and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if not use_cpu and torch.backends.mps.is_available() else "cpu")
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def check_precision(device: torch.device, bf16: bool | None) -> None:
+    if bf16 and device.type == "cuda" and not has_bf16(device):
+        raise TrunklineError("bf16=True, but this GPU has no bfloat16. Use fp16=True, or leave both unset.")
+
+
+def pick_dtype(model: Any, device: torch.device, bf16: bool | None, fp16: bool) -> torch.dtype:
+    """The precision of the computation. Frozen half-precision weights set it, unless an option does."""
+    if bf16 or fp16:
+        return torch.bfloat16 if bf16 else torch.float16
+    for weight in model.parameters():
+        if weight.dtype in (torch.bfloat16, torch.float16):
+            return weight.dtype
+    return torch.bfloat16 if bf16 is None and has_bf16(device) else torch.float32
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return int(psutil.virtual_memory().available)
+
+
+def working_bytes(device: torch.device, reserved: int = 0) -> int:
+    """Memory for activations or a KV cache, once `reserved` more is taken."""
+    room = max(0, free_bytes(device) - reserved) // 2
+    return min(room, CPU_WORKING_BYTES) if device.type == "cpu" else room
+
+
+def plan_memory(
+    model: Any, dtype: torch.dtype, longest: int, checkpointing: bool | None, copies: int
+) -> tuple[int, bool]:
+    """The token budget of a micro-batch, and whether to checkpoint so that the `longest` sample fits.
+
+    `copies` counts the tensors still to come for each trained weight: gradient, moments, reference.
+    """
+    base = base_of(model)
+    config, device = base.config.get_text_config(), base.get_input_embeddings().weight.device
+    width = base.get_input_embeddings().weight.shape[1]
+    layers = getattr(config, "num_hidden_layers", None) or 1
+    inner = getattr(config, "intermediate_size", None)
+    inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
+    # Saved per token and layer: about 12 hidden-wide tensors in norms and attention, and 4 in the MLP.
+    layer = 12 * width * 4 + 4 * inner * dtype.itemsize
+    reserved = copies * sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if checkpointing is None:
+        tight = longest * layers * layer > (free_bytes(device) - reserved) // 2
+        checkpointing = tight and bool(base.supports_gradient_checkpointing)
+    per_token = layers * width * 4 + 2 * layer if checkpointing else layers * layer
+    budget = working_bytes(device, reserved) // per_token // 128 * 128
+    return min(max(budget, MIN_BUDGET), MAX_BUDGET), checkpointing

@@ -1,0 +1,182 @@
+"""Hidden states to log-probs, in chunks, so that [tokens, vocabulary] never exists whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from trunkline.model.linear import product
+from trunkline.sample import Ints
+
+CHUNK_LOGITS = {"cpu": 1 << 23}  # logits alive at once
+ACCELERATOR_CHUNK_LOGITS = 1 << 26
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What a model does to the output of its head: multiply, then cap with tanh."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
+        logits = logits.float()
+        if self.cap:
+            return torch.tanh(logits * (self.scale / self.cap)) * (self.cap / temperature)
+        return logits if self.scale == temperature else logits * (self.scale / temperature)
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    states: slice  # which distinct hidden states
+    source: Tensor  # [n] for each of their targets, its state within the chunk
+    target: Tensor  # [n]
+
+
+@dataclass(frozen=True)
+class Head:
+    """The model's output layer and what follows it.
+
+    Without a `layer`, the model computes its own logits, and those stand in for the hidden states.
+    """
+
+    layer: nn.Module | None
+    vocabulary: int
+    squash: Squash = Squash()
+
+    @contextmanager
+    def intercepted(self) -> Iterator[list[Tensor]]:
+        """Collects the hidden states on their way into the layer, which is handed none of them."""
+        seen: list[Tensor] = []
+
+        def take(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            seen.append(inputs[0])
+            return inputs[0][..., :0, :]
+
+        assert self.layer is not None
+        with self.layer.register_forward_pre_hook(take):
+            yield seen
+
+    def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        return self.squash(hidden if self.layer is None else self.layer(hidden), temperature)
+
+    def score(self, hidden: Tensor, source: Ints, target: Ints, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+        """For [T, hidden] states: each target's log-prob, the entropy there, and whether it is the likeliest."""
+        device = hidden.device
+        distinct, state_of = np.unique(source, return_inverse=True)
+        order = np.argsort(state_of, kind="stable")
+        step = max(1, CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS) // self.vocabulary)
+        starts = np.arange(0, max(len(distinct), 1), step)
+        members = np.split(order, np.searchsorted(state_of[order], starts[1:]))
+        chunks = [
+            _Chunk(slice(at, at + step), _on(state_of[own] - at, device), _on(target[own], device))
+            for at, own in zip(starts.tolist(), members, strict=True)
+        ]
+        states = hidden.index_select(0, _on(distinct, device))
+        if type(self.layer) is nn.Linear:
+            results = _LinearHead.apply(states, self.layer.weight, self.layer.bias, chunks, self.squash, temperature)
+        else:  # an adapter or a quantised layer: autograd differentiates it, a chunk at a time
+
+            def read(part: Tensor, chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
+                return _read(self.logits(part, temperature), chunk)
+
+            parts = zip(states.split(step), chunks, strict=True)
+            results = _join([checkpoint(read, part, chunk, use_reentrant=False) for part, chunk in parts])
+        restore = _on(np.argsort(order), device)
+        logprobs, entropy, likeliest = (result[restore] for result in results)
+        return logprobs, entropy, likeliest
+
+
+def entropy_of(logprobs: Tensor, probs: Tensor) -> Tensor:
+    """[rows] from [rows, vocabulary]. A banned token adds 0 rather than 0 × infinity."""
+    return -(probs * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
+
+
+def _on(values: Ints, device: torch.device) -> Tensor:
+    return torch.from_numpy(values).to(device)
+
+
+def _read(logits: Tensor, chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
+    logprobs = logits.log_softmax(-1)
+    chosen = logprobs[chunk.source, chunk.target]
+    return chosen, entropy_of(logprobs, logprobs.exp())[chunk.source], chosen >= logprobs.amax(-1)[chunk.source]
+
+
+def _join(parts: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, ...]:
+    return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+
+
+class _LinearHead(torch.autograd.Function):
+    """Recomputes each chunk's logits in the backward pass, and adds up one weight gradient in place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        chunks: list[_Chunk],
+        squash: Squash,
+        temperature: float,
+    ) -> tuple[Tensor, ...]:
+        kind = states.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+        ctx.save_for_backward(states, weight, bias)
+        ctx.set_materialize_grads(False)
+        ctx.settings = chunks, squash, temperature, dtype
+        states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        results = _join([_read(squash(product(states[c.states], weight, bias), temperature), c) for c in chunks])
+        ctx.mark_non_differentiable(results[2])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, d_logprob: Tensor | None, d_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        states, weight, bias = ctx.saved_tensors
+        chunks, squash, temperature, dtype = ctx.settings
+        d_states = torch.empty_like(states)
+        d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        done = 0
+        for chunk in chunks:
+            part, own = states[chunk.states].to(dtype), slice(done, done + len(chunk.target))
+            done = own.stop
+            logits = squash(product(part, weight, bias), temperature)
+            d_logits = _logit_gradient(
+                logits, chunk, None if d_logprob is None else d_logprob[own], None if d_entropy is None else d_entropy[own]
+            )
+            if squash.cap:
+                d_logits *= 1 - (logits * (temperature / squash.cap)) ** 2
+            if squash.scale != temperature:
+                d_logits *= squash.scale / temperature
+            if d_bias is not None:
+                d_bias += d_logits.sum(0)
+            d_logits = d_logits.to(dtype)
+            d_states[chunk.states] = product(d_logits, weight.T)
+            if d_weight is not None and d_weight.dtype == dtype:
+                d_weight.addmm_(d_logits.T, part)
+            elif d_weight is not None:
+                d_weight += d_logits.T @ part
+        return d_states, d_weight, d_bias, None, None, None
+
+
+def _logit_gradient(logits: Tensor, chunk: _Chunk, d_logprob: Tensor | None, d_entropy: Tensor | None) -> Tensor:
+    """d log p(t) / dz = onehot(t) - p, and dH / dz = -p (log p + H)."""
+
+    def per_state(values: Tensor | None) -> Tensor:
+        total = logits.new_zeros(len(logits))
+        return (total if values is None else total.index_add_(0, chunk.source, values))[:, None]
+
+    probs, factor = logits.softmax(-1), per_state(d_logprob)
+    if d_entropy is not None:
+        logprobs = logits.log_softmax(-1)
+        factor = factor + per_state(d_entropy) * (logprobs + entropy_of(logprobs, probs)[:, None])
+    gradient = probs.mul_(-factor)
+    if d_logprob is not None:
+        gradient.index_put_((chunk.source, chunk.target), d_logprob, accumulate=True)
+    return gradient

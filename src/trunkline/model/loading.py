@@ -1,0 +1,171 @@
+"""A name, a folder or a model object, to a model that is ready to train.
+
+`ModelSource` reads only the config and the tokenizer until `load` is called, so that faults in the options
+and the data show before any weights are read.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from trunkline.errors import TrunklineError, first_line
+from trunkline.notices import notice
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
+_CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+
+
+def base_of(model: Any) -> Any:
+    """The transformers model inside a PEFT wrapper, or `model` itself."""
+    return model.get_base_model() if is_peft(model) else model
+
+
+def is_peft(model: Any) -> bool:
+    return hasattr(type(model), "get_base_model")
+
+
+class ModelSource:
+    def __init__(self, model: Any, init_kwargs: dict[str, Any] | None = None, trust_remote_code: bool = False) -> None:
+        self.given: Any = model if isinstance(model, nn.Module) else None
+        if self.given is None and not isinstance(model, str | os.PathLike):
+            raise TrunklineError(f"model must be a name, a folder or a model, and is {type(model).__name__}.")
+        if self.given is not None and not isinstance(base_of(model), transformers.PreTrainedModel):
+            raise TrunklineError(f"model must be a transformers or PEFT model, and is {type(model).__name__}.")
+        if self.given is not None and init_kwargs:
+            raise TrunklineError("model_init_kwargs cannot apply to a model that is already loaded. Pass its name.")
+        self.name: str = str(model) if self.given is None else base_of(model).name_or_path
+        self.init_kwargs = {"trust_remote_code": trust_remote_code, **(init_kwargs or {})}
+        self._hub = {name: value for name, value in self.init_kwargs.items() if name in _HUB_OPTIONS}
+
+    @cached_property
+    def adapter_base(self) -> str | None:
+        """The model that this one adapts, if the name is that of a saved adapter."""
+        from peft import PeftConfig
+
+        if self.given is not None:
+            return None
+        hub = {name: value for name, value in self._hub.items() if name != "trust_remote_code"}
+        with self._reading("model"):
+            if transformers.utils.find_adapter_config_file(self.name, **hub):
+                return str(PeftConfig.from_pretrained(self.name, **hub).base_model_name_or_path)
+        return None
+
+    @cached_property
+    def config(self) -> Any:
+        if self.given is not None:
+            return base_of(self.given).config
+        name = self.adapter_base or self.name
+        with self._reading("model"):
+            config = transformers.AutoConfig.from_pretrained(name, **self._hub)
+        for field in _CONTEXT_FIELDS:
+            if field in self.init_kwargs:
+                setattr(config, field, self.init_kwargs[field])
+        return config
+
+    @cached_property
+    def context(self) -> int | None:
+        """The longest sequence that the model takes, where it states one."""
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this, the longest row of a batch changes the position encoding of all the others.
+            return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+        lengths = (getattr(config, field, None) for field in _CONTEXT_FIELDS)
+        return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+    @cached_property
+    def generation_config(self) -> Any:
+        if self.given is not None:
+            return getattr(base_of(self.given), "generation_config", None)
+        with suppress(OSError):
+            return transformers.GenerationConfig.from_pretrained(self.adapter_base or self.name, **self._hub)
+        return None
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The only thing taken from a checkpoint's generation config."""
+        ids = getattr(self.generation_config or self.config.get_text_config(), "eos_token_id", None)
+        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+    @property
+    def decoder_start(self) -> int | None:
+        """The decoder's first token, or None for a causal model."""
+        if not self.config.is_encoder_decoder:
+            return None
+        for field in ("decoder_start_token_id", "bos_token_id"):
+            for config in (self.generation_config, self.config, getattr(self.config, "decoder", None)):
+                if (start := getattr(config, field, None)) is not None:
+                    return int(start)
+        raise TrunklineError(f"model {self.name!r} is an encoder-decoder with no decoder_start_token_id in its config.")
+
+    def tokenizer(self, given: Any = None) -> Any:
+        if given is not None:
+            return getattr(given, "tokenizer", given)  # a processor holds one
+        if not self.name:
+            raise TrunklineError("The model has no name to find its tokenizer by. Pass processing_class.")
+        _ = self.config  # a wrong name is the model's fault, and is reported as such
+        own = self.adapter_base is None or (Path(self.name) / "tokenizer_config.json").exists()
+        with self._reading("the tokenizer of"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name if own else self.adapter_base, **self._hub)
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers builds when it finds no files
+            raise TrunklineError(f"{self.name!r} holds no tokenizer. Save one there, or pass processing_class.")
+        return tokenizer
+
+    def load(self, device: torch.device, peft_config: Any = None) -> Any:
+        """The model on `device`, with its adapter, and with fp32 master weights for whatever is trained."""
+        import peft
+
+        if peft_config is not None and (self.adapter_base or is_peft(self.given)):
+            raise TrunklineError("peft_config was given for a model that has an adapter. Drop it, or merge first.")
+        model = self.given if self.given is not None else self._read_weights(device)
+        if self.adapter_base:
+            model = peft.PeftModel.from_pretrained(model, self.name, is_trainable=True)
+        elif peft_config is not None:
+            try:
+                model = peft.get_peft_model(model, peft_config)
+            except ValueError as error:
+                raise TrunklineError(f"peft_config does not fit this model ({first_line(error)}).") from error
+        if is_peft(model) and model.active_peft_config.is_prompt_learning:
+            raise TrunklineError("peft_config: prompt and prefix tuning are not supported. Use LoRA or its like.")
+        if not getattr(base_of(model), "is_quantized", False) and len({w.device for w in model.parameters()}) == 1:
+            model.to(device)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        if not trained:
+            raise TrunklineError("The model has no trainable weights. Load an adapter with is_trainable=True.")
+        if any(weight.dtype != torch.float32 for weight in trained):
+            notice("Trained weights are kept in float32, because small updates vanish in half precision.")
+            for weight in trained:
+                weight.data = weight.data.float()
+        return model
+
+    def _read_weights(self, device: torch.device) -> Any:
+        options = dict(self.init_kwargs)
+        options.setdefault("dtype", options.pop("torch_dtype", None) or torch.float32)
+        if "quantization_config" in options:
+            options.setdefault("device_map", {"": device})
+        seq2seq = self.config.is_encoder_decoder
+        loader = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+        with self._reading("model"):
+            try:
+                return loader.from_pretrained(self.adapter_base or self.name, **options)
+            except (TypeError, AttributeError, ImportError) as error:
+                raise TrunklineError(f"model_init_kwargs were refused ({first_line(error)}).") from error
+
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except TrunklineError:
+            raise
+        except (OSError, ValueError) as error:
+            raise TrunklineError(
+                f"Cannot load {what} {self.name!r}. Give a Hub name that you can reach, or a folder written by "
+                f"save_pretrained. ({first_line(error)})"
+            ) from error

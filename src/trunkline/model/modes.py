@@ -1,0 +1,56 @@
+"""Train mode, dropout and gradient checkpointing, set for a while and then put back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from trunkline.errors import TrunklineError, first_line
+from trunkline.model.loading import base_of
+
+
+@contextmanager
+def training_mode(model: nn.Module, training: bool, *, dropout: bool = True) -> Iterator[None]:
+    """Sets every module's mode, and restores each one's own afterwards.
+
+    Training without dropout means eval mode throughout, which also silences functional dropout, router
+    jitter and adapters. Only the modules that checkpoint stay in train mode, since that is their switch;
+    their own dropout rates are zeroed.
+    """
+    modes = [(module, module.training) for module in model.modules()]
+    rates: list[tuple[object, str, float]] = []
+    try:
+        for module, _ in modes:
+            checkpoints = bool(vars(module).get("gradient_checkpointing"))
+            module.training = training and (dropout or checkpoints)
+            if module.training and not dropout:
+                for owner in (module, getattr(module, "config", module)):
+                    for name, rate in list(vars(owner).items()):
+                        if "drop" in name and isinstance(rate, float) and rate:
+                            rates.append((owner, name, rate))
+                            setattr(owner, name, 0.0)
+        yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training
+        for owner, name, rate in rates:
+            setattr(owner, name, rate)
+
+
+def is_checkpointing(model: nn.Module) -> bool:
+    return bool(base_of(model).is_activation_checkpointing)
+
+
+def set_checkpointing(model: nn.Module, enabled: bool, options: dict[str, Any] | None = None) -> None:
+    base = base_of(model)
+    if not enabled:
+        if is_checkpointing(model):
+            base.activation_checkpointing_disable()
+        return
+    options = {"use_reentrant": False, **(options or {})}
+    own = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
+    try:
+        base.activation_checkpointing_enable(activation_checkpointing_kwargs=options, **own)
+    except (ValueError, TypeError) as error:
+        raise TrunklineError(f"gradient_checkpointing cannot be turned on ({first_line(error)}).") from error

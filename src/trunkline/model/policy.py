@@ -1,0 +1,112 @@
+"""The only forward: a stock model, run over a micro-batch, read at its targets."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trunkline.model.head import Head
+from trunkline.model.linear import fast_linears
+from trunkline.model.loading import base_of
+from trunkline.model.modes import training_mode
+from trunkline.model.scores import Scores
+from trunkline.sample import Floats, Ints, Sample
+from trunkline.tree.attention import TreeAttention
+from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, pack
+from trunkline.tree.hook import Attention, attending
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One sample's values from a pass without gradients, each [targets]."""
+
+    logprobs: Floats
+    entropy: Floats
+
+
+class Policy(nn.Module):
+    """Holds the user's model and leaves it as it was between calls. `model.probe.build_policy` makes one."""
+
+    def __init__(self, model: Any, head: Head, dtype: torch.dtype = torch.float32, budget: int = 2048) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.head = head
+        self.dtype = dtype  # of the computation; trained weights are always fp32
+        self.budget = budget  # tokens in a micro-batch
+        self.fallback: str | None = None  # why batches are padded rectangles, if they are
+        self.config = base_of(model).config
+        self.text_config = self.config.get_text_config()
+        self.device: torch.device = model.get_input_embeddings().weight.device
+
+    def batches(self, samples: Sequence[Sample], together: int = 1) -> list[Batch]:
+        return pack(samples, self.budget, tree=self.fallback is None, together=together)
+
+    @contextmanager
+    def running(self, batch: Batch) -> Iterator[None]:
+        """Must be open for the forward over `batch` and for its backward, which may rerun layers."""
+        with ExitStack() as stack:
+            if self.dtype == torch.float32:
+                stack.enter_context(fast_linears(self.model, decoding=False))
+            if isinstance(batch, TreeBatch):
+                stack.enter_context(attending(self.text_config, TreeAttention(batch.tree)))
+            yield
+
+    def forward(self, batch: Batch, temperature: float = 1.0) -> Scores:
+        with self.autocast():
+            results = self.head.score(self.hidden_states(batch), batch.source, batch.target, temperature)
+        return Scores(batch.rows, self.tensor(batch.sample), *results)
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """[flat positions, hidden], as the head receives them."""
+        if isinstance(batch, TreeBatch):
+            return self._trunk(input_ids=batch.tree.ids[None], position_ids=batch.tree.positions[None])
+        assert isinstance(batch, PaddedBatch)
+        tokens, encoder = batch.tokens, batch.encoder
+        if encoder is None:
+            return self._trunk(input_ids=tokens.ids, attention_mask=tokens.mask)
+        return self._trunk(
+            input_ids=encoder.ids,
+            attention_mask=encoder.mask,
+            decoder_input_ids=tokens.ids,
+            decoder_attention_mask=tokens.mask,
+        )
+
+    def extend(self, ids: Ints, positions: Ints, attention: Attention) -> Tensor:
+        """[T, hidden] for a flat row of tokens, under an attention that keeps its own cache."""
+        with attending(self.text_config, attention):
+            return self._trunk(input_ids=ids[None], position_ids=positions[None])
+
+    @torch.no_grad()
+    def score(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[Scored]:
+        """Every sample's log-probs and entropies, without gradients or dropout."""
+        results: dict[int, Scored] = {}
+        with training_mode(self.model, False):
+            for batch in self.batches(samples):
+                with self.running(batch):
+                    scores = self(batch, temperature)
+                cuts = np.cumsum([len(samples[row].targets) for row in batch.rows])[:-1]
+                columns = (np.split(values.cpu().numpy(), cuts) for values in (scores.logprobs, scores.entropy))
+                results.update(zip(batch.rows, map(Scored, *columns), strict=True))
+        return [results[row] for row in range(len(samples))]
+
+    def autocast(self) -> torch.autocast:
+        half = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+
+    def tensor(self, values: Ints) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def _trunk(self, **arrays: Ints) -> Tensor:
+        inputs = {name: self.tensor(values) for name, values in arrays.items()}
+        if self.head.layer is None:
+            return self.model(**inputs, use_cache=False).logits.flatten(0, 1)
+        with self.head.intercepted() as seen:
+            self.model(**inputs, use_cache=False)
+        return seen[0].flatten(0, 1)

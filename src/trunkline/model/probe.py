@@ -1,0 +1,162 @@
+"""Checks at load that a fast path gives what the stock model gives. A model that fails is padded instead."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trunkline.errors import TrunklineError, first_line
+from trunkline.model.head import Head, Squash
+from trunkline.model.loading import base_of
+from trunkline.model.modes import training_mode
+from trunkline.model.policy import Policy
+from trunkline.sample import Floats, Sample
+from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.hook import Unsupported
+from trunkline.tree.layout import build_tree
+
+# Mean gap in log-probs that rounding alone stays under.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
+
+
+def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
+    """`model` on the fastest path that matches its own forward."""
+    with torch.no_grad(), training_mode(model, False):
+        policy = Policy(model, Head(None, 1), dtype)
+        with exact_as_possible(policy):
+            samples = probe_samples(policy)
+            try:
+                vocabulary = stock_logits(policy, samples[0]).shape[-1]
+            except (AttributeError, TypeError, ValueError) as error:
+                raise TrunklineError(
+                    f"model must be a causal or encoder-decoder language model with its head, and "
+                    f"{type(base_of(model)).__name__} gives no token logits ({first_line(error)})."
+                ) from error
+            policy.head = _find_head(policy, samples[0], vocabulary)
+            policy.fallback = _config_objection(policy) or objection(lambda: _check_tree(policy, samples))
+            if policy.fallback and objection(lambda: _compare(policy, samples)):
+                policy.head = Head(None, vocabulary)
+                if problem := objection(lambda: _compare(policy, samples)):
+                    raise TrunklineError(
+                        f"{type(base_of(model)).__name__} cannot be trained: in a padded batch {problem}. "
+                        "An encoder such as BERT needs is_decoder=True."
+                    )
+    return policy
+
+
+def objection(check: Callable[[], None]) -> str | None:
+    """Why `check` failed, or None. Any exception counts, since a model may fail on a tree in any way."""
+    try:
+        check()
+    except Unsupported as error:
+        return str(error)
+    except Exception as error:
+        return f"it raised {first_line(error)}"
+    return None
+
+
+@contextmanager
+def exact_as_possible(policy: Policy) -> Iterator[None]:
+    """Computes in fp32 where the weights allow it, so that rounding cannot hide a fault."""
+    dtype = policy.dtype
+    if all(weight.dtype == torch.float32 for weight in policy.model.parameters()):
+        policy.dtype = torch.float32
+    try:
+        yield
+    finally:
+        policy.dtype = dtype
+
+
+def probe_samples(policy: Policy) -> list[Sample]:
+    """Two branches of one prompt, and a second root of another length."""
+    rows = policy.model.get_input_embeddings().weight.shape[0]
+    ids = np.random.default_rng(0).integers(rows // 8, rows // 2 + 1, 24)
+    sequences = [ids[:9], np.concatenate([ids[:4], ids[9:13]]), ids[13:18]]
+    sources = [ids[18:], ids[18:], ids[20:23]] if policy.config.is_encoder_decoder else [None] * 3
+    return [Sample.of(s[:1], s[1:], source_ids=source) for s, source in zip(sequences, sources, strict=True)]
+
+
+def stock_logits(policy: Policy, sample: Sample) -> Tensor:
+    """[length, vocabulary] from the model's own forward on this sample alone."""
+    inputs = {"input_ids": sample.ids}
+    if sample.source_ids is not None:
+        inputs = {"input_ids": sample.source_ids, "decoder_input_ids": sample.ids}
+    with policy.autocast():
+        output = policy.model(**{name: policy.tensor(ids[None]) for name, ids in inputs.items()}, use_cache=False)
+    if output.logits.ndim != 3:
+        raise ValueError("it scores whole sequences")
+    return output.logits[0].float()
+
+
+def check_against_stock(policy: Policy, samples: Sequence[Sample], logprobs: Sequence[Floats]) -> None:
+    gaps = []
+    for sample, ours in zip(samples, logprobs, strict=True):
+        stock = stock_logits(policy, sample).log_softmax(-1).cpu().numpy()
+        gaps.append(np.abs(stock[sample.targets - 1, sample.ids[sample.targets]] - ours))
+    gap = float(np.concatenate(gaps).mean())
+    if not gap <= TOLERANCE[policy.dtype]:
+        raise Unsupported(f"its log-probs differ from the stock forward by {gap:.1e}")
+
+
+def _compare(policy: Policy, samples: Sequence[Sample]) -> None:
+    check_against_stock(policy, samples, [scored.logprobs for scored in policy.score(samples)])
+
+
+def _find_head(policy: Policy, sample: Sample, vocabulary: int) -> Head:
+    """Learns what follows the output layer by feeding known values through it.
+
+    Configs are no guide: `logits_scaling` has three meanings, and a cap shows only on large logits.
+    """
+    layer = base_of(policy.model).get_output_embeddings()
+    ramp = torch.linspace(-60, 60, vocabulary, device=policy.device)
+    ramp[:2] = torch.tensor([2.0**-20, 2.0**40])
+
+    def inject(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return ramp.expand(output.shape).clone()
+
+    with suppress(Exception), layer.register_forward_hook(inject):
+        seen = stock_logits(policy, sample)[-1]
+        scale, top = float(seen[0] / ramp[0]), float(seen[1])
+        squash = Squash(scale, top if top < 2.0**20 else None)
+        if torch.allclose(squash(ramp), seen, rtol=1e-5, atol=1e-5):
+            return Head(layer, vocabulary, squash)
+    return Head(None, vocabulary)
+
+
+def _config_objection(policy: Policy) -> str | None:
+    """Faults that a short probe would not show."""
+    config = policy.text_config
+    if policy.config.is_encoder_decoder:
+        return "it is an encoder-decoder"
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {', '.join(sorted(others))} layers"
+    if getattr(config, "alibi", False):
+        return "it uses ALiBi"
+    if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", False):
+        return "its attention depends on a token's place in the row"
+    if any(isinstance(module, nn.Conv1d) for module in base_of(policy.model).get_decoder().modules()):
+        return "its convolutions carry state past attention"
+    return None
+
+
+def _check_tree(policy: Policy, samples: Sequence[Sample]) -> None:
+    config, layers = policy.text_config, []
+    tree = build_tree([sample.ids for sample in samples])
+    attention = TreeAttention(tree)
+
+    def record(query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
+        layers.append(layer)
+        return attention(query, key, value, layer)
+
+    with policy.autocast():
+        policy.extend(tree.ids, tree.positions, record)
+    if len(layers) < (getattr(config, "num_hidden_layers", None) or 1):
+        raise Unsupported("not all of its layers use transformers' attention interface")
+    kinds = getattr(config, "layer_types", None)
+    windowed = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
+    if windowed and not any(layer.window for layer in layers):
+        raise Unsupported("its sliding window exists only in the mask")
+    _compare(policy, samples)

@@ -1,0 +1,40 @@
+"""What the policy says about one micro-batch, and the means to line other values up with it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline.sample import Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """N targets of S samples, listed sample by sample. There is no padding to mask."""
+
+    rows: list[int]  # [S] which of the update's samples these are
+    sample: Tensor  # [N] index into `rows`
+    logprobs: Tensor  # [N]
+    entropy: Tensor  # [N]
+    likeliest: Tensor  # [N] whether the target is the model's first choice
+
+    def per_token(self, values: Sequence[Any]) -> Tensor:
+        """[N], from one array of per-target values for each sample of the update."""
+        return self._tensor(np.concatenate([values[row] for row in self.rows]))
+
+    def per_sample(self, values: Floats) -> Tensor:
+        """[S], from one value for each sample of the update. Index it with `sample` to get [N]."""
+        return self._tensor(values[self.rows])
+
+    def sum_by_sample(self, values: Tensor) -> Tensor:
+        """[N] to [S]."""
+        return values.new_zeros(len(self.rows)).index_add(0, self.sample, values)
+
+    def mean_by_sample(self, values: Tensor) -> Tensor:
+        return self.sum_by_sample(values) / self.sum_by_sample(torch.ones_like(values)).clamp(min=1)
+
+    def _tensor(self, values: Floats) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.float32, device=self.logprobs.device)

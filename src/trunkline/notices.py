@@ -1,0 +1,35 @@
+"""What trunkline tells the user along the way, through the `trunkline` logger."""
+
+import logging
+import re
+import sys
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that data cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class _Stderr(logging.Handler):
+    """Speaks only while the program has set up no logging of its own, so that no line appears twice."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers:
+            prefix = "warning: " if record.levelno >= logging.WARNING else ""
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+_logger = logging.getLogger("trunkline")
+_logger.addHandler(_Stderr())
+if _logger.level == logging.NOTSET:
+    _logger.setLevel(logging.INFO)
+
+
+def notice(message: str) -> None:
+    _logger.info(printable(message))
+
+
+def warn(message: str) -> None:
+    _logger.warning(printable(message))

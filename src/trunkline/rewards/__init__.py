@@ -1,0 +1,1 @@
+"""Calling and combining reward functions."""

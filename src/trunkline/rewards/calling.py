@@ -1,0 +1,220 @@
+"""Calls the reward functions as TRL does, and combines what they return.
+
+A function has three outcomes for a completion. A number is a score. None means that the function does not
+apply, and it adds nothing. NaN or infinity is a failure, and the completion gets no total at all.
+"""
+
+import asyncio
+import copy
+import functools
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trunkline.errors import RewardError, TrunklineError, first_line
+from trunkline.maths.advantages import spread
+from trunkline.sample import Floats
+
+RewardFunction = Callable[..., Any]
+RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+MAX_ROWS_RETRIED = 256
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: Any  # text or messages
+    reply: Any  # the same kind
+    ids: list[int]
+    columns: dict[str, Any]
+    where: str
+
+
+@dataclass
+class Judged:
+    totals: Floats  # [completions], NaN where there is none
+    scores: dict[str, Floats]  # each function's, NaN where it gave none
+    metrics: dict[str, float]
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+
+class Rewards:
+    def __init__(self, functions: Any, weights: Sequence[float] | None = None) -> None:
+        functions = list(functions) if isinstance(functions, list | tuple) else [functions]
+        if not functions or functions == [None]:
+            raise TrunklineError("reward_funcs is empty. Give at least one function.")
+        for function in functions:
+            if not callable(function) or hasattr(function, "state_dict"):
+                raise TrunklineError(f"reward_funcs must hold functions, and holds {function!r:.80}.")
+        if weights is not None and len(weights) != len(functions):
+            raise TrunklineError(f"reward_weights has {len(weights)} entries for {len(functions)} reward_funcs.")
+        self.functions: dict[str, RewardFunction] = dict(zip(_names(functions), functions, strict=True))
+        self.weights = np.ones(len(functions)) if weights is None else np.array(weights, dtype=np.float64)
+        self.trainer_state: Any = None
+
+    def check_signatures(self, columns: Sequence[str]) -> None:
+        """Refuses a function that needs a keyword which it will not get."""
+        offered = [*RESERVED, *columns]
+        for name, function in self.functions.items():
+            try:
+                _signature(function).bind(**_accepted(function, dict.fromkeys(offered)))
+            except TypeError as error:
+                raise TrunklineError(
+                    f"Reward function {name!r} cannot be called: {error}. It is offered {', '.join(offered)}, by keyword."
+                ) from error
+
+    def __call__(self, completions: Sequence[Completion]) -> Judged:
+        logged: dict[str, list[float]] = {}
+        extras: dict[str, list[Any]] = {}
+        outputs = self._outputs(completions, logged, extras)
+        values, applies = zip(*(_scores(name, output, completions) for name, output in outputs.items()), strict=True)
+        table, applied = np.stack(values), np.stack(applies)  # [functions, completions]
+        failed = applied & np.isnan(table)
+        totals = self.weights @ np.nan_to_num(table)
+        totals[failed[self.weights != 0].any(0) | ~applied[self.weights != 0].any(0)] = np.nan
+
+        metrics = {name: float(np.mean(numbers)) for name, numbers in logged.items()}
+        metrics |= _summary("reward", "reward_std", totals) | {"rewards/unscored": float(np.isnan(totals).sum())}
+        for index, name in enumerate(self.functions):
+            metrics |= _summary(f"rewards/{name}/mean", f"rewards/{name}/std", table[index])
+            metrics[f"rewards/{name}/none"] = float((~applied[index]).sum())
+            metrics[f"rewards/{name}/failed"] = float(failed[index].sum())
+        return Judged(totals, dict(zip(self.functions, table, strict=True)), metrics, extras)
+
+    def _outputs(
+        self, completions: Sequence[Completion], logged: dict[str, list[float]], extras: dict[str, list[Any]]
+    ) -> dict[str, Any]:
+        """Plain functions run in turn, and then the coroutines together."""
+        outputs: dict[str, Any] = {}
+        for name, function in self.functions.items():
+            try:
+                outputs[name] = function(**self._keywords(function, completions, logged, extras))
+            except Exception as error:
+                raise self._blame(name, error, completions) from error
+        pending = {name: output for name, output in outputs.items() if inspect.isawaitable(output)}
+        for name, result in zip(pending, _together(list(pending.values())), strict=True):
+            if isinstance(result, BaseException):
+                raise self._blame(name, result, completions) from result
+            outputs[name] = result
+        return outputs
+
+    def _keywords(
+        self,
+        function: RewardFunction,
+        completions: Sequence[Completion],
+        logged: dict[str, list[float]],
+        extras: dict[str, list[Any]],
+    ) -> dict[str, Any]:
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            if len(values) != len(completions):
+                raise ValueError(f"log_extra({column!r}) got {len(values)} values for {len(completions)} completions")
+            extras[column] = list(values)
+
+        keywords: dict[str, Any] = {name: [c.columns.get(name) for c in completions] for name in completions[0].columns}
+        keywords |= {
+            # Copies, so that a function which edits its messages changes nothing for the data or the next function.
+            "prompts": [copy.deepcopy(c.prompt) for c in completions],
+            "completions": [copy.deepcopy(c.reply) for c in completions],
+            "completion_ids": [list(c.ids) for c in completions],
+            "trainer_state": self.trainer_state,
+            "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
+            "log_extra": log_extra,
+        }
+        return _accepted(function, keywords)
+
+    def _blame(self, name: str, error: BaseException, completions: Sequence[Completion]) -> RewardError:
+        """Finds the row at fault, by calling the function on one completion at a time until the error recurs."""
+        function, where = self.functions[name], _batch(completions)
+        for completion in completions[:MAX_ROWS_RETRIED]:
+            try:
+                output = function(**self._keywords(function, [completion], {}, {}))
+                again = _together([output])[0] if inspect.isawaitable(output) else None
+            except Exception as raised:
+                again = raised
+            if type(again) is type(error) and str(again) == str(error):
+                where = f"{completion.where} (completion {completion.reply!r:.200})"
+                break
+        return RewardError(f"Reward function {name!r} raised {first_line(error)} on {where}.")
+
+
+def _names(functions: Sequence[RewardFunction]) -> list[str]:
+    seen: Counter[str] = Counter()
+    names = []
+    for function in functions:
+        while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+            function = function.func
+        name = getattr(function, "__name__", type(function).__name__)
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return names
+
+
+def _signature(function: RewardFunction) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # compiled functions may not have one
+        return inspect.signature(lambda **kwargs: None)
+
+
+def _accepted(function: RewardFunction, keywords: dict[str, Any]) -> dict[str, Any]:
+    """A function without `**kwargs` gets only the keywords that it names."""
+    parameters = _signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return keywords
+    return {name: value for name, value in keywords.items() if name in parameters}
+
+
+def _scores(name: str, output: Any, completions: Sequence[Completion]) -> tuple[Floats, np.ndarray]:
+    """The scores, NaN where there is none, and where the function applied."""
+    output = output.tolist() if hasattr(output, "tolist") else output
+    if not isinstance(output, Sequence) or isinstance(output, str | bytes | Mapping):
+        raise RewardError(
+            f"Reward function {name!r} returned {output!r:.80} on {_batch(completions)}. It must return a list with "
+            "a number or None for each completion."
+        )
+    if len(output) != len(completions):
+        raise RewardError(
+            f"Reward function {name!r} returned {len(output)} scores for the {len(completions)} completions of "
+            f"{_batch(completions)}. It must return one for each."
+        )
+    values = np.full(len(output), np.nan)
+    for index, (value, completion) in enumerate(zip(output, completions, strict=True)):
+        try:
+            if value is not None:
+                values[index] = value.__float__()  # unlike float(), this refuses text
+        except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise RewardError(
+                f"Reward function {name!r} returned {value!r:.80} for {completion.where}. A score is a number or None."
+            ) from error
+    values[~np.isfinite(values)] = np.nan
+    return values, np.array([value is not None for value in output])
+
+
+def _summary(mean: str, std: str, values: Floats) -> dict[str, float]:
+    return {} if np.isnan(values).all() else {mean: float(np.nanmean(values)), std: spread(values).item()}
+
+
+def _batch(completions: Sequence[Completion]) -> str:
+    rows = list(dict.fromkeys(completion.where for completion in completions))
+    return "; ".join(rows[:4]) + (f" and {len(rows) - 4} more rows" if len(rows) > 4 else "")
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the life of the process, since users' clients bind to the loop that first ran them."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="trunkline-rewards", daemon=True).start()
+    return loop
+
+
+def _together(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
+    """Each result, or the exception that took its place."""
+
+    async def gather() -> list[Any]:
+        return list(await asyncio.gather(*awaitables, return_exceptions=True))
+
+    return asyncio.run_coroutine_threadsafe(gather(), _event_loop()).result() if awaitables else []

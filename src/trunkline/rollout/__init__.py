@@ -1,0 +1,1 @@
+"""Samplers: the built-in engine and the padded fallback."""

@@ -1,0 +1,155 @@
+"""The built-in sampler's KV cache, and attention over it.
+
+Each prompt is stored once. Its lanes attend to that copy in one matrix product, and then each to its own
+tokens. Layers are told apart by the order in which they call.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline.rollout.scheduler import Lane
+from trunkline.sample import Ints, shared_prefix
+from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.hook import Attention
+from trunkline.tree.layout import Tree
+
+GROWTH = 64  # tokens that a lane's storage grows by, at least
+
+
+class _Store:
+    """Keys and values for every layer, each [slots, kv heads, length, D], grown on demand."""
+
+    def __init__(self) -> None:
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def room(self, layer: int, slots: int, length: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        held = self.layers.get(layer)
+        if held is None or held[0].shape[0] < slots or held[0].shape[2] < length:
+            old_slots, _, old_length, _ = held[0].shape if held else (0, 0, 0, 0)
+            # Zeros, since a NaN in unused memory would survive its attention weight of 0.
+            keys, values = (
+                like.new_zeros(max(slots, old_slots), like.shape[1], max(length, old_length), like.shape[3])
+                for like in (key, value)
+            )
+            if held:
+                keys[:old_slots, :, :old_length], values[:old_slots, :, :old_length] = held
+            self.layers[layer] = keys, values
+        return self.layers[layer]
+
+
+class KVCache:
+    def __init__(self, device: torch.device, max_new_tokens: int) -> None:
+        self.device, self.max_new_tokens = device, max_new_tokens
+        self.prompts, self.own = _Store(), _Store()
+        self._stored: dict[int, Ints] = {}  # the prompt in each slot; it stays usable until it is overwritten
+
+    def longest_stored(self, prefix: Ints) -> tuple[int, int]:
+        """How many leading tokens of `prefix` some slot already holds, and which slot."""
+        return max(((shared_prefix(prefix, ids), slot) for slot, ids in self._stored.items()), default=(0, 0))
+
+    def prefill(self, tree: Tree, slots: Sequence[int], past: int, past_slot: int) -> Attention:
+        """Attention over a tree of prompts, which stores each in its slot. The first `past` tokens are reused."""
+        attention, layers = TreeAttention(tree, past), count()
+        paths = [torch.from_numpy(path).to(self.device) for path in tree.paths]
+        self._stored.update((slot, tree.ids[path]) for slot, path in zip(slots, tree.paths, strict=True))
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
+            keys, values = self.prompts.room(next(layers), max(slots) + 1, max(map(len, paths)), key, value)
+            if past:
+                key = torch.cat([keys[None, past_slot, :, :past], key], dim=2)
+                value = torch.cat([values[None, past_slot, :, :past], value], dim=2)
+            for slot, path in zip(slots, paths, strict=True):
+                keys[slot, :, : len(path)], values[slot, :, : len(path)] = key[0][:, path], value[0][:, path]
+            return attention(query, key, value, spec)
+
+        return attend
+
+    def copy(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Copies lanes' own KV between slots. A lane beyond the storage has only just entered, and has none."""
+        if not moves or not self.own.layers:
+            return
+        held = self.own.layers[0][0].shape[0]
+        if moves := [move for move in moves if move[0] < held]:
+            source, target = torch.tensor(moves, device=self.device).T
+            slots = max(to for _, to in moves) + 1
+            for layer, pair in list(self.own.layers.items()):
+                for tensor in self.own.room(layer, slots, 0, *pair):
+                    tensor.index_copy_(0, target, tensor.index_select(0, source))
+
+    def decode(self, lanes: Sequence[Lane]) -> Attention:
+        """Attention for the newest token of every lane."""
+        return _DecodeStep(self, lanes)
+
+
+class _DecodeStep:
+    """B lanes, over P prompt slots with up to R lanes each. Each kv head serves G query heads."""
+
+    def __init__(self, cache: KVCache, lanes: Sequence[Lane]) -> None:
+        self.cache, self.layers = cache, count()
+        self.slot = np.array([lane.prompt_slot for lane in lanes])  # [B]
+        self.prompt_length = np.array([len(lane.prompt) for lane in lanes])  # [B]
+        self.own_length = np.array([len(lane.tokens) for lane in lanes])  # [B], with the token being fed
+        counters = {slot: count() for slot in self.slot.tolist()}
+        self.rank = np.array([next(counters[slot]) for slot in self.slot.tolist()])  # [B] among its siblings
+        self.slots, self.siblings = int(self.slot.max()) + 1, int(self.rank.max()) + 1
+        self.longest_prompt, self.longest_own = int(self.prompt_length.max()), int(self.own_length.max())
+        self.reserve = (
+            sum(len(lane.rows) for lane in lanes),
+            min(cache.max_new_tokens, max(GROWTH, 1 << (self.longest_own - 1).bit_length())),
+        )
+        self.lane, self.newest = self._tensor(np.arange(len(lanes))), self._tensor(self.own_length - 1)
+        self._masks: dict[int | None, Tensor] = {}
+        self._grids: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
+        layer, (_, kv_heads, lanes, width) = next(self.layers), key.shape
+        own_keys, own_values = self.cache.own.room(layer, *self.reserve, key, value)
+        own_keys[self.lane, :, self.newest] = key[0].transpose(0, 1)
+        own_values[self.lane, :, self.newest] = value[0].transpose(0, 1)
+        keys, values = (t[: self.slots, :, : self.longest_prompt] for t in self.cache.prompts.layers[layer])
+
+        query = (query[0].transpose(0, 1) * spec.scale).reshape(lanes, kv_heads, -1, width)  # [B, kv heads, G, D]
+        own_scores = query @ own_keys[:lanes, :, : self.longest_own].mT
+        scores = torch.cat([self._shared_product(query, keys.mT), own_scores], dim=-1)
+        if spec.softcap:
+            scores = torch.tanh(scores / spec.softcap) * spec.softcap
+        weights = (scores + self._mask(spec.window)).softmax(-1).to(value.dtype)
+        on_prompt, on_own = weights.split([self.longest_prompt, self.longest_own], dim=-1)
+        output = self._shared_product(on_prompt, values) + on_own @ own_values[:lanes, :, : self.longest_own]
+        return output.view(1, lanes, -1, value.shape[-1])
+
+    def _shared_product(self, by_lane: Tensor, by_prompt: Tensor) -> Tensor:
+        """[B, kv heads, G, X] times each lane's own [kv heads, X, Y] of [P, kv heads, X, Y]."""
+        lanes, kv_heads, groups, inner = by_lane.shape
+        to_grid, from_grid = self._grid(kv_heads)
+        stacked = by_lane.flatten(0, 1).index_select(0, to_grid).view(self.slots, kv_heads, -1, inner)
+        result = (stacked @ by_prompt).view(-1, groups, by_prompt.shape[-1])
+        return result.index_select(0, from_grid).view(lanes, kv_heads, groups, -1)
+
+    def _grid(self, kv_heads: int) -> tuple[Tensor, Tensor]:
+        """Indices from [B, kv heads] to [P, kv heads, R] and back. Empty cells repeat lane 0 and are not read."""
+        if kv_heads not in self._grids:
+            cells = ((self.slot[:, None] * kv_heads + np.arange(kv_heads)) * self.siblings + self.rank[:, None]).ravel()
+            owners = np.zeros(self.slots * kv_heads * self.siblings, dtype=np.int64)
+            owners[cells] = np.arange(len(cells))
+            self._grids[kv_heads] = self._tensor(owners), self._tensor(cells)
+        return self._grids[kv_heads]
+
+    def _mask(self, window: int | None) -> Tensor:
+        """[B, 1, 1, prompt + own], to add to the scores."""
+        if window not in self._masks:
+            prompt, own = self.prompt_length[:, None], self.own_length[:, None]
+            in_prompt, in_own = np.arange(self.longest_prompt), np.arange(self.longest_own)
+            oldest = prompt + own - window if window else 0  # the first position in sight
+            visible = np.concatenate(
+                [(in_prompt < prompt) & (in_prompt >= oldest), (in_own < own) & (prompt + in_own >= oldest)], axis=1
+            )
+            self._masks[window] = self._tensor(np.where(visible, 0, -np.inf).astype(np.float32))[:, None, None]
+        return self._masks[window]
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.cache.device)

@@ -1,0 +1,60 @@
+"""Picks the fastest sampler whose cached decoding matches the stock forward."""
+
+from functools import partial
+
+import torch
+
+from trunkline.errors import TrunklineError
+from trunkline.model.hardware import working_bytes
+from trunkline.model.modes import training_mode
+from trunkline.model.policy import Policy
+from trunkline.model.probe import check_against_stock, exact_as_possible, objection, probe_samples
+from trunkline.notices import notice
+from trunkline.rollout.engine import TreeSampler
+from trunkline.rollout.padded import PaddedSampler
+from trunkline.rollout.sampler import Decode, Request, Sampler
+from trunkline.sample import SamplingSpec
+
+MAX_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}
+
+
+def build_sampler(
+    policy: Policy, decode: Decode, decoder_start: int | None = None, max_tokens: int | None = None
+) -> Sampler:
+    limits = MAX_ROWS.get(policy.device.type, 128), max_tokens or _cache_tokens(policy)
+    padded = partial(PaddedSampler, policy, decode, *limits, decoder_start)
+    candidates: list[tuple[Sampler, str]] = [
+        (padded(), "in padded batches"),
+        (padded(pad=False), "prompts of one length at a time"),
+        (padded(pad=False, use_cache=False), "without a cache, which is slow"),
+    ]
+    if policy.fallback is None:
+        candidates.insert(0, (TreeSampler(policy, decode, *limits), "on the tree"))
+    problem = None
+    for sampler, how in candidates:
+        earlier, problem = problem, objection(partial(_check, policy, sampler))
+        if problem is None:
+            if earlier:
+                notice(f"Sampling {how}: on the faster path {earlier}.")
+            return sampler
+    raise TrunklineError(f"This model cannot be sampled from: in generate {problem}.")
+
+
+def _check(policy: Policy, sampler: Sampler) -> None:
+    prompts = [tuple(sample.ids[:length].tolist()) for sample, length in zip(probe_samples(policy), (6, 5, 2), strict=True)]
+    requests = [Request(prompt, 2, (number,)) for number, prompt in enumerate(prompts)]
+    with torch.no_grad(), training_mode(policy.model, False), exact_as_possible(policy):
+        samples = [sample for group in sampler.sample(requests, SamplingSpec(3)) for sample in group][::2]
+        check_against_stock(policy, samples, [s.sampler_logprobs for s in samples if s.sampler_logprobs is not None])
+
+
+def _cache_tokens(policy: Policy) -> int:
+    config = policy.text_config
+    width = policy.model.get_input_embeddings().weight.shape[1]
+    heads = getattr(config, "num_attention_heads", None)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    if isinstance(heads, int) and isinstance(kv_heads, int):
+        width = kv_heads * (getattr(config, "head_dim", None) or width // heads)
+    per_token = 2 * width * (getattr(config, "num_hidden_layers", None) or 1) * policy.dtype.itemsize
+    moments = 2 * sum(4 * weight.numel() for weight in policy.trainable().values())
+    return working_bytes(policy.device, moments) // per_token

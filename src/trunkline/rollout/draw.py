@@ -1,0 +1,94 @@
+"""Logits to tokens, by random numbers that each row brings with it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trunkline.errors import TrunklineError
+from trunkline.model.head import entropy_of
+from trunkline.rollout.sampler import Decode, Row
+from trunkline.sample import SamplingSpec
+
+BLOCK = 256
+
+
+def draw(logits: Tensor, lanes: Sequence[Sequence[Row]], spec: SamplingSpec, decode: Decode) -> None:
+    """Appends a token to every row. The rows of `lanes[i]` share their history, and so `logits[i]`."""
+    rows = [row for lane in lanes for row in lane]
+    lane_of = torch.tensor([index for index, lane in enumerate(lanes) for _ in lane], device=logits.device)
+    scaled = logits if spec.temperature in (0, 1) else logits / spec.temperature
+    logprobs = scaled.log_softmax(-1)  # [lanes, vocabulary]
+    probs = logprobs.exp()
+    entropy = entropy_of(logprobs, probs)
+    steered = _steer(scaled, [lane[0] for lane in lanes], spec)
+    if spec.temperature == 0:
+        tokens = steered.argmax(-1)[lane_of]
+    else:
+        mass = _filter(probs if steered is scaled else steered.softmax(-1), spec)
+        tokens = _pick(mass, lane_of, np.stack([row.random.random(2) for row in rows]))
+    values = torch.stack([logprobs[lane_of, tokens], entropy[lane_of]], dim=1).cpu()
+    if values.isnan().any():
+        raise TrunklineError(
+            "The model gives NaN logits, so nothing can be sampled. If training led here, resume from an earlier "
+            "checkpoint with a lower learning_rate; under fp16, try bf16 or fp32."
+        )
+    for row, token, (logprob, spread) in zip(rows, tokens.tolist(), values.tolist(), strict=True):
+        row.append(token, logprob, spread, spec, decode)
+
+
+def _steer(logits: Tensor, histories: Sequence[Row], spec: SamplingSpec) -> Tensor:
+    """The repetition penalty (Keskar et al., 2019) and the bans. Returns `logits` itself if none applies."""
+    early = [index for index, row in enumerate(histories) if len(row.tokens) < spec.min_new_tokens]
+    if spec.repetition_penalty == 1 and not spec.suppress_ids and not early:
+        return logits
+    logits = logits.clone()
+    if spec.repetition_penalty != 1:
+        seen = np.zeros(logits.shape, dtype=bool)
+        for index, row in enumerate(histories):
+            ids = np.array([*row.prompt, *row.tokens])
+            seen[index, ids[ids < seen.shape[1]]] = True
+        penalised = torch.where(logits < 0, logits * spec.repetition_penalty, logits / spec.repetition_penalty)
+        logits = torch.where(torch.from_numpy(seen).to(logits.device), penalised, logits)
+    logits[:, list(spec.suppress_ids)] = -torch.inf
+    for stop in spec.stop_ids:
+        logits[early, stop : stop + 1] = -torch.inf
+    return logits
+
+
+def _filter(probs: Tensor, spec: SamplingSpec) -> Tensor:
+    """Top-k, then top-p within what is left, then min-p. Each is a floor on the probability."""
+    vocabulary = probs.shape[1]
+    floors = [probs.amax(-1, keepdim=True) * spec.min_p] if spec.min_p else []
+    top = probs.topk(spec.top_k).values if 0 < spec.top_k < vocabulary else None
+    if top is not None:
+        floors.append(top[:, -1:])
+    if spec.top_p < 1:
+        wanted = spec.top_p * (probs if top is None else top).sum(-1, keepdim=True)
+        width = 64  # sorting the whole vocabulary is slow, and seldom needed
+        while top is None:
+            widest = probs.topk(min(width, vocabulary)).values
+            top = widest if width >= vocabulary or (widest.sum(-1, keepdim=True) >= wanted).all() else None
+            width *= 16
+        last = (top.cumsum(-1) < wanted).sum(-1, keepdim=True).clamp(max=top.shape[1] - 1)
+        floors.append(top.gather(1, last))
+    return probs * (probs >= torch.stack(floors).amax(0)) if floors else probs
+
+
+def _pick(mass: Tensor, lane_of: Tensor, uniforms: np.ndarray) -> Tensor:
+    """Draws a block, then a token in it. One inverse CDF over the vocabulary would flip on rounding noise."""
+    dtype = torch.float32 if mass.device.type == "mps" else torch.float64
+    points = torch.from_numpy(uniforms).to(dtype).to(mass.device)
+    if mass.shape[1] % BLOCK:
+        mass = F.pad(mass, (0, -mass.shape[1] % BLOCK))
+    blocks = mass.reshape(len(mass), -1, BLOCK)
+    block = _invert(blocks.sum(-1)[lane_of].to(dtype), points[:, :1])
+    return block * BLOCK + _invert(blocks[lane_of, block].to(dtype), points[:, 1:])
+
+
+def _invert(mass: Tensor, point: Tensor) -> Tensor:
+    total = mass.cumsum(-1)
+    # The second test keeps a point that rounded up to 1 off a tail of zero mass.
+    return ((total <= point * total[:, -1:]) & (total < total[:, -1:])).sum(-1)

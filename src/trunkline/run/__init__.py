@@ -1,0 +1,1 @@
+"""The learner, the only loop, checkpoints and logs."""

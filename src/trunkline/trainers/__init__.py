@@ -1,0 +1,1 @@
+"""The public trainer classes, which only assemble parts."""

@@ -1,0 +1,1 @@
+"""Samples to packed prefix trees, and attention over them."""
