@@ -39,5 +39,8 @@ class Feed(Generic[T]):
     def _order_of(self, epoch: int) -> Ints:
         if self._order is None or self._order[0] != epoch:
             order = np.arange(len(self.items))
-            self._order = epoch, order if self.seed is None else np.random.default_rng([self.seed, epoch]).permutation(order)
+            self._order = (
+                epoch,
+                order if self.seed is None else np.random.default_rng([self.seed, epoch]).permutation(order),
+            )
         return self._order[1]

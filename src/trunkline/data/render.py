@@ -34,7 +34,9 @@ class Renderer:
         """The ids that inference would continue from."""
         if not isinstance(prompt, str):
             continuing = prompt[-1]["role"] == "assistant"
-            return self._encode(self._chat(prompt, add_generation_prompt=not continuing, continue_final_message=continuing))
+            return self._encode(
+                self._chat(prompt, add_generation_prompt=not continuing, continue_final_message=continuing)
+            )
         ids, (before, after) = self._encode(prompt), self._special_tokens
         if ids[: len(before)] != before:
             ids = before + ids

@@ -101,7 +101,10 @@ class GRPO:
                 kl = kl * ratio
             loss, stats["kl"] = loss + config.beta * kl, mean(kl)
         gap = (logprobs - scores.per_token([item.sample.sampler_logprobs for item in batch])).abs()
-        stats |= {"sampling/sampling_logp_difference/mean": mean(gap), "sampling/sampling_logp_difference/max": largest(gap)}
+        stats |= {
+            "sampling/sampling_logp_difference/mean": mean(gap),
+            "sampling/sampling_logp_difference/max": largest(gap),
+        }
         return Loss((loss * scores.per_sample(weights)[scores.sample]).sum(), stats)
 
     def state(self) -> dict[str, Any]:

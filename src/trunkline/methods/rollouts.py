@@ -32,10 +32,9 @@ class Rollouts:
 
     def __call__(self, prompts: Sequence[Prompt], group: int, step: int) -> Rollout:
         metrics: dict[str, float] = {}
-        requests = [Request(prompt.ids, group, (self.seed, step, index)) for index, prompt in enumerate(prompts)]
         with timed(metrics, "sample"):
-            samples = [sample for siblings in self.sampler.sample(requests, self.spec, step) for sample in siblings]
-        texts = [self._text(sample) for sample in samples]
+            samples = self.sample(prompts, group, step)
+        texts = [self.text(sample) for sample in samples]
         completions = [
             _completion(prompts[index // group], sample, text)
             for index, (sample, text) in enumerate(zip(samples, texts, strict=True))
@@ -57,7 +56,12 @@ class Rollouts:
         ]
         return Rollout(samples, judged, judged.metrics | _length_metrics(samples) | metrics, records)
 
-    def _text(self, sample: Sample) -> str:
+    def sample(self, prompts: Sequence[Prompt], group: int, step: int, stream: int = 0) -> list[Sample]:
+        """Group by group. Training draws from stream 0, so sampling on another leaves its numbers alone."""
+        requests = [Request(prompt.ids, group, (self.seed, stream, step, at)) for at, prompt in enumerate(prompts)]
+        return [sample for siblings in self.sampler.sample(requests, self.spec, step) for sample in siblings]
+
+    def text(self, sample: Sample) -> str:
         ids = sample.target_ids
         return self.renderer.text(ids[:-1] if ids[-1] in self.renderer.stop_ids else ids)
 
@@ -71,6 +75,9 @@ def _length_metrics(samples: Sequence[Sample]) -> dict[str, float]:
     lengths = np.array([len(sample.targets) for sample in samples])
     stopped = np.array([sample.finish_reason == "stop" for sample in samples])
     metrics = {"completions/clipped_ratio": float(1 - stopped.mean())}
-    for name, values in (("length", lengths), ("terminated_length", lengths[stopped] if stopped.any() else np.zeros(1))):
+    for name, values in (
+        ("length", lengths),
+        ("terminated_length", lengths[stopped] if stopped.any() else np.zeros(1)),
+    ):
         metrics |= {f"completions/{how}_{name}": float(getattr(values, how)()) for how in ("mean", "min", "max")}
     return metrics

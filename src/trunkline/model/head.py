@@ -148,7 +148,10 @@ class _LinearHead(torch.autograd.Function):
             done = own.stop
             logits = squash(product(part, weight, bias), temperature)
             d_logits = _logit_gradient(
-                logits, chunk, None if d_logprob is None else d_logprob[own], None if d_entropy is None else d_entropy[own]
+                logits,
+                chunk,
+                None if d_logprob is None else d_logprob[own],
+                None if d_entropy is None else d_entropy[own],
             )
             if squash.cap:
                 d_logits *= 1 - (logits * (temperature / squash.cap)) ** 2

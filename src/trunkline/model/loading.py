@@ -5,7 +5,7 @@ and the data show before any weights are read.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -104,6 +104,12 @@ class ModelSource:
                 if (start := getattr(config, field, None)) is not None:
                     return int(start)
         raise TrunklineError(f"model {self.name!r} is an encoder-decoder with no decoder_start_token_id in its config.")
+
+    def check_token_ids(self, **options: Sequence[int]) -> None:
+        size = getattr(self.config.get_text_config(decoder=True), "vocab_size", None)
+        for name, ids in options.items():
+            if size and max(ids, default=0) >= size:
+                raise TrunklineError(f"{name} holds {max(ids)}, and the model's vocabulary has {size} tokens.")
 
     def tokenizer(self, given: Any = None) -> Any:
         if given is not None:

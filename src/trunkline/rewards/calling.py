@@ -11,6 +11,7 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +56,7 @@ class Rewards:
         self.functions: dict[str, RewardFunction] = dict(zip(_names(functions), functions, strict=True))
         self.weights = np.ones(len(functions)) if weights is None else np.array(weights, dtype=np.float64)
         self.trainer_state: Any = None
+        self.around_calls: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def check_signatures(self, columns: Sequence[str]) -> None:
         """Refuses a function that needs a keyword which it will not get."""
@@ -70,7 +72,8 @@ class Rewards:
     def __call__(self, completions: Sequence[Completion]) -> Judged:
         logged: dict[str, list[float]] = {}
         extras: dict[str, list[Any]] = {}
-        outputs = self._outputs(completions, logged, extras)
+        with self.around_calls():
+            outputs = self._outputs(completions, logged, extras)
         values, applies = zip(*(_scores(name, output, completions) for name, output in outputs.items()), strict=True)
         table, applied = np.stack(values), np.stack(applies)  # [functions, completions]
         failed = applied & np.isnan(table)

@@ -41,7 +41,9 @@ def build_sampler(
 
 
 def _check(policy: Policy, sampler: Sampler) -> None:
-    prompts = [tuple(sample.ids[:length].tolist()) for sample, length in zip(probe_samples(policy), (6, 5, 2), strict=True)]
+    prompts = [
+        tuple(sample.ids[:length].tolist()) for sample, length in zip(probe_samples(policy), (6, 5, 2), strict=True)
+    ]
     requests = [Request(prompt, 2, (number,)) for number, prompt in enumerate(prompts)]
     with torch.no_grad(), training_mode(policy.model, False), exact_as_possible(policy):
         samples = [sample for group in sampler.sample(requests, SamplingSpec(3)) for sample in group][::2]

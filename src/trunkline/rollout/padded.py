@@ -39,7 +39,12 @@ class PaddedSampler:
         inherited = model.generation_config
         try:
             model.generation_config = GenerationConfig()  # or `generate` would fill unset fields from it
-            with torch.no_grad(), training_mode(model, False), self.policy.autocast(), fast_linears(model, decoding=True):
+            with (
+                torch.no_grad(),
+                training_mode(model, False),
+                self.policy.autocast(),
+                fast_linears(model, decoding=True),
+            ):
                 for rows in self._batches([row for group in groups for row in group], spec):
                     self._generate(model, rows, spec, hook)
         finally:

@@ -56,7 +56,9 @@ def _dispatch(
     is_causal: bool | None = None,
     **extra: Any,
 ) -> tuple[Tensor, None]:
-    unknown = [name for name, given in extra.items() if name not in _HARMLESS and given is not None and given is not False]
+    unknown = [
+        name for name, given in extra.items() if name not in _HARMLESS and given is not None and given is not False
+    ]
     if unknown:
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
     if attention_mask is not None:

@@ -1,0 +1,62 @@
+"""`trunkline demo`: real GRPO on generated data, with the held-out score before and after."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trunkline.cli.flags import parse
+from trunkline.cli.inputs import AdapterInputs, check_output_dir
+from trunkline.cli.people import is_exact, json_reward, people
+from trunkline.config.grpo import GRPOConfig
+from trunkline.config.options import PathText, option
+from trunkline.notices import notice, printable
+
+TRAIN_ROWS, HELD_OUT_ROWS = 1024, 128
+DEFAULTS = {
+    "output_dir": "runs/demo",
+    "max_steps": 16,
+    "per_device_train_batch_size": 32,
+    "max_completion_length": 40,
+    "learning_rate": 2e-5,
+    "lr_scheduler_type": "constant_with_warmup",
+    "logging_steps": 1,
+    "save_strategy": "no",  # so that the demo can be run again in the same folder
+}
+
+
+@dataclass(kw_only=True)
+class DemoInputs(AdapterInputs):
+    """Model"""
+
+    model: PathText = option("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name or a folder, with a chat template.")
+
+
+def run(argv: Sequence[str], summary: str) -> None:
+    inputs, config = parse(argv, "demo", summary, [DemoInputs, GRPOConfig], DEFAULTS)
+    check_output_dir(config)
+
+    from trunkline.trainers.grpo import GRPOTrainer
+
+    train, held_out = people(TRAIN_ROWS, HELD_OUT_ROWS)
+    trainer = GRPOTrainer(inputs.model, json_reward, config, train, peft_config=inputs.peft_config())
+    before, first_reply = _score(trainer, held_out)
+    seconds = trainer.train().metrics["train_runtime"]
+    after, last_reply = _score(trainer, held_out)
+    trainer.save_model()
+
+    prompt = held_out[0]["prompt"][0]["content"]
+    results = {"before": before, "after": after, "held_out": len(held_out), "train_seconds": seconds}
+    results |= {"sample_prompt": prompt, "sample_before": first_reply, "sample_after": last_reply}
+    (Path(config.output_dir) / "summary.json").write_text(json.dumps(results, indent=2) + "\n")
+    print(printable(f"\nPrompt: {prompt!r}\nBefore: {first_reply!r}\nAfter:  {last_reply!r}\n"))
+    print(f"Exact match on {len(held_out)} held-out prompts: before {before:.1%}, after {after:.1%}.")
+    print(f"Training took {seconds:.0f} s. The model, metrics and completions are in {config.output_dir}.")
+
+
+def _score(trainer: Any, rows: list[dict[str, Any]]) -> tuple[float, str]:
+    """The share of exact replies, sampled as in training, and the first reply."""
+    notice(f"Scoring {len(rows)} held-out prompts.")
+    replies = trainer.generate([row["prompt"] for row in rows])
+    return sum(is_exact(reply, row["person"]) for reply, row in zip(replies, rows, strict=True)) / len(rows), replies[0]

@@ -1,0 +1,44 @@
+"""The `trunkline` command. A command's module is imported only when it is chosen."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from trunkline import __version__
+from trunkline.errors import TrunklineError, suggest
+from trunkline.notices import printable
+
+COMMANDS = {
+    "demo": "Teach a small model to answer in JSON with GRPO, in a few minutes.",
+    "grpo": "Train a model against reward functions with GRPO.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 2 after a fault that the user can mend, or 130 after Ctrl-C."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="trunkline",
+        usage="trunkline COMMAND [options]",
+        description="Post-training for Hugging Face language models.\n\ncommands:\n"
+        + "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        epilog="trunkline COMMAND --help lists a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"trunkline {__version__}")
+    if not argv or argv[0].startswith("-"):
+        parser.parse_args(argv[:1])
+        parser.print_help()
+        return 2
+    try:
+        if argv[0] not in COMMANDS:
+            raise TrunklineError(f"There is no command {argv[0]!r}.{suggest(argv[0], COMMANDS)} See trunkline --help.")
+        import_module(f"trunkline.cli.{argv[0]}").run(argv[1:], COMMANDS[argv[0]])
+    except TrunklineError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,167 @@
+"""The checkpoint folders of one `output_dir`. Each appears whole or not at all, and is verified before use."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from trunkline.errors import TrunklineError, first_line
+from trunkline.notices import notice, warn
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+# A resume reads these, so they are checked byte for byte. Users may edit the rest, such as the chat template.
+_HASHED = re.compile(r".*(\.safetensors|state\.json)")
+
+
+class Checkpoints:
+    def __init__(self, folder: str | Path, keep: int | None = None) -> None:
+        self.folder, self.keep = Path(folder), keep
+
+    def all(self) -> list[Path]:
+        """Oldest first, whole or not."""
+        found = [path for path in self.folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
+        return sorted(found, key=step_of)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs out of the folder, and tidies up after a save that was killed."""
+        lock = FileLock(self.folder / ".lock")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise TrunklineError(f"Another run is training in output_dir {self.folder}. Choose another.") from None
+        except OSError as error:
+            raise TrunklineError(f"output_dir {self.folder} cannot be written ({first_line(error)}).") from error
+        try:
+            for replaced in self.folder.glob(".checkpoint-*.old"):
+                if not (home := self.folder / replaced.stem[1:]).exists():
+                    replaced.rename(home)
+            for leftover in self.folder.glob(".checkpoint-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            yield
+        finally:
+            lock.release()
+
+    def check_unused(self, run_id: str | None = None) -> None:
+        """Refuses to train beside the checkpoints of any run but `run_id`."""
+        if others := [path for path in self._of_others(run_id) if step_of(path)]:  # step 0 holds no training
+            raise TrunklineError(
+                f"output_dir {self.folder} holds the checkpoints of another run, up to {others[-1].name}. Continue "
+                "it with resume_from_checkpoint=True, choose another output_dir, or delete them with "
+                "overwrite_output_dir=True."
+            )
+
+    def remove_others(self, run_id: str | None = None) -> None:
+        for path in self._of_others(run_id):
+            self._remove(path)
+
+    def find(self, wanted: bool | str | os.PathLike[str]) -> Path:
+        """The checkpoint that `resume_from_checkpoint` names, or the latest whole one of the run that it names."""
+        run = self if wanted is True else Checkpoints(str(wanted))
+        if not run.folder.is_dir():
+            raise TrunklineError(f"resume_from_checkpoint: there is no folder {run.folder}.")
+        if wanted is not True and not run.all():
+            if problem := fault(run.folder):
+                raise TrunklineError(f"resume_from_checkpoint: {run.folder} cannot be resumed, because {problem}.")
+            return run.folder
+        for path in reversed(run.all()):
+            if not (problem := fault(path)):
+                return path
+            warn(f"Passing over {path}, because {problem}.")
+        raise TrunklineError(f"resume_from_checkpoint: {run.folder} holds no checkpoint that can be resumed.")
+
+    def write(self, step: int, run_id: str, fill: Callable[[Path], None], spare: Path | None = None) -> Path:
+        """`fill` writes the files. Rotation leaves the new checkpoint and `spare` alone."""
+        home = self.folder / f"checkpoint-{step}"
+        draft, replaced = (self.folder / f".{home.name}.{suffix}" for suffix in ("tmp", "old"))
+        try:
+            draft.mkdir(parents=True)
+            fill(draft)
+            files = {path.relative_to(draft).as_posix(): _digest(path) for path in draft.rglob("*") if path.is_file()}
+            (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, "run": run_id, "files": files}, indent=1))
+            for path in [*draft.rglob("*"), draft]:
+                _sync(path)
+            if home.exists():
+                home.rename(replaced)
+            draft.rename(home)
+            _sync(self.folder)
+        except (OSError, SafetensorError) as error:
+            raise TrunklineError(f"Cannot write {home} ({first_line(error)}). Earlier checkpoints are kept.") from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(replaced, ignore_errors=True)
+        if self.keep:
+            kept = {home, spare} - {None}
+            older = [path for path in self.all() if path not in kept]
+            for path in older[: max(0, len(older) + len(kept) - self.keep)]:
+                self._remove(path)
+        return home
+
+    def note_later(self, step: int) -> None:
+        if later := [path.name for path in self.all() if step_of(path) > step]:
+            notice(f"This run will replace {', '.join(later)} if it saves at those steps again.")
+
+    def _of_others(self, run_id: str | None) -> list[Path]:
+        """A checkpoint too torn to name its run counts as that of the run being resumed."""
+        return [path for path in self.all() if run_id is None or manifest(path).get("run", run_id) != run_id]
+
+    def _remove(self, path: Path) -> None:
+        doomed = path.with_name(f".{path.name}.gone")
+        path.rename(doomed)  # so that a kill leaves no half-deleted checkpoint
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def manifest(checkpoint: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        if isinstance(found := json.loads((checkpoint / MANIFEST).read_text()), dict) and "files" in found:
+            return found
+    return {}
+
+
+def fault(checkpoint: Path) -> str | None:
+    """Why a resume cannot use `checkpoint`, or None."""
+    if not (found := manifest(checkpoint)):
+        return f"it has no readable {MANIFEST}: it is torn, or trunkline did not write it"
+    if found["format"] > FORMAT:
+        raise TrunklineError(
+            f"{checkpoint} has format {found['format']}, from a later trunkline. Upgrade to resume it."
+        )
+    for name, digest in found["files"].items():
+        if not (checkpoint / name).is_file():
+            return f"it is torn: {name} is missing"
+        if digest != _digest(checkpoint / name):
+            return f"it is torn: {name} is damaged"
+    return None if "run_state.json" in found["files"] else "it was saved with save_only_model"
+
+
+def _digest(path: Path) -> str | None:
+    if not _HASHED.fullmatch(path.name):
+        return None
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":  # elsewhere a folder cannot be opened, nor a read-only handle flushed
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

@@ -1,0 +1,40 @@
+"""Stops a run that has ceased to learn, and says why."""
+
+from dataclasses import dataclass
+
+from trunkline.errors import TrunklineError
+from trunkline.notices import warn
+
+MAX_SKIPPED_IN_A_ROW = 3
+WARN_WITHOUT_SIGNAL = 5
+
+
+@dataclass
+class Health:
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    without_signal: int = 0
+
+    def observe(self, step: int, applied: bool, expected_overflow: bool, no_signal: str | None) -> None:
+        self.skipped += not applied
+        self.skipped_in_a_row = 0 if applied or expected_overflow else self.skipped_in_a_row + 1
+        self.without_signal = self.without_signal + 1 if no_signal else 0
+        if self.skipped_in_a_row:
+            warn(f"Step {step} was skipped: its gradient is not finite.")
+        if self.without_signal == WARN_WITHOUT_SIGNAL:
+            warn(self._no_signal(no_signal))
+
+    def check(self, no_signal: str | None, max_without_signal: int | None) -> None:
+        if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise TrunklineError(
+                f"The gradient was not finite on {self.skipped_in_a_row} steps in a row, and none was applied. Try a "
+                "lower learning_rate or full precision, and look for very large rewards."
+            )
+        if max_without_signal and self.without_signal >= max_without_signal:
+            raise TrunklineError(f"{self._no_signal(no_signal)} max_steps_without_signal sets this limit.")
+
+    def _no_signal(self, reason: str | None) -> str:
+        return (
+            f"No learning signal for {self.without_signal} steps in a row: {reason}, so every advantage is zero. "
+            "Try a reward with partial credit, easier prompts, or a higher temperature."
+        )

@@ -1,0 +1,85 @@
+"""The run's record in `output_dir`: its config, every step's metrics, and every completion."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from trunkline import __version__
+from trunkline.errors import TrunklineError, first_line
+
+FORMAT = 1
+CONFIG, METRICS, COMPLETIONS = "run_config.json", "metrics.jsonl", "completions.jsonl"
+# A report gives these as they last stood, and the mean of everything else since the report before.
+_LATEST = {"epoch", "grad_norm", "learning_rate", "num_tokens", "skipped_steps"}
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.unreported: list[dict[str, float]] = []
+
+    def begin(self, step: int, description: Mapping[str, Any]) -> None:
+        """Starts after `step`, and forgets whatever a run wrote beyond it."""
+        header = {"format": FORMAT, "trunkline": __version__, **description}
+        (self.folder / CONFIG).write_text(json.dumps(header, indent=2) + "\n")
+        for name in (METRICS, COMPLETIONS):
+            path = self.folder / name
+            if not step:
+                path.unlink(missing_ok=True)
+            elif path.exists():
+                _cut_after(path, step)
+
+    def record(self, step: int, metrics: dict[str, float], completions: Iterable[Mapping[str, Any]]) -> None:
+        self._append(COMPLETIONS, [{"step": step, **line} for line in completions])
+        self._append(METRICS, [{"step": step, **metrics}])
+        self.unreported.append(metrics)
+
+    def report(self) -> dict[str, float]:
+        """The steps since the last report, as one entry for `log_history`."""
+        columns: dict[str, list[float]] = {}
+        for metrics in self.unreported:
+            for name, value in metrics.items():
+                columns.setdefault(name, []).append(value)
+        self.unreported = []
+        return {name: values[-1] if name in _LATEST else finite_mean(values) for name, values in columns.items()}
+
+    def _append(self, name: str, lines: list[dict[str, Any]]) -> None:
+        if not lines:
+            return
+        try:
+            with (self.folder / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(json.dumps(_strict(line), ensure_ascii=False) + "\n" for line in lines)
+        except OSError as error:
+            raise TrunklineError(f"Cannot write {self.folder / name} ({first_line(error)}).") from error
+
+
+def finite_mean(values: list[float]) -> float:
+    return fmean([value for value in values if math.isfinite(value)] or values)
+
+
+def _strict(value: Any) -> Any:
+    """A value that every JSON reader takes: NaN and infinity become null."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def _cut_after(path: Path, step: int) -> None:
+    """Also drops a last line that a kill left unfinished."""
+    with path.open("rb+") as file:
+        kept = 0
+        with suppress(ValueError, KeyError):
+            for line in file:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+                kept += len(line)
+        file.truncate(kept)

@@ -1,0 +1,111 @@
+"""Turns one `Update` into one optimizer step. No other code touches the optimizer."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trunkline import ranks
+from trunkline.config.training import TrainingConfig
+from trunkline.errors import TrunklineError, first_line
+from trunkline.maths.stats import merge, resolve
+from trunkline.methods.method import Update
+from trunkline.model.modes import training_mode
+from trunkline.model.policy import Policy
+from trunkline.run.optim import build_optimizer, build_scheduler
+
+
+class Learner:
+    def __init__(self, policy: Policy, args: TrainingConfig, optimizer: Any = None, scheduler: Any = None) -> None:
+        self.policy, self.args = policy, args
+        self.weights = [weight for weight in policy.parameters() if weight.requires_grad]
+        self._own_optimizer, self._own_scheduler = optimizer is None, scheduler is None
+        self.optimizer: Any = optimizer or build_optimizer(args, policy)
+        self.scheduler: Any = scheduler
+        self.scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+        stepped = {id(weight) for group in self.optimizer.param_groups for weight in group["params"]}
+        if not stepped & set(map(id, self.weights)):
+            raise TrunklineError(
+                "The optimizer in optimizers= holds none of the weights being trained. Build it from the model that "
+                "you pass, after any adapter is added."
+            )
+        self._unstepped = [weight for weight in self.weights if id(weight) not in stepped]
+
+    def begin(self, total_steps: int, step: int = 0, state: dict[str, Any] | None = None) -> None:
+        """Puts the optimizer and the schedule where they stood after `step` updates."""
+        self.discard_gradient()
+        if self._own_optimizer and self._own_scheduler:
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["initial_lr"] = self.args.learning_rate
+        if state is not None:
+            self._restore(state)
+        if self._own_scheduler:
+            # Built anew, so that a resume with more steps or another rate follows the options as they now stand.
+            self.scheduler = build_scheduler(self.args, self.optimizer, total_steps)
+            self.scheduler.last_epoch = step - 1
+            self._advance_schedule()
+
+    def step(self, update: Update, dropout: bool, before_step: Callable[[], None]) -> tuple[dict[str, float], bool]:
+        """The update's metrics, and whether it was applied. A gradient that is not finite never is."""
+        metrics = self.accumulate(update, dropout)
+        self.scaler.unscale_(self.optimizer)
+        total = torch.nn.utils.get_total_norm([w.grad for w in self.weights if w.grad is not None])
+        metrics |= {"grad_norm": float(total), "learning_rate": float(self.optimizer.param_groups[0]["lr"])}
+        if applied := math.isfinite(metrics["grad_norm"]):
+            if self.args.max_grad_norm and metrics["grad_norm"] > self.args.max_grad_norm:
+                torch.nn.utils.clip_grads_with_norm_(self.weights, self.args.max_grad_norm, total)
+            before_step()
+            self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self._advance_schedule()
+        return metrics, applied
+
+    def accumulate(self, update: Update, dropout: bool) -> dict[str, float]:
+        """Leaves the gradient of the update's loss on the weights."""
+        count = sum(ranks.gather(update.count)) or 1.0
+        total, stats, batches = 0.0, [update.stats], self.policy.batches(update.samples, update.together)
+        with torch.enable_grad(), training_mode(self.policy.model, True, dropout=dropout):
+            for batch in batches:
+                with self.policy.running(batch):
+                    loss = update.loss(self.policy(batch, update.temperature))
+                    self.scaler.scale(loss.total / count).backward()
+                total += float(loss.total.detach()) / count
+                stats.append(loss.stats)
+        return {"loss": total, **resolve(merge(stats))}
+
+    @property
+    def finding_scale(self) -> bool:
+        """Under fp16, overflows are how the loss scale finds its level."""
+        return self.scaler.is_enabled() and self.scaler.get_scale() > 1
+
+    def discard_gradient(self) -> None:
+        self.optimizer.zero_grad()
+        for weight in self._unstepped:
+            weight.grad = None
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": None if self._own_scheduler else self.scheduler.state_dict(),
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        stored = state["optimizer"]
+        if self._own_optimizer:  # its settings come from the options
+            stored = stored | {"param_groups": self.optimizer.state_dict()["param_groups"]}
+        try:
+            self.optimizer.load_state_dict(stored)
+        except (ValueError, KeyError) as error:
+            raise TrunklineError(f"The checkpoint was written by another optimizer ({first_line(error)}).") from error
+        if not self._own_scheduler and state["scheduler"] is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def _advance_schedule(self) -> None:
+        with warnings.catch_warnings():  # a skipped step or a resume advances it with no optimizer step before
+            warnings.filterwarnings("ignore", message=".*`lr_scheduler.step..`")
+            self.scheduler.step()

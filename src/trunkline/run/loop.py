@@ -1,0 +1,174 @@
+"""The only loop: collect an update, learn from it, and tell the callbacks, the journal and the terminal."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerControl, TrainerState
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import TrainOutput
+
+from trunkline.config.training import TrainingConfig
+from trunkline.errors import TrunklineError
+from trunkline.methods.method import Method, timed
+from trunkline.notices import notice, warn
+from trunkline.run.health import Health
+from trunkline.run.interrupts import Interrupts
+from trunkline.run.journal import Journal
+from trunkline.run.process import tuned
+from trunkline.run.resume import random_state, restore_random_state
+from trunkline.run.saving import Saver, Stored, restore_callbacks
+from trunkline.run.terminal import Terminal
+
+
+class Loop:
+    def __init__(self, args: TrainingConfig, method: Method, saver: Saver, callbacks: CallbackHandler) -> None:
+        self.args, self.method, self.saver, self.callbacks = args, method, saver, callbacks
+        self.learner, self.policy = saver.learner, saver.learner.policy
+        self.state, self.control = TrainerState(), TrainerControl()
+        self.journal, self.terminal = Journal(Path(args.output_dir)), Terminal(args)
+        self.health, self.interrupts = Health(), Interrupts()
+        self._loss_sum = 0.0
+        self._safe: dict[str, Any] | None = None  # the progress that belongs to the weights as they now stand
+
+    def train(self, resume: bool | str | Path | None, description: dict[str, Any]) -> TrainOutput:
+        start = time.perf_counter()
+        with self.saver.checkpoints.claimed():
+            self.begin(self.saver.open(resume), description)
+            first = self.state.global_step
+            with self.guarded(), self.terminal.showing(first, self.state.max_steps):
+                while self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
+                    self._run_epoch()
+                self.interrupts.check()
+        steps, seconds = self.state.global_step, time.perf_counter() - start
+        totals = {"train_runtime": seconds, "train_steps_per_second": (steps - first) / seconds}
+        totals["train_loss"] = self._loss_sum / max(steps, 1)
+        self.log(totals)
+        self.tell("on_train_end")
+        return TrainOutput(steps, totals["train_loss"], totals | {"epoch": self.state.epoch})
+
+    def begin(self, stored: Stored | None, description: dict[str, Any]) -> None:
+        args, state = self.args, self.state
+        vars(state).update(vars(stored.state if stored else TrainerState()))  # in place: rewards hold this object
+        self.control, self.journal = TrainerControl(), Journal(Path(args.output_dir))
+        self._restore(stored.progress if stored else None)
+        if stored and args.restore_callback_states_from_checkpoint:
+            restore_callbacks(self.callbacks.callbacks, state.stateful_callbacks)
+        per_epoch = self.method.steps_per_epoch
+        state.max_steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+        state.num_train_epochs, state.train_batch_size = math.ceil(state.max_steps / per_epoch), args.train_batch_size
+        state.epoch = self.method.epoch
+        state.compute_steps(args, state.max_steps)
+        self.learner.begin(state.max_steps, state.global_step, stored.learner if stored else None)
+        self.callbacks.lr_scheduler = self.learner.scheduler
+        self.journal.begin(state.global_step, description | {"max_tokens_per_microbatch": self.policy.budget})
+        self.tell("on_train_begin")
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Whatever stops the run in here, the finished steps are saved first."""
+        embedding = self.policy.model.get_input_embeddings()
+        with self.interrupts.catching(embedding), tuned(self.args, self.policy.device):
+            self._safe = self._progress()
+            try:
+                yield
+            except BaseException as error:
+                self.learner.discard_gradient()
+                self._rescue(error)
+                raise
+
+    def advance(self) -> dict[str, float]:
+        """One optimizer step, and its metrics."""
+        self.interrupts.check()
+        state, start = self.state, time.perf_counter()
+        self._safe = self._progress()
+        self.tell("on_step_begin")
+        update = self.method.collect(state.global_step)
+        times: dict[str, float] = {}
+        with timed(times, "update"):
+            metrics, applied = self.learner.step(update, self.method.dropout, self._before_optimizer_step)
+        self._safe = None
+        if applied:
+            self.tell("on_optimizer_step")
+        self.learner.discard_gradient()
+
+        state.global_step, state.epoch = state.global_step + 1, self.method.epoch
+        state.num_input_tokens_seen += update.tokens
+        self.health.observe(state.global_step, applied, self.learner.finding_scale, update.no_signal)
+        self._loss_sum += metrics["loss"] if applied else 0.0
+        metrics |= update.metrics | times | {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
+        metrics |= {"skipped_steps": self.health.skipped, "step_time": time.perf_counter() - start}
+        self.journal.record(state.global_step, metrics, update.records)
+        self._safe = self._progress()
+        self.terminal.advance(state.global_step, metrics, update.records)
+        self.tell("on_step_end")
+        self._act()
+        self.health.check(update.no_signal, getattr(self.args, "max_steps_without_signal", None))
+        return metrics
+
+    def log(self, logs: dict[str, float]) -> None:
+        logs = {**logs, "epoch": self.state.epoch or 0.0}
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        self.terminal.report(self.state.global_step, logs)
+        self.tell("on_log", logs)
+
+    def tell(self, event: str, *arguments: Any) -> None:
+        self.control = getattr(self.callbacks, event)(self.args, self.state, self.control, *arguments)
+
+    def _run_epoch(self) -> None:
+        self.tell("on_epoch_begin")
+        epoch = int(self.method.epoch)
+        while int(self.method.epoch) == epoch and not self.control.should_training_stop:
+            self.advance()
+            if self.control.should_epoch_stop:
+                warn("A callback set should_epoch_stop. An epoch cannot be cut short, so training stops.")
+                self.control.should_training_stop = True
+        self.tell("on_epoch_end")
+        self._act()
+
+    def _act(self) -> None:
+        """Does what the callbacks asked for."""
+        if self.control.should_log and self.journal.unreported:
+            self.log(self.journal.report())
+            self._safe = self._progress()
+        if self.control.should_save:
+            self.saver.save(self.state, self._progress(), self.callbacks.callbacks)
+            self.tell("on_save")
+
+    def _before_optimizer_step(self) -> None:
+        self.tell("on_pre_optimizer_step")
+        self._safe = None
+
+    def _rescue(self, error: BaseException) -> None:
+        if self._safe is None or self.interrupts.forced or self.saver.saved_step == self.state.global_step:
+            return
+        try:
+            folder = self.saver.save(self.state, self._safe, self.callbacks.callbacks, whole=True)
+        except TrunklineError as failure:
+            if str(failure) != str(error):
+                warn(str(failure))
+        else:
+            notice(f"Stopped after step {self.state.global_step}, and saved {folder}. resume_from_checkpoint goes on.")
+
+    def _progress(self) -> dict[str, Any]:
+        return {
+            "method": self.method.state(),
+            "random": random_state(self.policy.device),
+            "health": asdict(self.health),
+            "unreported": list(self.journal.unreported),
+            "loss_sum": self._loss_sum,
+        }
+
+    def _restore(self, progress: dict[str, Any] | None) -> None:
+        if progress is None:
+            self.method.restore(self.method.state(), data=False)
+            self.health, self._loss_sum = Health(), 0.0
+            return
+        self.method.restore(progress["method"], data=not self.args.ignore_data_skip)
+        restore_random_state(progress["random"], self.policy.device)
+        self.health, self._loss_sum = Health(**progress["health"]), progress["loss_sum"]
+        self.journal.unreported = progress["unreported"]

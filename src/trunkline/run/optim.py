@@ -1,0 +1,82 @@
+"""Options to an optimizer and a schedule, with the meanings that transformers gives them."""
+
+import ast
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trunkline.config.training import OptimizerOptions
+from trunkline.errors import TrunklineError, first_line
+
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
+
+
+def check_optimizer(args: OptimizerOptions, steps: int) -> None:
+    """Builds both on a stand-in weight, so that a fault shows before the real ones load."""
+    build_scheduler(args, build_optimizer(args, nn.Linear(1, 1)), steps)
+
+
+def build_optimizer(args: OptimizerOptions, model: nn.Module) -> Optimizer:
+    norms = {id(w) for module in model.modules() if isinstance(module, nn.LayerNorm) for w in module.parameters()}
+    decayed, exempt = list[nn.Parameter](), list[nn.Parameter]()
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            (exempt if id(weight) in norms or _NO_DECAY.search(name.lower()) else decayed).append(weight)
+    groups = [{"params": decayed, "weight_decay": args.weight_decay}, {"params": exempt, "weight_decay": 0.0}]
+    factory, extra = _factory(args), _parse(args.optim_args)
+    try:
+        return factory([group for group in groups if group["params"]], lr=args.learning_rate, **extra)
+    except (TypeError, ValueError) as error:
+        raise TrunklineError(
+            f"optim={args.optim!r} refused optim_args={args.optim_args!r} ({first_line(error)})."
+        ) from error
+
+
+def build_scheduler(args: OptimizerOptions, optimizer: Optimizer, steps: int) -> Any:
+    from transformers import get_scheduler
+
+    kind, extra = args.lr_scheduler_type, args.lr_scheduler_kwargs or {}
+    if extra and kind in ("constant", "constant_with_warmup"):  # transformers would drop them
+        raise TrunklineError(f"lr_scheduler_type={kind!r} takes no lr_scheduler_kwargs.")
+    try:
+        return get_scheduler(kind, optimizer, args.get_warmup_steps(steps), steps, scheduler_specific_kwargs=extra)
+    except (TypeError, ValueError) as error:
+        raise TrunklineError(
+            f"lr_scheduler_type={kind!r} cannot run with lr_scheduler_kwargs={extra} ({first_line(error)})."
+        ) from error
+
+
+def _factory(args: OptimizerOptions) -> Callable[..., Optimizer]:
+    adam: dict[str, Any] = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if args.optim.startswith("adamw_torch"):
+        return partial(torch.optim.AdamW, **adam, fused=args.optim.endswith("fused") or None)
+    if args.optim == "adafactor":
+        from transformers import Adafactor
+
+        return partial(Adafactor, scale_parameter=False, relative_step=False)
+    if "adamw" not in args.optim:
+        return {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "rmsprop": torch.optim.RMSprop}[args.optim]
+    try:
+        import bitsandbytes
+    except ImportError as error:
+        raise TrunklineError(f"optim={args.optim!r} needs: pip install 'trunkline[bitsandbytes]'") from error
+    name = ("PagedAdamW" if "paged" in args.optim else "AdamW") + ("8bit" if "8bit" in args.optim else "32bit")
+    return partial(getattr(bitsandbytes.optim, name), **adam)
+
+
+def _parse(optim_args: str | None) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for pair in filter(str.strip, re.split(r",(?![^()]*\))", optim_args or "")):
+        name, equals, text = map(str.strip, pair.partition("="))
+        if not equals:
+            raise TrunklineError(f"optim_args must read 'name=value,name=value', and holds {pair!r}.")
+        parsed[name] = {"true": True, "false": False}.get(text, text)
+        with suppress(ValueError, SyntaxError):
+            parsed[name] = ast.literal_eval(text)
+    return parsed

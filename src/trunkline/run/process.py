@@ -1,0 +1,45 @@
+"""Settings of the whole process that training changes, and puts back afterwards."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from trunkline.config.training import HardwareOptions
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+
+
+@contextmanager
+def tuned(args: HardwareOptions, device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        if args.tf32 is not None and device.type == "cuda":
+            matmul = torch.backends.cuda.matmul
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
+        if args.full_determinism and not torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            stack.callback(torch.use_deterministic_algorithms, False)
+            torch.use_deterministic_algorithms(True)
+        if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            stack.enter_context(_keeping_freed_memory())
+        yield
+
+
+@contextmanager
+def _keeping_freed_memory() -> Iterator[None]:
+    """glibc hands each large tensor back to the kernel, and the next one then faults in page by page."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        # The old thresholds cannot be read. These are where glibc's own adjustment settles under large tensors.
+        libc.mallopt(_MMAP_MAX, 65536)
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)

@@ -1,0 +1,61 @@
+"""What a resume checks and restores beside the weights: the options, the data and the random generators."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from trunkline.config.training import OutputOptions, TrainingConfig
+from trunkline.errors import TrunklineError
+from trunkline.notices import notice
+
+# These decide which rows come next.
+_DATA_OPTIONS = ("seed", "data_seed", "shuffle_dataset", "dataloader_drop_last", "num_generations", "num_iterations")
+# The checkpoint holds the size that these gave.
+_SIZE_OPTIONS = (
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "prompts_per_step",
+    "steps_per_generation",
+    "generation_batch_size",
+)
+
+
+def check_same_run(args: TrainingConfig, fingerprint: str, stored: dict[str, Any]) -> None:
+    """Refuses what would make the stored state meaningless, and reports every other change."""
+    old, new = stored["options"], args.to_dict()
+    ignored = vars(OutputOptions()).keys()
+    changed = {name: f"{name} {old[name]!r} -> {new[name]!r}" for name in new if old.get(name, new[name]) != new[name]}
+    if "optim" in changed:
+        raise TrunklineError(f"A resume cannot change the optimizer ({changed['optim']}).")
+    if "beta" in changed and not (old["beta"] and new["beta"]):
+        raise TrunklineError(f"A resume cannot add or drop the reference policy ({changed['beta']}).")
+    if not args.ignore_data_skip:
+        afresh = "or set ignore_data_skip=True to start the data afresh"
+        if fingerprint != stored["data"]:
+            raise TrunklineError(
+                f"The data, tokenizer or template is not what the checkpoint was trained on. Restore it, {afresh}."
+            )
+        if moved := [changed[name] for name in _DATA_OPTIONS if name in changed]:
+            raise TrunklineError(f"A resume cannot find its place after {', '.join(moved)}. Undo that, {afresh}.")
+        if resized := [changed.pop(name) for name in _SIZE_OPTIONS if name in changed]:
+            notice(f"An update keeps its stored size in spite of {', '.join(resized)}. ignore_data_skip applies it.")
+    if others := [change for name, change in changed.items() if name not in ignored]:
+        notice(f"Resuming with changed options: {', '.join(others)}.")
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """Sampling has generators of its own. These serve dropout, reward functions and callbacks."""
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)

@@ -1,0 +1,88 @@
+"""What a checkpoint holds, and how a run is put back together from one."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+from transformers.trainer_callback import ExportableState
+
+from trunkline.config.training import TrainingConfig
+from trunkline.model.export import load_weights
+from trunkline.notices import notice
+from trunkline.run.checkpoints import Checkpoints, manifest
+from trunkline.run.learner import Learner
+from trunkline.run.resume import check_same_run
+from trunkline.run.storage import load_state, save_state
+
+TRAINER_STATE, RUN_STATE = "trainer_state.json", "run_state"
+
+
+@dataclass(frozen=True)
+class Stored:
+    state: TrainerState
+    learner: dict[str, Any]
+    progress: dict[str, Any]  # the loop's own, the method's included
+
+
+@dataclass
+class Saver:
+    args: TrainingConfig
+    learner: Learner
+    export: Callable[[Path], None]  # writes the model as `load_weights` reads it
+    fingerprint: str  # of the training data
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    saved_step: int | None = None
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.args.output_dir, self.args.save_total_limit)
+
+    def open(self, resume: bool | str | Path | None) -> Stored | None:
+        """Makes `output_dir` this run's, and for a resume loads the weights and returns the rest."""
+        folder = self.checkpoints.find(resume) if resume else None
+        self.run_id, self.saved_step = manifest(folder)["run"] if folder else uuid.uuid4().hex, None
+        ours = self.run_id if folder else None
+        if not self.args.overwrite_output_dir:
+            self.checkpoints.check_unused(ours)
+        stored = self._load(folder) if folder else None
+        self.checkpoints.remove_others(ours)
+        return stored
+
+    def save(self, state: TrainerState, progress: dict[str, Any], callbacks: list[Any], *, whole: bool = False) -> Path:
+        """`whole` overrides `save_only_model`."""
+        exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
+        state.stateful_callbacks = {type(callback).__name__: callback.state() for callback in exportable}
+
+        def fill(folder: Path) -> None:
+            self.export(folder)
+            state.save_to_json(str(folder / TRAINER_STATE))
+            if whole or not self.args.save_only_model:
+                run = {"options": self.args.to_dict(), "data": self.fingerprint, "budget": self.learner.policy.budget}
+                save_state(run | {"learner": self.learner.state(), "progress": progress}, folder / RUN_STATE)
+
+        best = Path(state.best_model_checkpoint) if state.best_model_checkpoint else None
+        folder = self.checkpoints.write(state.global_step, self.run_id, fill, best)
+        self.saved_step = state.global_step if whole or not self.args.save_only_model else None
+        return folder
+
+    def _load(self, folder: Path) -> Stored:
+        run, policy = load_state(folder / RUN_STATE), self.learner.policy
+        state = TrainerState.load_from_json(str(folder / TRAINER_STATE))
+        check_same_run(self.args, self.fingerprint, run)
+        load_weights(policy.model, folder)
+        # The budget decides the order of additions, so keeping it makes a resume equal to the last bit.
+        policy.budget = self.args.max_tokens_per_microbatch or run["budget"]
+        notice(f"Resuming from {folder}.")
+        self.checkpoints.note_later(state.global_step)
+        if folder.resolve().parent == self.checkpoints.folder.resolve():
+            self.saved_step = state.global_step
+        return Stored(state, run["learner"], run["progress"])
+
+
+def restore_callbacks(callbacks: list[Any], stored: dict[str, Any]) -> None:
+    for callback in callbacks:
+        for name, value in stored.get(type(callback).__name__, {}).get("attributes", {}).items():
+            setattr(callback, name, value)
