@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# A local copy of GSM8K's train.jsonl for the benchmarks. Without one they read it from the Hub.
+GSM8K ?= $(firstword $(wildcard ../*/data/gsm8k/train.jsonl))
 
 .PHONY: install demo test lint bench
 
@@ -24,4 +26,4 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.compare $(ARGS)
+	$(BIN)/python -m benchmarks.compare $(if $(GSM8K),--gsm8k $(GSM8K)) $(ARGS)

@@ -1,0 +1,34 @@
+import logging
+import os
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1", OMP_NUM_THREADS="1")
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """Relative paths, such as the default output_dir, land in the test's folder."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def said(caplog):
+    """Everything that trunkline has told the user so far."""
+    caplog.set_level(logging.INFO, logger="trunkline")
+    return lambda: "\n".join(record.getMessage() for record in caplog.records if record.name == "trunkline")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    from tests import tiny
+
+    folder = tmp_path_factory.mktemp("llama")
+    tiny.model().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder

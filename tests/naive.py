@@ -1,0 +1,33 @@
+"""The slow, obvious way: one row at a time through the stock forward. It uses nothing of trunkline's."""
+
+import torch
+
+
+def logits(model, sample):
+    """[targets, vocabulary]"""
+    ids = torch.tensor(sample.ids, device=model.device)[None]
+    if sample.source_ids is None:
+        output = model(input_ids=ids, use_cache=False)
+    else:
+        source = torch.tensor(sample.source_ids, device=model.device)[None]
+        output = model(input_ids=source, decoder_input_ids=ids, use_cache=False)
+    return output.logits[0, [at - 1 for at, weight in enumerate(sample.weights) if weight]].float()
+
+
+def logprobs(model, sample, temperature=1.0):
+    targets = [int(token) for token, weight in zip(sample.ids, sample.weights, strict=True) if weight]
+    return (logits(model, sample) / temperature).log_softmax(-1)[range(len(targets)), targets]
+
+
+def gradient(model):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    return torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten().cpu() for w in weights])
+
+
+def weights(model):
+    return torch.cat([weight.detach().flatten().cpu() for weight in model.parameters()])
+
+
+def relative_error(ours, theirs):
+    assert theirs.norm() > 0
+    return float((ours - theirs).norm() / theirs.norm())

@@ -1,0 +1,67 @@
+"""A small GRPO run, and callbacks that watch one."""
+
+import json
+from pathlib import Path
+
+from transformers import TrainerCallback
+
+from tests import naive, tiny
+from trunkline import GRPOConfig, GRPOTrainer
+
+PROMPTS = ["Count: one two", "Count: one three four", "Count: five", "Why?", "Count: one two three", "Rain is"]
+ROWS = [{"prompt": prompt, "number": number} for number, prompt in enumerate(PROMPTS)]
+OPTIONS = {
+    "output_dir": "out",
+    "use_cpu": True,
+    "num_generations": 4,
+    "per_device_train_batch_size": 8,
+    "max_completion_length": 10,
+    "stop_token_ids": list(range(4, 34)),  # so that a random model's completions differ in length
+    "learning_rate": 1e-2,
+    "max_steps": 2,
+    "logging_steps": 1,
+    "save_strategy": "no",
+}
+
+
+def spread_reward(completion_ids, **_):
+    return [sum(ids) % 17 / 17 for ids in completion_ids]
+
+
+def grpo(model=None, rewards=spread_reward, rows=ROWS, callbacks=None, peft_config=None, optimizers=(None, None), **options):
+    model = tiny.model() if model is None else model
+    return GRPOTrainer(
+        model,
+        rewards,
+        GRPOConfig(**OPTIONS | options),
+        rows,
+        processing_class=None if isinstance(model, str | Path) else tiny.tokenizer(),
+        callbacks=callbacks,
+        optimizers=optimizers,
+        peft_config=peft_config,
+    )
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
+
+
+class Gradients(TrainerCallback):
+    """The gradient that each step applies."""
+
+    def __init__(self):
+        self.seen = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.seen.append(naive.gradient(model))
+
+
+class Recorder:
+    """A reward function that keeps what it was shown."""
+
+    def __init__(self, reward=spread_reward):
+        self.reward, self.calls = reward, []
+
+    def __call__(self, **keywords):
+        self.calls.append(keywords | {"rewards": self.reward(**keywords)})
+        return self.calls[-1]["rewards"]

@@ -1,0 +1,66 @@
+"""Tiny random models of many families, and a byte-level tokenizer for them."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+
+PAD, BOS, EOS, START = 0, 1, 2, 3
+VOCABULARY = 264
+CHATML = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
+_LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "initializer_range": 0.15}
+_CLASSIC = _SIZES | {"initializer_range": 0.15}
+# Name: model type and config. Windows and caps are small enough to act on short rows.
+TREE = {
+    "llama": ("llama", _LLAMA),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
+    "gpt2": ("gpt2", _CLASSIC),
+    "gemma2": (
+        "gemma2",
+        _LLAMA | {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    ),
+    "mistral-sliding": ("mistral", _LLAMA | {"sliding_window": 6}),
+    "phi": ("phi", _LLAMA),
+    "cohere": ("cohere", _LLAMA | {"logit_scale": 0.5}),
+    "granite": ("granite", _LLAMA | {"logits_scaling": 3.0}),
+    "gpt-neox": ("gpt_neox", _CLASSIC | {"intermediate_size": 48}),
+    "opt": ("opt", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.15}),
+    "qwen3-moe": ("qwen3_moe", _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "falcon-rotary": ("falcon", _CLASSIC),
+}
+PADDED = {
+    "falcon-alibi": ("falcon", _CLASSIC | {"alibi": True, "multi_query": False, "parallel_attn": False}),
+    "lfm2-hybrid": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"]}),
+    "bloom": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15}),
+    "phimoe": ("phimoe", _LLAMA | {"num_local_experts": 2, "sliding_window": 20}),
+    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "t5": ("t5", {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": PAD}),
+}
+FAMILIES = TREE | PADDED
+
+
+def model(family="llama", seed=0, **overrides):
+    kind, sizes = FAMILIES[family]
+    ids = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
+    config = AutoConfig.for_model(kind, **ids | sizes | overrides)
+    torch.manual_seed(seed)
+    loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    # Of the stock attentions, only the eager one applies a soft cap.
+    return loader.from_config(config, **({"attn_implementation": "eager"} if kind == "gemma2" else {})).eval()
+
+
+def tokenizer(*, bos=False, template=CHATML, **special):
+    """One token a byte, but for "su" and "sun". With `bos`, it starts plain text as Llama's does."""
+    names = ["<pad>", "<s>", "<|end|>", "<|start|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "su", "sun"]
+    core = Tokenizer(models.BPE({name: at for at, name in enumerate(names)}, [("s", "u"), ("su", "n")]))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if bos:
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "<|end|>"} | special
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, extra_special_tokens=["<|start|>"], **special
+    )
