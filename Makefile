@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # A local copy of GSM8K's train.jsonl for the benchmarks. Without one they read it from the Hub.
 GSM8K ?= $(firstword $(wildcard ../*/data/gsm8k/train.jsonl))
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench docs
 
 install: $(INSTALLED)
 
@@ -27,3 +27,6 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.compare $(if $(GSM8K),--gsm8k $(GSM8K)) $(ARGS)
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/options.py

@@ -28,7 +28,9 @@ def spread_reward(completion_ids, **_):
     return [sum(ids) % 17 / 17 for ids in completion_ids]
 
 
-def grpo(model=None, rewards=spread_reward, rows=ROWS, callbacks=None, peft_config=None, optimizers=(None, None), **options):
+def grpo(
+    model=None, rewards=spread_reward, rows=ROWS, callbacks=None, peft_config=None, optimizers=(None, None), **options
+):
     model = tiny.model() if model is None else model
     return GRPOTrainer(
         model,

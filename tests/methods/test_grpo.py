@@ -73,7 +73,9 @@ def test_gradient_equals_the_naive_loop_on_every_family(family, said):
 @pytest.mark.parametrize("budget", [1, 30, 47, 100_000])
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
 def test_any_budget_gives_that_gradient(family, budget, loss_type):
-    _, calls, gradients, _ = watch(tiny.model(family), max_steps=1, max_tokens_per_microbatch=budget, loss_type=loss_type)
+    _, calls, gradients, _ = watch(
+        tiny.model(family), max_steps=1, max_tokens_per_microbatch=budget, loss_type=loss_type
+    )
     expected = naive_gradient(tiny.model(family), rows_of(calls[0]), loss_type=loss_type)
     assert naive.relative_error(gradients[0], expected) < 1e-4
 
@@ -88,13 +90,16 @@ def test_checkpointing_and_dropout_leave_the_gradient_alone(family):
 
 @pytest.mark.parametrize("options", [{"beta": 0.3}, {"epsilon": 0.05, "epsilon_high": 0.1, "delta": 1.3}])
 def test_a_reused_rollout_is_clipped_against_the_policy_that_sampled_it(options):
-    trainer, calls, gradients, models = watch(tiny.model(), max_steps=5, num_iterations=2, steps_per_generation=2, **options)
+    trainer, calls, gradients, models = watch(
+        tiny.model(), max_steps=5, num_iterations=2, steps_per_generation=2, **options
+    )
     assert [len(call["rewards"]) for call in calls] == [16, 8]
     for step, (rollout, start, sampled_at) in enumerate([(0, 0, 0), (0, 8, 0), (0, 0, 0), (0, 8, 0), (1, 0, 4)]):
         rows = rows_of(calls[rollout])[start : start + 8]
         expected = naive_gradient(models[step], rows, models[sampled_at], models[0], **options)
         assert naive.relative_error(gradients[step], expected) < 1e-4
     clipped = [entry["clip_ratio/region_mean"] for entry in trainer.state.log_history[:5]]
+    assert all(entry["sampling/sampling_logp_difference/max"] < 1e-4 for entry in trainer.state.log_history[:5])
     assert clipped[0] == clipped[4] == 0 < clipped[2]
 
 

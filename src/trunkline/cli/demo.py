@@ -16,11 +16,10 @@ from trunkline.notices import notice, printable
 TRAIN_ROWS, HELD_OUT_ROWS = 1024, 128
 DEFAULTS = {
     "output_dir": "runs/demo",
-    "max_steps": 16,
+    "max_steps": 20,
     "per_device_train_batch_size": 32,
     "max_completion_length": 40,
     "learning_rate": 2e-5,
-    "lr_scheduler_type": "constant_with_warmup",
     "logging_steps": 1,
     "save_strategy": "no",  # so that the demo can be run again in the same folder
 }

@@ -7,7 +7,8 @@ here, and the config converts and checks them.
 import argparse
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
@@ -15,6 +16,8 @@ import yaml
 
 from trunkline.config.options import Options
 from trunkline.errors import TrunklineError, first_line, suggest
+
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,14 +67,19 @@ def sections(cls: type[Options]) -> Iterator[tuple[str, list[dataclasses.Field[A
             yield str(base.__doc__).splitlines()[0], own
 
 
+def choices(cls: type[Options], name: str) -> list[str]:
+    """The values that a field takes, if they are few."""
+    return _choices(_hints(cls)[name])
+
+
 def _add_flags(parser: argparse.ArgumentParser, cls: type[Options], defaults: dict[str, Any]) -> list[str]:
-    hints, shapes = get_type_hints(cls), {}
+    hints, shapes = _hints(cls), {}
     for title, fields in sections(cls):
         group = parser.add_argument_group(title)
         for field in fields:
             shapes[field.name] = shape = _shape(hints[field.name])
-            default, choices = defaults.get(field.name, field.default), _choices(hints[field.name])
-            text = field.metadata["help"] + (f" One of: {', '.join(choices)}." if choices else "")
+            default, one_of = defaults.get(field.name, field.default), choices(cls, field.name)
+            text = field.metadata["help"] + (f" One of: {', '.join(one_of)}." if one_of else "")
             text += "" if default is None else f" Default: {default}."
             group.add_argument(f"--{field.name}", help=text.replace("%", "%%"), **shape)
     hidden = {name: shapes[target] for name, target in cls.aliases.items()}

@@ -1,6 +1,7 @@
 """The `trunkline` command. A command's module is imported only when it is chosen."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -34,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if argv[0] not in COMMANDS:
             raise TrunklineError(f"There is no command {argv[0]!r}.{suggest(argv[0], COMMANDS)} See trunkline --help.")
+        if not sys.stderr.isatty():
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         import_module(f"trunkline.cli.{argv[0]}").run(argv[1:], COMMANDS[argv[0]])
     except TrunklineError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
-NAMES = "Alice Ben Carla David Elena Farid Grace Hugo Iris Jack Karen Leo Maria Noah Olga Peter Rosa Sam Tina Victor"
-CITIES = "Paris Tokyo Lima Cairo Oslo Berlin Madrid Dublin Rome Sydney Toronto Nairobi Seoul Vienna Lisbon Boston"
+NAMES = "Alice Anna Ben David Emma Grace Jack John Karen Laura Leo Maria Peter Sam Sarah Victor"
+CITIES = "Berlin Boston Chicago Denver London Madrid Moscow Oxford Paris Rome Tokyo Toronto"
 SENTENCES = (
     "{name} is {age} years old and lives in {city}.",
     "{name}, who lives in {city}, is {age}.",

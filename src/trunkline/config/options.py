@@ -58,7 +58,7 @@ class _Checked(type):
 
     def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and "output_dir" not in kwargs:
-            args, kwargs = (), {"output_dir": args[0], **kwargs}
+            kwargs, args = {"output_dir": args[0], **kwargs}, ()
         names = {field.name for field in dataclasses.fields(cls)}
         own, foreign = {}, {}
         for name, value in kwargs.items():

@@ -25,6 +25,7 @@ from trunkline.model.reference import Reference
 from trunkline.model.scores import Scores
 from trunkline.sample import Floats
 
+GAP = "sampling/sampling_logp_difference"
 NORMALISERS: dict[str, Normaliser] = {"dapo": "token", "bnpo": "token", "grpo": "sequence", "dr_grpo": "constant"}
 
 
@@ -43,6 +44,7 @@ class GRPO:
     def __init__(self, config: GRPOConfig, policy: Policy, rollouts: Rollouts, replay: Replay) -> None:
         self.config, self.policy, self.rollouts, self.replay = config, policy, rollouts, replay
         self.reference = Reference(policy) if config.beta else None
+        self._gap: dict[str, float] = {}
 
     @property
     def steps_per_epoch(self) -> int:
@@ -63,8 +65,15 @@ class GRPO:
             count,
             self.rollouts.spec.temperature,
             no_signal=None if any(item.advantage for item in batch) else "within every group the rewards were equal",
+            after=partial(self._after, batch[0].sample.policy_version == step),
             **vars(fresh),
         )
+
+    def _after(self, on_policy: bool, metrics: dict[str, float]) -> None:
+        """Sampler and trainer share their weights only in a rollout's first update, so later ones repeat its gap."""
+        if on_policy:
+            self._gap = {name: value for name, value in metrics.items() if name.startswith(GAP)}
+        metrics |= self._gap
 
     def _roll_out(self, step: int, fresh: _Fresh, prompts: Sequence[Prompt]) -> list[Experience]:
         rollout = self.rollouts(prompts, self.replay.shape.group, step)
@@ -101,17 +110,16 @@ class GRPO:
                 kl = kl * ratio
             loss, stats["kl"] = loss + config.beta * kl, mean(kl)
         gap = (logprobs - scores.per_token([item.sample.sampler_logprobs for item in batch])).abs()
-        stats |= {
-            "sampling/sampling_logp_difference/mean": mean(gap),
-            "sampling/sampling_logp_difference/max": largest(gap),
-        }
+        stats |= {f"{GAP}/mean": mean(gap), f"{GAP}/max": largest(gap)}
         return Loss((loss * scores.per_sample(weights)[scores.sample]).sum(), stats)
 
     def state(self) -> dict[str, Any]:
-        return {"replay": self.replay.state(), "reference": self.reference.weights if self.reference else None}
+        reference = self.reference.weights if self.reference else None
+        return {"replay": self.replay.state(), "reference": reference, "gap": self._gap}
 
     def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
         self.replay.restore(state["replay"] if data else None)
+        self._gap = state["gap"]
         if self.reference and state["reference"]:
             self.reference.load(state["reference"])
 

@@ -33,6 +33,7 @@ class Update:
     stats: Stats = field(default_factory=dict)  # merged with the loss's
     metrics: dict[str, float] = field(default_factory=dict)
     records: list[dict[str, Any]] = field(default_factory=list)  # lines for completions.jsonl
+    after: Callable[[dict[str, float]], None] | None = None  # given the step's metrics, once the weights have moved
 
 
 class Method(Protocol):

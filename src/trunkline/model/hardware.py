@@ -9,7 +9,7 @@ from trunkline.errors import TrunklineError
 from trunkline.model.loading import base_of
 
 # On a CPU a larger micro-batch is no faster, so it gets this much however large the machine is.
-CPU_WORKING_BYTES = 2 << 30
+CPU_WORKING_BYTES = 1850 * 10**6
 MIN_BUDGET, MAX_BUDGET = 256, 32768
 
 

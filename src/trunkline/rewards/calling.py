@@ -66,7 +66,8 @@ class Rewards:
                 _signature(function).bind(**_accepted(function, dict.fromkeys(offered)))
             except TypeError as error:
                 raise TrunklineError(
-                    f"Reward function {name!r} cannot be called: {error}. It is offered {', '.join(offered)}, by keyword."
+                    f"Reward function {name!r} cannot be called: {error}. It is offered these keywords: "
+                    f"{', '.join(offered)}."
                 ) from error
 
     def __call__(self, completions: Sequence[Completion]) -> Judged:

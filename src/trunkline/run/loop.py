@@ -92,6 +92,8 @@ class Loop:
         with timed(times, "update"):
             metrics, applied = self.learner.step(update, self.method.dropout, self._before_optimizer_step)
         self._safe = None
+        if update.after:
+            update.after(metrics)
         if applied:
             self.tell("on_optimizer_step")
         self.learner.discard_gradient()

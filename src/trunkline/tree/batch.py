@@ -62,7 +62,9 @@ def pack(samples: Sequence[Sample], budget: int, *, tree: bool, together: int = 
     else:
         lengths = [len(ids) + len(_source(sample)) for ids, sample in zip(fed, samples, strict=True)]
         parts = split_padded([max(lengths[row] for row in unit) for unit in units], together, budget)
-    return [_lay_out(samples, fed, [row for unit in part for row in units[unit]], tree) for part in parts]
+    batches = [_lay_out(samples, fed, [row for unit in part for row in units[unit]], tree) for part in parts]
+    # Largest first, so that each one's tensors fit the holes that the one before left in memory.
+    return sorted(batches, key=lambda batch: -batch.size)
 
 
 def _lay_out(samples: Sequence[Sample], fed: Sequence[Ints], rows: list[int], as_tree: bool) -> Batch:

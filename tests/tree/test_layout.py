@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trunkline.sample import Sample
+from trunkline.tree import attention
+from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.batch import pack
+from trunkline.tree.layout import build_tree
+
+# Few distinct ids, so that prefixes are shared. 256 and 1 sort differently as little-endian bytes.
+forests = st.lists(
+    st.lists(st.sampled_from([0, 1, 256]), min_size=2, max_size=14).map(np.array), min_size=1, max_size=9
+)
+
+
+@given(forests)
+def test_a_tree_holds_each_prefix_once_and_a_token_sees_just_its_ancestors(sequences):
+    tree = build_tree(sequences)
+    assert len(tree) == len({tuple(ids[:length]) for ids in sequences for length in range(1, len(ids) + 1)})
+    for ids, path in zip(sequences, tree.paths, strict=True):
+        assert tree.ids[path].tolist() == ids.tolist()
+        assert tree.positions[path].tolist() == list(range(len(ids)))
+        for depth, query in enumerate(path):
+            assert [key for key in range(len(tree)) if key <= query < tree.ends[key]] == path[: depth + 1].tolist()
+
+
+@given(forests, st.integers(1, 40), st.booleans(), st.sampled_from([1, 2]))
+def test_packing_keeps_every_target_once_and_within_budget(sequences, budget, as_tree, together):
+    samples = [Sample.of(ids[:1], ids[1:]) for ids in sequences * together]
+    batches = pack(samples, budget, tree=as_tree, together=together)
+    assert sorted(row for batch in batches for row in batch.rows) == list(range(len(samples)))
+    for batch in batches:
+        assert all(row - row % together in batch.rows for row in batch.rows)
+        if together == 1:
+            assert batch.size <= max(budget, *(len(samples[row].ids) - 1 for row in batch.rows))
+        fed = batch.tree.ids if as_tree else batch.tokens.ids.ravel()
+        for at, row in enumerate(batch.rows):
+            assert batch.target[batch.sample == at].tolist() == samples[row].ids[1:].tolist()
+            assert fed[batch.source[batch.sample == at]].tolist() == samples[row].ids[:-1].tolist()
+
+
+@given(forests, st.sampled_from([None, 1, 3]), st.sampled_from([None, 0.7]), st.sampled_from([1, 3, 128]))
+def test_attention_equals_causal_attention_on_each_sequence(sequences, window, softcap, block):
+    tree = build_tree(sequences)
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, heads, len(tree), 8, dtype=torch.float64) for heads in (4, 2, 2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "MIN_BLOCK", block)
+        output = TreeAttention(tree)(query, key, value, LayerSpec(0.3, window, softcap))
+    for path in tree.paths:
+        scores = query[0][:, path] @ key[0][:, path].repeat_interleave(2, 0).mT * 0.3
+        scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+        distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
+        scores = scores.masked_fill((distance < 0) | (distance >= (window or len(path))), -torch.inf)
+        expected = scores.softmax(-1) @ value[0][:, path].repeat_interleave(2, 0)
+        assert torch.allclose(output[0, path], expected.transpose(0, 1), atol=1e-6)
+
+
+def test_attention_costs_the_visible_pairs_and_not_the_square_of_the_row(monkeypatch):
+    random = np.random.default_rng(0)
+    prompts = [random.integers(0, 1000, 200) for _ in range(16)]
+    tree = build_tree([np.concatenate([prompt, random.integers(0, 1000, 100)]) for prompt in prompts for _ in range(8)])
+    pairs, attend = [], attention._attend
+    monkeypatch.setattr(
+        attention, "_attend", lambda q, k, *rest: pairs.append(q.shape[2] * k.shape[2]) or attend(q, k, *rest)
+    )
+    TreeAttention(tree)(*torch.zeros(3, 1, 1, len(tree), 2), LayerSpec(1.0))
+    assert sum(pairs) < 2 * (tree.positions + 1).sum() < len(tree) ** 2 / 20
