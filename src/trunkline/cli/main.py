@@ -13,6 +13,10 @@ from trunkline.notices import printable
 COMMANDS = {
     "demo": "Teach a small model to answer in JSON with GRPO, in a few minutes.",
     "grpo": "Train a model against reward functions with GRPO.",
+    "sft": "Fine-tune a model on texts, chats, or prompts with their completions.",
+    "check": "Show what a training command would train on, without loading weights.",
+    "convert": "Print a data source as JSON Lines in TRL's layout.",
+    "cache": "List or clear the token cache.",
 }
 
 
