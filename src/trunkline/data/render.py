@@ -2,14 +2,26 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
+import numpy as np
+import xxhash
 
 from trunkline.errors import TrunklineError, first_line
+from trunkline.sample import Sample
 
 Chat = list[dict[str, Any]]
+
+
+@dataclass
+class Needs:
+    chats: bool = False
+
+    def note(self, messages: Chat, tools: Any = None) -> None:
+        self.chats = True
 
 
 class Renderer:
@@ -30,7 +42,7 @@ class Renderer:
         ids = [self.tokenizer.eos_token_id, *self._model_stop_ids, self._end_of_turn()]
         return tuple(dict.fromkeys(token for token in ids if token is not None))
 
-    def prompt(self, prompt: str | Chat) -> list[int]:
+    def prompt(self, prompt: str | Chat, tools: Any = None, template_kwargs: Any = None) -> list[int]:
         """The ids that inference would continue from."""
         if not isinstance(prompt, str):
             continuing = prompt[-1]["role"] == "assistant"
@@ -45,6 +57,51 @@ class Renderer:
         if not ids and self.tokenizer.bos_token_id is None:
             raise TrunklineError("the prompt is empty, and the tokenizer has no BOS token to start from")
         return ids or [self.tokenizer.bos_token_id]
+
+    def adapt(self, needs: Needs) -> None:
+        if needs.chats and not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = (
+                "{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
+                "{% if add_generation_prompt %}assistant: {% endif %}"
+            )
+
+    @property
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest(
+            repr((sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template)).encode()
+        )
+
+    @property
+    def specimen(self) -> str:
+        return ""
+
+    def document(self, text: str, *, eos: bool = True) -> Sample:
+        ids = self.prompt(text) + [self.tokenizer.eos_token_id] * eos
+        return Sample.of(ids[:1], ids[1:])
+
+    def continuation(self, prompt: str, completion: str, *, train_prompt: bool = False, eos: bool = True) -> Sample:
+        return self._sample(self.prompt(prompt), self._encode(completion) + [self.tokenizer.eos_token_id] * eos)
+
+    def chat(
+        self,
+        messages: Chat,
+        *,
+        start: int = 0,
+        train: Literal["assistant", "all"] = "assistant",
+        tools: Any = None,
+        template_kwargs: Any = None,
+    ) -> list[Sample]:
+        turns = [at for at in range(max(start, 1), len(messages)) if messages[at]["role"] == "assistant"]
+        contexts = [self.prompt(messages[:at]) for at in turns]
+        return [
+            self._sample(ids, self._encode(self._chat(messages[: at + 1]))[len(ids) :])
+            for at, ids in zip(turns, contexts, strict=True)
+        ]
+
+    def _sample(self, context: list[int], targets: list[int]) -> Sample:
+        if self.decoder_start is None:
+            return Sample.of(context, targets)
+        return Sample.of([self.decoder_start], targets, source_ids=np.array(context))
 
     def text(self, ids: Sequence[int], *, special: bool = False) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special))
