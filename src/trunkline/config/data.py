@@ -1,18 +1,56 @@
 """Options for reading data, shared by every trainer and command."""
 
+import json
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from trunkline.config.options import Count, Keywords, Options, option
+from trunkline.config.options import Count, Options, option
+
+
+def _renames(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("{"):
+        return json.loads(value)
+    pairs = [[side.strip() for side in pair.split("=")] for pair in value.split(",") if pair.strip()]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise ValueError("write it as theirs=prompt,other=completion or as a JSON object")
+    return {theirs: ours for theirs, ours in pairs}
+
+
+def _encoding(name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except LookupError:
+        raise ValueError("there is no such encoding; some are utf-8, cp1252, cp1251, gb18030 and shift_jis") from None
+    return name
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+Renames = Annotated[dict[str, str] | None, BeforeValidator(_renames)]
+Encoding = Annotated[str | None, AfterValidator(_encoding)]
+Name = Annotated[str | None, BeforeValidator(_as_text)]  # YAML reads a name such as 2024 as a number
 
 
 @dataclass(kw_only=True)
 class DataOptions(Options):
     """Reading data"""
 
-    columns: Keywords = option(None, "Renames columns before the layout is recognised, as {'theirs': 'prompt'}.")
+    aliases: ClassVar[dict[str, str]] = {"split_dataset_ratio": "eval_fraction", "dataset_train_split": "dataset_split"}
+
+    columns: Renames = option(None, "Renames columns before the layout is recognised: theirs=prompt,... or JSON.")
     skip_bad_rows: bool = option(False, "Count and list rows that cannot be used, and go on without them.")
     max_rows: Count | None = option(None, "Read at most this many training rows.")
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = option(0.0, "Hold out this share of the rows to evaluate on.")
+    dataset_text_field: str = option("text", "The column that holds plain text to train on.")
+    dataset_config: Name = option(None, "The subset of a Hub data set, unless its name gives one as name:subset.")
+    dataset_split: Name = option(None, "The split to train on, of a Hub data set or a folder. By default train.")
+    dataset_test_split: Name = option(None, "The split that an evaluation source gives. By default test or validation.")
+    dataset_streaming: bool = option(False, "Stream a Hub data set and do not download it. Needs max_steps.")
+    dataset_encoding: Encoding = option(None, "The encoding of text files. UTF-8, UTF-16 and cp1252 need none.")
+    dataset_sheet: Name = option(None, "The sheet to read, where several sheets of a workbook hold data.")

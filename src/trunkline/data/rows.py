@@ -3,11 +3,12 @@
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from trunkline.config.data import DataOptions
 from trunkline.errors import TrunklineError, first_line
 
 
@@ -65,3 +66,50 @@ def _from_hub(name: str) -> Any:
         return datasets.load_dataset(name, split="train")
     except Exception as error:
         raise TrunklineError(f"{name!r} is neither a file nor a data set on the Hub ({first_line(error)}).") from error
+
+
+Kind = Literal["sft", "prompt", "preference", "unpaired"]
+Transform = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Data:
+    def __init__(self, name: str, rows: list[Row], options: DataOptions) -> None:
+        self.name, self.streaming, self._rows, self._options = name, False, rows, options
+        self.layouts, self.skipped = {"TRL": len(rows)}, 0
+        self.skipped_examples: list[str] = []
+
+    def __iter__(self) -> Iterator[Row]:
+        self.skipped, self.skipped_examples = 0, []
+        return iter(self._rows)
+
+    def indexed(self) -> Sequence[Row]:
+        return self._rows
+
+    def reject(self, where: str, cause: str) -> None:
+        if not self._options.skip_bad_rows:
+            raise TrunklineError(f"{where}: {cause}. Mend the row, or set skip_bad_rows.")
+        self.skipped += 1
+        self.skipped_examples.append(f"{where}: {cause}")
+
+
+def open_data(
+    source: Any,
+    options: DataOptions,
+    kind: Kind | None,
+    name: str = "train_dataset",
+    *,
+    transform: Transform | None = None,
+) -> Data:
+    rows = read_rows(source, name)
+    return Data(name, [Row(transform(row.values), row.where) for row in rows] if transform else rows, options)
+
+
+def open_splits(
+    train: Any, eval: Any, options: DataOptions, kind: Kind | None, *, transform: Transform | None = None
+) -> tuple[Data, dict[str, Data]]:
+    sets = (
+        {f"eval_{k}": v for k, v in eval.items()} if isinstance(eval, dict) else {} if eval is None else {"eval": eval}
+    )
+    return open_data(train, options, kind, transform=transform), {
+        key: open_data(source, options, kind, "eval_dataset", transform=transform) for key, source in sets.items()
+    }
