@@ -1,27 +1,29 @@
 """The one place where text becomes token ids. It owns the special tokens."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
-import jinja2
 import numpy as np
 import xxhash
 
-from trunkline.errors import TrunklineError, first_line
+from trunkline.data.chat.defaults import Fix
+from trunkline.data.chat.dialogue import Dialogue, is_prefill
+from trunkline.data.chat.encoder import Encoder, content_hash, encode
+from trunkline.data.chat.fitted import Fitted
+from trunkline.data.chat.needs import Chat, Feature, Message, Needs, Tools
+from trunkline.data.chat.parse import parse_tags
+from trunkline.data.chat.template import QUESTION, Source, Template
+from trunkline.errors import TrunklineError
 from trunkline.sample import Sample
 
-Chat = list[dict[str, Any]]
+__all__ = ["Chat", "Needs", "Renderer"]
 
-
-@dataclass
-class Needs:
-    chats: bool = False
-
-    def note(self, messages: Chat, tools: Any = None) -> None:
-        self.chats = True
+Kwargs = Mapping[str, Any] | None
+_RESERVED = {"chat_template", "add_generation_prompt", "continue_final_message", "tokenize", "conversation", "messages"}
 
 
 class Renderer:
@@ -34,21 +36,48 @@ class Renderer:
     ) -> None:
         self.tokenizer = tokenizer
         self.decoder_start = decoder_start  # set for an encoder-decoder
-        self._model_stop_ids, self._template_kwargs = model_stop_ids, template_kwargs or {}
+        self._model_stop_ids, self._template_kwargs = model_stop_ids, dict(template_kwargs or {})
+        self._override = self._template_kwargs.pop("chat_template", None)
+        _check_names(self._template_kwargs)
+        self._last: Fitted | None = None
 
-    @cached_property
+    @property
     def stop_ids(self) -> tuple[int, ...]:
         """What ends a reply, according to the tokenizer, the generation config and the chat template."""
-        ids = [self.tokenizer.eos_token_id, *self._model_stop_ids, self._end_of_turn()]
-        return tuple(dict.fromkeys(token for token in ids if token is not None))
+        return self._fitted.stop_ids
 
-    def prompt(self, prompt: str | Chat, tools: Any = None, template_kwargs: Any = None) -> list[int]:
+    @property
+    def fingerprint(self) -> str:
+        """Changes with anything here that can change a row's ids. It hashes the whole vocabulary on each use."""
+        source = self._fitted.source
+        named = {
+            name: str(token)
+            for name, token in self.tokenizer.special_tokens_map.items()
+            if name != "pad_token" or name in str(source)
+        }
+        tokens = [content_hash(self.tokenizer), named, self._special_tokens, self.stop_ids, self.decoder_start]
+        state = json.dumps([tokens, source, self._template_kwargs], sort_keys=True, default=str)
+        return xxhash.xxh3_128_hexdigest(state.encode())
+
+    @property
+    def specimen(self) -> str:
+        """A small rendered chat. It changes when the template writes something of its own accord, such as the date."""
+        for messages in ([QUESTION], [{"role": "system", "content": "pong"}, QUESTION]):
+            with suppress(TrunklineError):
+                return self._fitted.template.prompt(messages)
+        return ""
+
+    def adapt(self, needs: Needs) -> None:
+        """Gives the tokenizer a chat template that shows all of `needs`, unless it has one."""
+        self._widen(needs.features, late=False)
+
+    def prompt(self, prompt: str | Chat, tools: Tools = None, template_kwargs: Kwargs = None) -> list[int]:
         """The ids that inference would continue from."""
         if not isinstance(prompt, str):
-            continuing = prompt[-1]["role"] == "assistant"
-            return self._encode(
-                self._chat(prompt, add_generation_prompt=not continuing, continue_final_message=continuing)
-            )
+            template = self._template(prompt, tools, template_kwargs)
+            if is_prefill(prompt[-1]):
+                return self._encode(template.render(prompt, continue_final_message=True))
+            return self._encode(template.prompt(prompt))
         ids, (before, after) = self._encode(prompt), self._special_tokens
         if ids[: len(before)] != before:
             ids = before + ids
@@ -58,29 +87,22 @@ class Renderer:
             raise TrunklineError("the prompt is empty, and the tokenizer has no BOS token to start from")
         return ids or [self.tokenizer.bos_token_id]
 
-    def adapt(self, needs: Needs) -> None:
-        if needs.chats and not self.tokenizer.chat_template:
-            self.tokenizer.chat_template = (
-                "{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
-                "{% if add_generation_prompt %}assistant: {% endif %}"
-            )
-
-    @property
-    def fingerprint(self) -> str:
-        return xxhash.xxh3_128_hexdigest(
-            repr((sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template)).encode()
-        )
-
-    @property
-    def specimen(self) -> str:
-        return ""
-
     def document(self, text: str, *, eos: bool = True) -> Sample:
-        ids = self.prompt(text) + [self.tokenizer.eos_token_id] * eos
-        return Sample.of(ids[:1], ids[1:])
+        """Plain text, in which every token but the first is a target."""
+        if self.decoder_start is not None:
+            raise TrunklineError("an encoder-decoder model cannot train on plain text. Give a prompt and a completion")
+        first, *rest = self.prompt(text)
+        return Sample.of([first], self._closed(rest) if eos else rest)
 
     def continuation(self, prompt: str, completion: str, *, train_prompt: bool = False, eos: bool = True) -> Sample:
-        return self._sample(self.prompt(prompt), self._encode(completion) + [self.tokenizer.eos_token_id] * eos)
+        """`completion` after the very ids of `prompt`. An encoder's input is never a target."""
+        context = self.prompt(prompt)
+        targets = Encoder(self.tokenizer).after(prompt if self.decoder_start is None else "", completion)
+        if eos:
+            targets = self._closed(targets)
+        if self.decoder_start is not None:
+            return self._translation(context, targets)
+        return Sample.of(context[:1], context[1:] + targets) if train_prompt else Sample.of(context, targets)
 
     def chat(
         self,
@@ -88,37 +110,106 @@ class Renderer:
         *,
         start: int = 0,
         train: Literal["assistant", "all"] = "assistant",
-        tools: Any = None,
-        template_kwargs: Any = None,
+        tools: Tools = None,
+        template_kwargs: Kwargs = None,
     ) -> list[Sample]:
-        turns = [at for at in range(max(start, 1), len(messages)) if messages[at]["role"] == "assistant"]
-        contexts = [self.prompt(messages[:at]) for at in turns]
+        """Trains the messages from `start` on: in one Sample if the template only appends, and otherwise in several."""
+        if start >= len(messages):
+            return []
+        template, fitted = self._template(messages, tools, template_kwargs), self._fitted
+        encoder = fitted.encoder()
+        dialogue = Dialogue(template, fitted.markers, encoder, messages, start)
+        if self.decoder_start is None:
+            return dialogue.samples(everything=train == "all")
         return [
-            self._sample(ids, self._encode(self._chat(messages[: at + 1]))[len(ids) :])
-            for at, ids in zip(turns, contexts, strict=True)
+            self._translation(encoder(turn.prompt), self._closed(encoder(fitted.unclosed(turn.reply))), turn.weight)
+            for turn in dialogue.turns()
         ]
 
-    def _sample(self, context: list[int], targets: list[int]) -> Sample:
-        if self.decoder_start is None:
-            return Sample.of(context, targets)
-        return Sample.of([self.decoder_start], targets, source_ids=np.array(context))
+    def bridge(
+        self, messages: Chat, new_messages: Chat, *, closed: bool, tools: Tools = None, template_kwargs: Kwargs = None
+    ) -> list[int]:
+        """The ids between the sampled turn that ends `messages` and the next one, which answers `new_messages`.
+
+        `closed` says that the sampled ids end with a stop id. If they do not, the turn's closing marker comes first.
+        """
+        if not messages or messages[-1]["role"] != "assistant" or not new_messages:
+            raise TrunklineError("a bridge needs a chat that ends with an assistant turn, and at least one new message")
+        whole = [*messages, *new_messages]
+        template, fitted = self._template(whole, tools, template_kwargs), self._fitted
+        dialogue = Dialogue(template, fitted.markers, fitted.encoder(), whole)
+        return dialogue.bridge(len(messages), fitted.stop_texts, closed=closed)
+
+    def parse_reply(self, text: str, *, prompt: str = "", tools: Tools = None) -> Message:
+        """A reply, decoded with its special tokens, as a message with content, reasoning_content and tool_calls.
+
+        The tokenizer's `response_template` reads it, after `prompt`, if there is one that still fits the template.
+        """
+        fitted = self._fitted
+        if getattr(self.tokenizer, "response_template", None) and not fitted.template.fixes & {
+            Fix.CALLS,
+            Fix.REASONING,
+        }:
+            with suppress(ValueError, TypeError, LookupError):  # a malformed reply is ordinary text
+                parsed = self.tokenizer.parse_response(text, prefix=prompt, tools=tools)
+                reasoning = parsed.get("reasoning_content") or parsed.get("thinking") or ""
+                content, calls = parsed.get("content") or "", parsed.get("tool_calls") or []
+                return {"role": "assistant", "content": content, "reasoning_content": reasoning, "tool_calls": calls}
+        return parse_tags(fitted.unclosed(text))
 
     def text(self, ids: Sequence[int], *, special: bool = False) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special))
 
-    def _encode(self, text: str) -> list[int]:
-        try:
-            return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-        except TypeError as error:
-            raise TrunklineError("the text is not valid Unicode: it holds half of a surrogate pair") from error
+    @property
+    def _fitted(self) -> Fitted:
+        """Follows the tokenizer, whose template the caller may replace."""
+        source: Source | None = self._override or self.tokenizer.chat_template
+        if self._override and isinstance(self.tokenizer.chat_template, dict):
+            source = self.tokenizer.chat_template.get(self._override, source)
+        if self._last is None or self._last.source != source:
+            self._last = Fitted(self.tokenizer, source, self._template_kwargs, self._model_stop_ids)
+        return self._last
 
-    def _chat(self, messages: Chat, **options: Any) -> str:
-        if not self.tokenizer.chat_template and "chat_template" not in self._template_kwargs:
-            raise TrunklineError("the prompt is a chat, and the tokenizer has no chat template. Set one, or use text")
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **self._template_kwargs))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise TrunklineError(f"the chat template refused these messages ({first_line(error)})") from error
+    def _widen(self, features: Set[Feature], *, late: bool) -> None:
+        old = self._fitted
+        if features <= old.features:
+            return
+        bos = self.tokenizer.bos_token_id in self._special_tokens[0]
+        self._last = old.widened(features, bos=bos, encoder_decoder=self.decoder_start is not None, late=late)
+        self.tokenizer.chat_template, self._override = self._last.source, None
+
+    def _template(self, messages: Chat, tools: Tools, kwargs: Kwargs) -> Template:
+        """The template for one row, once it is known to show all that the row holds."""
+        if not messages:
+            raise TrunklineError("the chat has no messages")
+        needs = Needs()
+        needs.note(messages, tools or (kwargs or {}).get("tools") or self._template_kwargs.get("tools"))
+        self._widen(needs.features, late=True)
+        fitted = self._fitted
+        fitted.check(needs.features)
+        if not tools and not kwargs:
+            return fitted.template
+        given = {name: value for name, value in (kwargs or {}).items() if value is not None}
+        _check_names(given)
+        return replace(fitted.template, tools=tools, kwargs=self._template_kwargs | given)
+
+    def _closed(self, ids: list[int]) -> list[int]:
+        """`ids` with exactly one EOS at the end."""
+        eos = self.tokenizer.eos_token_id
+        if eos is None and not self.stop_ids:
+            raise TrunklineError("the tokenizer has no EOS token to end the text with. Set its eos_token")
+        eos, end = self.stop_ids[0] if eos is None else eos, len(ids)
+        while end and ids[end - 1] == eos:
+            end -= 1
+        return [*ids[:end], eos]
+
+    def _translation(self, source: list[int], targets: list[int], weight: float = 1.0) -> Sample:
+        ids = np.array([self.decoder_start, *targets], dtype=np.int64)
+        weights = np.array([0] + [weight] * len(targets), dtype=np.float32)
+        return Sample(ids, weights, source_ids=np.array(source, dtype=np.int64))
+
+    def _encode(self, text: str) -> list[int]:
+        return encode(self.tokenizer, text)
 
     @cached_property
     def _special_tokens(self) -> tuple[list[int], list[int]]:
@@ -127,11 +218,7 @@ class Renderer:
         start = next((at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare), 0)
         return dressed[:start], dressed[start + len(bare) :]
 
-    def _end_of_turn(self) -> int | None:
-        """The marker that the template writes after an assistant's text."""
-        with suppress(TrunklineError):
-            text = self._chat([{"role": "user", "content": "ping"}, {"role": "assistant", "content": "pong"}])
-            after = self._encode(text.rpartition("pong")[2].strip())
-            if after and after[0] in self.tokenizer.added_tokens_decoder:
-                return after[0]
-        return None
+
+def _check_names(kwargs: Mapping[str, Any]) -> None:
+    if taken := sorted(_RESERVED & kwargs.keys()):
+        raise TrunklineError(f"chat_template_kwargs cannot set {taken[0]!r} here. Remove it")

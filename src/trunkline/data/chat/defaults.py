@@ -1,0 +1,150 @@
+"""The Jinja that trunkline supplies: a template for models with none, and a prelude for those that lack something.
+
+The prelude rewrites `messages` and `tools` into what the template after it can show. It is part of the exported
+template, so inference needs nothing from this library.
+"""
+
+import re
+from enum import StrEnum
+
+
+class Fix(StrEnum):
+    """One step of the prelude. The steps run in this order."""
+
+    THINKING_ON = "enable_thinking on by default"
+    REASONING_KEYS = "reasoning under its other names"
+    REASONING = "reasoning in <think> tags"
+    JSON_ARGUMENTS = "arguments as JSON text"
+    CALLS = "calls and results in <tool_call> and <tool_response> tags"
+    DEVELOPER = "developer turns as system turns"
+    TOOLS = "tool definitions in the system turn"
+    LATE_SYSTEM = "later system turns as user text"
+    SYSTEM = "the system turn as user text"
+    BLOCKS = "content as typed blocks"
+
+
+Fixes = frozenset[Fix]
+
+
+def default_template(*, bos: bool, encoder_decoder: bool) -> str:
+    """`Role: text` and EOS for each turn. An encoder's input ends at an EOS, so a decoder's reply has no label."""
+    start = "{{- bos_token }}\n" if bos else ""
+    label = "{{- message.role | capitalize }}: {{ message.content }}"
+    prompt = "{%- if add_generation_prompt %}Assistant:{% endif %}"
+    if encoder_decoder:
+        reply = "loop.last and message.role == 'assistant' and not add_generation_prompt"
+        label, prompt = "{%- if " + reply + " %}{{ message.content }}{% else %}" + label + "{% endif %}", ""
+    return start + "{%- for message in messages %}\n" + label + "{{ eos_token }}\n{%- endfor %}\n" + prompt
+
+
+def _each_message(body: str) -> str:
+    """A step in which `body` may replace the message `m`, or fold it into user text by setting `folded`."""
+    return (
+        "{%- set trunkline = namespace(done=[], folded=false) %}\n{%- for m in messages %}\n"
+        + ("    {%- set folded = false %}" if "folded" in body else "")
+        + body
+        + (_APPEND_OR_JOIN if "folded" in body else "    {%- set trunkline.done = trunkline.done + [m] %}\n")
+        + "{%- endfor %}\n{%- set messages = trunkline.done %}\n"
+    )
+
+
+# Folded text joins a user turn beside it, since many templates insist that roles alternate.
+_APPEND_OR_JOIN = r"""    {%- if (folded or trunkline.folded) and m.role == 'user' and trunkline.done
+           and trunkline.done[-1].role == 'user' %}
+        {%- set m = dict(m, content=trunkline.done[-1].content ~ '\n\n' ~ m.content) %}
+        {%- set trunkline.done = trunkline.done[:-1] %}
+    {%- endif %}
+    {%- set trunkline.done = trunkline.done + [m] %}
+    {%- set trunkline.folded = folded %}
+"""
+
+_AS_USER = """
+    {%- if m.role == 'system' and WHEN %}
+        {%- set m = {'role': 'user', 'content': m.content} %}
+        {%- set folded = true %}
+    {%- endif %}
+"""
+
+_TOOLS = r"""{%- if tools %}
+    {%- set trunkline = namespace(text='These tools are available:\n<tools>') %}
+    {%- for tool in tools %}
+        {%- set trunkline.text = trunkline.text ~ '\n' ~ (tool | tojson) %}
+    {%- endfor %}
+    {%- set trunkline.text = trunkline.text ~ '\n</tools>HOW_TO_CALL' %}
+    {%- if messages[0].role == 'system' %}
+        {%- set messages = [dict(messages[0], content=messages[0].content ~ '\n\n' ~ trunkline.text)] + messages[1:] %}
+    {%- else %}
+        {%- set messages = [{'role': 'system', 'content': trunkline.text}] + messages %}
+    {%- endif %}
+    {%- set tools = none %}
+{%- endif %}
+"""
+_HOW_TO_CALL = r'\nTo use one, write:\n<tool_call>\n{"name": "its name", "arguments": {...} }\n</tool_call>'
+
+_STEPS = {
+    Fix.THINKING_ON: "{%- set enable_thinking = enable_thinking | default(true) %}\n",
+    Fix.REASONING_KEYS: _each_message("""
+    {%- if m.reasoning_content %}
+        {%- set m = dict(m, thinking=m.reasoning_content, reasoning=m.reasoning_content, thought=m.reasoning_content) %}
+    {%- endif %}
+"""),
+    Fix.REASONING: _each_message(r"""
+    {%- if m.reasoning_content %}
+        {%- set text = '<think>\n' ~ (m.reasoning_content | trim) ~ '\n</think>\n\n' ~ (m.content or '') %}
+        {%- set m = dict({'tool_calls': m.tool_calls} if m.tool_calls else {}, role=m.role, content=text) %}
+    {%- endif %}
+"""),
+    Fix.JSON_ARGUMENTS: _each_message("""
+    {%- if m.tool_calls %}
+        {%- set turn = namespace(calls=[]) %}
+        {%- for call in m.tool_calls %}
+            {%- set given = call.function.arguments %}
+            {%- set function = dict(call.function, arguments=given if given is string else given | tojson) %}
+            {%- set turn.calls = turn.calls + [dict(call, function=function)] %}
+        {%- endfor %}
+        {%- set m = dict(m, tool_calls=turn.calls) %}
+    {%- endif %}
+"""),
+    Fix.CALLS: _each_message(r"""
+    {%- if m.tool_calls %}
+        {%- set turn = namespace(text=m.content or '') %}
+        {%- for call in m.tool_calls %}
+            {%- set given = call.function.arguments %}
+            {%- set turn.text = turn.text ~ ('\n' if turn.text and turn.text[-1] != '\n' else '')
+                ~ '<tool_call>\n{"name": ' ~ (call.function.name | tojson)
+                ~ ', "arguments": ' ~ (given if given is string else given | tojson) ~ '}\n</tool_call>' %}
+        {%- endfor %}
+        {%- set rest = dict(m.items() | rejectattr('0', 'equalto', 'tool_calls') | list) %}
+        {%- set m = dict(rest, content=turn.text) %}
+    {%- elif m.role == 'tool' %}
+        {%- set m = {'role': 'user', 'content': '<tool_response>\n' ~ m.content ~ '\n</tool_response>'} %}
+        {%- set folded = true %}
+    {%- endif %}
+"""),
+    Fix.DEVELOPER: _each_message("\n    {%- set m = dict(m, role='system') if m.role == 'developer' else m %}\n"),
+    Fix.TOOLS: _TOOLS,
+    Fix.LATE_SYSTEM: _each_message(_AS_USER.replace("WHEN", "not loop.first")),
+    Fix.SYSTEM: _each_message(_AS_USER.replace("WHEN", "loop.first")),
+    Fix.BLOCKS: _each_message("""
+    {%- set m = dict(m, content=[{'type': 'text', 'text': m.content}]) if m.content is string else m %}
+"""),
+}
+
+_END = "{#- The model's own template follows. #}\n"
+_PRELUDE = re.compile(r"\{#- trunkline prelude: ([A-Z_ ]+) #\}\n.*?" + re.escape(_END), re.DOTALL)
+
+
+def with_prelude(source: str, fixes: Fixes) -> str:
+    if not fixes:
+        return source
+    ordered = [fix for fix in Fix if fix in fixes]
+    steps = "".join(_STEPS[fix] for fix in ordered).replace("HOW_TO_CALL", _HOW_TO_CALL if Fix.CALLS in fixes else "")
+    return "{#- trunkline prelude: " + " ".join(fix.name for fix in ordered) + " #}\n" + steps + _END + source
+
+
+def without_prelude(source: str) -> tuple[str, Fixes]:
+    """The model's own template, and the fixes that an earlier run put before it."""
+    match = _PRELUDE.match(source)
+    if match is None or not set(match[1].split()) <= set(Fix.__members__):
+        return source, frozenset()
+    return source[match.end() :], frozenset(Fix[name] for name in match[1].split())

@@ -1,0 +1,135 @@
+"""Finds out what a template can show by rendering chats of sentinels, and picks the fixes that it needs."""
+
+import re
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from typing import Any
+
+from trunkline.data.chat.defaults import Fix, Fixes
+from trunkline.data.chat.needs import END_THINK, THINK, Chat, Feature, Message, Tools
+from trunkline.data.chat.reply import reply_text
+from trunkline.data.chat.template import Template
+from trunkline.errors import TrunklineError
+
+# A word that begins with "Zq" must be in the next prompt. One with "Zr" need only be in its own turn.
+_KEPT, _WRITTEN = re.compile(r"Zq[a-z]+"), re.compile(r"Z[qr][a-z]+")
+# Arguments printed as a Python dict, or a late system turn moved ahead of the turns that it followed.
+_GARBLED = re.compile(r"\{'Zqkey'|Zqlate.*Zqanswer", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class _Probe:
+    messages: Chat
+    remedies: list[set[Fix]]  # to try in order
+    tools: Tools = None
+
+
+def _say(role: str, content: str, **more: Any) -> Message:
+    return {"role": role, "content": content, **more}
+
+
+def _round(*names: str, text: str = "", ids: bool = True, **more: Any) -> Chat:
+    """A question, a turn that calls each of `names`, and their results."""
+    calls: list[dict[str, Any]] = []
+    results = []
+    for at, name in enumerate(names):
+        calls.append({"type": "function", "function": {"name": name, "arguments": {"Zqkey": f"{name}value"}}})
+        results.append(_say("tool", f"{name}result"))
+        if ids:
+            calls[-1]["id"] = f"call{at:05}"
+            results[-1] |= {"name": name, "tool_call_id": calls[-1]["id"]}
+    return [_ASK, _say("assistant", text, tool_calls=calls, **more), *results]
+
+
+_ASK, _ANSWER, _AGAIN = _say("user", "Zqask"), _say("assistant", "Zqanswer"), _say("user", "Zqagain")
+_SYSTEM = _say("system", "Zqsystem")
+_THOUGHT = _ANSWER | {"reasoning_content": "Zrthought"}
+_PARAMETERS = {"type": "object", "properties": {"Zqkey": {"type": "string", "description": "a key"}}, "required": []}
+_TOOL = {"type": "function", "function": {"name": "Zqtool", "description": "Zqpurpose", "parameters": _PARAMETERS}}
+
+# Definitions go with the calls: the template's own would describe a format that is no longer in use.
+_AS_TEXT = [{Fix.CALLS, Fix.TOOLS}]
+_FOR_CALLS = [{Fix.JSON_ARGUMENTS}, *_AS_TEXT]
+_FOR_REASONING = [{Fix.THINKING_ON}, {Fix.REASONING_KEYS}, {Fix.REASONING}]
+_PROBES = {
+    Feature.CHATS: _Probe([_ASK], [{Fix.BLOCKS}]),
+    Feature.REPLIES: _Probe([_ASK, _ANSWER], [{Fix.BLOCKS}]),
+    Feature.HISTORY: _Probe([_ASK, _ANSWER, _AGAIN], []),
+    Feature.SYSTEM: _Probe([_SYSTEM, _ASK], [{Fix.BLOCKS}, {Fix.SYSTEM}]),
+    Feature.LATE_SYSTEM: _Probe(
+        [_SYSTEM, _ASK, _ANSWER, _say("system", "Zqlate"), _AGAIN],
+        [{Fix.LATE_SYSTEM, Fix.DEVELOPER}, {Fix.LATE_SYSTEM, Fix.DEVELOPER, Fix.SYSTEM}],
+    ),
+    Feature.DEVELOPER: _Probe([_say("developer", "Zqrule"), _ASK], [{Fix.DEVELOPER}, {Fix.DEVELOPER, Fix.SYSTEM}]),
+    Feature.CALLS: _Probe(_round("Zqone")[:2], _FOR_CALLS),
+    Feature.CALLS_WITHOUT_IDS: _Probe(_round("Zqone", ids=False), _AS_TEXT),
+    Feature.CALLS_WITH_TEXT: _Probe(_round("Zqone", text="Zrtext"), _AS_TEXT),
+    Feature.PARALLEL_CALLS: _Probe(_round("Zqone", "Zqtwo"), _AS_TEXT),
+    Feature.RESULTS: _Probe([*_round("Zqone"), _ANSWER], _FOR_CALLS),
+    Feature.TOOLS: _Probe([_ASK], [{Fix.TOOLS}, {Fix.TOOLS, Fix.SYSTEM}], [_TOOL]),
+    Feature.REASONING: _Probe([_ASK, _THOUGHT], _FOR_REASONING),
+    Feature.INLINE_REASONING: _Probe([_ASK, _say("assistant", f"{THINK}Zrthought{END_THINK}Zqanswer")], _FOR_REASONING),
+    Feature.REASONING_WITH_CALLS: _Probe(_round("Zqone", reasoning_content="Zrthought"), _FOR_REASONING + _AS_TEXT),
+    Feature.REASONING_AFTER_RESULTS: _Probe([*_round("Zqone"), _THOUGHT], _FOR_REASONING + _AS_TEXT),
+}
+
+
+def fit(template: Template, features: Set[Feature]) -> tuple[Template, list[Feature]]:
+    """`template` with the fixes that `features` call for, and the features that called for them."""
+    wanted, mended = [feature for feature in Feature if feature in features], []
+    for _ in range(2):  # a late fix can change how an earlier feature is shown
+        for feature in wanted:
+            if not _shows(template, feature) and (fixes := _remedy(template, feature)):
+                template = template.fixed(fixes)
+                mended.append(feature)
+    return template, list(dict.fromkeys(mended))
+
+
+def dropped(template: Template, features: Set[Feature]) -> set[Feature]:
+    """The features whose text would be missing from a prompt with no error raised."""
+    return {feature for feature in features if _outcome(template, feature) is False}
+
+
+def same_text(old: Template, new: Template, features: Set[Feature]) -> bool:
+    """Whether rows with `features` that `old` can render come out the same under `new`."""
+    return all(_texts(old, feature) in (None, _texts(new, feature)) for feature in features)
+
+
+def _remedy(template: Template, feature: Feature) -> Fixes | None:
+    options = (template.fixes | remedy for remedy in _PROBES[feature].remedies)
+    return next((fixes for fixes in options if _shows(template.fixed(fixes), feature)), None)
+
+
+def _shows(template: Template, feature: Feature) -> bool:
+    return _outcome(template, feature) is True
+
+
+def _outcome(template: Template, feature: Feature) -> bool | None:
+    """Whether every sentinel appears where it should, or None if rendering is an error."""
+    try:
+        return all(
+            not _GARBLED.search(text) and all(word in text for word in words) for text, words in _run(template, feature)
+        )
+    except TrunklineError:
+        return None
+
+
+def _texts(template: Template, feature: Feature) -> list[str] | None:
+    try:
+        return [text for text, _ in _run(template, feature)]
+    except TrunklineError:
+        return None
+
+
+def _run(template: Template, feature: Feature) -> Iterator[tuple[str, list[str]]]:
+    """Each prompt and reply of a probe, with the sentinels that it should hold."""
+    probe = _PROBES[feature]
+    template = Template(template.tokenizer, template.source, template.kwargs, probe.tools)
+    for at, message in enumerate([*probe.messages, None]):
+        history = probe.messages[:at]
+        replying = message is not None and message["role"] == "assistant"
+        if replying or (message is None and history[-1]["role"] != "assistant"):
+            prompt = template.prompt(history)
+            yield prompt, _KEPT.findall(repr((history, probe.tools)))
+            if message is not None:
+                yield reply_text(template, history, prompt, message), _WRITTEN.findall(repr(message))

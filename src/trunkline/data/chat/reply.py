@@ -1,0 +1,98 @@
+"""The text that a model must write after the generation prompt in order to give an assistant turn."""
+
+import re
+from contextlib import suppress
+
+from trunkline.data.chat.defaults import Fix
+from trunkline.data.chat.needs import END_THINK, THINK, Chat, Message, split_reasoning
+from trunkline.data.chat.template import ANSWER, QUESTION, SENTINEL, Refusal, Template, shared_start
+from trunkline.errors import TrunklineError
+
+_OPENING = re.compile(rf"\s*{THINK}\s*")
+_THINKING_OFF = (
+    "the turn has reasoning, and the template's generation prompt leaves no room for it. "
+    "Set enable_thinking to true in chat_template_kwargs, or remove the reasoning"
+)
+
+
+def reply_text(template: Template, history: Chat, prompt: str, message: Message) -> str:
+    """What follows `prompt`, which is `template.prompt(history)`. No part of `message` is left out."""
+    reasoning, content = message.get("reasoning_content"), message.get("content") or ""
+    opened = _opens_block(prompt)
+    if not reasoning:
+        reasoning, content = split_reasoning(content)
+        if reasoning is not None and (opened or _has_place_for_reasoning(template)):
+            message = message | {"content": content, "reasoning_content": reasoning}
+    if reasoning and prompt.rstrip().endswith(END_THINK):
+        raise TrunklineError(_THINKING_OFF)
+
+    reply = _following(template, history, prompt, message)
+    if reply is None:
+        reply = _without_history(template, message)
+    if opened and END_THINK not in reply:
+        reply = f"{reasoning or ''}\n{END_THINK}\n\n{reply}"
+    _check(reply, message, reasoning or "", content)
+    return reply
+
+
+def prefilled_reply(template: Template, messages: Chat, prompt: str, rest: Message, ending: str) -> str:
+    """What follows `prompt` when it stops inside the last of `messages`, of which `rest` is the new part."""
+    whole, content = template.render(messages), rest.get("content") or ""
+    reply = whole[len(prompt) :] if whole.startswith(prompt) else content + ending
+    _check(reply, rest, rest.get("reasoning_content") or "", content)
+    return reply
+
+
+def _opens_block(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THINK)
+
+
+def _has_place_for_reasoning(template: Template) -> bool:
+    """Whether the model has a reasoning format of its own. If not, inline tags are ordinary text."""
+    if Fix.REASONING not in template.fixes:
+        with suppress(Refusal):
+            return SENTINEL in template.render([QUESTION, ANSWER | {"content": "pong", "reasoning_content": SENTINEL}])
+    return False
+
+
+def _following(template: Template, history: Chat, prompt: str, message: Message) -> str | None:
+    """The rest of the rendered chat, unless adding the turn changes the text before it."""
+    whole = template.render([*history, message])
+    if whole.startswith(prompt):
+        return whole[len(prompt) :]
+    if not message.get("reasoning_content"):
+        # The prompt may open a reasoning block that the template closes only if there is something in it.
+        with suppress(Refusal):
+            filled = template.render([*history, message | {"reasoning_content": SENTINEL}])
+            if filled.startswith(prompt + SENTINEL):
+                return filled[len(prompt + SENTINEL) :]
+    if _opens_block(prompt) and whole.startswith(head := prompt.rstrip().removesuffix(THINK)):
+        opening = _OPENING.match(whole, len(head))
+        return whole[opening.end() if opening else len(head) :]
+    return None
+
+
+def _without_history(template: Template, message: Message) -> str:
+    """The turn as the template writes it after a single question, where there is no history to rewrite."""
+    prompt = template.prompt([QUESTION])
+    reply = _following(template, [QUESTION], prompt, message)
+    if reply is not None:
+        return reply
+    # The generation prompt ends in text that a finished turn lacks, such as an empty reasoning block.
+    head = shared_start(prompt, template.render([QUESTION, ANSWER]))
+    whole = template.render([QUESTION, message])
+    if message.get("reasoning_content") and prompt[len(head) :].strip():
+        raise TrunklineError(_THINKING_OFF)
+    if QUESTION["content"] not in head or not whole.startswith(head):
+        raise TrunklineError("the chat template's assistant turns do not follow on from its generation prompt")
+    return whole[len(head) :]
+
+
+def _check(reply: str, message: Message, reasoning: str, content: str) -> None:
+    names = [("tool call", call.get("function", call)["name"]) for call in message.get("tool_calls") or ()]
+    for part, text in [("reasoning", reasoning), ("text", content), *names]:
+        if text.strip() not in reply:
+            raise TrunklineError(
+                f"the chat template drops or alters an assistant turn's {part} ({text.strip()!r:.60}). "
+                "Change the turn, or use another template"
+            )
