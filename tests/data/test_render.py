@@ -234,6 +234,14 @@ def test_a_template_that_alters_a_reply_is_refused():
         renderer.chat([ONE, say("assistant", "long " * 10)])
 
 
+def test_a_vocabulary_that_cannot_spell_the_tags_is_reported(said):
+    adapted(tiny.tokenizer(), CHATS["reasoning"])
+    assert "cannot spell" not in said()
+    core = Tokenizer(models.BPE({"<unk>": 0, "</s>": 1, "a": 2}, [], unk_token="<unk>"))
+    adapted(PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", eos_token="</s>"), CHATS["reasoning"])
+    assert "cannot spell" in said()
+
+
 def test_a_closing_marker_that_cannot_stop_generation_is_reported(said):
     adapted(tiny.tokenizer(template=tiny.CHATML.replace("<|end|>", "END")), [ONE, FIRST])
     assert "'END', which holds no stop token" in said()

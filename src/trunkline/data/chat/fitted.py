@@ -81,7 +81,13 @@ class Fitted:
         fitted = Fitted(self._tokenizer, template.source, self._kwargs, self._model_stop_ids, wanted)
         if Feature.REPLIES in features - self.features:
             fitted._warn_if_endless()
+        if (template.fixes - start.fixes) & {Fix.CALLS, Fix.REASONING}:
+            fitted._warn_if_unspellable()
         return fitted
+
+    def _warn_if_unspellable(self) -> None:
+        if self._tokenizer.unk_token_id in self.encoder()('<a_b>{"c"}</a_b>'):
+            warn("The vocabulary cannot spell the tags for tool calls and reasoning: they will hold unknown tokens.")
 
     def _warn_if_endless(self) -> None:
         ending = self.markers.ending.strip()

@@ -122,14 +122,14 @@ def _texts(template: Template, feature: Feature) -> list[str] | None:
 
 
 def _run(template: Template, feature: Feature) -> Iterator[tuple[str, list[str]]]:
-    """Each prompt and reply of a probe, with the sentinels that it should hold."""
+    """The prompts and then the replies of a probe, each with the sentinels that it should hold."""
     probe = _PROBES[feature]
     template = Template(template.tokenizer, template.source, template.kwargs, probe.tools)
-    for at, message in enumerate([*probe.messages, None]):
-        history = probe.messages[:at]
-        replying = message is not None and message["role"] == "assistant"
-        if replying or (message is None and history[-1]["role"] != "assistant"):
-            prompt = template.prompt(history)
-            yield prompt, _KEPT.findall(repr((history, probe.tools)))
-            if message is not None:
-                yield reply_text(template, history, prompt, message), _WRITTEN.findall(repr(message))
+    messages = probe.messages
+    turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    prompts = {}
+    for at in turns if messages[-1]["role"] == "assistant" else [*turns, len(messages)]:
+        prompts[at] = template.prompt(messages[:at])
+        yield prompts[at], _KEPT.findall(repr((messages[:at], probe.tools)))
+    for at in turns:
+        yield reply_text(template, messages[:at], prompts[at], messages[at]), _WRITTEN.findall(repr(messages[at]))
