@@ -17,7 +17,7 @@ def _renames(value: Any) -> Any:
     pairs = [[side.strip() for side in pair.split("=")] for pair in value.split(",") if pair.strip()]
     if not all(len(pair) == 2 and all(pair) for pair in pairs):
         raise ValueError("write it as theirs=prompt,other=completion or as a JSON object")
-    return {theirs: ours for theirs, ours in pairs}
+    return dict(pairs)
 
 
 def _encoding(name: str | None) -> str | None:

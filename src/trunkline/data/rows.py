@@ -1,15 +1,25 @@
-"""The user's data as plain rows, each of which can say where it came from."""
+"""The user's data as plain rows in TRL's layouts, each of which can say where it came from."""
 
-import io
-import json
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from itertools import islice
+from typing import Any
 
 from trunkline.config.data import DataOptions
-from trunkline.errors import TrunklineError, first_line
+from trunkline.data.layouts.columns import CONTENT, fold
+from trunkline.data.layouts.recognise import Kind, Recogniser, Transform
+from trunkline.data.layouts.supervised import LeftOut
+from trunkline.data.sources.holdout import STREAM_ROWS, Holdout, digest
+from trunkline.data.sources.locate import first, locate
+from trunkline.data.sources.record import BadRow, Reading, Record, Source, listing
+from trunkline.data.sources.spool import Spool
+from trunkline.errors import TrunklineError, suggest
+from trunkline.notices import warn
+
+__all__ = ["Data", "Kind", "Row", "Transform", "open_data", "open_splits"]
+
+MAX_EXAMPLES = 20
+MAX_BAD_STREAK = 10_000  # a stream that skips this many rows on end might never give another
 
 
 @dataclass(frozen=True)
@@ -18,78 +28,132 @@ class Row:
     where: str  # such as "train.jsonl, line 7"
 
 
-def read_rows(source: Any, name: str = "train_dataset") -> list[Row]:
-    """From a JSON Lines file, a Hub name, a `datasets.Dataset` or a list of dicts."""
-    if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        rows = list(_json_lines(path)) if path.is_file() else read_rows(_from_hub(str(source)), str(source))
-    elif isinstance(source, Mapping):
-        raise TrunklineError(f"{name} is a mapping with keys {list(source)[:5]}. Pass one split, or a list of rows.")
-    elif isinstance(source, Sequence) or hasattr(source, "__len__"):
-        rows = [_row(values, f"{name}, row {index}") for index, values in enumerate(source)]
-    else:
-        raise TrunklineError(f"{name} must be a Dataset, a list of dicts or a file, and is {type(source).__name__}.")
-    if not rows:
-        raise TrunklineError(f"{source if isinstance(source, str | os.PathLike) else name} has no rows.")
-    return rows
-
-
-def _row(values: Any, where: str) -> Row:
-    if not isinstance(values, Mapping):
-        raise TrunklineError(f"{where}: a row must be an object with a 'prompt', and is {type(values).__name__}.")
-    return Row(dict(values), where)
-
-
-def _json_lines(path: Path) -> Iterator[Row]:
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise TrunklineError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
-    for number, line_text in enumerate(io.StringIO(text, newline=None), 1):
-        if line_text.strip():
-            try:
-                yield _row(json.loads(line_text), f"{path}, line {number}")
-            except (json.JSONDecodeError, RecursionError) as error:
-                raise TrunklineError(
-                    f"{path}, line {number}: not JSON ({first_line(error)}). Each line must be one object."
-                ) from error
-
-
-def _from_hub(name: str) -> Any:
-    if name.endswith((".jsonl", ".json")) or name.startswith((".", "/")):
-        raise TrunklineError(f"There is no file {name}.")
-    import datasets
-
-    try:
-        return datasets.load_dataset(name, split="train")
-    except Exception as error:
-        raise TrunklineError(f"{name!r} is neither a file nor a data set on the Hub ({first_line(error)}).") from error
-
-
-Kind = Literal["sft", "prompt", "preference", "unpaired"]
-Transform = Callable[[dict[str, Any]], dict[str, Any]]
-
-
 class Data:
-    def __init__(self, name: str, rows: list[Row], options: DataOptions) -> None:
-        self.name, self.streaming, self._rows, self._options = name, False, rows, options
-        self.layouts, self.skipped = {"TRL": len(rows)}, 0
-        self.skipped_examples: list[str] = []
+    """Rows that can be read any number of times. `layouts` and the skipped rows describe the latest pass."""
+
+    def __init__(self, source: Source, recogniser: Recogniser, skip_bad_rows: bool) -> None:
+        self.name, self.streaming = source.name, source.streaming
+        self._source, self._recogniser, self._skip_bad_rows = source, recogniser, skip_bad_rows
+        self._start()
 
     def __iter__(self) -> Iterator[Row]:
-        self.skipped, self.skipped_examples = 0, []
-        return iter(self._rows)
+        self._start()
+        for layout, row in self._rows():
+            self.layouts[layout] = self.layouts.get(layout, 0) + 1
+            yield row
 
     def indexed(self) -> Sequence[Row]:
-        return self._rows
+        """Makes one pass, and keeps its rows for random access: on disk, unless they were in memory already."""
+        if self.streaming:
+            raise TrunklineError(f"{self.name} is a stream, and its rows are needed in any order. Pass a Dataset.")
+        return list(self) if self._source.in_memory else _Spooled(self)
 
     def reject(self, where: str, cause: str) -> None:
-        if not self._options.skip_bad_rows:
-            raise TrunklineError(f"{where}: {cause}. Mend the row, or set skip_bad_rows.")
+        """Reports a row that cannot be used: an error, or with `skip_bad_rows` one more in the count."""
+        cause = cause.removesuffix(".")
+        if not self._skip_bad_rows:
+            raise TrunklineError(f"{where}: {cause}. Setting skip_bad_rows leaves such rows out.")
+        self._leave_out(where, cause)
+
+    def _start(self) -> None:
+        self.layouts: dict[str, int] = {}
+        self.skipped = 0
+        self.skipped_examples: list[str] = []
+
+    def _leave_out(self, where: str, cause: str) -> None:
         self.skipped += 1
-        self.skipped_examples.append(f"{where}: {cause}")
+        if len(self.skipped_examples) < MAX_EXAMPLES:
+            self.skipped_examples.append(f"{where}: {cause}")
+
+    def _rows(self) -> Iterator[tuple[str, Row]]:
+        """Each usable row with the name of its layout."""
+        used, streak, unmet = False, 0, set(self._recogniser.renames)
+        for record in self._source.records():
+            if unmet and isinstance(record.values, Mapping):
+                unmet -= self._met(record)
+            rows = self._recognise(record, unmet if not used else set())
+            used, streak = used or bool(rows), 0 if rows else streak + 1
+            if self.streaming and streak >= MAX_BAD_STREAK:
+                raise TrunklineError(f"{record.where}: {streak:,} rows on end were skipped. {self._first_skipped()}")
+            yield from rows
+        if not used:
+            raise TrunklineError(
+                f"{self.name} has no usable rows: all {self.skipped:,} were skipped. {self._first_skipped()}"
+                if self.skipped
+                else f"{self.name} has no rows."
+            )
+        if unmet:
+            warn(f"columns renames {listing(sorted(unmet))}, which no row of {self.name} has.")
+
+    def _met(self, record: Record) -> set[str]:
+        names = {fold(str(key)) for key in record.values}
+        return {name for name in self._recogniser.renames if fold(name) in names}
+
+    def _recognise(self, record: Record, unmet: set[str]) -> list[tuple[str, Row]]:
+        try:
+            found = self._recogniser(record)
+        except LeftOut as reason:
+            self._leave_out(record.where, str(reason))
+        except BadRow as fault:
+            self.reject(record.where, f"{fault}{_misspelt(unmet, record)}")
+        else:
+            return [(found.layout, Row(values, record.where)) for values in found.rows]
+        return []
+
+    def _first_skipped(self) -> str:
+        return f"The first is {self.skipped_examples[0]}."
+
+
+def _misspelt(unmet: set[str], record: Record) -> str:
+    """A rename that has matched nothing is the likely cause of a first bad row."""
+    if not unmet or not isinstance(record.values, Mapping):
+        return ""
+    name = min(unmet)
+    hint = suggest(name, map(str, record.values))
+    return f". columns renames {name!r}, which the row lacks" + (f" ({hint.strip()})" if hint else "")
+
+
+class _Spooled(Sequence[Row]):
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._spool = Spool()
+        for row in rows:
+            self._spool.append(row.values, row.where)
+
+    def __len__(self) -> int:
+        return len(self._spool)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = range(len(self))[index]
+        return [self[at] for at in found] if isinstance(found, range) else Row(*self._spool[found])
+
+
+class _Side(Data):
+    """The rows that a hold-out keeps for training, or those that it holds. Bad rows count on the training side."""
+
+    def __init__(self, whole: Data, holdout: Holdout, *, held: bool) -> None:
+        super().__init__(whole._source, whole._recogniser, whole._skip_bad_rows)
+        self._whole, self._holdout, self._held = whole, holdout, held
+        if held:
+            self.name, self.streaming = f"{whole.name} (held out)", False
+
+    def _rows(self) -> Iterator[tuple[str, Row]]:
+        holdout = self._holdout
+        if self._held:
+            self._whole._start()
+            rows = enumerate(islice(self._whole._rows(), holdout.total))
+            yield from (item for index, item in rows if holdout.holds(index))
+            return
+        held = set(holdout.digests.tolist()) if self.streaming and not holdout.straddles else set()
+        for index, (layout, row) in enumerate(super()._rows()):
+            if index >= holdout.total and _digest(row, self._recogniser.kind) in held:
+                self._leave_out(row.where, "it repeats a row that is held out")
+            elif not holdout.holds(index):
+                yield layout, row
+
+
+def _digest(row: Row, kind: Kind | None) -> int:
+    """Equal for rows that differ only in other columns, such as an id, and for the two rows of a pair."""
+    return digest([row.values.get(name) for name in (("prompt",) if kind in ("prompt", "unpaired") else CONTENT)])
 
 
 def open_data(
@@ -100,16 +164,37 @@ def open_data(
     *,
     transform: Transform | None = None,
 ) -> Data:
-    rows = read_rows(source, name)
-    return Data(name, [Row(transform(row.values), row.where) for row in rows] if transform else rows, options)
+    """`kind=None` keeps each row's natural layout. `transform` runs after `columns`, before a layout is recognised.
+
+    A `name` that starts with "eval" marks an evaluation set, which takes the test split and ignores `max_rows`.
+    """
+    recogniser, evaluation = Recogniser(options, kind, transform), name.startswith("eval")
+    located = locate(source, name, Reading(options, recogniser.knows, evaluation))
+    return Data(first(located, None if evaluation else options.max_rows), recogniser, options.skip_bad_rows)
 
 
 def open_splits(
     train: Any, eval: Any, options: DataOptions, kind: Kind | None, *, transform: Transform | None = None
 ) -> tuple[Data, dict[str, Data]]:
-    sets = (
-        {f"eval_{k}": v for k, v in eval.items()} if isinstance(eval, dict) else {} if eval is None else {"eval": eval}
-    )
-    return open_data(train, options, kind, transform=transform), {
-        key: open_data(source, options, kind, "eval_dataset", transform=transform) for key, source in sets.items()
-    }
+    """The training rows, and the evaluation sets by the prefix of their metrics."""
+    if options.eval_fraction and eval is not None:
+        raise TrunklineError(f"eval_fraction={options.eval_fraction} and an evaluation set are both given. Give one.")
+    data = open_data(train, options, kind, transform=transform)
+    if options.eval_fraction:
+        return _hold_out(data, options.eval_fraction, kind)
+    if isinstance(eval, Mapping):
+        return data, {
+            f"eval_{key}": open_data(source, options, kind, f"eval_dataset[{key!r}]", transform=transform)
+            for key, source in eval.items()
+        }
+    return data, {} if eval is None else {"eval": open_data(eval, options, kind, "eval_dataset", transform=transform)}
+
+
+def _hold_out(data: Data, fraction: float, kind: Kind | None) -> tuple[Data, dict[str, Data]]:
+    rows = islice(data, STREAM_ROWS if data.streaming else None)
+    holdout = Holdout((_digest(row, kind) for row in rows), fraction)
+    if not holdout.size:
+        raise TrunklineError(f"{data.name} has one usable row, and eval_fraction needs two. Add rows, or set it to 0.")
+    if holdout.straddles:
+        warn(f"{data.name} has so many equal rows that copies of one are both held out and trained on.")
+    return _Side(data, holdout, held=False), {"eval": _Side(data, holdout, held=True)}

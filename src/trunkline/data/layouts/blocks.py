@@ -1,0 +1,75 @@
+"""A message's content, given as text or as typed blocks."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trunkline.data.layouts.columns import fold
+from trunkline.data.layouts.tools import read_calls
+from trunkline.data.layouts.values import native, plain, shown, text
+from trunkline.data.sources.record import BadRow
+
+_MEDIA = ("image", "audio", "video", "file", "document")
+
+
+@dataclass
+class Content:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)  # tool messages, which Anthropic puts in a user turn
+
+
+def read_content(value: Any, *, padded: bool) -> Content:
+    """Blocks of one type are joined with nothing between them."""
+    value, content = native(value), Content()
+    if not isinstance(value, list | Mapping):
+        return Content("" if value is None else text(value, "'content'", numbers=True))
+    for block in value if isinstance(value, list) else [value]:
+        if isinstance(block, str):
+            content.text += text(block, "'content'")
+        elif isinstance(block, Mapping):
+            _add(content, {key: item for key, item in block.items() if item is not None}, padded)
+        else:
+            raise BadRow(f"'content' must be text or a list of typed blocks, and holds {shown(block)}")
+    return content
+
+
+def read_result(value: Any, *, padded: bool) -> str:
+    """What a tool returned. Data that is not made of blocks becomes JSON text."""
+    value = native(value)
+    blocks = isinstance(value, list) and value and all(isinstance(b, Mapping) and _is_block(b) for b in value)
+    if isinstance(value, list | Mapping | bool) and not blocks:
+        return json.dumps(plain(value, nulls=not padded), ensure_ascii=False, default=str)
+    return read_content(value, padded=padded).text
+
+
+def _is_block(block: Mapping[str, Any]) -> bool:
+    return any(word in str(block.get("type")) for word in ("text", "image", "audio", "video"))
+
+
+def _add(content: Content, block: dict[str, Any], padded: bool) -> None:
+    kind = fold(str(block.get("type", "text" if "text" in block else "")))
+    if kind in ("text", "input_text", "output_text"):
+        content.text += _words(block, "text")
+    elif kind in ("reasoning", "thinking"):
+        content.reasoning += _words(block, kind)
+    elif kind in ("tool_call", "tool_use", "function_call"):
+        content.calls += read_calls(block.get("value", block.get("tool_call", block)), padded=padded)
+    elif kind == "tool_result":
+        result = {"role": "tool", "content": read_result(block.get("content"), padded=padded)}
+        if "tool_use_id" in block:
+            result["tool_call_id"] = text(block["tool_use_id"], "'tool_use_id'", numbers=True)
+        content.results.append(result)
+    elif media := next((word for word in _MEDIA if word in kind or (not kind and word in block)), None):
+        raise BadRow(f"a block of type {kind[:40] or media!r} holds {media} data, and trunkline trains on text only")
+    else:
+        raise BadRow(f"a block's type must be text, reasoning, tool_call or tool_result, and one is {shown(block)}")
+
+
+def _words(block: dict[str, Any], kind: str) -> str:
+    key = next((key for key in (kind, "text", "value", "content") if key in block), None)
+    if key is None:
+        raise BadRow(f"a {kind} block needs a 'text' or a 'value', and one is {shown(block)}")
+    return text(block[key], f"a {kind} block", numbers=True)

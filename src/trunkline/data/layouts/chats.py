@@ -1,0 +1,146 @@
+"""Conversations in any spelling as lists of `{role, content}` messages."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trunkline.data.layouts.blocks import Content, read_content, read_result
+from trunkline.data.layouts.columns import fold
+from trunkline.data.layouts.tools import read_calls
+from trunkline.data.layouts.values import mapping, native, number, sequence, shown, structure, text, truth
+from trunkline.data.sources.record import BadRow, listing
+
+Message = dict[str, Any]
+Chat = list[Message]
+
+_CALL = "tool_call"  # a turn of its own in ShareGPT, and part of an assistant's message here
+_SPELLINGS = {
+    "system": (),
+    "developer": (),
+    "user": ("human",),
+    "assistant": ("gpt", "bot", "model", "ai", "chatgpt"),
+    "tool": ("tool_response", "function_response", "function", "observation", "observations", "ipython"),
+    _CALL: ("function_call",),
+}
+_ROLES = {name: role for role, others in _SPELLINGS.items() for name in (role, *others)}
+_SCALES = ("loss_weight", "loss_scale", "weight")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_CONTENT = ("content", "value", "text")
+_READ = {"role", "from", "tool_calls", "function_call", "name", "tool_call_id", "loss"}
+_READ |= {*_CONTENT, *_SCALES, *_REASONING}
+_SAVED_CHAT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""")
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def is_chat(value: Any, *, cells: bool) -> bool:
+    """Whether a column that may hold text or messages holds messages. In a table, they are saved as text."""
+    if isinstance(value, str):
+        return cells and _SAVED_CHAT.match(value) is not None
+    value = native(value)
+    return isinstance(value, Mapping) or (isinstance(value, list) and bool(value) and isinstance(value[0], Mapping))
+
+
+def read_chat(value: Any, column: str, *, padded: bool) -> Chat:
+    value = structure(value, repr(column))
+    chat: Chat = []
+    for position, item in enumerate([value] if isinstance(value, Mapping) else sequence(value, repr(column)), 1):
+        try:
+            for fields in _turns(item):
+                _append(chat, fields, padded)
+        except BadRow as error:
+            raise BadRow(f"in message {position} of {column!r}, {error}") from None
+    if not chat:
+        raise BadRow(f"{column!r} has no messages. Fill it in")
+    return chat
+
+
+def _turns(item: Any) -> Iterator[dict[str, Any]]:
+    """One message, or the several of an item such as {"human": ..., "assistant": ...}."""
+    if not (isinstance(item, Mapping) or (isinstance(item, str) and item.lstrip().startswith("{"))):
+        raise BadRow(f"each message needs a 'role' and a text 'content', and this one is {shown(item)}")
+    given = mapping(item, "the message")
+    fields = {fold(key) if fold(key) in _READ else key: value for key, value in given.items() if value is not None}
+    if "role" in fields or "from" in fields:
+        if not any(fold(key) in (*_CONTENT, *_REASONING, "tool_calls", "function_call") for key in given):
+            raise BadRow(f"each message needs a 'role' and a text 'content', and this one has only {listing(given)}")
+        yield fields
+    elif fields and all(fold(key) in _ROLES for key in fields):
+        order = list(_SPELLINGS)
+        for key in sorted(fields, key=lambda key: order.index(_ROLES[fold(key)])):
+            yield {"role": key, "content": fields[key]}
+    else:
+        raise BadRow(f"each message needs a 'role' and a text 'content', and this one has only {listing(fields)}")
+
+
+def _append(chat: Chat, fields: dict[str, Any], padded: bool) -> None:
+    spelt = fields.get("role", fields.get("from"))
+    if not isinstance(spelt, str) or (role := _ROLES.get(fold(spelt))) is None:
+        raise BadRow(f"the role {shown(spelt)} is unknown. Use system, developer, user, assistant or tool")
+    content = _content(role, fields, padded)
+    if (content.calls or content.reasoning) and role not in ("assistant", _CALL):
+        raise BadRow(f"a {role} turn has tool calls or reasoning. Move them to an assistant turn")
+    chat += content.results
+    if content.results and not (content.text or content.calls):
+        return
+    message = _message("assistant" if role == _CALL else role, content, fields)
+    if role == _CALL and chat and _continues(chat[-1], message):
+        chat[-1]["tool_calls"] = chat[-1].get("tool_calls", []) + content.calls
+    else:
+        chat.append(message)
+
+
+def _continues(last: Message, call: Message) -> bool:
+    """Whether a call belongs to the assistant's turn before it."""
+    same_weight = last.get("loss_weight", 1.0) == call.get("loss_weight", 1.0)
+    return last["role"] == "assistant" and same_weight and "reasoning_content" not in call
+
+
+def _content(role: str, fields: dict[str, Any], padded: bool) -> Content:
+    value = next((fields[key] for key in _CONTENT if key in fields), None)
+    if role == _CALL:
+        content = _call_turn(value, padded)
+    elif role == "tool":
+        content = Content(read_result(value, padded=padded))
+    else:
+        content = read_content(value, padded=padded)
+    for key in ("tool_calls", "function_call"):
+        content.calls += read_calls(fields.get(key), padded=padded)
+    if key := next((key for key in _REASONING if key in fields), ""):
+        content.reasoning = content.reasoning or text(fields[key], repr(key))
+    if (value is None or role == _CALL) and not (content.calls or content.reasoning):
+        raise BadRow("each message needs a 'role' and a text 'content', and this one's content is missing")
+    return content
+
+
+def _call_turn(value: Any, padded: bool) -> Content:
+    reasoning = ""
+    if isinstance(value, str) and value.lstrip().startswith("<think>") and "</think>" in value:
+        reasoning, _, value = value.lstrip().removeprefix("<think>").partition("</think>")
+    return Content(reasoning=reasoning.strip(), calls=read_calls(value, padded=padded and not isinstance(value, str)))
+
+
+def _message(role: str, content: Content, fields: dict[str, Any]) -> Message:
+    message = turn(role, content.text)
+    if content.reasoning:
+        message["reasoning_content"] = content.reasoning
+    if content.calls:
+        message["tool_calls"] = content.calls
+    message |= {key: text(fields[key], repr(key), numbers=True) for key in ("name", "tool_call_id") if key in fields}
+    if (weight := _weight(fields)) is not None:
+        message["loss_weight"] = weight
+    for key in ("image", "images", "audio", "video"):
+        if native(fields.get(key)):
+            raise BadRow(f"{key!r} holds {key.rstrip('s')} data, and trunkline trains on text only")
+    return message | {key: value for key, value in fields.items() if key not in _READ}  # a template may read them
+
+
+def _weight(fields: dict[str, Any]) -> float | None:
+    scales = {number(fields[key], repr(key)) for key in _SCALES if key in fields}
+    if len(scales) > 1 or min(scales, default=0) < 0:
+        raise BadRow(f"a message takes one loss weight of 0 or more, and this one has {listing(sorted(scales))}")
+    if "loss" in fields:
+        return max(scales, default=1.0) * truth(fields["loss"], "'loss'")
+    return max(scales, default=None)

@@ -1,0 +1,96 @@
+"""Preference pairs, with the prompt that their sides share taken out."""
+
+import os
+from dataclasses import dataclass
+
+from trunkline.data.layouts.chats import Chat
+from trunkline.data.layouts.columns import CHATS, CHOSEN, REJECTED, Columns
+from trunkline.data.layouts.exchanges import (
+    Opening,
+    Part,
+    as_chat,
+    as_reply,
+    read_conversation,
+    read_opening,
+    read_part,
+    read_reply,
+    split_reply,
+    with_system,
+)
+from trunkline.data.sources.record import BadRow
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: Part
+    chosen: Part
+    rejected: Part
+    implicit: bool = False
+
+    @property
+    def name(self) -> str:
+        return "preference pairs with an implicit prompt" if self.implicit else "preference pairs"
+
+
+def read_pair(row: Columns) -> Pair:
+    if not (name := row.find(*REJECTED)):
+        raise row.lacks("rejected reply", *REJECTED)
+    rejected = read_part(row, name)
+    if not (name := row.find(*CHOSEN)):
+        return _beside_a_reply(row, rejected)
+    chosen = read_part(row, name)
+    if _is_whole(chosen) or _is_whole(rejected):
+        return _implicit(row, chosen, rejected)
+    if (opening := _opening(row)) is None:
+        return _implicit(row, chosen, rejected)
+    return _explicit(row, opening.content, chosen, rejected)
+
+
+def _opening(row: Columns) -> Opening | None:
+    """Beside a `prompt`, `messages` is a copy of the chosen side for SFT."""
+    if not row.find("prompt"):
+        return read_opening(row)
+    prompt = read_part(row, "prompt")
+    return Opening(prompt if isinstance(prompt, str) else with_system(row, prompt), "prompt")
+
+
+def _beside_a_reply(row: Columns, rejected: Part) -> Pair:
+    """In ms-swift's layout, the row's own reply is the chosen one."""
+    if column := row.find(*CHATS):
+        chat = read_conversation(row, column).content
+        if _is_whole(rejected):
+            return _implicit(row, chat, rejected)
+        return _explicit(row, *split_reply(as_reply(chat)), rejected)
+    if (opening := read_opening(row)) is None or (reply := read_reply(row, opening)) is None:
+        raise row.lacks("chosen reply", *CHOSEN)
+    prompt = opening.content if reply[1] == "completion" else as_chat(row, opening.content)
+    return _explicit(row, prompt, reply[0], rejected)
+
+
+def _is_whole(side: Part) -> bool:
+    return not isinstance(side, str) and side[0]["role"] in ("system", "developer", "user")
+
+
+def _explicit(row: Columns, prompt: Part, chosen: Part, rejected: Part) -> Pair:
+    if all(isinstance(part, str) for part in (prompt, chosen, rejected)):
+        return Pair(prompt, chosen, rejected)
+    return Pair(as_chat(row, prompt), as_reply(chosen), as_reply(rejected))
+
+
+def _implicit(row: Columns, chosen: Part, rejected: Part) -> Pair:
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071 (texts, not paths)
+        return Pair(prompt, chosen[len(prompt) :], rejected[len(prompt) :], implicit=True)
+    if isinstance(chosen, str) or isinstance(rejected, str):
+        raise BadRow("one side of the pair is a conversation and the other is text. Give both in one form")
+    if chosen[0]["role"] == "system" != rejected[0]["role"] and row.find("system"):
+        rejected = [chosen[0], *rejected]
+    if not (shared := _shared(chosen, rejected)):
+        raise BadRow("the two sides of the pair do not open with the same messages. Give them one prompt")
+    return Pair(with_system(row, chosen[:shared]), chosen[shared:], rejected[shared:], implicit=True)
+
+
+def _shared(chosen: Chat, rejected: Chat) -> int:
+    """How many first messages are the same, leaving each side at least one."""
+    most = min(len(chosen), len(rejected)) - 1
+    return next((at for at in range(most) if chosen[at] != rejected[at]), most)

@@ -1,0 +1,146 @@
+"""One record to the rows that a kind of training needs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from trunkline.config.data import DataOptions
+from trunkline.data.layouts.chats import is_chat
+from trunkline.data.layouts.columns import (
+    CHATS,
+    CONTENT,
+    KNOWN,
+    LABELS,
+    MEDIA,
+    QUERIES,
+    REPLIES,
+    Columns,
+    fold,
+    is_blank,
+    renamed,
+)
+from trunkline.data.layouts.exchanges import read_opening
+from trunkline.data.layouts.online import for_prompt
+from trunkline.data.layouts.pairs import read_pair
+from trunkline.data.layouts.supervised import Found, for_sft, for_unpaired, is_pair, read_single, read_text
+from trunkline.data.layouts.tools import read_tools
+from trunkline.data.layouts.values import mapping, native, number, plain, shown
+from trunkline.data.sources.record import TOO_DEEP, BadRow, Record
+from trunkline.errors import first_line
+
+Kind = Literal["sft", "prompt", "preference", "unpaired"]
+Transform = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Recogniser:
+    def __init__(self, options: DataOptions, kind: Kind | None, transform: Transform | None) -> None:
+        self.kind, self.renames, self._transform = kind, options.columns or {}, transform
+        self._text_field = fold(options.dataset_text_field)
+        self._known = KNOWN | {self._text_field, *map(fold, self.renames)}
+
+    def knows(self, column: str) -> bool:
+        return fold(column) in self._known
+
+    def __call__(self, record: Record) -> Found:
+        """Raises `BadRow`."""
+        if record.fault:
+            raise BadRow(record.fault)
+        values = renamed(self._as_mapping(record.values), self.renames)
+        if self._transform:
+            values = _transformed(values, self._transform)
+        row = Columns(values, cells=record.cells and not self._transform, padded=record.padded)
+        try:
+            _refuse_foreign(row)
+            found, shared = self._layout(row), _shared(row)
+        except RecursionError:
+            raise BadRow(TOO_DEEP) from None
+        rest = self._rest(row)
+        return Found(
+            found.layout, [own | shared | {k: v for k, v in rest.items() if k not in own} for own in found.rows]
+        )
+
+    def _as_mapping(self, values: Any) -> Mapping[Any, Any]:
+        if isinstance(values, Mapping):
+            return values
+        if isinstance(values, str):
+            return {"prompt" if self.kind == "prompt" else self._text_field: values}
+        if isinstance(values, list) and is_chat(values, cells=False):
+            return {"messages": values}
+        raise BadRow(f"a row must be an object with named columns, and is {type(values).__name__}: {shown(values)}")
+
+    def _layout(self, row: Columns) -> Found:
+        if self.kind in ("sft", None) and self._text_field != "text":
+            if row.find(self._text_field):
+                return read_text(row, self._text_field)
+            if not self._transform:
+                raise row.lacks(f"column {self._text_field!r}, which dataset_text_field names", self._text_field)
+        return _READERS[self.kind](row)
+
+    def _rest(self, row: Columns) -> dict[str, Any]:
+        """The other columns. Where the trainer goes by the names that are present, no second layout may show."""
+        if self.kind == "prompt":
+            return row.rest()
+        row.drop(*CONTENT, *CHATS, "margin")
+        return {key: value for key, value in row.rest().items() if self.kind is None or key not in CONTENT}
+
+
+def _transformed(values: dict[str, Any], transform: Transform) -> dict[str, Any]:
+    try:
+        result = transform(values)
+    except Exception as error:  # the user's own code
+        raise BadRow(f"the function that formats rows raised {first_line(error).rstrip('.')}") from error
+    if not isinstance(result, Mapping):
+        raise BadRow(f"the function that formats rows must give named columns, and gave {shown(result)}")
+    return renamed(result, {})
+
+
+def _refuse_foreign(row: Columns) -> None:
+    for name in MEDIA:
+        value = row.peek(name)
+        if value is not None and not (isinstance(value, str | list | tuple) and value in ("", "[]", [], ())):
+            raise BadRow(
+                f"the column {name!r} holds {name.rstrip('s')} data, and trunkline trains on text only. To train on "
+                f"the text alone, rename it with --columns {name}=unused"
+            )
+    if row.find("role", "from") and row.find("content", "value") and not row.find("prompt", *CHATS, *QUERIES):
+        raise BadRow("the row is a single message. Put each conversation's messages in a list named 'messages'")
+
+
+def _shared(row: Columns) -> dict[str, Any]:
+    """The columns that any layout may have."""
+    shared: dict[str, Any] = {}
+    if tools := read_tools(row.take("tools"), padded=row.padded and not isinstance(row.peek("tools"), str)):
+        shared["tools"] = tools
+    given = native(row.take("chat_template_kwargs"))
+    if given is not None and not is_blank(given):
+        shared["chat_template_kwargs"] = plain(mapping(given, "'chat_template_kwargs'"), nulls=False)
+    row.drop("tools", "chat_template_kwargs")
+    return shared
+
+
+def _for_preference(row: Columns) -> Found:
+    pair = read_pair(row)
+    values: dict[str, Any] = {"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected}
+    if row.find("margin"):
+        values["margin"] = number(row.take("margin"), "'margin'")
+    return Found(pair.name, [values])
+
+
+def _natural(row: Columns) -> Found:
+    """The TRL layout that loses least. A `prompt` with an `answer` is one already, for the online methods."""
+    if is_pair(row):
+        return _for_preference(row)
+    replies = {fold(key) for key in row.values} & {"completion", *REPLIES}
+    if row.find("prompt") and not row.find(*LABELS):
+        replies -= {"answer", "solution"}
+    if not (replies or row.find("input_ids", "text", *CHATS)) and (opening := read_opening(row)):
+        return Found(f"{opening.name} only", [{"prompt": opening.content}])
+    return read_single(row)
+
+
+_READERS: dict[Kind | None, Callable[[Columns], Found]] = {
+    "sft": for_sft,
+    "prompt": for_prompt,
+    "preference": _for_preference,
+    "unpaired": for_unpaired,
+    None: _natural,
+}

@@ -1,0 +1,121 @@
+"""Rows for supervised training, and the unpaired rows that are the same with a label."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trunkline.data.layouts.chats import read_chat
+from trunkline.data.layouts.columns import CHATS, CHOSEN, LABELS, QUERIES, REJECTED, REPLIES, SYSTEMS, Columns, is_blank
+from trunkline.data.layouts.exchanges import Opening, as_chat, as_reply, read_opening, read_reply, split_reply
+from trunkline.data.layouts.pairs import read_pair
+from trunkline.data.layouts.tokens import read_tokens
+from trunkline.data.layouts.values import text, truth
+from trunkline.data.sources.record import BadRow
+
+
+class LeftOut(BadRow):
+    """A sound row with nothing to train on. It is counted, and is no error."""
+
+
+@dataclass(frozen=True)
+class Found:
+    layout: str
+    rows: list[dict[str, Any]]
+
+
+def for_sft(row: Columns) -> Found:
+    if is_pair(row) and not _stands_alone(row):
+        pair = read_pair(row)
+        if pair.implicit and isinstance(pair.prompt, str):  # the cut may fall inside a word of the reply
+            return Found(f"{pair.name}, the whole chosen text only", [{"text": f"{pair.prompt}{pair.chosen}"}])
+        return Found(f"{pair.name}, the chosen side only", [{"prompt": pair.prompt, "completion": pair.chosen}])
+    found = read_single(row)
+    if "label" not in (values := found.rows[0]):
+        return found
+    if not values.pop("label"):
+        raise LeftOut("its label marks it as undesirable")
+    return Found(f"{found.layout}, the desirable rows only", [values])
+
+
+def for_unpaired(row: Columns) -> Found:
+    if is_pair(row):
+        pair = read_pair(row)
+        sides = [(pair.chosen, True), (pair.rejected, False)]
+        rows = [{"prompt": pair.prompt, "completion": side, "label": label} for side, label in sides]
+        return Found(f"{pair.name}, two rows each", rows)
+    if not row.find(*LABELS):
+        raise row.lacks("'label' column and no chosen and rejected pair", *LABELS)
+    return _exchange(row)
+
+
+def is_pair(row: Columns) -> bool:
+    return bool(row.find(*REJECTED) or (row.find(*CHOSEN) and not row.find("completion", "text", *CHATS, *REPLIES)))
+
+
+def read_single(row: Columns) -> Found:
+    """TRL's layouts come first, so that a `text` column made from the others is what is trained."""
+    if row.find("input_ids"):
+        return Found("tokenised", [dict(read_tokens(row))])
+    if row.find("text") and not row.find(*CHATS) and not (row.find("prompt") and row.find("completion")):
+        found = read_text(row, "text")
+        return Found(found.layout + _unused(row, "prompt", *QUERIES, "completion", *REPLIES), found.rows)
+    if row.find("content") and not row.find("prompt", *CHATS, *QUERIES):
+        return read_text(row, "content")
+    return _exchange(row)
+
+
+def read_text(row: Columns, name: str) -> Found:
+    if is_blank(content := text(row.take(name), repr(name), numbers=True)):
+        raise LeftOut(f"{name!r} is empty")
+    return Found("plain text", [{"text": content}])
+
+
+def _stands_alone(row: Columns) -> bool:
+    """Whether a row with a pair also has a whole example of its own."""
+    if not row.find(*CHOSEN):
+        return False
+    if row.find("messages"):
+        return read_chat(row.peek("messages"), "messages", padded=row.padded)[-1]["role"] == "assistant"
+    return bool(row.find("text", "completion", "input_ids"))
+
+
+def _exchange(row: Columns) -> Found:
+    if (opening := read_opening(row)) is None:
+        names = ("prompt", "messages", "text", *QUERIES, *CHATS)
+        raise row.lacks("prompt, question, instruction, messages or text column", *names)
+    label = _label(row)
+    if not opening.whole:
+        layout, values = _with_reply(row, opening, may_be_empty=label is False)
+    elif label is None:
+        layout, values = opening.name, {"messages": opening.content}
+    else:
+        prompt, completion = split_reply(as_reply(opening.content))
+        layout, values = opening.name, {"prompt": prompt, "completion": completion}
+    if label is None:
+        return Found(layout, [values])
+    return Found(f"{layout} with a label", [{**values, "label": label}])
+
+
+def _label(row: Columns) -> bool | None:
+    if name := row.find(*LABELS):
+        return truth(row.take(name), repr(name), f"If it is no verdict on the reply, use --columns {name}=category")
+    if any(key.strip().lower() in LABELS for key in row.values) and row.cells:
+        raise row.lacks("label", *LABELS)
+    return None
+
+
+def _with_reply(row: Columns, opening: Opening, *, may_be_empty: bool) -> tuple[str, dict[str, Any]]:
+    if (found := read_reply(row, opening)) is None:
+        raise row.lacks("completion, response, answer or output column", "completion", *REPLIES)
+    (reply, name), prompt = found, opening.content
+    if is_blank(reply) and not may_be_empty:
+        raise BadRow(f"{name!r} is empty. Fill it in")
+    if not (name == "completion" and isinstance(prompt, str) and isinstance(reply, str)):
+        prompt, reply = as_chat(row, prompt), as_reply(reply)
+    layout = "Alpaca" if (opening.name, name) == ("instruction", "output") else f"{opening.name} and {name}"
+    return layout + _unused(row, *SYSTEMS, "history", "input", "context"), {"prompt": prompt, "completion": reply}
+
+
+def _unused(row: Columns, *names: str) -> str:
+    """Names the columns that look like part of the example and are not trained on."""
+    unused = [name for name, value in row.rest().items() if name in names and row.find(name) and not is_blank(value)]
+    return f" (not using {', '.join(unused)})" if unused else ""

@@ -1,0 +1,100 @@
+"""One file to records. Its content decides the format, and its name only breaks ties."""
+
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from trunkline.data.sources.arrow import read_arrow
+from trunkline.data.sources.delimited import Dialect, sniff, split
+from trunkline.data.sources.json_files import read_json, starts_with_json
+from trunkline.data.sources.record import Reading, Record, Source
+from trunkline.data.sources.tables import read_table
+from trunkline.data.sources.text import TextFile, open_bytes, text_file
+from trunkline.data.sources.workbook import read_workbook
+from trunkline.errors import TrunklineError, first_line
+
+_JSON = {".json", ".jsonl", ".ndjson"}
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_PLAIN = {".txt", ".text", ".md", ""}
+_BINARY = {".xlsx", ".xlsm", ".parquet", ".arrow", ".feather"}
+SUFFIXES = {*_JSON, *_SEPARATORS, *_BINARY, ".txt"}
+_TEXT_ONLY = "and trunkline trains on text only"
+_REFUSED = {
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP": f"an image, {_TEXT_ONLY}",
+    rb"RIFF....WAVE|ID3[\x02-\x04]|fLaC|OggS\x00|....ftyp[\w ]{4}\x00": f"audio or video, {_TEXT_ONLY}",
+    rb"%PDF-": "a PDF. Extract its text first",
+    rb"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as xlsx or CSV, with no password",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it, or compress it with gzip",
+    rb"version https://git-lfs": "a Git LFS pointer and not the data. Run git lfs pull",
+    rb"(?i)\s*<(!doctype html|html)": "a web page and not the data. Download the raw file",
+}
+
+Reader = Callable[[], Iterator[Record]]
+
+
+def suffix_of(name: str) -> str:
+    return Path(re.sub(r"\.(gz|bz2|xz)$", "", name.lower())).suffix
+
+
+def file_source(path: Path, name: str, reading: Reading) -> Source:
+    """The format is worked out at the first pass, so a folder's later files cost nothing until they are reached."""
+    reader = cache(lambda: _reader(path, name, reading))
+
+    def records() -> Iterator[Record]:
+        with _unreadable(name):
+            yield from reader()()
+
+    return Source(name, records)
+
+
+@contextmanager
+def _unreadable(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as error:
+        raise TrunklineError(f"{name} cannot be decoded ({first_line(error)}). Check dataset_encoding.") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or f"{first_line(error)}; it is damaged or cut short, so copy it again"
+        raise TrunklineError(f"{name} cannot be read ({cause}).") from error
+
+
+def _reader(path: Path, name: str, reading: Reading) -> Reader:
+    with open_bytes(path) as stream:
+        start = stream.read(64)
+    for magic, what in _REFUSED.items():
+        if re.match(magic, start, re.DOTALL):
+            raise TrunklineError(f"{name} is {what}.")
+    told: set[str] = set()
+    if start.startswith(b"PK\x03\x04"):
+        return lambda: read_workbook(path, name, reading, told)
+    if start.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")):
+        return lambda: read_arrow(path, name)
+    file, suffix = text_file(path, name, reading.options.dataset_encoding), suffix_of(name)
+    if suffix in _JSON or starts_with_json(file.head()):
+        return lambda: read_json(file, reading)
+    dialect = sniff(file, reading, _SEPARATORS.get(suffix, "\t"))
+    if suffix in _SEPARATORS or _is_table(file, dialect):
+        return lambda: read_table(split(file, file.lines(), dialect), reading, ragged=False, told=told)
+    if suffix not in _PLAIN:
+        raise TrunklineError(
+            f"{name} holds no JSON, table, workbook or Parquet data. If it is plain text, name it with .txt."
+        )
+    return lambda: _plain_lines(file)
+
+
+def _is_table(file: TextFile, dialect: Dialect) -> bool:
+    """Whether a file with no telling name is a spreadsheet's export rather than prose."""
+    if dialect.known >= 2 or (dialect.width >= 2 and dialect.separator == "\t"):
+        return True
+    first = file.head().lstrip().partition("\n")[0]
+    return any(cell.strip(' "').lower() in ("text", "prompt") for cell in first.split("\t"))
+
+
+def _plain_lines(file: TextFile) -> Iterator[Record]:
+    for number, line in enumerate(file.lines(), 1):
+        if line.strip():
+            yield Record(line.rstrip("\n"), f"{file.name}, line {number}", file.fault_in(line))

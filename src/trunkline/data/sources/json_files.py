@@ -1,0 +1,147 @@
+"""JSON and JSON Lines, told apart by their content and read a row at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, count, islice
+from typing import IO, Any
+
+from trunkline.data.sources.json_values import Decoder, complaint
+from trunkline.data.sources.record import MAX_ROW_CHARS, TOO_LONG, BadRow, Reading, Record
+from trunkline.data.sources.text import TextFile
+from trunkline.errors import TrunklineError
+
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_CHUNK = 2**18
+
+
+def starts_with_json(head: str) -> bool:
+    return re.match(r'\s*(\[\s*)?\{\s*"[^\n]*"\s*:', head[:2000]) is not None
+
+
+def read_json(file: TextFile, reading: Reading) -> Iterator[Record]:
+    records = _lines(file) if _a_row_per_line(file.head()) else _documents(file)
+    first = list(islice(records, 2))
+    if len(first) == 1 and (rows := _wrapped(first[0].values, reading)):
+        yield from (Record(row, f"{file.name}, row {number}") for number, row in enumerate(rows, 1))
+    else:
+        yield from chain(first, records)
+
+
+def _a_row_per_line(head: str) -> bool:
+    first, second = [*islice((line for line in head.split("\n") if line.strip()), 2), "", ""][:2]
+    first = first.strip()
+    if not first.startswith(("[", "{")):
+        return True
+    try:
+        Decoder().whole(first)
+    except json.JSONDecodeError:  # a broken first row, or the start of a document
+        return first.startswith("{") and not first.endswith(("[", "{")) and second.lstrip().startswith("{")
+    except BadRow:
+        pass
+    return bool(second) or first.startswith("{")
+
+
+def _wrapped(value: Any, reading: Reading) -> list[Any] | None:
+    """The rows of a file such as {"version": 2, "data": [...]}, or of one that has a list for each split."""
+    if not isinstance(value, dict) or any(reading.known(key) for key in value):
+        return None
+    lists = {key: rows for key, rows in value.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)}
+    if len(lists) == 1:
+        return next(iter(lists.values()))
+    return next((lists[split] for split in reading.splits if split in lists), None)
+
+
+def _lines(file: TextFile) -> Iterator[Record]:
+    decoder = Decoder()
+    for number, line in enumerate(file.lines(), 1):
+        if not line.strip():
+            continue
+        values, fault = None, file.fault_in(line)
+        try:
+            values = None if fault else decoder.whole(line.rstrip())
+        except json.JSONDecodeError as error:
+            fault = f"not JSON ({complaint(error)}). Each line must be one object"
+        except BadRow as error:
+            fault = str(error)
+        yield Record(values, f"{file.name}, line {number}", fault)
+
+
+def _documents(file: TextFile) -> Iterator[Record]:
+    """The items of arrays, and objects that follow each other, in any spacing."""
+    with file.open() as stream:
+        scanner = _Scanner(file, stream)
+        while char := scanner.peek():
+            if char == "[":
+                yield from scanner.items()
+            else:
+                yield scanner.value()
+            scanner.skip(",")
+
+
+class _Scanner:
+    """A window on the text that holds the current row and little more."""
+
+    def __init__(self, file: TextFile, stream: IO[str]) -> None:
+        self._file, self._stream, self._decoder = file, stream, Decoder()
+        self._text, self._at, self._line, self._numbers = "", 0, 1, count(1)
+
+    def peek(self) -> str:
+        """The next character that is not a space, or "" at the end."""
+        while not (match := _NOT_SPACE.search(self._text, self._at)):
+            self._move(len(self._text))
+            if not self._fill():
+                return ""
+        self._move(match.start())
+        return match[0]
+
+    def skip(self, char: str) -> bool:
+        found = self.peek() == char
+        self._at += found
+        return found
+
+    def items(self) -> Iterator[Record]:
+        self.skip("[")
+        while not self.skip("]"):
+            if not self.peek():
+                raise self._broken("the file ends before its closing ], so it may be cut short. Copy it again")
+            yield self.value()
+            if not self.skip(",") and self.peek() not in ("]", ""):
+                raise self._broken("not JSON. Put a comma between the rows")
+
+    def value(self) -> Record:
+        values, end, fault = self._decode()
+        fault = self._file.fault_in(self._text[self._at : end]) or fault
+        record = Record(values, f"{self._file.name}, line {self._line}, row {next(self._numbers)}", fault)
+        self._move(end)
+        return record
+
+    def _decode(self) -> tuple[Any, int, str | None]:
+        while True:
+            try:
+                found = self._decoder.at(self._text, self._at)
+                if found[1] < len(self._text) or not self._fill():
+                    return found
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if not (cut_off and self._fill()):
+                    self._move(error.pos)
+                    raise self._broken(f"not JSON ({complaint(error)}). Mend the file there") from None
+            except BadRow as error:
+                raise self._broken(str(error)) from None
+
+    def _fill(self) -> bool:
+        """Doubles the window, so that a long row is decoded only a few times."""
+        held = len(self._text) - self._at
+        if held > MAX_ROW_CHARS:
+            raise self._broken(TOO_LONG)
+        if more := self._stream.read(min(max(held, _CHUNK), MAX_ROW_CHARS + 1 - held)):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _broken(self, cause: str) -> TrunklineError:
+        return TrunklineError(f"{self._file.name}, line {self._line}: {cause}.")

@@ -1,0 +1,133 @@
+"""Whatever the user names as data, as one source."""
+
+import atexit
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from trunkline.data.sources.files import SUFFIXES, file_source, suffix_of
+from trunkline.data.sources.folders import in_folder, matching
+from trunkline.data.sources.hub import load_from_hub
+from trunkline.data.sources.objects import object_source
+from trunkline.data.sources.record import Reading, Record, Source
+from trunkline.errors import TrunklineError, suggest
+
+_SPEC = re.compile(r"(?P<hub>hf::)?(?P<name>.+?)(?::(?P<subsets>[\w.-][\w./-]*))?(?:#(?P<count>\d{1,12}))?", re.DOTALL)
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+
+
+def locate(data: Any, name: str, reading: Reading) -> Source:
+    if isinstance(data, str | os.PathLike):
+        try:
+            return _named(os.path.expanduser(data), reading)
+        except OSError as error:
+            raise TrunklineError(f"{data} cannot be read ({error.strerror}).") from error
+    if isinstance(data, list | tuple) and data and all(map(_is_source, data)):
+        return _mixed([locate(part, f"{name}[{at}]", reading) for at, part in enumerate(data)], reading)
+    return object_source(data, name, reading)
+
+
+def first(source: Source, count: int | None) -> Source:
+    """At most `count` records. A stream with an end is still a stream, since its length is unknown."""
+    return source if count is None else replace(source, records=lambda: islice(source.records(), count))
+
+
+def _is_source(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike | Iterator) or hasattr(item, "column_names") or hasattr(item, "columns")
+
+
+def _named(text: str, reading: Reading) -> Source:
+    """A path, a pattern or a Hub name, as `[hf::]name[:subset/subset][#count]`."""
+    if text.startswith("ms::"):
+        raise TrunklineError(f"{text}: ModelScope is not supported. Download the data set, and name its folder.")
+    if "://" in text:
+        raise TrunklineError(f"{text} is an address. Download the file and name it, or give a Hub name as owner/name.")
+    if not (spec := _SPEC.fullmatch(text)):
+        raise TrunklineError("The name of the data is empty. Give a file, a folder or a Hub name.")
+    if os.path.exists(text):
+        return _local(text, reading.options.dataset_config, reading)
+    subsets = spec["subsets"].split("/") if spec["subsets"] else [reading.options.dataset_config]
+    name = spec["name"]
+    if spec["subsets"] and os.path.isfile(name):
+        raise TrunklineError(f"{name} is a file, so it has no subset {spec['subsets']!r}.")
+    opener = _local if not spec["hub"] and (os.path.exists(name) or not _is_hub_name(name)) else _hub
+    source = _mixed([opener(name, subset, reading) for subset in subsets], reading, limited=bool(spec["count"]))
+    return _exactly(source, int(spec["count"])) if spec["count"] else source
+
+
+def _is_hub_name(name: str) -> bool:
+    return _HUB_NAME.fullmatch(name) is not None and suffix_of(name) not in SUFFIXES
+
+
+def _hub(name: str, subset: str | None, reading: Reading) -> Source:
+    return object_source(load_from_hub(name, subset, reading), f"{name}:{subset}" if subset else name, reading)
+
+
+def _local(name: str, subset: str | None, reading: Reading) -> Source:
+    path = Path(name)
+    if os.path.isfile(path):
+        return file_source(path, name, reading)
+    if os.path.exists(path) and path.is_fifo():
+        return file_source(_drained(path), name, reading)
+    files = in_folder(path, subset, reading) if os.path.isdir(path) else matching(name)
+    if not files:
+        raise TrunklineError(_missing(path, name))
+    sources = [file_source(file, str(file), reading) for file in files]
+    return Source(name, lambda: chain.from_iterable(source.records() for source in sources))
+
+
+def _missing(path: Path, name: str) -> str:
+    if re.search(r"\s", name) and not re.search(r"[/\\]|\.\w+$", name):
+        return f"There is no file {name[:80]!r}. Text is taken as a path: give a row as {{'prompt': ...}}."
+    if "*" in name:
+        return f"No file matches {name}."
+    neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+    return f"There is no file {name}.{suggest(path.name, neighbours)}"
+
+
+def _drained(pipe: Path) -> Path:
+    """A pipe can be read once, and a source many times."""
+    with pipe.open("rb") as stream, tempfile.NamedTemporaryFile(delete=False) as copy:
+        atexit.register(Path(copy.name).unlink, missing_ok=True)
+        shutil.copyfileobj(stream, copy)
+    return Path(copy.name)
+
+
+def _exactly(source: Source, count: int) -> Source:
+    """The first `count` records, starting again where the source has fewer."""
+
+    def endless() -> Iterator[Record]:
+        while head := list(islice(records := source.records(), 1)):
+            yield from chain(head, records)
+
+    return replace(source, records=lambda: islice(endless(), count), streaming=False)
+
+
+def _mixed(sources: Sequence[Source], reading: Reading, *, limited: bool = False) -> Source:
+    """One after another, or in turns where a limit or an endless stream would keep the later ones out."""
+    if len(sources) == 1:
+        return sources[0]
+    streaming = any(source.streaming for source in sources)
+    in_turns = streaming or limited or (reading.options.max_rows is not None and not reading.evaluation)
+
+    def records() -> Iterator[Record]:
+        passes = [_not_empty(source) for source in sources]
+        while in_turns and (turn := [record for each in passes for record in islice(each, 1)]):
+            yield from turn
+        yield from chain(*passes)
+
+    return Source(", ".join(source.name for source in sources), records, streaming)
+
+
+def _not_empty(source: Source) -> Iterator[Record]:
+    records = source.records()
+    if (record := next(records, None)) is None:
+        raise TrunklineError(f"{source.name} has no rows.")
+    yield record
+    yield from records

@@ -1,0 +1,97 @@
+"""Python objects as sources: lists, data sets, frames and generators. Rows count from 0, as they are indexed."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from trunkline.data.sources.arrow import rows_of
+from trunkline.data.sources.hub import choose_split
+from trunkline.data.sources.record import Reading, Record, Source, listing
+from trunkline.data.sources.spool import Spool
+from trunkline.errors import TrunklineError, first_line
+
+_END = object()
+
+
+def object_source(data: Any, name: str, reading: Reading) -> Source:
+    if isinstance(data, Mapping):
+        if data and all(hasattr(split, "column_names") for split in data.values()):
+            return object_source(choose_split(data, name, reading), name, reading)
+        raise TrunklineError(f"{name} is a mapping with keys {listing(data, 5)}. Pass one split, or a list of rows.")
+    if hasattr(data, "itertuples"):
+        return _source(lambda: _frame_rows(data), name, padded=True)
+    if hasattr(data, "iter_rows"):  # Polars
+        return _source(lambda: data.iter_rows(named=True), name, padded=True)
+    if hasattr(data, "to_pylist") and hasattr(data, "num_rows"):
+        return _source(lambda: rows_of(data), name, padded=True)
+    if hasattr(data, "column_names"):
+        _refuse_media(data, name)
+        return _source(lambda: data, name, padded=True, streaming=not hasattr(data, "__len__"))
+    if isinstance(data, Iterator):
+        return _source(_Replay(data, name), name, streaming=True)
+    if isinstance(data, Iterable) and not isinstance(data, bytes | set | frozenset):
+        return _source(lambda: data, name, streaming=not hasattr(data, "__len__"), in_memory=isinstance(data, Sequence))
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, bytes):
+        return _source(lambda: (data[index] for index in range(len(data))), name)
+    if callable(data):
+        return _source(data, name, streaming=True)
+    raise TrunklineError(f"{name} must be a Dataset, a list of dicts or a file, and is {type(data).__name__}.")
+
+
+def _source(rows: Callable[[], Iterable[Any]], name: str, *, padded: bool = False, **traits: bool) -> Source:
+    def records() -> Iterator[Record]:
+        index = 0
+        try:
+            for values in rows():
+                yield Record(values, f"{name}, row {index}", padded=padded)
+                index += 1
+        except TrunklineError:
+            raise
+        except Exception as error:  # the user's own code runs here
+            raise TrunklineError(f"{name}, row {index}: getting the row raised {first_line(error)}.") from error
+
+    return Source(name, records, **traits)
+
+
+def _frame_rows(frame: Any) -> Iterator[dict[Any, Any]]:
+    if frame.columns.has_duplicates:
+        raise ValueError(f"several columns are named {listing(frame.columns[frame.columns.duplicated()])}")
+    for start in range(0, len(frame), 1024):
+        part = frame.iloc[start : start + 1024].astype(object)
+        yield from part.where(part.notna(), None).to_dict("records")
+
+
+def _refuse_media(dataset: Any, name: str) -> None:
+    """Before the first row, since decoding one needs libraries that may be missing."""
+    for column, feature in (getattr(dataset, "features", None) or {}).items():
+        kind = type(getattr(feature, "feature", feature)).__name__
+        if kind in ("Image", "Audio", "Video"):
+            raise TrunklineError(
+                f"{name}: the column {column!r} holds {kind.lower()} data, and trunkline trains on text only. "
+                "Remove it to train on the text alone."
+            )
+
+
+class _Replay:
+    """An iterator gives its rows once, so they are kept for later passes."""
+
+    def __init__(self, rows: Iterator[Any], name: str) -> None:
+        self._rows, self._name, self._seen = rows, name, Spool()
+        self._failure: Exception | None = None
+
+    def __call__(self) -> Iterator[Any]:
+        for index in count():
+            if index == len(self._seen):
+                if (row := self._next()) is _END:
+                    return
+                self._seen.append(row, self._name)
+            yield self._seen[index][0]
+
+    def _next(self) -> Any:
+        """A generator that has raised looks finished, and must not pass for a shorter one."""
+        if self._failure is None:
+            try:
+                return next(self._rows, _END)
+            except Exception as error:
+                self._failure = error
+        raise self._failure

@@ -1,0 +1,83 @@
+"""Rows of cells to records: finding the header, for text tables and workbooks alike."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from trunkline.data.sources.record import Reading, Record
+from trunkline.errors import TrunklineError
+from trunkline.notices import notice
+
+HEAD_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Line:
+    cells: list[str]
+    where: str
+    fault: str | None = None
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    def known(self, reading: Reading) -> int:
+        return len({cell.strip().lower() for cell in self.cells if len(cell) < 200 and reading.known(cell)})
+
+
+def find_header(head: Sequence[Line], reading: Reading) -> int | None:
+    """The index of the header among a table's first lines, below any title and notes."""
+    filled = [line.filled for line in head]
+    for at, line in enumerate(head):
+        if line.known(reading) >= 2:
+            return at
+    for at, line in enumerate(head):
+        if line.known(reading) and (at == 0 or not filled[at - 1] or max(filled[:at]) < filled[at]):
+            return at
+    usual = Counter(width for width in filled if width).most_common(1)
+    return next((at for at, width in enumerate(filled) if width >= min(usual[0][0], 2)), None) if usual else None
+
+
+def read_table(lines: Iterable[Line], reading: Reading, *, ragged: bool, told: set[str]) -> Iterator[Record]:
+    """`ragged` lines may leave out their last empty cells. `told` holds the notices of earlier passes."""
+    lines = iter(lines)
+    head = list(islice(lines, HEAD_ROWS))
+    while head and not any(line.filled or line.fault for line in head):
+        head = list(islice(lines, HEAD_ROWS))
+    at = find_header(head, reading)
+    for line in head if at is None else head[: at + 1]:
+        if line.fault:
+            raise TrunklineError(f"{line.where}: {line.fault}.")
+    if at is None:
+        return
+    header, names = head[at], _names(head[at], reading)
+    if any(line.filled for line in head[:at]) and header.where not in told:
+        told.add(header.where)
+        notice(f"{header.where} is taken as the header, and what is above it as a title.")
+    for line in chain(head[at + 1 :], lines):
+        if line.fault or (line.filled and line.cells != header.cells):  # joined files repeat their header
+            yield _record(line, names, ragged)
+
+
+def _names(header: Line, reading: Reading) -> list[str]:
+    names = [cell.strip() for cell in header.cells]
+    while not names[-1]:
+        names.pop()
+    shouted = "".join(names).isupper() and header.known(reading) > 0
+    names = [name.lower() if shouted or reading.known(name) else name for name in names]
+    for name, times in Counter(filter(None, names)).items():
+        if times > 1:
+            raise TrunklineError(f"{header.where}: {times} columns are named {name[:60]!r}. Give each its own name.")
+    return names
+
+
+def _record(line: Line, names: list[str], ragged: bool) -> Record:
+    cells, fault = line.cells, line.fault
+    if not fault and (any(cell.strip() for cell in cells[len(names) :]) or (len(cells) < len(names) and not ragged)):
+        fix = "Give every column a header" if ragged else "Put quotes round a cell that holds a separator or line break"
+        fault = f"the header has {len(names)} columns and this row has {len(cells)}. {fix}"
+    if fault:
+        return Record(None, line.where, fault)
+    pairs = enumerate(zip(names, cells + [""] * (len(names) - len(cells)), strict=False), 1)
+    return Record({name or f"column_{at}": cell for at, (name, cell) in pairs if name or cell}, line.where, cells=True)
