@@ -16,7 +16,7 @@ from trunkline.data.sources.spool import Spool
 from trunkline.errors import TrunklineError, suggest
 from trunkline.notices import warn
 
-__all__ = ["Data", "Kind", "Row", "Transform", "open_data", "open_splits"]
+__all__ = ["Data", "Kind", "Row", "Transform", "open_data", "open_evals", "open_splits"]
 
 MAX_EXAMPLES = 20
 MAX_BAD_STREAK = 10_000  # a stream that skips this many rows on end might never give another
@@ -182,12 +182,19 @@ def open_splits(
     data = open_data(train, options, kind, transform=transform)
     if options.eval_fraction:
         return _hold_out(data, options.eval_fraction, kind)
-    if isinstance(eval, Mapping):
-        return data, {
-            f"eval_{key}": open_data(source, options, kind, f"eval_dataset[{key!r}]", transform=transform)
-            for key, source in eval.items()
-        }
-    return data, {} if eval is None else {"eval": open_data(eval, options, kind, "eval_dataset", transform=transform)}
+    return data, {} if eval is None else open_evals(eval, options, kind, transform=transform)
+
+
+def open_evals(
+    source: Any, options: DataOptions, kind: Kind | None, *, transform: Transform | None = None
+) -> dict[str, Data]:
+    """One evaluation set, or a dict of them, by the prefix of their metrics."""
+    if not isinstance(source, Mapping):
+        return {"eval": open_data(source, options, kind, "eval_dataset", transform=transform)}
+    return {
+        f"eval_{key}": open_data(part, options, kind, f"eval_dataset[{key!r}]", transform=transform)
+        for key, part in source.items()
+    }
 
 
 def _hold_out(data: Data, fraction: float, kind: Kind | None) -> tuple[Data, dict[str, Data]]:

@@ -48,6 +48,9 @@ def read_chat(value: Any, column: str, *, padded: bool) -> Chat:
     chat: Chat = []
     for position, item in enumerate([value] if isinstance(value, Mapping) else sequence(value, repr(column)), 1):
         try:
+            if _is_ordinary(item):
+                chat.append(turn(item["role"], text(item["content"], "'content'")))
+                continue
             for fields in _turns(item):
                 _append(chat, fields, padded)
         except BadRow as error:
@@ -55,6 +58,13 @@ def read_chat(value: Any, column: str, *, padded: bool) -> Chat:
     if not chat:
         raise BadRow(f"{column!r} has no messages. Fill it in")
     return chat
+
+
+def _is_ordinary(item: Any) -> bool:
+    """Most messages are in their final form already, and need none of the work below."""
+    if type(item) is not dict or len(item) != 2 or type(item.get("content")) is not str:
+        return False
+    return type(role := item.get("role")) is str and role in ("user", "assistant", "system")
 
 
 def _turns(item: Any) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """The column names that layouts read, and a row seen through them."""
 
 import math
+import unicodedata
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -24,7 +25,7 @@ KNOWN = frozenset([*CHATS, *QUERIES, *REPLIES, *CHOSEN, *REJECTED, *SYSTEMS, *LA
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     """A name or role without the case and padding that people give it."""
-    return "_".join(name.lower().replace("\ufeff", "").replace("\u200b", "").split())
+    return "_".join(unicodedata.normalize("NFKC", name).lower().replace("\ufeff", "").replace("\u200b", "").split())
 
 
 def renamed(values: Mapping[Any, Any], renames: Mapping[str, str]) -> dict[str, Any]:
@@ -33,9 +34,9 @@ def renamed(values: Mapping[Any, Any], renames: Mapping[str, str]) -> dict[str, 
     if not renames:
         return row
     folded = {fold(key): key for key in row}
-    moves = {old if old in row else folded.get(fold(old)): new for old, new in renames.items()}
+    moves = {old if old in row else folded[fold(old)]: new for old, new in renames.items() if fold(old) in folded}
     kept = {key: value for key, value in row.items() if key not in moves and key not in moves.values()}
-    return kept | {new: row[old] for old, new in moves.items() if old is not None}
+    return kept | {new: row[old] for old, new in moves.items()}
 
 
 class Columns:
@@ -51,7 +52,10 @@ class Columns:
 
     def find(self, *names: str) -> str | None:
         """The first of `names` that has a value."""
-        return next((name for name in names if name in self._keys), None)
+        for name in names:
+            if name in self._keys:
+                return name
+        return None
 
     def only(self, names: tuple[str, ...], role: str, target: str) -> str | None:
         """Like `find`, but columns that disagree are a fault, unless one is named `target`."""

@@ -94,7 +94,7 @@ def _transformed(values: dict[str, Any], transform: Transform) -> dict[str, Any]
 
 
 def _refuse_foreign(row: Columns) -> None:
-    for name in MEDIA:
+    for name in MEDIA if row.find(*MEDIA) else ():
         value = row.peek(name)
         if value is not None and not (isinstance(value, str | list | tuple) and value in ("", "[]", [], ())):
             raise BadRow(
@@ -108,7 +108,8 @@ def _refuse_foreign(row: Columns) -> None:
 def _shared(row: Columns) -> dict[str, Any]:
     """The columns that any layout may have."""
     shared: dict[str, Any] = {}
-    if tools := read_tools(row.take("tools"), padded=row.padded and not isinstance(row.peek("tools"), str)):
+    listed = row.take("tools")
+    if listed is not None and (tools := read_tools(listed, padded=row.padded and not isinstance(listed, str))):
         shared["tools"] = tools
     given = native(row.take("chat_template_kwargs"))
     if given is not None and not is_blank(given):

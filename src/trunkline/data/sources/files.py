@@ -68,6 +68,8 @@ def _reader(path: Path, name: str, reading: Reading) -> Reader:
     for magic, what in _REFUSED.items():
         if re.match(magic, start, re.DOTALL):
             raise TrunklineError(f"{name} is {what}.")
+    if not start:
+        return lambda: iter(())
     told: set[str] = set()
     if start.startswith(b"PK\x03\x04"):
         return lambda: read_workbook(path, name, reading, told)

@@ -33,6 +33,8 @@ def _a_row_per_line(head: str) -> bool:
     first = first.strip()
     if not first.startswith(("[", "{")):
         return True
+    if first.startswith("{") and not second:  # one line, which may be longer than the head
+        return True
     try:
         Decoder().whole(first)
     except json.JSONDecodeError:  # a broken first row, or the start of a document

@@ -1,0 +1,218 @@
+import json
+
+import numpy as np
+import pytest
+
+from trunkline.config.data import DataOptions
+from trunkline.data.rows import open_data
+from trunkline.errors import TrunklineError
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def shared(*turns):
+    return [{"from": role, "value": value} for role, value in turns]
+
+
+def read(row, kind="sft", transform=None, **options):
+    return [found.values for found in open_data([row], DataOptions(**options), kind, transform=transform)]
+
+
+S, Q, A, B = turn("system", "s"), turn("user", "q"), turn("assistant", "a"), turn("assistant", "b")
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+CALLED = [Q, turn("assistant", "", tool_calls=[CALL]), turn("tool", "2"), A]
+BARE_CALL = json.dumps(CALL["function"])
+EXCHANGE = {"prompt": [Q], "completion": [A]}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "t", "id": 1},
+        {"text": "t", "question": "q", "answer": "a"},
+        {"messages": [S, Q, A], "chat_template_kwargs": {"enable_thinking": False}},
+        {"messages": CALLED, "tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"prompt": "p", "completion": " c"},
+        EXCHANGE,
+        {"input_ids": [1, 2], "labels": [-100, 2], "completion_mask": [0, 1]},
+    ],
+)
+def test_trl_rows_are_left_as_they_are(row):
+    assert read(row) == read(row, None) == [row]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "q", "input": "", "output": "a"}, EXCHANGE),
+        ({"instruction": "", "input": "q", "output": "a"}, EXCHANGE),
+        ({"instruction": "q", "input": "i", "output": "a"}, {"prompt": [turn("user", "q\ni")], "completion": [A]}),
+        (
+            {"instruction": "q", "output": "a", "system": "s", "history": [["q", "b"]]},
+            {"prompt": [S, Q, B, Q], "completion": [A]},
+        ),
+        ({"query": "q", "response": ["a", "b"]}, EXCHANGE),
+        ({" Question": "q", "ANSWER": 42}, {"prompt": [Q], "completion": [turn("assistant", "42")]}),
+        ({"problem": "q", "solution": "a"}, EXCHANGE | {"solution": "a"}),
+        ({"prompt": [Q], "completion": "a"}, EXCHANGE),
+        ({"conversations": shared(("system", "s"), (" HUMAN", "q"), ("Gpt", "a"))}, {"messages": [S, Q, A]}),
+        ({"conversation": [{"assistant": "a", "human": "q"}], "system": "s"}, {"messages": [S, Q, A]}),
+        ({"messages": json.dumps([Q, A]), "prompt": "q", "text": None}, {"messages": [Q, A]}),
+        ({"messages": str([Q, A]), "tools": "[]", "images": []}, {"messages": [Q, A], "images": []}),
+        ({"input_ids": np.array([1, 2]), "text": "t"}, {"input_ids": [1, 2]}),
+    ],
+)
+def test_other_layouts_become_trl_rows(row, expected):
+    assert read(row) == [expected]
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [
+        shared(("human", "q"), ("function_call", BARE_CALL), ("observation", "2"), ("gpt", "a")),
+        [Q, turn("assistant", None, tool_calls=[{"function": {"name": "f", "arguments": '{"x": 1}'}}]), *CALLED[2:]],
+        [Q, turn("assistant", None, function_call=CALL["function"]), turn("function", 2), A],
+        [Q, turn("assistant", [{"type": "tool_call", "value": BARE_CALL}]), *CALLED[2:]],
+        [
+            Q,
+            turn("assistant", [{"type": "tool_use", "name": "f", "input": {"x": 1}}]),
+            turn("user", [{"type": "tool_result", "content": [{"type": "text", "text": "2"}]}]),
+            A,
+        ],
+    ],
+)
+def test_tool_calls_in_every_spelling(chat):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert read({"messages": chat, "tools": '[{"name": "f"}]'}) == [{"messages": CALLED, "tools": tools}]
+
+
+def test_calls_in_a_row_join_the_turn_that_makes_them():
+    chat = [Q, A, turn("tool_call", BARE_CALL), turn("tool_call", BARE_CALL)]
+    assert read({"messages": chat}) == [{"messages": [Q, {**A, "tool_calls": [CALL, CALL]}]}]
+
+
+def test_reasoning_blocks():
+    blocks = [{"type": "reasoning", "value": "hm"}, {"type": "text", "value": "a"}]
+    assert read({"messages": [Q, turn("assistant", blocks)]}) == [{"messages": [Q, {**A, "reasoning_content": "hm"}]}]
+
+
+@pytest.mark.parametrize(
+    ("flags", "weight"),
+    [({"loss": False}, 0), ({"loss": "true"}, 1), ({"weight": 0}, 0), ({"loss": True, "loss_scale": 2}, 2)],
+)
+def test_loss_flags(flags, weight):
+    assert read({"messages": [Q, A | flags]}) == [{"messages": [Q, {**A, "loss_weight": weight}]}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [Q], "chosen": [A], "rejected": [B]},
+        {"chosen": [Q, A], "rejected": [Q, B]},
+        {"prompt": "q", "chosen": [Q, A], "rejected": [Q, B]},
+        {"chosen_messages": [Q, A], "rejected_messages": [Q, B]},
+        {
+            "conversations": shared(("human", "q")),
+            "chosen": shared(("gpt", "a"))[0],
+            "rejected": shared(("gpt", "b"))[0],
+        },
+        {"messages": [Q, A], "rejected_response": "b"},
+        {"messages": [Q, A], "rejected_messages": [Q, B]},
+        {"query": "q", "response": "a", "rejected_response": "b"},
+        {"instruction": "q", "input": "", "chosen": "a", "rejected": "b"},
+    ],
+)
+def test_pairs_serve_every_kind(row):
+    assert read(row, "preference") == read(row, None) == [{"prompt": [Q], "chosen": [A], "rejected": [B]}]
+    assert read(row, "unpaired") == [EXCHANGE | {"label": True}, {"prompt": [Q], "completion": [B], "label": False}]
+    data = open_data([row], DataOptions(), "sft")
+    assert [found.values for found in data] == [EXCHANGE]
+    assert "the chosen side only" in next(iter(data.layouts))
+    assert read(row, "prompt")[0]["prompt"] in ([Q], "q")
+
+
+def test_an_implicit_text_prompt_gives_its_last_space_to_the_replies():
+    row = {"chosen": "The sky is blue", "rejected": "The sky is green", "margin": "0.5"}
+    assert read(row, "preference") == [{"prompt": "The sky is", "chosen": " blue", "rejected": " green", "margin": 0.5}]
+
+
+def test_labels():
+    rows = [{"messages": [Q, A], "label": label} for label in (True, 1, "TRUE", " yes", 0, "No")]
+    assert [row.values["label"] for row in open_data(rows, DataOptions(), "unpaired")] == [True] * 4 + [False] * 2
+    data = open_data(rows, DataOptions(), "sft")
+    assert [row.values for row in data] == [EXCHANGE] * 4
+    assert (data.skipped, list(data.layouts)) == (2, ["messages with a label, the desirable rows only"])
+
+
+@pytest.mark.parametrize(
+    ("row", "added"),
+    [
+        ({"question": "q", "answer": 7}, {"prompt": [Q], "solution": 7}),
+        ({"problem": "q", "answer": "7", "solution": "working"}, {"prompt": [Q]}),
+        ({"prompt": [Q, A], "system": "s", "label": "x", "Level": None}, {}),
+        ({"prompt": "p", "answer": ["1", "2"], "text": "t"}, {"solution": ["1", "2"]}),
+    ],
+)
+def test_rewards_get_the_answer_and_every_other_column(row, added):
+    assert read(row, "prompt") == [row | added]
+
+
+def test_a_final_reply_becomes_the_solution_unless_it_is_undesirable():
+    assert read({"messages": [S, Q, A]}, "prompt") == [{"prompt": [S, Q], "solution": "a"}]
+    assert read({"messages": [Q, A], "label": False}, "prompt") == [{"prompt": [Q], "label": False}]
+
+
+@pytest.mark.parametrize("columns", ["in=prompt, prompt=completion", '{"IN": "prompt", "prompt": "completion"}'])
+def test_columns_are_renamed_at_once(columns):
+    row = {"in": "p", "prompt": "c", "completion": "replaced"}
+    assert read(row, columns=columns) == [{"prompt": "p", "completion": "c"}]
+
+
+def test_a_misspelt_rename_is_pointed_out(said):
+    with pytest.raises(TrunklineError, match="renames 'bodi'.*Did you mean 'body'"):
+        read({"body": "t"}, columns="bodi=text")
+    read({"text": "t"}, columns="bodi=text")
+    assert "'bodi', which no row" in said()
+
+
+def test_a_text_field_and_a_transform():
+    assert read({"body": "t", **EXCHANGE}, dataset_text_field="body") == [{"text": "t"}]
+    assert read({"x": "t"}, transform=lambda row: {"text": row["y"] * 2}, columns="x=y") == [{"text": "tt"}]
+    with pytest.raises(TrunklineError, match="row 0: .*KeyError"):
+        read({"x": "t"}, transform=lambda row: row["y"])
+
+
+def test_columns_that_are_not_trained_on_show_in_the_layout():
+    data = open_data([{"instruction": "q", "context": "c", "response": "a"}], DataOptions(), "sft")
+    list(data)
+    assert data.layouts == {"instruction and response (not using context)": 1}
+
+
+@pytest.mark.parametrize(
+    ("row", "kind", "message"),
+    [
+        ({"conversations": shared(("human", "q"), ("narrator", "n"))}, "sft", "message 2 .*'narrator' is unknown"),
+        ({"messages": [{"role": "user", "contents": "q"}]}, "sft", "only 'role', 'contents'"),
+        ({"messages": [turn("user", [{"type": "image_url"}])]}, "sft", "image data"),
+        ({"messages": [turn("user", [{"type": "input_audio"}])]}, "prompt", "audio data"),
+        ({"prompt": "p", "images": ["a.png"]}, "prompt", "'images' holds image data"),
+        ({"messages": [Q, turn("tool_call", "f(1)")]}, "sft", "not JSON"),
+        ({"messages": [Q, A | {"loss_scale": -1}]}, "sft", "0 or more"),
+        ({"messages": []}, "sft", "no messages"),
+        ({"problem": "q", "solution": "a", "answer": "b"}, "sft", "'answer', 'solution' could be the reply"),
+        ({"promt": "p"}, "prompt", "Did you mean 'prompt'.*--columns promt=prompt"),
+        ({"prompt": "p"}, "sft", "no completion"),
+        ({"prompt": "p", "chosen": "a"}, "preference", "no rejected reply"),
+        ({"chosen": [Q, A], "rejected": [S, B]}, "preference", "do not open with the same"),
+        (EXCHANGE | {"label": "maybe"}, "unpaired", "'label' is 'maybe'"),
+        (EXCHANGE | {"label": 2}, "sft", "'label' is 2"),
+        (EXCHANGE, "unpaired", "no 'label'"),
+        ({"input_ids": [1, -1]}, "sft", "token ids"),
+        ({"input_ids": [1, 2], "completion_mask": [1]}, "sft", "1 entries"),
+    ],
+)
+def test_bad_rows_are_named(row, kind, message):
+    with pytest.raises(TrunklineError, match=f"^train_dataset, row 0: .*{message}"):
+        read(row, kind)
