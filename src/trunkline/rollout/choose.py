@@ -26,7 +26,7 @@ def build_sampler(
     candidates: list[tuple[Sampler, str]] = [
         (padded(), "in padded batches"),
         (padded(pad=False), "prompts of one length at a time"),
-        (padded(pad=False, use_cache=False), "without a cache, which is slow"),
+        (padded(use_cache=False), "without a cache, which is slow"),
     ]
     if policy.fallback is None:
         candidates.insert(0, (TreeSampler(policy, decode, *limits), "on the tree"))

@@ -18,7 +18,7 @@ from trunkline.model.policy import Policy
 from trunkline.rollout.draw import draw
 from trunkline.rollout.sampler import Decode, LogitsHook, Request, Row, rows_of
 from trunkline.sample import Sample, SamplingSpec
-from trunkline.tree.batch import Rectangle
+from trunkline.tree.batch import Rectangle, pack
 
 
 @dataclass
@@ -46,7 +46,7 @@ class PaddedSampler:
                 fast_linears(model, decoding=True),
             ):
                 for rows in self._batches([row for group in groups for row in group], spec):
-                    self._generate(model, rows, spec, hook)
+                    (self._generate if self.use_cache else self._recompute)(rows, spec, hook)
         finally:
             model.generation_config = inherited
         return [[row.to_sample(version, self.decoder_start) for row in group] for group in groups]
@@ -60,7 +60,17 @@ class PaddedSampler:
                 yield waiting[:size]
                 waiting = waiting[size:]
 
-    def _generate(self, model: Any, rows: list[Row], spec: SamplingSpec, hook: LogitsHook | None) -> None:
+    def _recompute(self, rows: list[Row], spec: SamplingSpec, hook: LogitsHook | None) -> None:
+        """The last resort: training's own forward over the whole row, for every token."""
+        while live := [row for row in rows if row.finish_reason is None]:
+            samples = [row.to_sample(0, self.decoder_start) for row in live]
+            for batch in pack(samples, self.policy.budget, tree=False, whole=True):
+                hidden = self.policy.hidden_states(batch)[self.policy.tensor(batch.last)]
+                logits = self.policy.head.logits(hidden)
+                draw(hook(hidden, logits) if hook else logits, [[live[at]] for at in batch.rows], spec, self.decode)
+
+    def _generate(self, rows: list[Row], spec: SamplingSpec, hook: LogitsHook | None) -> None:
+        model = base_of(self.policy.model)
         latest: dict[str, Tensor] = {}
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
@@ -86,7 +96,7 @@ class PaddedSampler:
                 generation_config=GenerationConfig(
                     max_new_tokens=spec.max_new_tokens,
                     do_sample=False,
-                    use_cache=self.use_cache,
+                    use_cache=True,
                     decoder_start_token_id=self.decoder_start,
                 ),
                 logits_processor=LogitsProcessorList([choose]),
