@@ -21,8 +21,8 @@ def read_gsm8k(path: str | None) -> Rows:
     return datasets.load_dataset("openai/gsm8k", "main", split=f"train[:{ROWS}]").to_list()
 
 
-def run(library: str, workload: str, steps: int, folder: Path) -> dict[str, Any]:
-    arguments = [library, workload, str(steps), str(folder / "rows.json"), str(folder / "result.json")]
+def run(library: str, workload: str, steps: int, batch: int, folder: Path) -> dict[str, Any]:
+    arguments = [library, workload, str(steps), str(batch), str(folder / "rows.json"), str(folder / "result.json")]
     done = subprocess.run([sys.executable, "-m", "benchmarks.workloads", *arguments], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{library} failed on {workload}:\n{done.stderr[-4000:]}")
@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=["fewshot"], help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--steps", type=int, default=2, help="steps to time; the first counts too")
     parser.add_argument("--gsm8k", help="GSM8K's train.jsonl; by default it is read from the Hub")
+    parser.add_argument("--batch", type=int, help="another device batch to try for TRL")
     parser.add_argument("--alone", action="store_true", help="leave TRL out")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -52,7 +53,13 @@ def main() -> None:
             print(f"{workload}, mean of {options.steps} steps", flush=True)
             seconds = []
             for library in ["trunkline"] if options.alone else ["trunkline", "trl"]:
-                result = run(library, workload, options.steps, Path(folder))
+                result = run(
+                    library,
+                    workload,
+                    options.steps,
+                    options.batch or WORKLOADS[workload].trl_device_batch,
+                    Path(folder),
+                )
                 seconds.append(result["seconds"])
                 print(describe(library, result), flush=True)
             if not options.alone:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import re
 import resource
 import sys
@@ -47,10 +48,13 @@ _GRPO = {"num_generations": 8, "max_completion_length": 128, "temperature": 1.0,
 WORKLOADS = {
     "fewshot": Workload("GRPO", lambda g: [{"prompt": [*_stem(g), _question(r)]} for r in g[8:]], 32, 2, _GRPO),
     "zeroshot": Workload("GRPO", lambda g: [{"prompt": [SYSTEM, _question(r)]} for r in g[8:]], 32, 4, _GRPO),
+    "sft": Workload(
+        "SFT", lambda g: [{"prompt": [_question(r)], "completion": [_answer(r)]} for r in g[:16]], 16, 2, {}
+    ),
 }
 
 
-def measure(library: str, name: str, steps: int, gsm8k: Rows) -> dict[str, Any]:
+def measure(library: str, name: str, steps: int, device_batch: int, gsm8k: Rows) -> dict[str, Any]:
     import datasets
     import torch
     from transformers import TrainerCallback
@@ -66,11 +70,12 @@ def measure(library: str, name: str, steps: int, gsm8k: Rows) -> dict[str, Any]:
         on_step_end = on_train_begin
 
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["TRUNKLINE_CACHE"] = folder
         config = getattr(package, f"{workload.method}Config")(
             output_dir=folder,
             max_steps=steps,
-            per_device_train_batch_size=workload.trl_device_batch,
-            gradient_accumulation_steps=workload.batch // workload.trl_device_batch,
+            per_device_train_batch_size=device_batch,
+            gradient_accumulation_steps=workload.batch // device_batch,
             bf16=False,
             gradient_checkpointing=False,
             use_cpu=not torch.cuda.is_available(),
@@ -99,6 +104,6 @@ def measure(library: str, name: str, steps: int, gsm8k: Rows) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    library, name, steps, rows_file, result_file = sys.argv[1:]
-    result = measure(library, name, int(steps), json.loads(Path(rows_file).read_text()))
+    library, name, steps, batch, rows_file, result_file = sys.argv[1:]
+    result = measure(library, name, int(steps), int(batch), json.loads(Path(rows_file).read_text()))
     Path(result_file).write_text(json.dumps(result))

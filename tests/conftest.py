@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 def _own_folder(tmp_path, monkeypatch):
     """Relative paths, such as the default output_dir, land in the test's folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRUNKLINE_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture

@@ -31,3 +31,14 @@ def weights(model):
 def relative_error(ours, theirs):
     assert theirs.norm() > 0
     return float((ours - theirs).norm() / theirs.norm())
+
+
+def supervised_gradient(model, rows):
+    """Of the mean token loss that transformers itself computes, for (input_ids, labels) rows."""
+    first = 0 if model.config.is_encoder_decoder else 1
+    counts = [sum(label != -100 for label in labels[first:]) for _, labels in rows]
+    model.zero_grad()
+    for (ids, labels), count in zip(rows, counts, strict=True):
+        loss = model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels]), use_cache=False).loss
+        (loss * count / sum(counts)).backward()
+    return gradient(model)

@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import TrainerCallback
 
 from tests import naive, tiny
-from trunkline import GRPOConfig, GRPOTrainer
+from trunkline import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 PROMPTS = ["Count: one two", "Count: one three four", "Count: five", "Why?", "Count: one two three", "Rain is"]
 ROWS = [{"prompt": prompt, "number": number} for number, prompt in enumerate(PROMPTS)]
@@ -67,3 +67,21 @@ class Recorder:
     def __call__(self, **keywords):
         self.calls.append(keywords | {"rewards": self.reward(**keywords)})
         return self.calls[-1]["rewards"]
+
+
+def sft(rows, model=None, tokenizer=None, *, arguments=None, **options):
+    defaults = {"output_dir": "out", "use_cpu": True, "max_steps": 1, "save_strategy": "no", "logging_steps": 1}
+    return SFTTrainer(
+        tiny.model() if model is None else model,
+        SFTConfig(**defaults | options),
+        train_dataset=rows,
+        processing_class=tokenizer or tiny.tokenizer(),
+        **arguments or {},
+    )
+
+
+def first_gradient(trainer):
+    trainer.args.max_grad_norm = 0
+    trainer.add_callback(gradients := Gradients())
+    trainer.train()
+    return gradients.seen[0]

@@ -37,6 +37,7 @@ PADDED = {
     "lfm2-hybrid": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"]}),
     "bloom": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15}),
     "phimoe": ("phimoe", _LLAMA | {"num_local_experts": 2, "sliding_window": 20}),
+    "roberta-decoder": ("roberta", _CLASSIC | {"is_decoder": True, "intermediate_size": 48}),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
     "t5": (
         "t5",

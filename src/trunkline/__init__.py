@@ -11,15 +11,31 @@ __version__ = "0.1.0"
 _HOMES = {
     "GRPOConfig": "config.grpo",
     "GRPOTrainer": "trainers.grpo",
+    "IterativeSFTConfig": "config.sft",
+    "IterativeSFTTrainer": "trainers.iterative",
     "RewardError": "errors",
+    "SFTConfig": "config.sft",
+    "SFTTrainer": "trainers.sft",
     "TrunklineError": "errors",
 }
-__all__ = ["GRPOConfig", "GRPOTrainer", "RewardError", "TrunklineError"]
+__all__ = [
+    "GRPOConfig",
+    "GRPOTrainer",
+    "IterativeSFTConfig",
+    "IterativeSFTTrainer",
+    "RewardError",
+    "SFTConfig",
+    "SFTTrainer",
+    "TrunklineError",
+]
 
 if TYPE_CHECKING:
     from trunkline.config.grpo import GRPOConfig
+    from trunkline.config.sft import IterativeSFTConfig, SFTConfig
     from trunkline.errors import RewardError, TrunklineError
     from trunkline.trainers.grpo import GRPOTrainer
+    from trunkline.trainers.iterative import IterativeSFTTrainer
+    from trunkline.trainers.sft import SFTTrainer
 
 
 def __getattr__(name: str) -> Any:

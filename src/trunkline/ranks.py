@@ -1,4 +1,4 @@
-"""The few collective operations. In one process they do nothing."""
+"""This process among the ranks, and the few collective operations. In one process those do nothing."""
 
 import os
 from typing import Any, TypeVar
@@ -12,6 +12,14 @@ def world_size() -> int:
 
 def rank() -> int:
     return int(os.environ.get("RANK", "0"))
+
+
+def device(use_cpu: bool) -> Any:
+    import torch
+
+    if not use_cpu and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if not use_cpu and torch.backends.mps.is_available() else "cpu")
 
 
 def gather(value: T) -> list[T]:

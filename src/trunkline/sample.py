@@ -28,6 +28,7 @@ class Sample:
     finish_reason: FinishReason | None = None
     policy_version: int | None = None  # updates made before it was sampled
     source_ids: Ints | None = None
+    labels: Ints | None = None  # [length]; what to predict at each target, where that is not `ids`
 
     def __post_init__(self) -> None:
         assert len(self.ids) == len(self.weights) > 0 and self.weights[0] == 0
@@ -45,7 +46,11 @@ class Sample:
 
     @property
     def target_ids(self) -> list[int]:
-        return self.ids[self.targets].tolist()
+        return (self.ids if self.labels is None else self.labels)[self.targets].tolist()
+
+    @property
+    def size(self) -> int:
+        return len(self.ids) + (0 if self.source_ids is None else len(self.source_ids))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def test_a_fresh_run_never_overwrites_unasked():
     with pytest.raises(TrunklineError, match="resume_from_checkpoint.*overwrite_output_dir"):
         grpo().train()
     grpo(**SAVING, output_dir="other").train()
-    with pytest.raises(TrunklineError, match="another run"):
+    with pytest.raises(TrunklineError, match="an earlier run"):
         grpo(**SAVING).train("other/checkpoint-1")
     assert {path: path.read_bytes() for path in Path("out").rglob("*.*")} == before
     grpo(**SAVING | {"max_steps": 1}, overwrite_output_dir=True).train()
@@ -104,3 +104,29 @@ def test_what_cannot_be_resumed_says_why(said):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(TrunklineError, match="later trunkline"):
         grpo().train(True)
+
+
+def test_after_a_step_back_the_latest_is_the_last_written():
+    grpo(**SAVING | {"max_steps": 6}).train()
+    grpo(**SAVING, save_total_limit=3, learning_rate=1e-3).train("out/checkpoint-1")
+    assert names() == ["checkpoint-2", "checkpoint-3", "checkpoint-6"]
+    assert grpo(max_steps=4).train(True).global_step == 4
+
+
+@pytest.mark.parametrize(("factor", "left"), [(torch.nan, ["checkpoint-2"]), (1.0, ["checkpoint-2", "checkpoint-3"])])
+def test_a_failing_run_keeps_its_last_good_checkpoint(factor, left):
+    class Spoil(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 3:
+                model.lm_head.weight.data *= factor
+                raise RuntimeError("spoilt")
+
+    with pytest.raises(RuntimeError, match="spoilt"):
+        grpo(callbacks=[Spoil()], save_strategy="steps", save_steps=2, save_total_limit=1, max_steps=9).train()
+    assert names() == left
+
+
+def test_a_run_does_not_delete_the_model_that_it_starts_from():
+    grpo(**SAVING).train()
+    with pytest.raises(TrunklineError, match="the model being trained"):
+        grpo("out/checkpoint-2", overwrite_output_dir=True).train()

@@ -127,3 +127,10 @@ def test_an_update_keeps_its_stored_size_unless_the_data_starts_afresh(said):
     assert "keeps its stored size" in said() and len(lines("out/completions.jsonl")) == 24
     grpo(max_steps=3, per_device_train_batch_size=4, rows=ROWS[:1], ignore_data_skip=True).train(True)
     assert [line["prompt"] for line in lines("out/completions.jsonl")[16:]] == [ROWS[0]["prompt"]] * 4
+
+
+@pytest.mark.parametrize(("seed", "alpha", "message"), [(5, 4, "frozen weights"), (0, 400, "lora_alpha")])
+def test_an_adapter_resumes_only_on_its_own_base_and_settings(seed, alpha, message):
+    grpo(peft_config=LoraConfig(lora_alpha=4), **SAVING).train()
+    with pytest.raises(TrunklineError, match=message):
+        grpo(tiny.model(seed=seed), peft_config=LoraConfig(lora_alpha=alpha)).train(True)

@@ -74,3 +74,18 @@ def test_sigkill_during_a_save():
     assert sorted(path.name for path in Path("out").glob("*checkpoint*")) == [".checkpoint-4.tmp", "checkpoint-3"]
     check_resume()
     assert not Path("out/.checkpoint-4.tmp").exists()
+
+
+def test_a_worker_forked_by_a_reward_can_be_terminated():
+    def reward(**keywords):
+        worker = multiprocessing.get_context("fork").Process(
+            target=lambda: os._exit(signal.getsignal(15) != signal.SIG_DFL)
+        )
+        worker.start()
+        worker.join()
+        codes.append(worker.exitcode)
+        return spread_reward(**keywords)
+
+    codes = []
+    grpo(rewards=reward, max_steps=1).train()
+    assert codes == [0]

@@ -7,6 +7,7 @@ import datasets
 import pytest
 import torch
 import transformers
+import trl
 from peft import AutoPeftModelForCausalLM, LoraConfig
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -122,7 +123,7 @@ def test_checkpointing_is_on_during_the_update_and_afterwards():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"max_completion_length": 500}, "row 1.*max_completion_length=500.*context of 512"),
+        ({"max_completion_length": 500}, "row 0.*max_completion_length=500.*context of 512"),
         ({"max_completion_length": 600}, "max_completion_length=600.*512"),
         ({"rows": [{"prompt": "a"}, {"text": "b"}]}, "row 1.*prompt"),
         ({"rows": []}, "no rows"),
@@ -141,9 +142,67 @@ def test_faults_are_refused_before_weights_load(change, message):
         grpo("weightless", **change)
 
 
-def test_another_librarys_config_is_refused(model_folder):
-    with pytest.raises(TrunklineError, match="Change its import"):
-        GRPOTrainer(model_folder, spread_reward, transformers.TrainingArguments("out"), ROWS)
+def test_trls_own_config_is_taken_over(model_folder):
+    config = trl.GRPOConfig("out", use_cpu=True, bf16=False, beta=0.3, max_completion_length=9)
+    assert GRPOTrainer(model_folder, spread_reward, config, ROWS).args.beta == 0.3
+    with pytest.raises(TrunklineError, match="torch_compile"):
+        GRPOTrainer(model_folder, spread_reward, transformers.TrainingArguments("out", torch_compile=True), ROWS)
+
+
+def test_a_subclass_may_extend_log_and_no_hook_is_dropped_quietly(model_folder):
+    class Logging(GRPOTrainer):
+        def log(self, logs, start_time=None):
+            super().log(logs | {"mine": 1.0}, start_time)
+
+    class OwnLoss(GRPOTrainer):
+        def compute_loss(self, *_): ...
+
+    trainer = Logging(model_folder, spread_reward, GRPOConfig(**OPTIONS), ROWS)
+    trainer.train()
+    assert [entry["mine"] for entry in trainer.state.log_history] == [1, 1, 1]
+    with pytest.raises(TrunklineError, match="overrides compute_loss"):
+        OwnLoss(model_folder, spread_reward, GRPOConfig(**OPTIONS), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda trainer: setattr(trainer.args, "temperature", 0.1), "args.temperature changed"),
+        (lambda trainer: setattr(trainer.args, "max_step", 1), "Did you mean 'max_steps'"),
+        (lambda trainer: setattr(trainer, "train_dataset", ROWS[:2]), "train_dataset changed"),
+        (lambda trainer: trainer.reward_funcs.append(len), "reward_funcs changed"),
+    ],
+)
+def test_a_late_change_is_honoured_or_refused(change, message):
+    trainer = grpo()
+    trainer.args.max_steps = 3
+    assert trainer.train().global_step == 3
+    change(trainer)
+    with pytest.raises(TrunklineError, match=message):
+        trainer.train()
+
+
+@pytest.mark.parametrize("order", [(True, False), (False, True)])
+def test_a_saved_model_replaces_one_of_the_other_kind(model_folder, order):
+    for lora in order:
+        trainer = grpo(model_folder, peft_config=LoraConfig(task_type="CAUSAL_LM") if lora else None)
+        trainer.train()
+        trainer.save_model()
+    ids = torch.tensor([[5, 6, 7]])
+    assert torch.equal(transformers.AutoModelForCausalLM.from_pretrained("out")(ids).logits, trainer.model(ids).logits)
+
+
+def test_a_sampler_that_parts_from_the_trainer_stops_the_run():
+    trainer = grpo()
+    trainer.model.model.norm.register_forward_hook(lambda _, x, out: out if torch.is_grad_enabled() else out * 1.5)
+    with pytest.raises(TrunklineError, match="Sampler and trainer disagree"):
+        trainer.train()
+
+
+def test_a_special_token_can_be_a_stop_string():
+    trainer = grpo(stop_strings="<|start|>", stop_token_ids=None, suppress_tokens=[0, 1, 2, *range(6, tiny.VOCABULARY)])
+    trainer.train()
+    assert any(line["finish_reason"] == "stop" for line in lines("out/completions.jsonl"))
 
 
 def test_a_field_assigned_later_is_checked(model_folder):

@@ -34,7 +34,7 @@ class DemoInputs(AdapterInputs):
 
 def run(argv: Sequence[str], summary: str) -> None:
     inputs, config = parse(argv, "demo", summary, [DemoInputs, GRPOConfig], DEFAULTS)
-    check_output_dir(config)
+    check_output_dir(config, inputs.model)
 
     from trunkline.trainers.grpo import GRPOTrainer
 

@@ -54,7 +54,8 @@ def parse(
         return {owners[name].aliases.get(name, name): value for name, value in values.items()}
 
     flags = {name: _value(text) for name, text in vars(known).items()}
-    from_file = _read(Path(flags.pop("config")), list(owners)) if "config" in flags else {}
+    from_file = _read(Path(vars(known)["config"]), list(owners)) if "config" in flags else {}
+    flags.pop("config", None)
     values = (defaults or {}) | canonical(from_file) | canonical(flags)
     return [cls(**{name: value for name, value in values.items() if owners[name] is cls}) for cls in classes]
 
@@ -82,6 +83,9 @@ def _add_flags(parser: argparse.ArgumentParser, cls: type[Options], defaults: di
             text = field.metadata["help"] + (f" One of: {', '.join(one_of)}." if one_of else "")
             text += "" if default is None else f" Default: {default}."
             group.add_argument(f"--{field.name}", help=text.replace("%", "%%"), **shape)
+            if "const" in shape:
+                off = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
+                group.add_argument(f"--no_{field.name}", dest=field.name, **off)  # type: ignore[arg-type]
     hidden = {name: shapes[target] for name, target in cls.aliases.items()}
     hidden |= {name: {"nargs": "?", "const": "true"} for name in cls.foreign}
     for name, shape in hidden.items():

@@ -1,6 +1,6 @@
 """`trunkline grpo`"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trunkline.cli.flags import parse
@@ -8,6 +8,7 @@ from trunkline.cli.functions import load_function
 from trunkline.cli.inputs import Inputs, check_output_dir, train_and_save
 from trunkline.config.grpo import GRPOConfig
 from trunkline.config.options import OneOrMore, option
+from trunkline.errors import TrunklineError
 
 
 @dataclass(kw_only=True)
@@ -16,17 +17,14 @@ class RewardInputs(Inputs):
 
     reward_funcs: OneOrMore[str] | None = option(None, "Reward functions, each as file.py:function. Required.")
 
-    def conflicts(self) -> Iterator[str]:
-        yield from super().conflicts()
-        if not self.reward_funcs:
-            yield "--reward_funcs is required."
-
 
 def run(argv: Sequence[str], summary: str) -> None:
     inputs, config = parse(argv, "grpo", summary, [RewardInputs, GRPOConfig])
-    check_output_dir(config)
+    if not inputs.reward_funcs:
+        raise TrunklineError("--reward_funcs is required.")
+    check_output_dir(config, inputs.model)
     functions = [load_function(spec, "--reward_funcs") for spec in inputs.reward_funcs]
 
     from trunkline.trainers.grpo import GRPOTrainer
 
-    train_and_save(GRPOTrainer(inputs.model, functions, config, inputs.dataset, peft_config=inputs.peft_config()))
+    train_and_save(GRPOTrainer(reward_funcs=functions, **inputs.trainer_arguments(config)))

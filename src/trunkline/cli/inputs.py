@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from trunkline.config.options import Count, Fraction, OneOrMore, Options, PathText, Positive, option
 from trunkline.config.training import TrainingConfig
+from trunkline.errors import TrunklineError
 from trunkline.notices import notice
 
 
@@ -45,20 +47,54 @@ class AdapterInputs(Options):
 class Inputs(AdapterInputs):
     """Model and data"""
 
-    aliases: ClassVar[dict[str, str]] = {"model_name_or_path": "model", "dataset_name": "dataset"}
+    aliases: ClassVar[dict[str, str]] = {
+        "model_name_or_path": "model",
+        "dataset_name": "dataset",
+        "torch_dtype": "dtype",
+        "val_dataset": "eval_dataset",
+    }
 
     model: PathText | None = option(None, "A Hub name or a folder. Required.")
-    dataset: PathText | None = option(None, "A JSON Lines file or a Hub name. Required.")
+    dataset: OneOrMore[PathText] | None = option(None, "Files, folders, globs or Hub names, mixed. Required.")
+    eval_dataset: OneOrMore[PathText] | None = option(None, "The same, to evaluate on.")
+    dtype: str | None = option(None, "The precision that weights load in. By default float32.")
+    attn_implementation: str | None = option(None, "The attention of a model that cannot take the tree.")
+    model_revision: str | None = option(None, "A branch, tag or commit on the Hub.")
+    load_in_4bit: bool = option(False, "Quantise the frozen weights to NF4, for QLoRA. Needs bitsandbytes.")
+    load_in_8bit: bool = option(False, "Quantise them to 8 bits.")
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         yield from (f"--{name} is required." for name in ("model", "dataset") if not getattr(self, name))
+        if self.load_in_4bit and self.load_in_8bit:
+            yield "load_in_4bit and load_in_8bit are both set. Give one."
+        if (self.load_in_4bit or self.load_in_8bit) and not self.use_peft:
+            yield "A quantised model's own weights cannot be trained. Add --use_peft."
+
+    def apply_to(self, config: TrainingConfig) -> None:
+        given = {"dtype": self.dtype, "attn_implementation": self.attn_implementation, "revision": self.model_revision}
+        if given := {name: value for name, value in given.items() if value}:
+            config.model_init_kwargs = (config.model_init_kwargs or {}) | given
+
+    def trainer_arguments(self, config: TrainingConfig) -> dict[str, Any]:
+        from transformers import BitsAndBytesConfig
+
+        self.apply_to(config)
+        quantization = None
+        if self.load_in_4bit or self.load_in_8bit:
+            quantization = BitsAndBytesConfig(self.load_in_8bit, self.load_in_4bit, bnb_4bit_quant_type="nf4")
+        data = {"args": config, "train_dataset": self.dataset, "eval_dataset": self.eval_dataset}
+        return {"model": self.model, "peft_config": self.peft_config(), "quantization_config": quantization, **data}
 
 
-def check_output_dir(config: TrainingConfig) -> None:
+def check_output_dir(config: TrainingConfig, model: str) -> None:
     """A command knows whether it will resume, so it can refuse a used folder before the weights load."""
     from trunkline.run.checkpoints import Checkpoints
 
+    if Path(model).resolve() == Path(config.output_dir).resolve() and not config.overwrite_output_dir:
+        raise TrunklineError(
+            f"output_dir is the model's own folder, {model}. Change it, or add --overwrite_output_dir."
+        )
     if not (config.resume_from_checkpoint or config.overwrite_output_dir):
         Checkpoints(config.output_dir).check_unused()
 

@@ -52,32 +52,31 @@ TRAINING = {
         accelerator_config=None,
         parallelism_config=None,
     ),
-    **refused(
-        "there is no evaluation loop",
-        eval_strategy="no",
-        eval_steps=None,
-        eval_delay=0,
-        eval_on_start=False,
-        load_best_model_at_end=False,
-        metric_for_best_model=None,
-        greater_is_better=None,
-    ),
     **refused("evaluation runs in the precision of training", bf16_full_eval=False, fp16_full_eval=False),
     **refused("logits are never held whole", include_for_metrics=None, batch_eval_metrics=False),
     **refused("a tree changes shape at every step", torch_compile=False, torch_compile_backend=None),
     **refused("a tree changes shape at every step", torch_compile_mode=None),
     **refused("the method sets the loss", label_smoothing_factor=0.0, neftune_noise_alpha=None),
     **refused("pass such an optimizer through optimizers=", optim_target_modules=None),
-    **refused("there is no padding to save by ordering rows", train_sampling_strategy="random"),
     **refused("the router's balancing loss is not computed", router_aux_loss_coef=None),
     **refused("use a debugger or hooks on the model", debug=""),
 }
 
+# A tree has no padding to save, evaluation takes no steps, and one process prepares rows in linear time.
+OFFLINE = no_effect(
+    padding_free=False,
+    eval_packing=None,
+    dataset_num_proc=None,
+    dataset_kwargs=None,
+    remove_unused_columns=True,
+    activation_offloading=False,
+)
+
 SAMPLING = {
+    **refused("shuffle_dataset sets the order of prompts", train_sampling_strategy="random"),
     **no_effect(cache_implementation=None, use_transformers_paged=False, use_transformers_continuous_batching=False),
     **no_effect(transformers_continuous_batching_config=None, ds3_gather_for_generation=True),
     **no_effect(log_multimodal=True),
-    **no_effect(disable_dropout=True),  # dropout is always off
     **no_effect(
         vllm_mode="colocate",
         vllm_model_impl="vllm",
@@ -97,6 +96,6 @@ SAMPLING = {
         vllm_importance_sampling_cap=None,
     ),
     **refused("only the built-in sampler is available", use_vllm=False, vllm_structured_outputs_regex=None),
-    **refused("use bf16=False to compute everything in fp32", cast_lm_head_to_fp32=False),
+    **refused("with fp32 weights, bf16=False computes everything in fp32", cast_lm_head_to_fp32=False),
     **refused("completions are written to completions.jsonl", log_completions_hub_repo=None),
 }

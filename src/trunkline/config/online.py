@@ -88,7 +88,9 @@ class OnlineConfig(SamplingOptions, TrainingConfig):
     """Prompts and rewards"""
 
     foreign: ClassVar[dict[str, Foreign]] = TRAINING | SAMPLING
+    main_metric: ClassVar[str] = "reward"
 
+    disable_dropout: bool | None = option(None, "Dropout is always off, or sampler and trainer would disagree.")
     shuffle_dataset: bool = option(True, "Take the prompts in a new order each epoch.")
     remove_unused_columns: bool | None = option(False, "Keep the data's other columns from the rewards.")
     reward_weights: OneOrMore[float] | None = option(None, "One weight for each reward function. By default all 1.")

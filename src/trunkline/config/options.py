@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from difflib import get_close_matches
 from enum import Enum
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar, get_type_hints
@@ -55,6 +56,10 @@ class Foreign:
 
 class _Checked(type):
     """Sorts keywords before the dataclass sees them. As a metaclass, it also serves users' own subclasses."""
+
+    def __init__(cls: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        cls.aliases = {old: new for base in cls.__mro__[::-1] for old, new in vars(base).get("aliases", {}).items()}
 
     def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and "output_dir" not in kwargs:
@@ -112,6 +117,12 @@ class Options(metaclass=_Checked):
             value = vars(self).get(name)
             if entry.refusal and value not in (entry.default, None, False, "", [], {}):
                 faults.append(f"{name}={_plain(value, name)!r} cannot be honoured: {entry.refusal}.")
+        known = [*(field.name for field in dataclasses.fields(self)), *self.foreign]
+        for name in vars(self).keys() - known:  # scripts hang values of their own on a config, but not near-misses
+            faults += [
+                f"There is no option {name!r}. Did you mean {near!r}?"
+                for near in get_close_matches(name, known, 1, 0.9)
+            ]
         if faults := faults or list(self.conflicts()):
             raise TrunklineError("\n".join(faults))
 

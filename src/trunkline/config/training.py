@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from trunkline import ranks
+from trunkline.config.data import DataOptions
 from trunkline.config.foreign import TRAINING
 from trunkline.config.options import (
     Count,
@@ -114,7 +115,9 @@ class OutputOptions(Options):
     resume_from_checkpoint: bool | PathText | None = option(None, "A checkpoint folder, or true for the latest.")
     ignore_data_skip: bool = option(False, "On a resume, start the data afresh. This allows different data.")
     restore_callback_states_from_checkpoint: bool = option(False, "On a resume, restore stateful callbacks.")
-    save_strategy: Strategy = option("steps", "When to write a checkpoint. 'steps' also writes one at the end.")
+    save_strategy: Literal[Strategy, "best"] = option(
+        "steps", "When to write a checkpoint. 'steps' also writes one at the end."
+    )
     save_steps: NonNegative = option(500, "Steps between checkpoints. Below 1, a share of the run.")
     save_total_limit: Natural | None = option(None, "Keep only this many of the newest checkpoints.")
     save_only_model: bool = option(False, "Leave out the optimizer. Such a checkpoint cannot be resumed.")
@@ -131,13 +134,33 @@ class OutputOptions(Options):
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
-        for name in ("save_steps", "logging_steps"):
-            if (value := getattr(self, name)) > 1 and value % 1:
+        for name in ("save_steps", "logging_steps", "eval_steps"):
+            if (value := getattr(self, name, None) or 0) > 1 and value % 1:
                 yield f"{name}={value} is neither a whole number of steps nor a share below 1."
 
 
 @dataclass(kw_only=True)
-class TrainingConfig(OutputOptions, HardwareOptions, OptimizerOptions):
+class EvaluationOptions(Options):
+    """Evaluation"""
+
+    aliases: ClassVar[dict[str, str]] = {"evaluation_strategy": "eval_strategy"}
+
+    eval_strategy: Strategy = option("no", "When to evaluate on eval_dataset.")
+    eval_steps: Positive | None = option(None, "Steps between evaluations. By default logging_steps.")
+    eval_delay: NonNegative = option(0, "Steps or epochs before the first evaluation.")
+    eval_on_start: bool = option(False, "Also evaluate before the first step.")
+    metric_for_best_model: str | None = option(None, "Keep the checkpoint that is best by this evaluation metric.")
+    greater_is_better: bool | None = option(None, "By default true, unless that metric is a loss.")
+    load_best_model_at_end: bool = option(False, "End with the weights of the best checkpoint.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.load_best_model_at_end and self.eval_strategy == "no":
+            yield "load_best_model_at_end needs an eval_strategy."
+
+
+@dataclass(kw_only=True)
+class TrainingConfig(EvaluationOptions, OutputOptions, HardwareOptions, OptimizerOptions, DataOptions):
     """Length of the run and size of an update"""
 
     aliases: ClassVar[dict[str, str]] = {
@@ -145,6 +168,7 @@ class TrainingConfig(OutputOptions, HardwareOptions, OptimizerOptions):
         "activation_checkpointing_kwargs": "gradient_checkpointing_kwargs",
     }
     foreign: ClassVar[dict[str, Foreign]] = TRAINING
+    main_metric: ClassVar[str] = "loss"
 
     num_train_epochs: Positive = option(3.0, "Passes over the data.")
     max_steps: int = option(-1, "Optimizer steps. If positive, it overrides num_train_epochs.")
@@ -153,6 +177,21 @@ class TrainingConfig(OutputOptions, HardwareOptions, OptimizerOptions):
     dataloader_drop_last: bool = option(False, "Leave out the short batch at the end of each epoch.")
     seed: Seed = option(42, "Seeds sampling, the order of the data and new weights.")
     data_seed: Seed | None = option(None, "Seeds the order of the data alone.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.save_strategy == "best" and self.eval_strategy == "no":
+            yield "save_strategy='best' needs an eval_strategy."
+
+    def validate(self) -> None:
+        super().validate()
+        # Filled in as transformers does, since callbacks read them.
+        if self.eval_strategy == "steps":
+            self.eval_steps = self.eval_steps or self.logging_steps
+        if self.load_best_model_at_end or self.save_strategy == "best":
+            self.metric_for_best_model = self.metric_for_best_model or self.main_metric
+        if self.metric_for_best_model and self.greater_is_better is None:
+            self.greater_is_better = not self.metric_for_best_model.endswith("loss")
 
     @property
     def world_size(self) -> int:
@@ -163,6 +202,20 @@ class TrainingConfig(OutputOptions, HardwareOptions, OptimizerOptions):
         return ranks.rank()
 
     local_process_index = process_index
+
+    @property
+    def should_save(self) -> bool:
+        return self.process_index == 0
+
+    should_log = should_save
+
+    @property
+    def device(self) -> Any:
+        return ranks.device(self.use_cpu)
+
+    @property
+    def n_gpu(self) -> int:
+        return int(self.device.type != "cpu")
 
     @property
     def train_batch_size(self) -> int:

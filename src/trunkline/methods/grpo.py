@@ -19,13 +19,12 @@ from trunkline.maths.normalisers import Normaliser, normalise
 from trunkline.maths.stats import Stats, largest, mean, smallest
 from trunkline.methods.method import Loss, Update, timed
 from trunkline.methods.replay import Experience, Replay
-from trunkline.methods.rollouts import Rollouts
+from trunkline.methods.rollouts import GAP, Rollouts
 from trunkline.model.policy import Policy
 from trunkline.model.reference import Reference
 from trunkline.model.scores import Scores
 from trunkline.sample import Floats
 
-GAP = "sampling/sampling_logp_difference"
 NORMALISERS: dict[str, Normaliser] = {"dapo": "token", "bnpo": "token", "grpo": "sequence", "dr_grpo": "constant"}
 
 
@@ -47,7 +46,7 @@ class GRPO:
         self._gap: dict[str, float] = {}
 
     @property
-    def steps_per_epoch(self) -> int:
+    def steps_per_epoch(self) -> int | None:
         return self.replay.steps_per_epoch
 
     @property
@@ -64,7 +63,9 @@ class GRPO:
             partial(self._loss, batch, weights),
             count,
             self.rollouts.spec.temperature,
-            no_signal=None if any(item.advantage for item in batch) else "within every group the rewards were equal",
+            no_signal=None
+            if any(item.advantage for item in batch)
+            else "within every group the rewards were equal or missing",
             after=partial(self._after, batch[0].sample.policy_version == step),
             **vars(fresh),
         )
@@ -81,7 +82,7 @@ class GRPO:
         advantages = group_advantages(rollout.judged.totals.reshape(len(prompts), -1), self.config.scale_rewards)
         fresh.metrics = rollout.metrics | {"frac_reward_zero_std": float((advantages == 0).all(1).mean())}
         fresh.records = [record | {"advantage": a} for record, a in zip(rollout.records, advantages.flat, strict=True)]
-        fresh.tokens = sum(len(s.ids) + (0 if s.source_ids is None else len(s.source_ids)) for s in samples)
+        fresh.tokens = sum(sample.size for sample in samples)
 
         old: list[Floats | None] = [None] * len(samples)
         reference = old

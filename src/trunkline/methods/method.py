@@ -40,7 +40,9 @@ class Method(Protocol):
     dropout: bool
 
     @property
-    def steps_per_epoch(self) -> int: ...
+    def steps_per_epoch(self) -> int | None:
+        """None where the data streams."""
+        ...
 
     @property
     def epoch(self) -> float:

@@ -29,13 +29,13 @@ class Replay:
         self._served = 0  # updates taken from `_held`
 
     @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(self.feed.per_epoch / self.shape.prompts) * self.shape.iterations
+    def steps_per_epoch(self) -> int | None:
+        return self.feed.per_epoch and math.ceil(self.feed.per_epoch / self.shape.prompts) * self.shape.iterations
 
     @property
     def epoch(self) -> float:
         left = 1 - self._served / self._updates if self._held else 0.0
-        return max(0.0, self.feed.epoch - left * len(self._held) / self.shape.group / self.feed.per_epoch)
+        return max(0.0, self.feed.epoch - left * len(self._held) / self.shape.group / (self.feed.per_epoch or math.inf))
 
     @property
     def reuses(self) -> bool:

@@ -13,6 +13,8 @@ from trunkline.rewards.calling import Completion, Judged, Rewards
 from trunkline.rollout.sampler import Request, Sampler
 from trunkline.sample import Sample, SamplingSpec
 
+GAP = "sampling/sampling_logp_difference"  # between the log-probs of sampler and trainer
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -32,9 +34,10 @@ class Rollouts:
 
     def __call__(self, prompts: Sequence[Prompt], group: int, step: int) -> Rollout:
         metrics: dict[str, float] = {}
+        requests = [Request(prompt.ids, group, (self.seed, 0, step, at)) for at, prompt in enumerate(prompts)]
         with timed(metrics, "sample"):
-            samples = self.sample(prompts, group, step)
-        texts = [self.text(sample) for sample in samples]
+            samples = [sample for siblings in self.sampler.sample(requests, self.spec, step) for sample in siblings]
+        texts = [reply_text(sample, self.renderer) for sample in samples]
         completions = [
             _completion(prompts[index // group], sample, text)
             for index, (sample, text) in enumerate(zip(samples, texts, strict=True))
@@ -56,14 +59,10 @@ class Rollouts:
         ]
         return Rollout(samples, judged, judged.metrics | _length_metrics(samples) | metrics, records)
 
-    def sample(self, prompts: Sequence[Prompt], group: int, step: int, stream: int = 0) -> list[Sample]:
-        """Group by group. Training draws from stream 0, so sampling on another leaves its numbers alone."""
-        requests = [Request(prompt.ids, group, (self.seed, stream, step, at)) for at, prompt in enumerate(prompts)]
-        return [sample for siblings in self.sampler.sample(requests, self.spec, step) for sample in siblings]
 
-    def text(self, sample: Sample) -> str:
-        ids = sample.target_ids
-        return self.renderer.text(ids[:-1] if ids[-1] in self.renderer.stop_ids else ids)
+def reply_text(sample: Sample, renderer: Renderer) -> str:
+    ids = sample.target_ids
+    return renderer.text(ids[:-1] if ids[-1] in renderer.stop_ids else ids)
 
 
 def _completion(prompt: Prompt, sample: Sample, text: str) -> Completion:

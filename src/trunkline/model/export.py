@@ -34,6 +34,15 @@ def save_model(model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: Path
     tokenizer.save_pretrained(folder)
 
 
+def remove_other_kind(model: Any, folder: Path, source: str) -> None:
+    """A new model replaces the folder's old one. An adapter left beside full weights would be applied to them."""
+    if is_peft(model) and folder.resolve() == Path(source).resolve():
+        return  # those are the adapter's own base
+    patterns = ("config.json", "model*.safetensors*") if is_peft(model) else ("adapter_config.json", "adapter_model.*")
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+        path.unlink()
+
+
 def _with_stop_ids(own: Any, stop_ids: Sequence[int]) -> Any:
     config = copy.deepcopy(own)
     try:

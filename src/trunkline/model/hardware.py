@@ -13,12 +13,6 @@ CPU_WORKING_BYTES = 1850 * 10**6
 MIN_BUDGET, MAX_BUDGET = 256, 32768
 
 
-def pick_device(use_cpu: bool) -> torch.device:
-    if not use_cpu and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("mps" if not use_cpu and torch.backends.mps.is_available() else "cpu")
-
-
 def has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import nn
 
 from trunkline.errors import TrunklineError, first_line
@@ -42,6 +43,7 @@ class ModelSource:
             raise TrunklineError("model_init_kwargs cannot apply to a model that is already loaded. Pass its name.")
         self.name: str = str(model) if self.given is None else base_of(model).name_or_path
         self.init_kwargs = {"trust_remote_code": trust_remote_code, **(init_kwargs or {})}
+        self.grow_to: int | None = None  # the vocabulary, after a template has brought tokens of its own
         self._hub = {name: value for name, value in self.init_kwargs.items() if name in _HUB_OPTIONS}
 
     @cached_property
@@ -75,8 +77,12 @@ class ModelSource:
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
-            # Past this, the longest row of a batch changes the position encoding of all the others.
-            return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+            length = int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+            notice(
+                f"This model's context is held to {length} tokens. Past that, LongRoPE lets the longest row of a "
+                "batch change the position encoding of all the others."
+            )
+            return length
         lengths = (getattr(config, field, None) for field in _CONTEXT_FIELDS)
         return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
@@ -105,21 +111,31 @@ class ModelSource:
                     return int(start)
         raise TrunklineError(f"model {self.name!r} is an encoder-decoder with no decoder_start_token_id in its config.")
 
+    @property
+    def vocabulary(self) -> int | None:
+        size = getattr(self.config.get_text_config(), "vocab_size", None)
+        return size and max(size, self.grow_to or 0)
+
     def check_token_ids(self, **options: Sequence[int]) -> None:
-        size = getattr(self.config.get_text_config(decoder=True), "vocab_size", None)
+        size = self.vocabulary
         for name, ids in options.items():
             if size and max(ids, default=0) >= size:
                 raise TrunklineError(f"{name} holds {max(ids)}, and the model's vocabulary has {size} tokens.")
 
     def tokenizer(self, given: Any = None) -> Any:
+        if isinstance(given, str | os.PathLike):
+            return self.read_tokenizer(str(given))
         if given is not None:
             return getattr(given, "tokenizer", given)  # a processor holds one
         if not self.name:
             raise TrunklineError("The model has no name to find its tokenizer by. Pass processing_class.")
         _ = self.config  # a wrong name is the model's fault, and is reported as such
         own = self.adapter_base is None or (Path(self.name) / "tokenizer_config.json").exists()
+        return self.read_tokenizer(None if own else self.adapter_base)
+
+    def read_tokenizer(self, name: str | None = None) -> Any:
         with self._reading("the tokenizer of"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name if own else self.adapter_base, **self._hub)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name or self.name, **self._hub)
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers builds when it finds no files
             raise TrunklineError(f"{self.name!r} holds no tokenizer. Save one there, or pass processing_class.")
         return tokenizer
@@ -131,6 +147,10 @@ class ModelSource:
         if peft_config is not None and (self.adapter_base or is_peft(self.given)):
             raise TrunklineError("peft_config was given for a model that has an adapter. Drop it, or merge first.")
         model = self.given if self.given is not None else self._read_weights(device)
+        if getattr(base_of(model), "is_quantized", False) and not (peft_config or self.adapter_base or is_peft(model)):
+            raise TrunklineError("A quantised model's own weights cannot be trained. Give a peft_config.")
+        if self.grow_to and self.grow_to > model.get_input_embeddings().weight.shape[0]:
+            model.resize_token_embeddings(self.grow_to)
         if self.adapter_base:
             model = peft.PeftModel.from_pretrained(model, self.name, is_trainable=True)
         elif peft_config is not None:
@@ -142,6 +162,10 @@ class ModelSource:
             raise TrunklineError("peft_config: prompt and prefix tuning are not supported. Use LoRA or its like.")
         if not getattr(base_of(model), "is_quantized", False) and len({w.device for w in model.parameters()}) == 1:
             model.to(device)
+        for module in model.modules():
+            # In eval mode on some CPUs, bitsandbytes repacks 4-bit weights into a form with no backward pass.
+            if getattr(module, "support_avx512bf16_for_cpu", False):
+                module.support_avx512bf16_for_cpu = False
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         if not trained:
             raise TrunklineError("The model has no trainable weights. Load an adapter with is_trainable=True.")
@@ -170,7 +194,7 @@ class ModelSource:
             yield
         except TrunklineError:
             raise
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise TrunklineError(
                 f"Cannot load {what} {self.name!r}. Give a Hub name that you can reach, or a folder written by "
                 f"save_pretrained. ({first_line(error)})"

@@ -1,10 +1,12 @@
 """Train mode, dropout and gradient checkpointing, set for a while and then put back."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from trunkline.errors import TrunklineError, first_line
 from trunkline.model.loading import base_of
@@ -50,6 +52,8 @@ def set_checkpointing(model: nn.Module, enabled: bool, options: dict[str, Any] |
         return
     options = {"use_reentrant": False, **(options or {})}
     own = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
+    if unknown := options.keys() - inspect.signature(checkpoint).parameters.keys() - {"preserve_rng_state"}:
+        raise TrunklineError(f"gradient_checkpointing_kwargs has no {', '.join(sorted(unknown))}.")
     try:
         base.activation_checkpointing_enable(activation_checkpointing_kwargs=options, **own)
     except (ValueError, TypeError) as error:

@@ -9,10 +9,12 @@ import copy
 import functools
 import inspect
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -139,10 +141,12 @@ class Rewards:
                 again = _together([output])[0] if inspect.isawaitable(output) else None
             except Exception as raised:
                 again = raised
-            if type(again) is type(error) and str(again) == str(error):
-                where = f"{completion.where} (completion {completion.reply!r:.200})"
+            if isinstance(again, BaseException) and type(again) is type(error):
+                error, where = again, f"{completion.where} (completion {completion.reply!r:.200})"
                 break
-        return RewardError(f"Reward function {name!r} raised {first_line(error)} on {where}.")
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+        line = f" at {Path(frames[0].filename).name}, line {frames[0].lineno}," if frames else ""
+        return RewardError(f"Reward function {name!r} raised {first_line(error)}{line} on {where}.")
 
 
 def _names(functions: Sequence[RewardFunction]) -> list[str]:

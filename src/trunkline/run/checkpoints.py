@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from trunkline.errors import TrunklineError, first_line
+from trunkline.files import checksum
 from trunkline.notices import notice, warn
 
 FORMAT = 1
@@ -26,10 +26,13 @@ class Checkpoints:
     def __init__(self, folder: str | Path, keep: int | None = None) -> None:
         self.folder, self.keep = Path(folder), keep
 
+    def path(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}"
+
     def all(self) -> list[Path]:
-        """Oldest first, whole or not."""
+        """In the order of writing, which after a step back is not that of the steps. Torn ones may come first."""
         found = [path for path in self.folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
-        return sorted(found, key=step_of)
+        return sorted(found, key=lambda path: (manifest(path).get("number", 0), step_of(path)))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -56,7 +59,7 @@ class Checkpoints:
         """Refuses to train beside the checkpoints of any run but `run_id`."""
         if others := [path for path in self._of_others(run_id) if step_of(path)]:  # step 0 holds no training
             raise TrunklineError(
-                f"output_dir {self.folder} holds the checkpoints of another run, up to {others[-1].name}. Continue "
+                f"output_dir {self.folder} holds the checkpoints of an earlier run, up to {others[-1].name}. Continue "
                 "it with resume_from_checkpoint=True, choose another output_dir, or delete them with "
                 "overwrite_output_dir=True."
             )
@@ -74,21 +77,25 @@ class Checkpoints:
             if problem := fault(run.folder):
                 raise TrunklineError(f"resume_from_checkpoint: {run.folder} cannot be resumed, because {problem}.")
             return run.folder
-        for path in reversed(run.all()):
+        found = sorted(run.all(), key=lambda path: not manifest(path))  # a torn one may have been the latest
+        for path in reversed(found):
             if not (problem := fault(path)):
                 return path
             warn(f"Passing over {path}, because {problem}.")
         raise TrunklineError(f"resume_from_checkpoint: {run.folder} holds no checkpoint that can be resumed.")
 
-    def write(self, step: int, run_id: str, fill: Callable[[Path], None], spare: Path | None = None) -> Path:
-        """`fill` writes the files. Rotation leaves the new checkpoint and `spare` alone."""
-        home = self.folder / f"checkpoint-{step}"
+    def write(self, step: int, run_id: str, fill: Callable[[Path], None]) -> Path:
+        """`fill` writes the files."""
+        number = 1 + max((manifest(path).get("number", 0) for path in self.all()), default=0)
+        home = self.path(step)
         draft, replaced = (self.folder / f".{home.name}.{suffix}" for suffix in ("tmp", "old"))
         try:
             draft.mkdir(parents=True)
             fill(draft)
             files = {path.relative_to(draft).as_posix(): _digest(path) for path in draft.rglob("*") if path.is_file()}
-            (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, "run": run_id, "files": files}, indent=1))
+            (draft / MANIFEST).write_text(
+                json.dumps({"format": FORMAT, "run": run_id, "number": number, "files": files}, indent=1)
+            )
             for path in [*draft.rglob("*"), draft]:
                 _sync(path)
             if home.exists():
@@ -100,12 +107,14 @@ class Checkpoints:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         shutil.rmtree(replaced, ignore_errors=True)
-        if self.keep:
-            kept = {home, spare} - {None}
-            older = [path for path in self.all() if path not in kept]
-            for path in older[: max(0, len(older) + len(kept) - self.keep)]:
-                self._remove(path)
         return home
+
+    def rotate(self, *kept: Path) -> None:
+        """Deletes the oldest beyond the limit, but never one of `kept`."""
+        spared = {path.name for path in kept}
+        older = [path for path in self.all() if path.name not in spared]
+        for path in older[: max(0, len(older) + len(spared) - self.keep) if self.keep else 0]:
+            self._remove(path)
 
     def note_later(self, step: int) -> None:
         if later := [path.name for path in self.all() if step_of(path) > step]:
@@ -149,13 +158,7 @@ def fault(checkpoint: Path) -> str | None:
 
 
 def _digest(path: Path) -> str | None:
-    if not _HASHED.fullmatch(path.name):
-        return None
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
+    return checksum(path) if _HASHED.fullmatch(path.name) else None
 
 
 def _sync(path: Path) -> None:

@@ -2,11 +2,24 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from trunkline.errors import TrunklineError
+from trunkline.methods.rollouts import GAP
 from trunkline.notices import warn
 
 MAX_SKIPPED_IN_A_ROW = 3
 WARN_WITHOUT_SIGNAL = 5
+MAX_GAP = {torch.float32: 5e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # far above rounding
+
+
+def check_gap(metrics: dict[str, float], dtype: torch.dtype) -> None:
+    """The probe at load is short, and a model may part from it only on long rows."""
+    if (gap := metrics.get(f"{GAP}/mean", 0.0)) > MAX_GAP[dtype]:
+        raise TrunklineError(
+            f"Sampler and trainer disagree: their log-probs differ by {gap:.2g} on average, which rounding does not "
+            "explain. This model's cached decoding does not match its forward pass, so its gradient would be biased."
+        )
 
 
 @dataclass
@@ -36,5 +49,6 @@ class Health:
     def _no_signal(self, reason: str | None) -> str:
         return (
             f"No learning signal for {self.without_signal} steps in a row: {reason}, so every advantage is zero. "
-            "Try a reward with partial credit, easier prompts, or a higher temperature."
+            "If rewards/unscored is not 0, mend the reward. Otherwise try one with "
+            "partial credit, easier prompts, or a higher temperature."
         )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.unreported: list[dict[str, float]] = []
+        self._last: tuple[int, dict[str, float]] | None = None  # where the newest line starts, and the line
 
     def begin(self, step: int, description: Mapping[str, Any]) -> None:
         """Starts after `step`, and forgets whatever a run wrote beyond it."""
@@ -35,17 +37,25 @@ class Journal:
 
     def record(self, step: int, metrics: dict[str, float], completions: Iterable[Mapping[str, Any]]) -> None:
         self._append(COMPLETIONS, [{"step": step, **line} for line in completions])
-        self._append(METRICS, [{"step": step, **metrics}])
+        self._write_metrics({"step": step, **metrics})
         self.unreported.append(metrics)
+
+    def amend(self, step: int, metrics: dict[str, float]) -> None:
+        """Adds an evaluation to the line of its step."""
+        offset, line = self._last if self._last and self._last[1]["step"] == step else (None, {"step": step})
+        if offset is not None:
+            os.truncate(self.folder / METRICS, offset)
+        self._write_metrics(line | metrics)
 
     def report(self) -> dict[str, float]:
         """The steps since the last report, as one entry for `log_history`."""
-        columns: dict[str, list[float]] = {}
-        for metrics in self.unreported:
-            for name, value in metrics.items():
-                columns.setdefault(name, []).append(value)
-        self.unreported = []
-        return {name: values[-1] if name in _LATEST else finite_mean(values) for name, values in columns.items()}
+        steps, self.unreported = self.unreported, []
+        return summarise(steps)
+
+    def _write_metrics(self, line: dict[str, float]) -> None:
+        path = self.folder / METRICS
+        self._last = path.stat().st_size if path.exists() else 0, line
+        self._append(METRICS, [line])
 
     def _append(self, name: str, lines: list[dict[str, Any]]) -> None:
         if not lines:
@@ -57,7 +67,15 @@ class Journal:
             raise TrunklineError(f"Cannot write {self.folder / name} ({first_line(error)}).") from error
 
 
-def finite_mean(values: list[float]) -> float:
+def summarise(steps: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    columns: dict[str, list[float]] = {}
+    for metrics in steps:
+        for name, value in metrics.items():
+            columns.setdefault(name, []).append(value)
+    return {name: values[-1] if name in _LATEST else _finite_mean(values) for name, values in columns.items()}
+
+
+def _finite_mean(values: list[float]) -> float:
     return fmean([value for value in values if math.isfinite(value)] or values)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from trunkline import ranks
 from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError, first_line
-from trunkline.maths.stats import merge, resolve
+from trunkline.maths.stats import Stats, merge, resolve
 from trunkline.methods.method import Update
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
@@ -25,6 +25,8 @@ class Learner:
         self.optimizer: Any = optimizer or build_optimizer(args, policy)
         self.scheduler: Any = scheduler
         self.scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise TrunklineError("optimizers=: ReduceLROnPlateau is not supported. A schedule must follow the steps.")
         stepped = {id(weight) for group in self.optimizer.param_groups for weight in group["params"]}
         if not stepped & set(map(id, self.weights)):
             raise TrunklineError(
@@ -33,7 +35,7 @@ class Learner:
             )
         self._unstepped = [weight for weight in self.weights if id(weight) not in stepped]
 
-    def begin(self, total_steps: int, step: int = 0, state: dict[str, Any] | None = None) -> None:
+    def begin(self, total_steps: int | None, step: int = 0, state: dict[str, Any] | None = None) -> None:
         """Puts the optimizer and the schedule where they stood after `step` updates."""
         self.discard_gradient()
         if self._own_optimizer and self._own_scheduler:
@@ -74,6 +76,19 @@ class Learner:
                 total += float(loss.total.detach()) / count
                 stats.append(loss.stats)
         return {"loss": total, **resolve(merge(stats))}
+
+    @torch.no_grad()
+    def measure(self, updates: Iterable[Update]) -> dict[str, float]:
+        """The loss and statistics of all of `updates` taken as one, without dropout or gradients."""
+        total, count, stats, metrics = 0.0, 0.0, Stats(), dict[str, float]()
+        with training_mode(self.policy.model, False):
+            for update in updates:
+                count, stats, metrics = count + update.count, merge([stats, update.stats]), metrics | update.metrics
+                for batch in self.policy.batches(update.samples, update.together):
+                    with self.policy.running(batch):
+                        loss = update.loss(self.policy(batch, update.temperature))
+                    total, stats = total + float(loss.total), merge([stats, loss.stats])
+        return {"loss": total / (count or 1.0), **resolve(stats), **metrics}
 
     @property
     def finding_scale(self) -> bool:

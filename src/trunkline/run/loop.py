@@ -1,8 +1,9 @@
 """The only loop: collect an update, learn from it, and tell the callbacks, the journal and the terminal."""
 
 import math
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -15,8 +16,10 @@ from transformers.trainer_utils import TrainOutput
 from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import Method, timed
+from trunkline.model.export import load_weights
 from trunkline.notices import notice, warn
-from trunkline.run.health import Health
+from trunkline.run.evaluation import EvalSets, evaluate, note_if_best
+from trunkline.run.health import Health, check_gap
 from trunkline.run.interrupts import Interrupts
 from trunkline.run.journal import Journal
 from trunkline.run.process import tuned
@@ -24,14 +27,20 @@ from trunkline.run.resume import random_state, restore_random_state
 from trunkline.run.saving import Saver, Stored, restore_callbacks
 from trunkline.run.terminal import Terminal
 
+OPEN_ENDED = sys.maxsize  # `max_steps` of a run that its caller drives
+
 
 class Loop:
-    def __init__(self, args: TrainingConfig, method: Method, saver: Saver, callbacks: CallbackHandler) -> None:
+    def __init__(
+        self, args: TrainingConfig, method: Method, saver: Saver, callbacks: CallbackHandler, eval_sets: EvalSets
+    ) -> None:
+        self.eval_sets = eval_sets
         self.args, self.method, self.saver, self.callbacks = args, method, saver, callbacks
         self.learner, self.policy = saver.learner, saver.learner.policy
         self.state, self.control = TrainerState(), TrainerControl()
         self.journal, self.terminal = Journal(Path(args.output_dir)), Terminal(args)
         self.health, self.interrupts = Health(), Interrupts()
+        self.log: Callable[[dict[str, float]], None] = self.report
         self._loss_sum = 0.0
         self._safe: dict[str, Any] | None = None  # the progress that belongs to the weights as they now stand
 
@@ -41,9 +50,14 @@ class Loop:
             self.begin(self.saver.open(resume), description)
             first = self.state.global_step
             with self.guarded(), self.terminal.showing(first, self.state.max_steps):
+                self.evaluate_at_start()
                 while self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
-                    self._run_epoch()
+                    for _ in self.epoch():
+                        pass
                 self.interrupts.check()
+            if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+                load_weights(self.policy.model, Path(self.state.best_model_checkpoint))
+                notice(f"Loaded the best checkpoint, {self.state.best_model_checkpoint}.")
         steps, seconds = self.state.global_step, time.perf_counter() - start
         totals = {"train_runtime": seconds, "train_steps_per_second": (steps - first) / seconds}
         totals["train_loss"] = self._loss_sum / max(steps, 1)
@@ -51,19 +65,25 @@ class Loop:
         self.tell("on_train_end")
         return TrainOutput(steps, totals["train_loss"], totals | {"epoch": self.state.epoch})
 
-    def begin(self, stored: Stored | None, description: dict[str, Any]) -> None:
+    def begin(self, stored: Stored | None, description: dict[str, Any], *, driven: bool = False) -> None:
+        """A `driven` run goes on for as long as its caller likes, and `max_steps` only shapes its schedule."""
         args, state = self.args, self.state
         vars(state).update(vars(stored.state if stored else TrainerState()))  # in place: rewards hold this object
         self.control, self.journal = TrainerControl(), Journal(Path(args.output_dir))
         self._restore(stored.progress if stored else None)
         if stored and args.restore_callback_states_from_checkpoint:
             restore_callbacks(self.callbacks.callbacks, state.stateful_callbacks)
-        per_epoch = self.method.steps_per_epoch
-        state.max_steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
-        state.num_train_epochs, state.train_batch_size = math.ceil(state.max_steps / per_epoch), args.train_batch_size
-        state.epoch = self.method.epoch
+        per_epoch = None if driven else self.method.steps_per_epoch
+        total = args.max_steps if args.max_steps > 0 else per_epoch and math.ceil(args.num_train_epochs * per_epoch)
+        state.max_steps, state.train_batch_size, state.epoch = (
+            total or OPEN_ENDED,
+            args.train_batch_size,
+            self.method.epoch,
+        )
+        state.num_train_epochs = math.ceil(state.max_steps / (per_epoch or state.max_steps))
         state.compute_steps(args, state.max_steps)
-        self.learner.begin(state.max_steps, state.global_step, stored.learner if stored else None)
+        state.max_steps = OPEN_ENDED if driven else state.max_steps
+        self.learner.begin(total, state.global_step, stored.learner if stored else None)
         self.callbacks.lr_scheduler = self.learner.scheduler
         self.journal.begin(state.global_step, description | {"max_tokens_per_microbatch": self.policy.budget})
         self.tell("on_train_begin")
@@ -109,10 +129,22 @@ class Loop:
         self.terminal.advance(state.global_step, metrics, update.records)
         self.tell("on_step_end")
         self._act()
+        check_gap(metrics, self.policy.dtype)
         self.health.check(update.no_signal, getattr(self.args, "max_steps_without_signal", None))
         return metrics
 
-    def log(self, logs: dict[str, float]) -> None:
+    def evaluate(self, sets: EvalSets) -> dict[str, float]:
+        metrics = evaluate(self.learner, sets, self.state.global_step)
+        self.log(metrics)
+        self.tell("on_evaluate", metrics)
+        return metrics | {"epoch": self.state.epoch or 0.0}
+
+    def evaluate_at_start(self) -> None:
+        if self.args.eval_on_start and self.state.global_step == 0:
+            self.control.should_evaluate = True
+            self._act()
+
+    def report(self, logs: dict[str, float]) -> None:
         logs = {**logs, "epoch": self.state.epoch or 0.0}
         self.state.log_history.append(logs | {"step": self.state.global_step})
         self.terminal.report(self.state.global_step, logs)
@@ -121,11 +153,12 @@ class Loop:
     def tell(self, event: str, *arguments: Any) -> None:
         self.control = getattr(self.callbacks, event)(self.args, self.state, self.control, *arguments)
 
-    def _run_epoch(self) -> None:
+    def epoch(self) -> Iterator[dict[str, float]]:
+        """Steps to the end of the data, or until a callback stops it. Yields each step's metrics."""
         self.tell("on_epoch_begin")
         epoch = int(self.method.epoch)
         while int(self.method.epoch) == epoch and not self.control.should_training_stop:
-            self.advance()
+            yield self.advance()
             if self.control.should_epoch_stop:
                 warn("A callback set should_epoch_stop. An epoch cannot be cut short, so training stops.")
                 self.control.should_training_stop = True
@@ -137,6 +170,12 @@ class Loop:
         if self.control.should_log and self.journal.unreported:
             self.log(self.journal.report())
             self._safe = self._progress()
+        if self.control.should_evaluate:
+            metrics = self.evaluate(self.eval_sets)
+            self.journal.amend(self.state.global_step, metrics)
+            if note_if_best(self.args, self.state, metrics):
+                self.state.best_model_checkpoint = str(self.saver.checkpoints.path(self.state.global_step))
+                self.control.should_save = True
         if self.control.should_save:
             self.saver.save(self.state, self._progress(), self.callbacks.callbacks)
             self.tell("on_save")
@@ -146,10 +185,16 @@ class Loop:
         self._safe = None
 
     def _rescue(self, error: BaseException) -> None:
-        if self._safe is None or self.interrupts.forced or self.saver.saved_step == self.state.global_step:
+        if self.interrupts.forced or self.saver.saved_step == self.state.global_step:
+            return
+        if self._safe is None or not all(weight.isfinite().all() for weight in self.learner.weights):
+            warn(
+                "No checkpoint was written, because the weights are "
+                + ("in mid-step." if self._safe is None else "not finite.")
+            )
             return
         try:
-            folder = self.saver.save(self.state, self._safe, self.callbacks.callbacks, whole=True)
+            folder = self.saver.save(self.state, self._safe, self.callbacks.callbacks, rescue=True)
         except TrunklineError as failure:
             if str(failure) != str(error):
                 warn(str(failure))

@@ -17,35 +17,44 @@ from trunkline.errors import TrunklineError, first_line
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
 
 
-def check_optimizer(args: OptimizerOptions, steps: int) -> None:
+def check_optimizer(args: OptimizerOptions, steps: int | None) -> None:
     """Builds both on a stand-in weight, so that a fault shows before the real ones load."""
     build_scheduler(args, build_optimizer(args, nn.Linear(1, 1)), steps)
 
 
-def build_optimizer(args: OptimizerOptions, model: nn.Module) -> Optimizer:
+def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     norms = {id(w) for module in model.modules() if isinstance(module, nn.LayerNorm) for w in module.parameters()}
     decayed, exempt = list[nn.Parameter](), list[nn.Parameter]()
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             (exempt if id(weight) in norms or _NO_DECAY.search(name.lower()) else decayed).append(weight)
-    groups = [{"params": decayed, "weight_decay": args.weight_decay}, {"params": exempt, "weight_decay": 0.0}]
+    groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": exempt, "weight_decay": 0.0}]
+    return [group for group in groups if group["params"]]
+
+
+def build_optimizer(args: OptimizerOptions, model: nn.Module) -> Optimizer:
     factory, extra = _factory(args), _parse(args.optim_args)
     try:
-        return factory([group for group in groups if group["params"]], lr=args.learning_rate, **extra)
+        return factory(decay_groups(model, args.weight_decay), lr=args.learning_rate, **extra)
     except (TypeError, ValueError) as error:
         raise TrunklineError(
             f"optim={args.optim!r} refused optim_args={args.optim_args!r} ({first_line(error)})."
         ) from error
 
 
-def build_scheduler(args: OptimizerOptions, optimizer: Optimizer, steps: int) -> Any:
+def build_scheduler(args: OptimizerOptions, optimizer: Optimizer, steps: int | None) -> Any:
+    """A run with no set length cannot decay to an end, so there the default schedule stays at its peak."""
     from transformers import get_scheduler
 
     kind, extra = args.lr_scheduler_type, args.lr_scheduler_kwargs or {}
+    if steps is None:
+        kind = "constant_with_warmup" if kind == "linear" else kind
+        if not kind.startswith(("constant", "inverse")) or args.warmup_ratio or 0 < args.warmup_steps < 1:
+            raise TrunklineError(f"lr_scheduler_type={kind!r}, and a warm-up given as a share, need max_steps.")
     if extra and kind in ("constant", "constant_with_warmup"):  # transformers would drop them
         raise TrunklineError(f"lr_scheduler_type={kind!r} takes no lr_scheduler_kwargs.")
     try:
-        return get_scheduler(kind, optimizer, args.get_warmup_steps(steps), steps, scheduler_specific_kwargs=extra)
+        return get_scheduler(kind, optimizer, args.get_warmup_steps(steps or 0), steps, scheduler_specific_kwargs=extra)
     except (TypeError, ValueError) as error:
         raise TrunklineError(
             f"lr_scheduler_type={kind!r} cannot run with lr_scheduler_kwargs={extra} ({first_line(error)})."

@@ -6,12 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from trunkline.config.training import OutputOptions, TrainingConfig
+from trunkline.config.training import EvaluationOptions, OutputOptions, TrainingConfig
 from trunkline.errors import TrunklineError
 from trunkline.notices import notice
 
 # These decide which rows come next.
-_DATA_OPTIONS = ("seed", "data_seed", "shuffle_dataset", "dataloader_drop_last", "num_generations", "num_iterations")
+_DATA_OPTIONS = (
+    "seed",
+    "data_seed",
+    "shuffle_dataset",
+    "dataloader_drop_last",
+    "num_generations",
+    "num_iterations",
+    "train_sampling_strategy",
+    "packing",
+    "packing_strategy",
+    "max_length",
+)
 # The checkpoint holds the size that these gave.
 _SIZE_OPTIONS = (
     "per_device_train_batch_size",
@@ -25,7 +36,7 @@ _SIZE_OPTIONS = (
 def check_same_run(args: TrainingConfig, fingerprint: str, stored: dict[str, Any]) -> None:
     """Refuses what would make the stored state meaningless, and reports every other change."""
     old, new = stored["options"], args.to_dict()
-    ignored = vars(OutputOptions()).keys()
+    ignored = {*vars(OutputOptions()), *vars(EvaluationOptions())}
     changed = {name: f"{name} {old[name]!r} -> {new[name]!r}" for name in new if old.get(name, new[name]) != new[name]}
     if "optim" in changed:
         raise TrunklineError(f"A resume cannot change the optimizer ({changed['optim']}).")

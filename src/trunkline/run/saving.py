@@ -10,7 +10,9 @@ from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
 from trunkline.config.training import TrainingConfig
+from trunkline.errors import TrunklineError
 from trunkline.model.export import load_weights
+from trunkline.model.identity import identity
 from trunkline.notices import notice
 from trunkline.run.checkpoints import Checkpoints, manifest
 from trunkline.run.learner import Learner
@@ -51,27 +53,38 @@ class Saver:
         self.checkpoints.remove_others(ours)
         return stored
 
-    def save(self, state: TrainerState, progress: dict[str, Any], callbacks: list[Any], *, whole: bool = False) -> Path:
-        """`whole` overrides `save_only_model`."""
+    def save(
+        self, state: TrainerState, progress: dict[str, Any], callbacks: list[Any], *, rescue: bool = False
+    ) -> Path:
+        """A `rescue` is always resumable, and deletes no earlier checkpoint, since its run may have gone wrong."""
         exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
         state.stateful_callbacks = {type(callback).__name__: callback.state() for callback in exportable}
 
         def fill(folder: Path) -> None:
             self.export(folder)
             state.save_to_json(str(folder / TRAINER_STATE))
-            if whole or not self.args.save_only_model:
+            if rescue or not self.args.save_only_model:
                 run = {"options": self.args.to_dict(), "data": self.fingerprint, "budget": self.learner.policy.budget}
+                run["model"] = identity(self.learner.policy.model)
                 save_state(run | {"learner": self.learner.state(), "progress": progress}, folder / RUN_STATE)
 
-        best = Path(state.best_model_checkpoint) if state.best_model_checkpoint else None
-        folder = self.checkpoints.write(state.global_step, self.run_id, fill, best)
-        self.saved_step = state.global_step if whole or not self.args.save_only_model else None
+        folder = self.checkpoints.write(state.global_step, self.run_id, fill)
+        if not rescue:
+            self.checkpoints.rotate(folder, Path(state.best_model_checkpoint or folder))
+        self.saved_step = state.global_step if rescue or not self.args.save_only_model else None
         return folder
 
     def _load(self, folder: Path) -> Stored:
         run, policy = load_state(folder / RUN_STATE), self.learner.policy
         state = TrainerState.load_from_json(str(folder / TRAINER_STATE))
         check_same_run(self.args, self.fingerprint, run)
+        if changed := [
+            name for name, value in identity(policy.model).items() if run["model"].get(name, value) != value
+        ]:
+            raise TrunklineError(
+                f"{folder} was written for another model or adapter: it differs in {', '.join(changed)}. Resume with "
+                "the model and peft_config that the run began with."
+            )
         load_weights(policy.model, folder)
         # The budget decides the order of additions, so keeping it makes a resume equal to the last bit.
         policy.budget = self.args.max_tokens_per_microbatch or run["budget"]

@@ -1,8 +1,10 @@
 """What every trainer shares: putting the parts together, and the methods that transformers' `Trainer` has."""
 
+import copy
 import json
 import os
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,33 +13,59 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
 from trunkline import ranks
+from trunkline.config.adopt import adopt
 from trunkline.config.training import TrainingConfig
-from trunkline.data.render import Renderer
+from trunkline.data.corpus import Corpus
+from trunkline.data.render import Chat
+from trunkline.data.rows import Data, Kind, open_splits
 from trunkline.errors import TrunklineError, first_line
-from trunkline.methods.method import Method
+from trunkline.methods.method import Method, Update
 from trunkline.model import export
-from trunkline.model.hardware import check_precision, pick_device, pick_dtype, plan_memory
-from trunkline.model.loading import ModelSource, base_of
+from trunkline.model.hardware import pick_dtype, plan_memory
+from trunkline.model.loading import base_of
 from trunkline.model.modes import is_checkpointing, set_checkpointing
 from trunkline.model.policy import Policy
 from trunkline.model.probe import build_policy
 from trunkline.notices import notice
+from trunkline.run.evaluation import EvalSets
 from trunkline.run.learner import Learner
 from trunkline.run.loop import Loop
-from trunkline.run.optim import check_optimizer
 from trunkline.run.saving import Saver
+from trunkline.trainers.generation import Generator
+from trunkline.trainers.guards import AsBuilt, check_source_survives, refuse_hooks
+from trunkline.trainers.setup import Setup
 
 
 class Trainer:
     """A subclass's constructor calls `_open`, checks its data, calls `_load`, and hands a method to `_assemble`."""
 
     config_class: ClassVar[type[TrainingConfig]]
+    kind: ClassVar[Kind]  # of the rows that it trains on
+    _transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
     def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
         """Runs to the end. `resume_from_checkpoint` is a checkpoint folder, or True for the latest in `output_dir`."""
-        self.args.validate()
+        self._check_before_training()
         resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        return self._loop.train(Path(resume) if isinstance(resume, os.PathLike) else resume, self._description())
+        output = self._loop.train(Path(resume) if isinstance(resume, os.PathLike) else resume, self._description())
+        if self._data and self._data.survey.data.streaming:
+            notice(self._data.report_stream())
+        return output
+
+    def evaluate(self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval") -> dict[str, float]:
+        """The metrics on `eval_dataset`, or on the one that the trainer was built with."""
+        sets = self._loop.eval_sets
+        if isinstance(eval_dataset, str) and f"eval_{eval_dataset}" in sets:
+            sets = {"eval": sets[f"eval_{eval_dataset}"]}
+        elif eval_dataset is not None:
+            sets = {prefix: self._eval_set(data) for prefix, data in self._open_eval(eval_dataset).items()}
+        if not sets:
+            raise TrunklineError("evaluate needs an eval_dataset.")
+        return self._loop.evaluate({metric_key_prefix + prefix[4:]: updates for prefix, updates in sets.items()})
+
+    def generate(self, prompts: Sequence[str | Chat], num_return_sequences: int = 1, **options: Any) -> list[str]:
+        """Replies from the current weights, prompt by prompt. `options` are those of `generation_kwargs`."""
+        return self._generator(prompts, num_return_sequences, self.state.global_step, options)
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Writes a folder that `from_pretrained` opens: the model or its adapter, the tokenizer and the stop ids."""
@@ -52,7 +80,7 @@ class Trainer:
         self.state.save_to_json(str(Path(self.args.output_dir) / "trainer_state.json"))
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        self._loop.log(logs)
+        self._loop.report(logs)
 
     def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
         notice("\n".join([f"{split} metrics:", *(f"  {name} = {value}" for name, value in sorted(metrics.items()))]))
@@ -75,6 +103,13 @@ class Trainer:
 
     is_local_process_zero = is_world_process_zero
 
+    @cached_property
+    def accelerator(self) -> Any:
+        """For scripts that print or wait through it. Training does not use it."""
+        from accelerate import Accelerator
+
+        return Accelerator(cpu=self.args.use_cpu)
+
     @property
     def state(self) -> TrainerState:
         return self._loop.state
@@ -91,39 +126,35 @@ class Trainer:
     def lr_scheduler(self) -> Any:
         return self._loop.learner.scheduler
 
-    def _open(self, model: Any, args: Any, processing_class: Any, quantization_config: Any = None) -> None:
-        """Reads the model's config and tokenizer, and makes every check that needs no weights or data."""
-        if ranks.world_size() > 1:
-            raise TrunklineError("Training runs in one process, and WORLD_SIZE is above 1. Launch with plain python.")
-        if args is not None and not isinstance(args, self.config_class):
-            raise TrunklineError(
-                f"args must be trunkline's {self.config_class.__name__}, and is "
-                f"{type(args).__module__}.{type(args).__name__}. Change its import."
-            )
-        self.args: Any = args or self.config_class()
-        self.args.validate()
-        self._device = pick_device(self.args.use_cpu)
-        check_precision(self._device, self.args.bf16)
-        check_optimizer(self.args, max(self.args.max_steps, 1))
-        self._trackers = _trackers(self.args.report_to)
-        init_kwargs = dict(self.args.model_init_kwargs or {})
-        if quantization_config is not None:
-            init_kwargs["quantization_config"] = quantization_config
-        self._source = ModelSource(model, init_kwargs, self.args.trust_remote_code)
-        self.processing_class = self._source.tokenizer(processing_class)
-        self._renderer = Renderer(
-            self.processing_class,
-            self._source.stop_ids,
-            self._source.decoder_start,
-            getattr(self.args, "chat_template_kwargs", None),
-        )
+    def _check_before_training(self) -> None:
+        self._as_built.check(self)
+        self._setup.check_evaluation(bool(self._loop.eval_sets))
+        check_source_survives(self._setup.source.name, self.args)
 
-    def _load(self, peft_config: Any, longest: int, *, reference: bool = False) -> Policy:
+    def _open(self, model: Any, args: Any, tokenizer: Any, quantization: Any = None, peft_config: Any = None) -> Setup:
+        """Makes every check that needs no weights or data."""
+        refuse_hooks(type(self))
+        self.args: Any = adopt(args, self.config_class)
+        self._trackers = _trackers(self.args.report_to)
+        self._setup = Setup(model, self.args, tokenizer, quantization, peft_config)
+        self.processing_class = self._setup.tokenizer
+        return self._setup
+
+    def _open_eval(self, source: Any) -> dict[str, Data]:
+        options = copy.copy(self.args)
+        options.eval_fraction = 0.0
+        return open_splits(source, source, options, self.kind, transform=self._transform)[1]
+
+    def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
+        """Checks a set that was handed to `evaluate`."""
+        raise TrunklineError(f"{type(self).__name__} has no evaluation.")
+
+    def _load(self, longest: int, *, reference: bool = False) -> Policy:
         """Loads the weights, and sizes micro-batches for samples of up to `longest` tokens."""
         args = self.args
         set_seed(args.seed)
-        self.model = model = self._source.load(self._device, peft_config)
-        dtype = pick_dtype(model, self._device, args.bf16, args.fp16)
+        self.model = model = self._setup.source.load(self._setup.device, self._setup.peft_config)
+        dtype = pick_dtype(model, self._setup.device, args.bf16, args.fp16)
         policy = build_policy(model, dtype)
         asked = True if args.gradient_checkpointing is None and is_checkpointing(model) else args.gradient_checkpointing
         budget, checkpointing = plan_memory(model, dtype, longest, asked, copies=3 + reference)
@@ -135,9 +166,14 @@ class Trainer:
             notice(f"{name} trains in padded batches and not on the prefix tree, because {policy.fallback}.")
         if getattr(policy.text_config, "router_aux_loss_coef", None):
             notice(f"{name}'s router balancing loss is off, because it would depend on how batches are split.")
+        self._generator = Generator(self._setup, policy)
         return policy
 
-    def _assemble(self, policy: Policy, method: Method, fingerprint: str, callbacks: Any, optimizers: Any) -> None:
+    def _assemble(
+        self, method: Method, data: Corpus[Any] | None, eval_sets: EvalSets, callbacks: Any, optimizers: Any
+    ) -> None:
+        policy, self._data = self._generator.policy, data
+        fingerprint = f"{data.survey.fingerprint}-{self._setup.renderer.fingerprint}" if data else ""
         learner = Learner(policy, self.args, *(optimizers or ()))
         self.callback_handler = CallbackHandler(
             [DefaultFlowCallback, *self._trackers, *(callbacks or ())],
@@ -147,30 +183,26 @@ class Trainer:
             learner.scheduler,
         )
         saver = Saver(self.args, learner, partial(self._export, resumable=True), fingerprint)
-        self._loop = Loop(self.args, method, saver, self.callback_handler)
+        self._loop = Loop(self.args, method, saver, self.callback_handler, eval_sets)
+        self._loop.log, self._as_built = self.log, AsBuilt(self)  # through `log`, which subclasses extend
         self._loop.tell("on_init_end")
 
     def _export(self, folder: Path, *, resumable: bool = False) -> None:
-        export.save_model(self.model, self.processing_class, self._renderer.stop_ids, folder, resumable=resumable)
+        export.remove_other_kind(self.model, folder, self._setup.source.name)
+        export.save_model(self.model, self.processing_class, self._setup.renderer.stop_ids, folder, resumable=resumable)
 
     def _description(self) -> dict[str, Any]:
         """What `run_config.json` says of this run."""
         policy = self._loop.policy
         return {
             "trainer": type(self).__name__,
-            "model": self._source.name,
+            "model": self._setup.source.name,
             "device": policy.device.type,
             "dtype": str(policy.dtype).removeprefix("torch."),
             "layout": "padded" if policy.fallback else "tree",
             "gradient_checkpointing": is_checkpointing(self.model),
             "options": self.args.to_dict(),
         }
-
-
-def refuse(trainer: str, **arguments: Any) -> None:
-    """For arguments of TRL's constructors that have no meaning here."""
-    if given := [name for name, value in arguments.items() if value is not None]:
-        raise TrunklineError(f"{trainer} cannot honour {', '.join(given)}.")
 
 
 def _trackers(report_to: list[str] | None) -> list[Any]:

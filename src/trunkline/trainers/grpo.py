@@ -1,22 +1,22 @@
 """`GRPOTrainer`, with TRL's constructor."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from trunkline.config.grpo import GRPOConfig, RolloutShape
-from trunkline.data.feed import Feed
-from trunkline.data.prompts import Prompt, Prompts
-from trunkline.data.render import Chat
-from trunkline.data.rows import Row, read_rows
-from trunkline.errors import TrunklineError
+from trunkline.config.grpo import GRPOConfig
+from trunkline.config.online import OnlineConfig
+from trunkline.data.corpus import Corpus
+from trunkline.data.prompts import RENDERED, Prompt, PromptEncoder
+from trunkline.data.rows import open_splits
+from trunkline.data.survey import Survey
 from trunkline.methods.grpo import GRPO
 from trunkline.methods.replay import Replay
 from trunkline.methods.rollouts import Rollouts
 from trunkline.notices import notice
 from trunkline.rewards.calling import Rewards
-from trunkline.rollout.choose import build_sampler
-from trunkline.trainers.base import Trainer, refuse
+from trunkline.trainers.base import Trainer
+from trunkline.trainers.guards import refuse
+from trunkline.trainers.setup import Prepared, Setup
 
 
 class GRPOTrainer(Trainer):
@@ -27,7 +27,7 @@ class GRPOTrainer(Trainer):
     completion.
     """
 
-    config_class = GRPOConfig
+    config_class, kind = GRPOConfig, "prompt"
     args: GRPOConfig
 
     def __init__(
@@ -56,47 +56,41 @@ class GRPOTrainer(Trainer):
             environment_factory=environment_factory,
         )
         self.train_dataset = train_dataset
-        rows = read_rows(train_dataset)
-        self._open(model, args, processing_class, quantization_config)
-        args, renderer = self.args, self._renderer
+        setup = self._open(model, args, processing_class, quantization_config, peft_config)
+        args, renderer = self.args, setup.renderer
         rewards = Rewards(reward_funcs, args.reward_weights)
         self.reward_funcs = list(rewards.functions.values())
-        if args.remove_unused_columns:
-            rows = [Row({k: v for k, v in row.values.items() if k == "prompt"}, row.where) for row in rows]
+        self.reward_weights, self.num_generations = rewards.weights.tolist(), args.num_generations
+        data = prepare(setup, train_dataset)
+        notice("\n".join(data.report()))
+        rewards.check_signatures(list(data.train.items[0].columns))
         spec = args.sampling_spec(renderer.stop_ids)
-        self._source.check_token_ids(suppress_tokens=spec.suppress_ids, stop_token_ids=args.sampling_spec().stop_ids)
-        prompts = Prompts(rows, renderer, spec.max_new_tokens, self._source.context)
-        rewards.check_signatures(prompts.columns)
         shape, notes = args.rollout_shape()
-        feed = self._feed(prompts, shape)
+        prompts = data.train.__iter__ if data.train.survey.data.streaming else data.train.items
+        feed = setup.feed(prompts, shape.prompts, args.shuffle_dataset)
+        if args.disable_dropout is False:
+            notes.append("disable_dropout=False: dropout stays off, or sampler and trainer would disagree.")
         for note in notes:
             notice(note)
 
-        policy = self._load(peft_config, prompts.longest + spec.max_new_tokens, reference=bool(args.beta))
-        sampler = build_sampler(policy, renderer.text, renderer.decoder_start, args.max_cache_tokens)
-        rollouts = Rollouts(sampler, spec, renderer, rewards, args.seed)
+        policy = self._load(data.train.longest + spec.max_new_tokens, reference=bool(args.beta))
+        rollouts = Rollouts(self._generator.sampler, spec, renderer, rewards, args.seed)
         self._method = GRPO(args, policy, rollouts, Replay(feed, shape))
-        self._assemble(policy, self._method, prompts.fingerprint, callbacks, optimizers)
+        self._assemble(self._method, data.train, {}, callbacks, optimizers)
         rewards.trainer_state, rewards.around_calls = self.state, self._loop.interrupts.at_once
-
-    def generate(self, prompts: Sequence[str | Chat]) -> list[str]:
-        """One reply to each prompt from the current weights, sampled as in training."""
-        rollouts = self._method.rollouts
-        rows = read_rows([{"prompt": prompt} for prompt in prompts], "prompts")
-        checked = Prompts(rows, self._renderer, rollouts.spec.max_new_tokens, self._source.context)
-        return [rollouts.text(sample) for sample in rollouts.sample(checked, 1, self.state.global_step, stream=1)]
-
-    def _feed(self, prompts: Prompts, shape: RolloutShape) -> Feed[Prompt]:
-        args = self.args
-        left_over = len(prompts) % shape.prompts if args.dataloader_drop_last else 0
-        if left_over == len(prompts):
-            raise TrunklineError(
-                f"dataloader_drop_last=True leaves nothing: an update takes {shape.prompts} prompts, and "
-                f"train_dataset has {len(prompts)}."
-            )
-        if left_over:
-            notice(f"dataloader_drop_last leaves out {left_over} of {len(prompts)} prompts in each epoch.")
-        return Feed(prompts, args.order_seed if args.shuffle_dataset else None, len(prompts) - left_over)
 
     def _description(self) -> dict[str, Any]:
         return super()._description() | {"rollout": asdict(self._method.replay.shape)}
+
+
+def prepare(setup: Setup, train_dataset: Any, eval_dataset: Any = None) -> Prepared[Prompt]:
+    args = setup.args
+    assert isinstance(args, OnlineConfig)
+    spec = args.sampling_spec()
+    setup.source.check_token_ids(suppress_tokens=spec.suppress_ids, stop_token_ids=spec.stop_ids)
+    encoder = PromptEncoder(setup.renderer, spec.max_new_tokens, setup.source.context, setup.source.vocabulary)
+
+    def corpus(survey: Survey) -> Corpus[Prompt]:
+        return Corpus.of(survey, replace(encoder, columns=[] if args.remove_unused_columns else survey.columns), "")
+
+    return setup.prepare(open_splits(train_dataset, eval_dataset, args, "prompt"), corpus, RENDERED)

@@ -82,7 +82,7 @@ def _lay_out(samples: Sequence[Sample], fed: Sequence[Ints], rows: list[int], as
 def _reads(samples: Sequence[Sample], paths: Sequence[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
     return (
         np.concatenate([path[sample.targets - 1] for sample, path in zip(samples, paths, strict=True)]),
-        np.concatenate([sample.ids[sample.targets] for sample in samples]),
+        np.array([token for sample in samples for token in sample.target_ids], dtype=np.int64),
         np.repeat(np.arange(len(samples)), [len(sample.targets) for sample in samples]),
         np.array([path[-1] for path in paths]),
     )

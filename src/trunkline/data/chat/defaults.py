@@ -27,10 +27,10 @@ Fixes = frozenset[Fix]
 
 
 def default_template(*, bos: bool, encoder_decoder: bool) -> str:
-    """`Role: text` and EOS for each turn. An encoder's input ends at an EOS, so a decoder's reply has no label."""
+    """`Role:`, a newline, the text and EOS for each turn. An encoder's input ends at an EOS, so a decoder's reply has no label."""
     start = "{{- bos_token }}\n" if bos else ""
-    label = "{{- message.role | capitalize }}: {{ message.content }}"
-    prompt = "{%- if add_generation_prompt %}Assistant:{% endif %}"
+    label = "{{- message.role | capitalize }}:\n{{ message.content }}"
+    prompt = "{%- if add_generation_prompt %}Assistant:\n{% endif %}"
     if encoder_decoder:
         reply = "loop.last and message.role == 'assistant' and not add_generation_prompt"
         label, prompt = "{%- if " + reply + " %}{{ message.content }}{% else %}" + label + "{% endif %}", ""

@@ -1,0 +1,111 @@
+"""`trunkline check METHOD`: what that command would train on, from the same code, with no weights loaded."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
+
+from trunkline.cli.flags import parse
+from trunkline.cli.functions import load_function
+from trunkline.cli.grpo import RewardInputs
+from trunkline.cli.sft import SFTInputs
+from trunkline.config.grpo import GRPOConfig
+from trunkline.config.options import Natural, Options, option
+from trunkline.config.sft import SFTConfig
+from trunkline.errors import TrunklineError, suggest
+from trunkline.notices import printable
+
+if TYPE_CHECKING:
+    from trunkline.data.render import Renderer
+    from trunkline.sample import Sample
+    from trunkline.trainers.setup import Prepared, Setup
+
+BINS, BAR = 8, 40
+LONGEST_RUN = 600  # characters shown of one stretch of trained or untrained text
+
+
+@dataclass(kw_only=True)
+class CheckOptions(Options):
+    """Checking"""
+
+    show: Natural = option(3, "How many rows to show.")
+
+
+def run(argv: Sequence[str], summary: str) -> None:
+    usage = f"usage: trunkline check {'|'.join(METHODS)} [the options of that command]"
+    if argv and argv[0] in ("-h", "--help"):
+        print(f"{usage}\n\n{summary}")
+        return
+    if not argv or argv[0] not in METHODS:
+        raise TrunklineError(f"check needs a method first.{suggest(argv[0], METHODS) if argv else ''}\n{usage}")
+    classes, check = METHODS[argv[0]]
+    options, inputs, config = parse(argv[1:], f"check {argv[0]}", summary, [CheckOptions, *classes])
+
+    from trunkline.trainers.setup import Setup
+
+    inputs.apply_to(config)
+    data, shown = check(Setup(inputs.model, config, peft_config=inputs.peft_config()), inputs)
+    rows = [f"\n--- example {number} ---\n{text}" for number, text in enumerate(islice(shown, options.show), 1)]
+    for text in [*data.report(), *rows, "\nTokens in a row, before any cut:", *_histogram(data.train.tally.lengths)]:
+        print(printable(text))
+
+
+def _sft(setup: "Setup", inputs: SFTInputs) -> tuple["Prepared[Any]", Iterator[str]]:
+    from trunkline.trainers.sft import formatted, prepare
+
+    transform = formatted(inputs.formatter(), setup.args.dataset_text_field)
+    data = prepare(setup, inputs.dataset, inputs.eval_dataset, transform)
+    shown = (
+        "\n- the same row, as a later turn sees it -\n".join(_marked(s, setup.renderer) for s in example)
+        for example in data.train.items
+    )
+    return data, (f"{text}\n({OPEN}trained{CLOSE} tokens are marked)" for text in shown)
+
+
+def _grpo(setup: "Setup", inputs: RewardInputs) -> tuple["Prepared[Any]", Iterator[str]]:
+    from trunkline.rewards.calling import Rewards
+    from trunkline.trainers.grpo import prepare
+
+    data = prepare(setup, inputs.dataset, inputs.eval_dataset)
+    if inputs.reward_funcs:
+        functions = [load_function(spec, "--reward_funcs") for spec in inputs.reward_funcs]
+        Rewards(functions, setup.args.reward_weights).check_signatures(list(data.train.items[0].columns))
+    return data, (
+        f"{_short(setup.renderer.text(prompt.ids, special=True))}{OPEN}the sampled completion{CLOSE}\n"
+        f"rewards also get: {_short(repr(prompt.columns))}"
+        for prompt in data.train.items
+    )
+
+
+OPEN, CLOSE = "⟦", "⟧"
+METHODS: dict[str, tuple[list[type[Options]], Callable[..., tuple["Prepared[Any]", Iterator[str]]]]] = {
+    "sft": ([SFTInputs, SFTConfig], _sft),
+    "grpo": ([RewardInputs, GRPOConfig], _grpo),
+}
+
+
+def _marked(sample: "Sample", renderer: "Renderer") -> str:
+    parts = (
+        [] if sample.source_ids is None else [_short(renderer.text(sample.source_ids.tolist(), special=True)), " -> "]
+    )
+    for weight, run in groupby(zip(sample.weights.tolist(), sample.ids.tolist(), strict=True), lambda pair: pair[0]):
+        text = _short(renderer.text([token for _, token in run], special=True))
+        parts.append(f"{OPEN}{text}{CLOSE}{'' if weight == 1 else f'×{weight:g}'}" if weight else text)
+    return "".join(parts)
+
+
+def _short(text: str) -> str:
+    half, hidden = LONGEST_RUN // 2, len(text) - LONGEST_RUN
+    return text if hidden < 50 else f"{text[:half]} [... {hidden:,} characters ...] {text[-half:]}"
+
+
+def _histogram(lengths: Sequence[int]) -> Iterator[str]:
+    import numpy as np
+
+    values = np.array([length for length in lengths if length])
+    width = (values.max() - values.min()) // BINS + 1
+    counts = np.bincount((values - values.min()) // width)
+    for number, count in enumerate(counts.tolist()):
+        low = values.min() + number * width
+        yield f"  {low:>7,} to {low + width - 1:<7,} {count:>8,} {'#' * -(-count * BAR // counts.max())}".rstrip()
+    yield f"  median {np.median(values):,.0f}, longest {values.max():,}, all together {values.sum():,}"

@@ -1,0 +1,59 @@
+"""Options of supervised fine-tuning. Names and defaults are TRL 1.16's, and 0.23's for the iterative trainer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from trunkline.config.foreign import OFFLINE, TRAINING, no_effect
+from trunkline.config.options import Foreign, Keywords, NonNegative, PathText, option
+from trunkline.config.training import TrainingConfig
+
+Length = Annotated[int, Field(ge=2)]
+Truncation = Literal["keep_start", "keep_end"]
+
+
+@dataclass(kw_only=True)
+class SupervisedConfig(TrainingConfig):
+    """Tokens and loss"""
+
+    aliases: ClassVar[dict[str, str]] = {"max_seq_length": "max_length"}
+    foreign: ClassVar[dict[str, Foreign]] = TRAINING | OFFLINE
+
+    loss_type: Literal["nll", "chunked_nll", "dft"] = option("nll", "dft weights each token by its own probability.")
+    train_sampling_strategy: Literal["random", "sequential"] = option("random", "The order of rows in an epoch.")
+    chat_template_path: PathText | None = option(None, "A Jinja file, or a tokenizer whose template to take.")
+    chat_template_kwargs: Keywords = option(None, "Variables for the chat template, such as enable_thinking.")
+    eos_token: str | None = option(None, "The token that ends a text, in place of the tokenizer's.")
+    pad_token: str | None = option(None, "The pad token of the saved tokenizer. Training uses none.")
+
+
+@dataclass(kw_only=True)
+class SFTConfig(SupervisedConfig):
+    """SFT"""
+
+    learning_rate: NonNegative = option(2e-5, "Peak learning rate.")
+    max_length: Length | None = option(1024, "Longer rows are cut, and counted. None keeps them whole.")
+    truncation_mode: Truncation = option("keep_start", "Which end of a long row to keep.")
+    completion_only_loss: bool | None = option(None, "Leave the prompt untrained. By default so, where rows have one.")
+    assistant_only_loss: bool = option(False, "In chats, train only the assistant's turns.")
+    packing: bool = option(False, "Count the batch size in packs of max_length tokens, and not in rows.")
+    packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = option("bfd", "How rows are put into packs.")
+    shuffle_dataset: bool = option(False, "Shuffle the rows before they are packed.")
+    token_cache_dir: PathText | None = option(None, "By default $TRUNKLINE_CACHE, or else the user's cache folder.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.packing and self.max_length is None:
+            yield "packing=True needs a max_length, which is the size of a pack."
+
+
+@dataclass(kw_only=True)
+class IterativeSFTConfig(SupervisedConfig):
+    """Iterative SFT"""
+
+    foreign: ClassVar[dict[str, Foreign]] = TRAINING | OFFLINE | no_effect(optimize_device_cache=False)
+
+    max_length: Length | None = option(None, "Longer rows are cut, and counted. None keeps them whole.")
+    truncation_mode: Truncation = option("keep_end", "Which end of a long row to keep.")

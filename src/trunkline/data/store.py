@@ -1,0 +1,67 @@
+"""Tokenised examples in flat files. They are written as they come and read on demand, so memory stays flat."""
+
+import os
+import threading
+import weakref
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trunkline.data.supervised import Example
+from trunkline.sample import Sample, shared_prefix
+
+DATA, INDEX = "examples.bin", "index.bin"
+# An example is 32-bit words: its number of samples, and for each the lengths of its ids, source ids and labels,
+# then those three, then its weights.
+WORD, WEIGHT, OFFSET = np.dtype("<i4"), np.dtype("<f4"), np.dtype("<i8")
+
+
+def distinct_tokens(example: Example) -> int:
+    shared = sum(shared_prefix(a.ids, b.ids) for a, b in pairwise(example) if a.source_ids is None)
+    return sum(sample.size for sample in example) - shared
+
+
+def write_examples(folder: Path, examples: Iterable[Example]) -> None:
+    index = array("q")  # for each example: where it ends, and its tokens
+    with (folder / DATA).open("wb") as file:
+        for example in examples:
+            file.write(np.array(len(example), WORD).tobytes())
+            for sample in example:
+                parts = [
+                    sample.ids[:0] if ids is None else ids for ids in (sample.ids, sample.source_ids, sample.labels)
+                ]
+                file.write(np.concatenate([[len(part) for part in parts], *parts]).astype(WORD).tobytes())
+                file.write(sample.weights.astype(WEIGHT).tobytes())
+            index.extend((file.tell(), distinct_tokens(example)))
+    (folder / INDEX).write_bytes(np.array(index, OFFSET).tobytes())
+
+
+class Examples(Sequence[Example]):
+    """Holds its file open, so clearing the cache does not pull it from under a run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._ends, self.sizes = np.fromfile(folder / INDEX, OFFSET).reshape(-1, 2).T
+        self._file, self._lock = (folder / DATA).open("rb", buffering=0), threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: Any) -> Any:
+        end, start = self._ends[index], self._ends[index - 1] if index % len(self) else 0
+        with self._lock:
+            self._file.seek(start, os.SEEK_SET)
+            words = np.frombuffer(self._file.read(end - start), WORD)
+        example, at = [], 1
+        for _ in range(words[0]):
+            cuts = np.cumsum([at + 3, *words[at : at + 3], words[at]])
+            ids, source, labels = (words[a:b].astype(np.int64) for a, b in pairwise(cuts[:4]))
+            weights, at = words[cuts[3] : cuts[4]].view(WEIGHT).astype(np.float32), cuts[4]
+            example.append(
+                Sample(ids, weights, source_ids=source if len(source) else None, labels=labels if len(labels) else None)
+            )
+        return example

@@ -1,0 +1,167 @@
+"""One row to the samples that supervised training sees, within the length limit."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from trunkline.data.render import Renderer
+from trunkline.data.rows import Row
+from trunkline.data.tally import Encoded, Outcome
+from trunkline.errors import TrunklineError
+from trunkline.sample import Ints, Sample
+
+Example = list[Sample]  # one row; several samples where a template rewrites history
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Every option that changes a row's tokens, and so the key of the cache."""
+
+    max_length: int | None = None
+    keep_end: bool = False
+    split: bool = False  # a long row becomes several examples, and loses nothing
+    completion_only: bool | None = None
+    assistant_only: bool = False
+    eos: bool = True  # close plain text with one
+    context: int | None = None  # the model's
+    vocabulary: int | None = None
+
+
+def encode(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
+    whole = _render(row.values, renderer, recipe)
+    length = max(map(_length, whole), default=0)
+    whole = [sample for sample in whole if len(sample.targets)]
+    if not whole:
+        return Encoded([], length, Outcome.NO_TARGET)
+    if recipe.context and min(length, recipe.max_length or length) > recipe.context:
+        raise TrunklineError(
+            f"it has {length} tokens, and the model's context is {recipe.context}. Set "
+            f"max_length to {recipe.context} or less"
+        )
+    for sample in whole:
+        parts = (sample.ids, sample.source_ids, sample.labels)
+        check_vocabulary(max(int(ids.max()) for ids in parts if ids is not None), recipe.vocabulary)
+    if recipe.max_length is None or length <= recipe.max_length:
+        return Encoded([whole], length)
+    if recipe.split and renderer.decoder_start is None:
+        pieces = [piece for sample in whole for piece in _pieces(sample, recipe.max_length) if len(piece.targets)]
+        return Encoded([[piece] for piece in pieces], length, Outcome.SPLIT)
+    cut = [_cut(sample, recipe.max_length, recipe.keep_end) for sample in whole]
+    cut = [sample for sample in cut if len(sample.targets)]
+    return Encoded([cut], length, Outcome.CUT) if cut else Encoded([], length, Outcome.TOO_LONG)
+
+
+def check_vocabulary(token: int, vocabulary: int | None) -> None:
+    if vocabulary and token >= vocabulary:
+        raise TrunklineError(
+            f"it holds token id {token}, and the model's vocabulary has {vocabulary}. After adding tokens, call "
+            "model.resize_token_embeddings"
+        )
+
+
+def _render(values: dict[str, Any], renderer: Renderer, recipe: Recipe) -> list[Sample]:
+    if "input_ids" in values:
+        return _tokenised(values, renderer.decoder_start, recipe)
+    paired = "prompt" in values and "completion" in values
+    if recipe.completion_only and not paired:
+        raise TrunklineError(
+            "completion_only_loss=True needs a prompt and a completion, and this row is one piece. For chats, use "
+            "assistant_only_loss"
+        )
+    first = values["prompt"] if paired else values["messages"] if "messages" in values else values["text"]
+    if isinstance(first, str):
+        if recipe.assistant_only:
+            raise TrunklineError("assistant_only_loss=True needs chats, and this row is plain text")
+        if not paired:
+            return [renderer.document(first, eos=recipe.eos)] if first else []
+        train_prompt = recipe.completion_only is False
+        return [renderer.continuation(first, values["completion"], train_prompt=train_prompt, eos=recipe.eos)]
+    return renderer.chat(
+        first + values["completion"] if paired else first,
+        start=len(first) if paired and recipe.completion_only is not False else 0,
+        train="assistant" if recipe.assistant_only else "all",
+        tools=values.get("tools"),
+        template_kwargs=values.get("chat_template_kwargs"),
+    )
+
+
+def _tokenised(values: dict[str, Any], decoder_start: int | None, recipe: Recipe) -> list[Sample]:
+    """transformers' convention: `labels` are aligned with `input_ids` and unshifted, or are a decoder's output."""
+    ids = _integers(values, "input_ids")
+
+    def aligned(name: str) -> Ints | None:
+        column = None if values.get(name) is None else _integers(values, name)
+        if column is not None and len(column) != len(ids):
+            raise TrunklineError(f"{name} has {len(column)} entries for {len(ids)} input_ids")
+        return column
+
+    mask = aligned("attention_mask")
+    real = np.ones(len(ids), dtype=bool) if mask is None else mask != 0
+    if not real.any():
+        return []
+    if decoder_start is not None:
+        if values.get("labels") is None:
+            raise TrunklineError("an encoder-decoder needs labels beside input_ids")
+        output = _integers(values, "labels")
+        output = output[: np.flatnonzero(output != IGNORED).max(initial=-1) + 1]
+        if (output == IGNORED).any():
+            raise TrunklineError("an encoder-decoder reads its labels as input, so -100 may only pad their end")
+        return [Sample.of([decoder_start], output, source_ids=ids[real])]
+
+    labels, trained = aligned("labels"), np.ones(len(ids), dtype=bool)
+    if labels is not None:
+        trained = labels != IGNORED
+        labels = np.where(trained, labels, ids)[real]
+    else:
+        wanted = {"completion_mask": recipe.completion_only, "assistant_masks": recipe.assistant_only or None}
+        for name, asked in wanted.items():
+            if asked is not False and (column := aligned(name)) is not None:
+                trained &= column != 0
+            elif asked:
+                raise TrunklineError(f"the row is tokenised, and has neither labels nor {name} to say what to train")
+    weights = trained[real].astype(np.float32)
+    weights[0] = 0
+    return [Sample(ids[real], weights, labels=None if labels is None or (labels == ids[real]).all() else labels)]
+
+
+def _integers(values: dict[str, Any], name: str) -> Ints:
+    given = values[name]
+    try:
+        column = np.asarray(given.tolist() if hasattr(given, "tolist") else given)
+    except ValueError:
+        column = np.empty((1, 1))
+    if column.ndim != 1 or (len(column) and column.dtype.kind not in "iub"):
+        raise TrunklineError(f"{name} must be a flat list of integers, and is {given!r:.60}")
+    column = column.astype(np.int64)
+    if (negative := column[(column < 0) & ((column != IGNORED) | (name != "labels"))]).size:
+        raise TrunklineError(f"{name} holds {negative[0]}")
+    return column
+
+
+def _length(sample: Sample) -> int:
+    return len(sample.ids) if sample.source_ids is None else max(len(sample.source_ids), len(sample.ids) - 1)
+
+
+def _cut(sample: Sample, limit: int, keep_end: bool) -> Sample:
+    if sample.source_ids is None:
+        return _part(sample, slice(-limit, None) if keep_end else slice(limit))
+    # A decoder cannot start in the middle, and an encoder expects its closing token.
+    source = sample.source_ids
+    if len(source) > limit:
+        source = source[-limit:] if keep_end else np.append(source[: limit - 1], source[-1])
+    return replace(_part(sample, slice(limit + 1)), source_ids=source)
+
+
+def _pieces(sample: Sample, limit: int) -> list[Sample]:
+    """Each piece begins with the last token of the one before, so that every target keeps a predecessor."""
+    return [_part(sample, slice(start, start + limit)) for start in range(0, len(sample.ids) - 1, limit - 1)]
+
+
+def _part(sample: Sample, span: slice) -> Sample:
+    weights = sample.weights[span].copy()
+    weights[0] = 0
+    return replace(
+        sample, ids=sample.ids[span], weights=weights, labels=None if sample.labels is None else sample.labels[span]
+    )

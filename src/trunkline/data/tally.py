@@ -1,0 +1,110 @@
+"""What became of each row on its way to tokens. Rows in = rows used + rows reported."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from trunkline.data.rows import Data, Row
+from trunkline.data.survey import Survey, known_rows
+from trunkline.errors import TrunklineError
+
+T = TypeVar("T")
+LISTED = 3  # rows named beside each count
+
+
+class Outcome(IntEnum):
+    WHOLE = 0
+    CUT = 1
+    SPLIT = 2
+    NO_TARGET = 3
+    TOO_LONG = 4
+    BAD = 5
+
+
+@dataclass(frozen=True)
+class Encoded(Generic[T]):
+    items: list[T]  # none if the row is dropped
+    length: int  # in tokens, before any cut
+    outcome: Outcome = Outcome.WHOLE
+
+
+@dataclass
+class Tally:
+    lengths: array = field(default_factory=lambda: array("i"))
+    outcomes: array = field(default_factory=lambda: array("b"))
+    causes: dict[int, str] = field(default_factory=dict)  # of the first bad rows, by number
+
+    def encode(self, data: Data, rows: Iterable[Row], encoder: Callable[[Row], Encoded[T]]) -> Iterator[T]:
+        for row in rows:
+            try:
+                encoded = encoder(row)
+            except TrunklineError as error:
+                data.reject(row.where, str(error))
+                encoded = Encoded([], 0, Outcome.BAD)
+                if len(self.causes) < 10 * LISTED:
+                    self.causes[len(self.lengths)] = str(error)
+            self.lengths.append(encoded.length)
+            self.outcomes.append(encoded.outcome)
+            yield from encoded.items
+
+    def rows_with(self, *outcomes: Outcome) -> np.ndarray:
+        return np.flatnonzero(np.isin(np.array(self.outcomes), outcomes))
+
+    @property
+    def used(self) -> np.ndarray:
+        return self.rows_with(Outcome.WHOLE, Outcome.CUT, Outcome.SPLIT)
+
+
+def report(survey: Survey, tally: Tally, limit: str, training: Survey | None = None) -> list[str]:
+    """The counts that `check` and training both print. `limit` names the option that cuts rows."""
+    data, counts = survey.data, _counts(tally, limit)
+    counts["repeated from an earlier row, and kept"] = survey.duplicates()
+    if training is not None:
+        counts[f"with a prompt or text that is also in {training.data.name}"] = survey.overlap(training)
+    places = _locate(data, [*(number for rows in counts.values() for number in rows[:LISTED]), *tally.causes])
+    start = f"the first {len(tally.lengths):,} rows of a stream" if data.streaming else ""
+    layouts = ", ".join(survey.layouts)
+    lines = [
+        f"{data.name}: {len(tally.used):,} of {len(tally.lengths) + survey.skipped:,} rows used "
+        f"({'; '.join(filter(None, [start, layouts and 'layout: ' + layouts]))})."
+    ]
+    for label, rows in counts.items():
+        if len(rows):
+            more = "; ..." if len(rows) > LISTED else ""
+            lines.append(f"  {len(rows):,} {label} ({'; '.join(places[number] for number in rows[:LISTED])}{more})")
+    if bad := survey.skipped + len(tally.rows_with(Outcome.BAD)):
+        examples = [*survey.skipped_examples, *(f"{places[number]}: {why}" for number, why in tally.causes.items())]
+        lines += [f"  {bad:,} skipped:", *(f"    {example}" for example in examples)]
+        lines += [f"    and {bad - len(examples):,} more"] if bad > len(examples) else []
+    return lines
+
+
+def report_stream(data: Data, tally: Tally, limit: str) -> str:
+    """The same counts for all that a run has read of a stream."""
+    counts = {label: len(rows) for label, rows in _counts(tally, limit).items()} | {"skipped": data.skipped}
+    parts = [f"{len(tally.used):,} rows used", *(f"{count:,} {label}" for label, count in counts.items() if count)]
+    return f"{data.name}, as far as it was read: {', '.join(parts)}."
+
+
+def _counts(tally: Tally, limit: str) -> dict[str, np.ndarray]:
+    return {
+        f"cut to {limit}": tally.rows_with(Outcome.CUT),
+        f"split at {limit}": tally.rows_with(Outcome.SPLIT),
+        f"dropped, as {limit} leaves nothing to train": tally.rows_with(Outcome.TOO_LONG),
+        "dropped, with no token to train": tally.rows_with(Outcome.NO_TARGET),
+    }
+
+
+def _locate(data: Data, numbers: Sequence[int]) -> dict[int, str]:
+    """A cached tally holds row numbers alone, since the same rows may since have moved to another file."""
+    wanted, places = set(map(int, numbers)), {}
+    for number, row in enumerate(known_rows(data) if wanted else ()):
+        if number in wanted:
+            places[number] = row.where
+            if len(places) == len(wanted):
+                break
+    return {number: places.get(number, f"row {number}") for number in wanted}

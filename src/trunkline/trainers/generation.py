@@ -1,0 +1,62 @@
+"""`Trainer.generate`: prompts to replies, on the sampler that training uses."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from functools import cached_property, partial
+from typing import Any
+
+from trunkline.config.data import DataOptions
+from trunkline.config.online import SamplingOptions
+from trunkline.data.corpus import Corpus
+from trunkline.data.prompts import RENDERED, PromptEncoder
+from trunkline.data.render import Chat
+from trunkline.data.rows import open_data
+from trunkline.errors import TrunklineError
+from trunkline.methods.rollouts import reply_text
+from trunkline.model.policy import Policy
+from trunkline.rollout.choose import build_sampler
+from trunkline.rollout.sampler import Request, Sampler
+from trunkline.sample import SamplingSpec
+from trunkline.trainers.setup import Setup
+
+NEW_TOKENS = 256  # for a trainer that has no sampling options of its own
+
+
+class Generator:
+    def __init__(self, setup: Setup, policy: Policy) -> None:
+        self.setup, self.policy = setup, policy
+        self._step, self._calls = 0, 0
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        renderer, limit = self.setup.renderer, getattr(self.setup.args, "max_cache_tokens", None)
+        return build_sampler(self.policy, partial(renderer.text, special=True), renderer.decoder_start, limit)
+
+    def __call__(self, prompts: Sequence[str | Chat], count: int, step: int, options: dict[str, Any]) -> list[str]:
+        if isinstance(prompts, str) or not isinstance(count, int) or count < 1:
+            raise TrunklineError("generate takes a list of prompts, and num_return_sequences of 1 or more.")
+        if len(prompts) == 0:
+            return []
+        setup, spec = self.setup, self._spec(dict(options))
+        encoder = PromptEncoder(setup.renderer, spec.max_new_tokens, setup.source.context, setup.source.vocabulary)
+        data = open_data([{"prompt": prompt} for prompt in prompts], DataOptions(), "prompt", "prompts")
+        [corpus] = setup.corpora([data], lambda survey: Corpus.of(survey, encoder, ""), RENDERED)
+        spec = replace(spec, stop_ids=(*setup.renderer.stop_ids, *spec.stop_ids))
+        # Each call draws afresh, from a stream that is not training's, and a resumed run repeats it.
+        self._step, self._calls = step, self._calls + 1 if step == self._step else 1
+        key = setup.args.seed, 1, step, self._calls
+        requests = [Request(prompt.ids, count, (*key, at)) for at, prompt in enumerate(corpus)]
+        return [reply_text(one, setup.renderer) for group in self.sampler.sample(requests, spec, step) for one in group]
+
+    def _spec(self, options: dict[str, Any]) -> SamplingSpec:
+        args, context = self.setup.args, self.setup.source.context
+        own: dict[str, Any] = {"max_completion_length": min(NEW_TOKENS, context // 2) if context else NEW_TOKENS}
+        if isinstance(args, SamplingOptions):
+            own = {field.name: getattr(args, field.name) for field in fields(SamplingOptions)}
+        if greedy := not options.pop("do_sample", True) or options.get("temperature") == 0:
+            options.pop("temperature", None)
+        if "max_completion_length" in options:
+            options["max_new_tokens"] = options.pop("max_completion_length")
+        own["generation_kwargs"] = (own.get("generation_kwargs") or {}) | options
+        spec = SamplingOptions(**own).sampling_spec()
+        return replace(spec, temperature=0.0) if greedy else spec

@@ -1,0 +1,69 @@
+"""What a TRL program may do that would have no effect here. Each is refused, so that none is lost quietly."""
+
+from pathlib import Path
+from typing import Any
+
+from trunkline.config.training import EvaluationOptions, OutputOptions, TrainingConfig
+from trunkline.errors import TrunklineError
+
+# Methods of transformers' and TRL's trainers that subclasses override, and that nothing here calls.
+_HOOKS = (
+    *("compute_loss", "_compute_loss", "training_step", "prediction_step", "evaluation_loop", "_prepare_inputs"),
+    *("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler", "_save", "_save_checkpoint"),
+    *("get_train_dataloader", "get_eval_dataloader", "_get_train_sampler", "_prepare_dataset", "_calculate_rewards"),
+    *("_generate", "_generate_single_turn", "_generate_and_score_completions", "_get_per_token_logps_and_entropies"),
+    *("dpo_loss", "kto_loss", "concatenated_forward", "get_batch_loss_metrics"),
+)
+# These are read when training starts. The rest shaped the trainer when it was built.
+_READ_LATE = {
+    *vars(OutputOptions()).keys() - {"report_to"},
+    *vars(EvaluationOptions()),
+    *("max_steps", "num_train_epochs", "learning_rate", "max_grad_norm", "max_steps_without_signal"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio", "tf32", "full_determinism"),
+    *("log_completions", "num_completions_to_print", "log_unique_prompts"),
+}
+_PARTS = ("args", "model", "train_dataset", "eval_dataset", "processing_class", "reward_funcs")
+
+
+def refuse(trainer: str, **arguments: Any) -> None:
+    """For arguments of TRL's constructors that have no meaning here."""
+    if given := [name for name, value in arguments.items() if value is not None]:
+        raise TrunklineError(f"{trainer} cannot honour {', '.join(given)}. See the manual's differences from TRL.")
+
+
+def refuse_hooks(cls: type) -> None:
+    if hooks := [name for name in _HOOKS if hasattr(cls, name)]:
+        raise TrunklineError(
+            f"{cls.__name__} overrides {', '.join(hooks)}, which trunkline never calls. Use the options, callbacks "
+            "or optimizers=, or write a method (see docs/architecture.md)."
+        )
+
+
+def check_source_survives(model: str, args: TrainingConfig) -> None:
+    source, out = Path(model).resolve(), Path(args.output_dir).resolve()
+    if args.overwrite_output_dir and source.parent == out and source.name.startswith("checkpoint-"):
+        raise TrunklineError(f"overwrite_output_dir would delete {model}, the model being trained. Change output_dir.")
+
+
+class AsBuilt:
+    """What a trainer was built from, to be compared when it starts."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._options, self._parts = trainer.args.to_dict(), _parts(trainer)
+
+    def check(self, trainer: Any) -> None:
+        trainer.args.validate()
+        options = trainer.args.to_dict()
+        changed = [f"args.{n}" for n, value in self._options.items() if n not in _READ_LATE and options.get(n) != value]
+        for name, now in _parts(trainer).items():
+            if len(now) != len(self._parts[name]) or any(
+                a is not b for a, b in zip(now, self._parts[name], strict=True)
+            ):
+                changed.append(name)
+        if changed:
+            raise TrunklineError(f"{', '.join(changed)} changed after the trainer was built. Build a new one.")
+
+
+def _parts(trainer: Any) -> dict[str, list[Any]]:
+    parts = {name: getattr(trainer, name, None) for name in _PARTS}
+    return {name: list(part or ()) if name == "reward_funcs" else [part] for name, part in parts.items()}

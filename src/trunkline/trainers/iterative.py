@@ -1,0 +1,168 @@
+"""`IterativeSFTTrainer`: supervised steps on whatever the caller hands it, as TRL 0.23 had."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+from trunkline.config.data import DataOptions
+from trunkline.config.sft import IterativeSFTConfig
+from trunkline.data import supervised
+from trunkline.data.feed import Cursor, ListFeed
+from trunkline.data.render import Needs
+from trunkline.data.rows import open_data
+from trunkline.data.supervised import Example
+from trunkline.data.survey import Survey
+from trunkline.data.tally import Outcome, Tally, report
+from trunkline.errors import TrunklineError
+from trunkline.methods.sft import SFT
+from trunkline.notices import notice, warn
+from trunkline.run.journal import summarise
+from trunkline.run.optim import check_optimizer
+from trunkline.trainers.guards import refuse
+from trunkline.trainers.sft import SupervisedTrainer, recipe_of
+
+PLANNED_LENGTH = 1024  # memory is planned for rows this long, unless max_length says otherwise
+
+
+class IterativeSFTTrainer(SupervisedTrainer):
+    """Has no training set. The optimizer and its schedule carry over from one `step` to the next."""
+
+    config_class = IterativeSFTConfig
+    args: IterativeSFTConfig
+
+    def __init__(
+        self,
+        model: Any,
+        args: Any = None,
+        data_collator: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        preprocess_logits_for_metrics: Any = None,
+        compute_metrics: Any = None,
+        *,
+        callbacks: list[Any] | None = None,
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        refuse(
+            "IterativeSFTTrainer",
+            data_collator=data_collator,
+            compute_metrics=compute_metrics,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+        )
+        self.eval_dataset = eval_dataset
+        setup = self._open(model, args, processing_class, quantization_config, peft_config)
+        args = self.args
+        for name in ("eval_fraction", "max_rows", "dataloader_drop_last", "load_best_model_at_end"):
+            if getattr(args, name):
+                raise TrunklineError(f"{name} cannot be honoured: IterativeSFTTrainer has no training set and no end.")
+        check_optimizer(args, args.max_steps if args.max_steps > 0 else None)
+        setup.check_evaluation(eval_dataset is not None)
+        held_out = {} if eval_dataset is None else self._open_eval(eval_dataset)
+        eval_sets = {prefix: self._eval_set(data) for prefix, data in held_out.items()}
+        self._method = SFT(ListFeed([], None), args.rows_per_update, args.loss_type)
+        self._load(args.max_length or PLANNED_LENGTH)
+        self._assemble(self._method, None, eval_sets, callbacks, optimizers)
+        self._begun = False
+        if args.resume_from_checkpoint:
+            with self._running():
+                pass
+
+    def step(
+        self,
+        input_ids: Sequence[Any] | None = None,
+        attention_mask: Sequence[Any] | None = None,
+        labels: Sequence[Any] | None = None,
+        texts: Sequence[Any] | None = None,
+        texts_labels: Sequence[str] | None = None,
+    ) -> dict[str, float]:
+        """One pass over these rows, in updates of the batch size. Returns the mean of their metrics."""
+        if texts is None and input_ids is None:
+            raise TrunklineError("step needs input_ids or texts.")
+        if texts is not None and input_ids is not None:
+            warn("step was given both input_ids and texts, and uses the texts.")
+        if texts is None:
+            _only_with("texts", texts_labels=texts_labels)
+            rows = _zip(input_ids=input_ids, attention_mask=attention_mask, labels=labels)
+        else:
+            if input_ids is None:
+                _only_with("input_ids", attention_mask=attention_mask, labels=labels)
+            rows = [self._text_row(row) for row in _zip(texts=texts, texts_labels=texts_labels)]
+        examples, counts = self._encode(rows)
+
+        method, args = self._method, self.args
+        with self._running():
+            passes = method.feed.cursor.epoch
+            method.feed = ListFeed(examples, args.order_seed if args.train_sampling_strategy == "random" else None)
+            method.feed.cursor = Cursor(passes)
+            steps = list(self._loop.epoch())
+        if args.max_steps > 0 and self.state.global_step > args.max_steps and not steps[-1]["learning_rate"]:
+            warn(f"The learning rate is 0, as its schedule ended at max_steps={args.max_steps}. Raise or unset that.")
+        return summarise(steps) | counts | {"step": self.state.global_step}
+
+    def train(self, resume_from_checkpoint: Any = None) -> NoReturn:
+        raise TrunklineError("IterativeSFTTrainer has no training set. Call step, or use SFTTrainer.")
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        loop = self._loop
+        with loop.saver.checkpoints.claimed():
+            if not self._begun:
+                self._check_before_training()
+                loop.begin(loop.saver.open(self.args.resume_from_checkpoint), self._description(), driven=True)
+                self._method.feed.cursor = Cursor(self._method.feed.cursor.epoch)
+            with loop.guarded():
+                if not self._begun:
+                    self._begun = True
+                    loop.evaluate_at_start()
+                loop.control.should_training_stop = False
+                yield
+
+    def _text_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        text, label = row["texts"], row.get("texts_labels")
+        seq2seq = self._setup.renderer.decoder_start is not None
+        if label is None and seq2seq:
+            raise TrunklineError("An encoder-decoder needs texts_labels beside texts.")
+        if label is None or (label == text and not seq2seq):
+            return {"text" if isinstance(text, str) else "messages": text}
+        as_turn = isinstance(label, str) and not isinstance(text, str)
+        return {"prompt": text, "completion": [{"role": "assistant", "content": label}] if as_turn else label}
+
+    def _encode(self, rows: list[dict[str, Any]]) -> tuple[list[Example], dict[str, float]]:
+        renderer, needs, tally = self._setup.renderer, Needs(), Tally()
+        data = open_data(rows, DataOptions(skip_bad_rows=self.args.skip_bad_rows), "sft", "step")
+        survey = Survey(data, needs)
+        renderer.adapt(needs)
+        # Plain text is trained as given. An encoder-decoder's output ends as its tokenizer ends it.
+        recipe = replace(recipe_of(self._setup), eos=renderer.decoder_start is not None)
+        examples = list(tally.encode(data, data, partial(supervised.encode, renderer=renderer, recipe=recipe)))
+        counts = {"rows_cut": len(tally.rows_with(Outcome.CUT)), "rows_dropped": len(rows) - len(tally.used)}
+        if any(counts.values()):
+            account = "\n".join(report(survey, tally, f"max_length={recipe.max_length}"))
+            if not examples:
+                raise TrunklineError(f"No row has a target left to train on.\n{account}")
+            notice(account)
+        return examples, dict(counts)
+
+
+def _zip(**columns: Any) -> list[dict[str, Any]]:
+    """Lists, a data set's columns or 2-D tensors, to rows."""
+    given = {name: column for name, column in columns.items() if column is not None}
+    for name, column in given.items():
+        if isinstance(column, str | dict) or not hasattr(column, "__len__"):
+            raise TrunklineError(f"{name} must be a list with one entry for each row, and is {column!r:.60}.")
+    if len({len(column) for column in given.values()}) > 1:
+        lengths = ", ".join(f"{name} has {len(column)}" for name, column in given.items())
+        raise TrunklineError(f"step needs the same number of rows in each argument: {lengths}.")
+    rows = zip(*given.values(), strict=True)
+    return [
+        {name: v.tolist() if hasattr(v, "tolist") else v for name, v in zip(given, row, strict=True)} for row in rows
+    ]
+
+
+def _only_with(needed: str, **others: Any) -> None:
+    if given := [name for name, value in others.items() if value is not None]:
+        raise TrunklineError(f"{' and '.join(given)} can be given only with {needed}.")

@@ -1,0 +1,118 @@
+"""All that a trainer knows before the weights load: its options, the model's config, the tokenizer and the data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from trunkline import ranks
+from trunkline.config.training import TrainingConfig
+from trunkline.data.corpus import Corpus
+from trunkline.data.feed import Feed, ListFeed, StreamFeed
+from trunkline.data.render import Needs, Renderer
+from trunkline.data.rows import Data
+from trunkline.data.survey import Survey
+from trunkline.errors import TrunklineError
+from trunkline.model.hardware import check_precision
+from trunkline.model.loading import ModelSource, is_peft
+from trunkline.notices import notice
+from trunkline.run.optim import check_optimizer
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Prepared(Generic[T]):
+    train: Corpus[T]
+    eval: dict[str, Corpus[T]]  # by metric prefix
+
+    def report(self) -> list[str]:
+        return self.train.report() + [line for held in self.eval.values() for line in held.report(self.train)]
+
+
+class Setup:
+    def __init__(
+        self, model: Any, args: TrainingConfig, tokenizer: Any = None, quantization: Any = None, peft_config: Any = None
+    ) -> None:
+        if ranks.world_size() > 1:
+            raise TrunklineError("Training runs in one process, and WORLD_SIZE is above 1. Launch with plain python.")
+        args.validate()
+        self.args, self.peft_config, self.device = args, peft_config, args.device
+        check_precision(self.device, args.bf16)
+        check_optimizer(args, max(args.max_steps, 1))
+        init_kwargs = (args.model_init_kwargs or {}) | ({"quantization_config": quantization} if quantization else {})
+        self.source = ModelSource(model, init_kwargs, args.trust_remote_code)
+        self.tokenizer = self.source.tokenizer(tokenizer)
+        self._apply_token_options()
+        template_kwargs = getattr(args, "chat_template_kwargs", None)
+        self.renderer = Renderer(self.tokenizer, self.source.stop_ids, self.source.decoder_start, template_kwargs)
+
+    def prepare(
+        self,
+        splits: tuple[Data, dict[str, Data]],
+        corpus: Callable[[Survey], Corpus[T]],
+        only: tuple[str, ...] | None = None,
+    ) -> Prepared[T]:
+        """Checks every row. `only` names the columns that reach the model, if not all the usual ones."""
+        (train, held_out), args = splits, self.args
+        self.check_evaluation(bool(held_out))
+        if train.streaming and args.max_steps <= 0:
+            raise TrunklineError(f"{train.name} is a stream, whose length is not known. Set max_steps.")
+        first, *others = self.corpora([train, *held_out.values()], corpus, only)
+        return Prepared(first, dict(zip(held_out, others, strict=True)))
+
+    def corpora(
+        self, sets: Sequence[Data], corpus: Callable[[Survey], Corpus[T]], only: tuple[str, ...] | None = None
+    ) -> list[Corpus[T]]:
+        needs = Needs()
+        surveys = [Survey(data, needs, only) for data in sets]
+        self.renderer.adapt(needs)
+        corpora = [corpus(survey) for survey in surveys]
+        for empty in (one for one in corpora if not len(one.items)):
+            raise TrunklineError("\n".join(["No row has a target left to train on.", *empty.report()]))
+        return corpora
+
+    def check_evaluation(self, has_data: bool) -> None:
+        if not has_data and (self.args.eval_strategy != "no" or self.args.eval_on_start):
+            raise TrunklineError("eval_strategy and eval_on_start need an eval_dataset, or an eval_fraction.")
+
+    def feed(self, items: Sequence[T] | Callable[[], Iterator[T]], batch: int, shuffle: bool) -> Feed[T]:
+        """Over a sequence, or over a function that starts a stream."""
+        args = self.args
+        if callable(items):
+            return StreamFeed(items, args.dataloader_drop_last)
+        dropped = len(items) % batch if args.dataloader_drop_last else 0
+        if dropped == len(items):
+            raise TrunklineError(f"dataloader_drop_last leaves nothing: a step takes {batch} of {len(items)} rows.")
+        if dropped:
+            notice(f"dataloader_drop_last leaves out {dropped} of {len(items)} rows in each epoch.")
+        return ListFeed(items, args.order_seed if shuffle else None, dropped)
+
+    def _apply_token_options(self) -> None:
+        if path := getattr(self.args, "chat_template_path", None):
+            self._take_template(path)
+        for name in ("eos_token", "pad_token"):
+            if token := getattr(self.args, name, None):
+                if token not in self.tokenizer.get_vocab():
+                    raise TrunklineError(f"{name}={token!r} is not a token of this tokenizer.")
+                setattr(self.tokenizer, name, token)
+
+    def _take_template(self, path: str) -> None:
+        if Path(path).is_file():
+            self.tokenizer.chat_template = Path(path).read_text(encoding="utf-8-sig")
+            return
+        if path.endswith((".jinja", ".j2")):
+            raise TrunklineError(f"chat_template_path: there is no file {path}.")
+        donor = ModelSource(path, trust_remote_code=self.args.trust_remote_code).read_tokenizer()
+        if not donor.chat_template:
+            raise TrunklineError(f"chat_template_path: the tokenizer of {path!r} has no chat template.")
+        known = self.tokenizer.get_vocab()
+        new = [token for token in donor.added_tokens_decoder.values() if token.content not in known]
+        if new and (self.peft_config or self.source.adapter_base or is_peft(self.source.given)):
+            raise TrunklineError(
+                f"chat_template_path={path!r} brings {len(new)} new tokens, which an adapter cannot learn. Train "
+                "all weights, or give a template that uses this model's tokens."
+            )
+        self.tokenizer.add_tokens(new)
+        self.tokenizer.chat_template, self.tokenizer.eos_token = donor.chat_template, donor.eos_token
+        self.source.grow_to = len(self.tokenizer) if new else None
