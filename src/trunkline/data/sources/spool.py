@@ -27,7 +27,7 @@ class Spool:
         return len(self._ends) - 1
 
     def append(self, values: Any, where: str) -> None:
-        if not isinstance(values, Mapping):
+        if not isinstance(values, Mapping) or not _plain(list(values)):
             if not _plain(values):
                 self._objects[len(self)], values = values, None
         elif objects := {key: value for key, value in values.items() if not _plain(value)}:
