@@ -1,0 +1,37 @@
+"""The text of a completion, whether it comes as a string or as messages, and which part of it is thinking."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Reply = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+_THOUGHT = r"(?:seed:)?think(?:ing)?|thought|reasoning|scratchpad"
+_OPENS = re.compile(rf"<(?:{_THOUGHT})>|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis", re.I)
+_CLOSES = re.compile(rf"</(?:{_THOUGHT})>|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>", re.I)
+
+
+def whole_text(reply: Reply) -> str:
+    """What the model wrote in its last message, with reasoning that was parsed out put back in its tags."""
+    if isinstance(reply, str):
+        return reply
+    messages = [reply] if isinstance(reply, Mapping) else reply
+    last = next((m for m in reversed(messages) if m.get("role", "assistant") == "assistant"), {})
+    reasoning = last.get("reasoning_content")
+    return (f"<think>{reasoning}</think>" if reasoning else "") + content_text(last)
+
+
+def spoken_text(reply: Reply) -> str:
+    """What follows the thinking. A chat template may open the thought, so a closing tag alone also ends one."""
+    after = _CLOSES.split(whole_text(reply))[-1]
+    return _OPENS.split(after, maxsplit=1)[0].strip()
+
+
+def content_text(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def tagged_answers(text: str) -> list[str]:
+    """The contents of each closed `<answer>` block."""
+    return [block.strip() for block in re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.I | re.S)]
