@@ -13,6 +13,8 @@ _HOMES = {
     "GRPOTrainer": "trainers.grpo",
     "IterativeSFTConfig": "config.sft",
     "IterativeSFTTrainer": "trainers.iterative",
+    "RLOOConfig": "config.grpo",
+    "RLOOTrainer": "trainers.grpo",
     "RewardError": "errors",
     "SFTConfig": "config.sft",
     "SFTTrainer": "trainers.sft",
@@ -23,6 +25,8 @@ __all__ = [
     "GRPOTrainer",
     "IterativeSFTConfig",
     "IterativeSFTTrainer",
+    "RLOOConfig",
+    "RLOOTrainer",
     "RewardError",
     "SFTConfig",
     "SFTTrainer",
@@ -30,10 +34,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from trunkline.config.grpo import GRPOConfig
+    from trunkline.config.grpo import GRPOConfig, RLOOConfig
     from trunkline.config.sft import IterativeSFTConfig, SFTConfig
     from trunkline.errors import RewardError, TrunklineError
-    from trunkline.trainers.grpo import GRPOTrainer
+    from trunkline.trainers.grpo import GRPOTrainer, RLOOTrainer
     from trunkline.trainers.iterative import IterativeSFTTrainer
     from trunkline.trainers.sft import SFTTrainer
 

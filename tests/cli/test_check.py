@@ -33,7 +33,7 @@ def test_check_sft_shows_what_training_then_reports(flags, model_folder, capsys,
     counts = [
         "3 of 4 rows used",
         "1 cut to max_length=64 (rows.jsonl, line 3)",
-        "nothing to train (rows.jsonl, line 4)",
+        "too long for max_length=64 (rows.jsonl, line 4)",
         "1 repeated from an earlier row, and kept (rows.jsonl, line 2)",
         "1 with a prompt or text that is also in rows.jsonl (held.csv, line 2)",
     ]

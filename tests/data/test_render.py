@@ -139,8 +139,8 @@ def test_an_encoder_decoder_gets_one_sample_a_turn():
     renderer = Renderer(ByT5Tokenizer(), decoder_start=0)
     samples = renderer.chat([ONE, FIRST, TWO, SECOND | {"loss_weight": 2}])
     assert [renderer.text(sample.source_ids, special=True) for sample in samples] == [
-        "User: XoneX</s>",
-        "User: XoneX</s>Assistant: XfirstX</s>User: XtwoX</s>",
+        "User:\nXoneX</s>",
+        "User:\nXoneX</s>Assistant:\nXfirstX</s>User:\nXtwoX</s>",
     ]
     assert [renderer.text(one.ids, special=True) for one in samples] == ["<pad>XfirstX</s>", "<pad><b>XsecondX</s>"]
     assert set(samples[1].weights[1:]) == {2}
@@ -160,9 +160,10 @@ def test_the_default_template(said):
     renderer = adapted(tiny.tokenizer(template=None), CHATS["plain"])
     (sample,) = renderer.chat(CHATS["plain"][:3])
     assert (
-        renderer.text(sample.ids, special=True) == "System: XsystemX<|end|>User: XoneX<|end|>Assistant: XfirstX<|end|>"
+        renderer.text(sample.ids, special=True)
+        == "System:\nXsystemX<|end|>User:\nXoneX<|end|>Assistant:\nXfirstX<|end|>"
     )
-    assert renderer.text(sample.target_ids, special=True) == " XfirstX<|end|>"
+    assert renderer.text(sample.target_ids, special=True) == "XfirstX<|end|>"
     assert said().count("no chat template") == 1
 
 

@@ -6,10 +6,9 @@ from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
 from trunkline.cli.flags import parse
-from trunkline.cli.functions import load_function
 from trunkline.cli.grpo import RewardInputs
 from trunkline.cli.sft import SFTInputs
-from trunkline.config.grpo import GRPOConfig
+from trunkline.config.grpo import GRPOConfig, RLOOConfig
 from trunkline.config.options import Natural, Options, option
 from trunkline.config.sft import SFTConfig
 from trunkline.errors import TrunklineError, suggest
@@ -63,13 +62,16 @@ def _sft(setup: "Setup", inputs: SFTInputs) -> tuple["Prepared[Any]", Iterator[s
 
 
 def _grpo(setup: "Setup", inputs: RewardInputs) -> tuple["Prepared[Any]", Iterator[str]]:
-    from trunkline.rewards.calling import Rewards
-    from trunkline.trainers.grpo import prepare
+    from transformers import TrainerState
 
-    data = prepare(setup, inputs.dataset, inputs.eval_dataset)
+    from trunkline.trainers.task import Task
+
+    task = Task(setup, inputs.rewards(setup.args) or (lambda completions: [None] * len(completions)))
+    data = task.prepare(inputs.dataset, inputs.eval_dataset)
     if inputs.reward_funcs:
-        functions = [load_function(spec, "--reward_funcs") for spec in inputs.reward_funcs]
-        Rewards(functions, setup.args.reward_weights).check_signatures(list(data.train.items[0].columns))
+        task.rewards.trainer_state, first = TrainerState(max_steps=max(setup.args.max_steps, 1)), data.train.items[0]
+        results = [f"    {name}: {result}" for name, result in task.rehearse(first).items()]
+        data.train.notes += [f"  Each reward, on {first.where} with its solution or a stand-in as the reply:", *results]
     return data, (
         f"{_short(setup.renderer.text(prompt.ids, special=True))}{OPEN}the sampled completion{CLOSE}\n"
         f"rewards also get: {_short(repr(prompt.columns))}"
@@ -81,6 +83,7 @@ OPEN, CLOSE = "⟦", "⟧"
 METHODS: dict[str, tuple[list[type[Options]], Callable[..., tuple["Prepared[Any]", Iterator[str]]]]] = {
     "sft": ([SFTInputs, SFTConfig], _sft),
     "grpo": ([RewardInputs, GRPOConfig], _grpo),
+    "rloo": ([RewardInputs, RLOOConfig], _grpo),
 }
 
 

@@ -95,7 +95,7 @@ def _add_flags(parser: argparse.ArgumentParser, cls: type[Options], defaults: di
 
 def _shape(hint: Any) -> dict[str, Any]:
     kinds = {get_origin(kind) or kind for kind in (hint, *get_args(hint))}
-    if list in kinds:
+    if kinds & {list, tuple}:
         return {"nargs": "+", "action": "extend", "metavar": "X"}
     if bool in kinds:
         return {"nargs": "?", "const": "true", "metavar": "X" if str in kinds else "BOOL"}

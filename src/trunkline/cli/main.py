@@ -13,7 +13,11 @@ from trunkline.notices import printable
 COMMANDS = {
     "demo": "Teach a small model to answer in JSON with GRPO, in a few minutes.",
     "grpo": "Train a model against reward functions with GRPO.",
+    "rloo": "The same with RLOO.",
+    "rlhf": "Run an ms-swift GRPO command line.",
     "sft": "Fine-tune a model on texts, chats, or prompts with their completions.",
+    "eval": "Score a model with reward functions, or compare two.",
+    "sample": "Write completions, or the best of n, as JSON Lines.",
     "check": "Show what a training command would train on, without loading weights.",
     "convert": "Print a data source as JSON Lines in TRL's layout.",
     "cache": "List or clear the token cache.",

@@ -1,21 +1,31 @@
-"""Options of GRPO. Names and defaults are TRL 1.16's."""
+"""Options of GRPO and RLOO. Names and defaults are TRL 1.16's, and ms-swift's where TRL has none."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from trunkline.config.online import OnlineConfig
-from trunkline.config.options import Count, NonNegative, Positive, option
+from trunkline.config.options import Count, Fraction, Natural, NonNegative, Options, Positive, option
+from trunkline.config.reference import ReferenceOptions
 
 
 def _scaling(value: Any) -> Any:
     return {"true": "group", "false": "none"}.get(str(value).lower(), value)
 
 
-Scaling = Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)]
+Scaling = Annotated[Literal["group", "batch", "none", "gdpo"], BeforeValidator(_scaling)]
+Estimator = Literal["grpo", "rloo", "reinforce_plus_plus"]
+Aggregation = Literal["sum_then_normalize", "normalize_then_sum"]
+LossType = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
+Normaliser = Literal["token", "sequence", "constant", "sum"]
+Level = Literal["token", "sequence", "sequence_token", "sequence_sum"]
+Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+
+_DEFAULT_SCALING: dict[str, Any] = {"grpo": "group", "rloo": "none", "reinforce_plus_plus": "batch"}
+_NORMALISERS: dict[str, Normaliser] = {"grpo": "sequence", "sapo": "sequence", "dr_grpo": "constant", "luspo": "sum"}
 
 
 @dataclass(frozen=True)
@@ -29,25 +39,110 @@ class RolloutShape:
 
 
 @dataclass(kw_only=True)
-class GRPOConfig(OnlineConfig):
+class AdvantageOptions(Options):
+    """Advantages"""
+
+    advantage_estimator: Estimator = option("grpo", "The baseline: the group's mean, or that of its other members.")
+    scale_rewards: Scaling | None = option(
+        None, "Whose spread divides the advantage. By default group; none for rloo; batch for reinforce_plus_plus."
+    )
+    multi_objective_aggregation: Aggregation = option("sum_then_normalize", "How several rewards are combined.")
+    normalize_advantages: bool = option(False, "Standardise the advantages over the rollout, last of all.")
+    reward_clip_range: tuple[float, float] | None = option(None, "Clips each completion's total reward.")
+    kl_in_reward: bool | None = option(None, "Take the KL from the reward and not the loss. By default so unless grpo.")
+    dynamic_sample: bool = option(False, "Replace groups whose rewards are tied by groups of new prompts.")
+    max_resample_times: Natural = option(3, "Bounds the new prompts, as a multiple of those in a rollout.")
+
+    def validate(self) -> None:
+        super().validate()
+        self.scale_rewards = self.scale_rewards or _DEFAULT_SCALING[self.advantage_estimator]
+        if self.kl_in_reward is None:
+            self.kl_in_reward = self.advantage_estimator != "grpo"
+
+    @property
+    def normalises_each_reward(self) -> bool:
+        return self.scale_rewards == "gdpo" or self.multi_objective_aggregation == "normalize_then_sum"
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.reward_clip_range and self.reward_clip_range[0] >= self.reward_clip_range[1]:
+            yield f"reward_clip_range={self.reward_clip_range} must be (low, high)."
+        if self.normalises_each_reward and (
+            self.advantage_estimator != "grpo" or self.kl_in_reward or self.reward_clip_range
+        ):
+            yield (
+                "normalize_then_sum and gdpo have no total reward, so they do not go with advantage_estimator, "
+                "kl_in_reward or reward_clip_range."
+            )
+
+
+@dataclass(kw_only=True)
+class LossOptions(Options):
+    """Policy loss"""
+
+    aliases: ClassVar[dict[str, str]] = {"tau_pos": "sapo_temperature_pos", "tau_neg": "sapo_temperature_neg"}
+
+    loss_type: LossType = option("dapo", "The objective, and by default its normaliser.")
+    loss_normalizer: Normaliser | None = option(None, "Another normaliser than that of loss_type.")
+    importance_sampling_level: Level = option("token", "One ratio for each token, or for each completion.")
+    epsilon: NonNegative = option(0.2, "Clips the ratio below, and above unless epsilon_high is set.")
+    epsilon_high: NonNegative | None = option(None, "Clips the ratio above. For cispo it is the cap, by default 5.")
+    delta: Positive | None = option(None, "Caps the ratio also where the advantage is negative.")
+    sapo_temperature_pos: Positive = option(1.0, "SAPO's temperature for positive advantages.")
+    sapo_temperature_neg: Positive = option(1.05, "And for the others.")
+    vespo_k_pos: Positive = option(2.0, "VESPO's exponent for advantages of 0 or more.")
+    vespo_lambda_pos: Positive = option(3.0, "Its decay for those.")
+    vespo_k_neg: Positive = option(3.0, "Its exponent for negative advantages.")
+    vespo_lambda_neg: Positive = option(2.0, "Its decay for those.")
+    use_bias_correction_kl: bool = option(True, "Multiply the KL estimate by the ratio.")
+    mask_truncated_completions: bool = option(False, "Train no completion that hit the length limit.")
+    overlong_filter: bool = option(False, "The same, but their tokens still count in the normaliser.")
+    off_policy_mask_threshold: NonNegative | None = option(None, "Drop bad completions that have drifted this far.")
+    rollout_importance_sampling_mode: Correction | None = option(None, "Reweight by trainer over sampler probability.")
+    rollout_importance_sampling_threshold: Positive = option(2.0, "The bound on that weight.")
+
+    @property
+    def normaliser(self) -> Normaliser:
+        return self.loss_normalizer or _NORMALISERS.get(self.loss_type, "token")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.delta and self.loss_type in ("cispo", "sapo", "vespo"):
+            yield f"delta belongs to the clipped objective, and loss_type={self.loss_type!r} has none."
+        if self.loss_type == "vespo" and self.importance_sampling_level != "token":
+            yield "loss_type='vespo' has its own sequence weight. Leave importance_sampling_level unset."
+
+
+@dataclass(kw_only=True)
+class EntropyOptions(Options):
+    """Entropy"""
+
+    top_entropy_quantile: Fraction = option(1.0, "Train only this share of an update's tokens, the most uncertain.")
+    entropy_coef: NonNegative = option(0.0, "Weight of a bonus for the mean token entropy.")
+    use_adaptive_entropy: bool = option(False, "Apply the bonus only below entropy_target, and adapt its weight.")
+    entropy_target: NonNegative = option(0.2, "In nats per token.")
+    entropy_coef_delta: NonNegative = option(0.005, "How far the weight moves in a step.")
+    entropy_coef_min: NonNegative = option(0.0, "The least that it moves to.")
+    entropy_coef_max: NonNegative = option(1.0, "The most.")
+
+
+@dataclass(kw_only=True)
+class GRPOConfig(AdvantageOptions, LossOptions, EntropyOptions, ReferenceOptions, OnlineConfig):
     """GRPO"""
 
     learning_rate: NonNegative = option(1e-6, "Peak learning rate.")
     num_generations: Annotated[int, Field(ge=2)] = option(8, "Completions of each prompt.")
+    num_generations_eval: Count | None = option(None, "The same in evaluation. By default num_generations.")
     prompts_per_step: Count | None = option(None, "Prompts in an update, in place of the batch size.")
     steps_per_generation: Count | None = option(None, "Device batches sampled at once. By default one update's.")
     generation_batch_size: Count | None = option(None, "The same, counted in completions.")
     num_iterations: Count = option(1, "Passes over each rollout.")
-    loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo"] = option("dapo", "The objective and its normaliser.")
-    scale_rewards: Scaling = option("group", "Whose standard deviation divides the advantage.")
-    epsilon: NonNegative = option(0.2, "Clips the ratio below, and above unless epsilon_high is set.")
-    epsilon_high: NonNegative | None = option(None, "Clips the ratio above.")
-    delta: Positive | None = option(None, "Caps the ratio also where the advantage is negative.")
     beta: NonNegative = option(0.0, "Weight of the KL to the starting policy. At 0 no reference is kept.")
-    use_bias_correction_kl: bool = option(True, "Multiply the KL estimate by the ratio.")
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
+        if self.sync_ref_model and not self.beta:
+            yield "sync_ref_model needs a reference, and beta=0 keeps none."
         if self.steps_per_generation and self.generation_batch_size:
             yield "steps_per_generation and generation_batch_size are both set. Give one."
 
@@ -73,3 +168,14 @@ class GRPOConfig(OnlineConfig):
                 f"so a rollout takes {updates * update}."
             )
         return RolloutShape(prompts, group, updates, self.num_iterations), notes
+
+
+@dataclass(kw_only=True)
+class RLOOConfig(GRPOConfig):
+    """RLOO"""
+
+    num_generations: Annotated[int, Field(ge=2)] = option(2, "Completions of each prompt.")
+    beta: NonNegative = option(0.05, "Weight of the KL, which is taken from the reward.")
+    advantage_estimator: Estimator = option("rloo", "The baseline.")
+    loss_type: LossType = option("grpo", "The clipped objective, as a mean over completions.")
+    importance_sampling_level: Level = option("sequence_sum", "A completion is one action.")

@@ -3,13 +3,15 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from trunkline.config.foreign import SAMPLING, TRAINING
 from trunkline.config.options import Count, Foreign, Fraction, Keywords, Natural, OneOrMore, Options, Positive, option
+from trunkline.config.rewards import RewardOptions
 from trunkline.config.training import TrainingConfig
+from trunkline.config.turns import TurnOptions
 from trunkline.errors import TrunklineError, suggest
 from trunkline.sample import SamplingSpec
 
@@ -84,13 +86,18 @@ class SamplingOptions(Options):
 
 
 @dataclass(kw_only=True)
-class OnlineConfig(SamplingOptions, TrainingConfig):
+class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, TrainingConfig):
     """Prompts and rewards"""
 
     foreign: ClassVar[dict[str, Foreign]] = TRAINING | SAMPLING
     main_metric: ClassVar[str] = "reward"
 
     disable_dropout: bool | None = option(None, "Dropout is always off, or sampler and trainer would disagree.")
+    max_prompt_length: Count | None = option(None, "Most tokens in a prompt. The model's context sets a limit anyway.")
+    truncation_strategy: Literal["raise", "left", "delete"] | None = option(
+        None, "For a longer prompt. By default left if max_prompt_length is set, and otherwise raise."
+    )
+    multi_turn_scheduler: Any = option(None, "An ms-swift scheduler, as a class or its name in multi_turns.")
     shuffle_dataset: bool = option(True, "Take the prompts in a new order each epoch.")
     remove_unused_columns: bool | None = option(False, "Keep the data's other columns from the rewards.")
     reward_weights: OneOrMore[float] | None = option(None, "One weight for each reward function. By default all 1.")

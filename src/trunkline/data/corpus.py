@@ -34,16 +34,22 @@ class Corpus(Generic[T]):
     items: Sequence[T]  # of a stream, those that were checked
     tally: Tally
     streamed: Tally = field(default_factory=Tally)  # the longest pass over a stream so far
+    notes: list[str] = field(default_factory=list)  # more lines for the report
 
     @classmethod
-    def of(cls, survey: Survey, encoder: Callable[[Row], Encoded[T]], limit: str) -> "Corpus[T]":
+    def of(
+        cls,
+        survey: Survey,
+        encoder: Callable[[Row], Encoded[T]],
+        limit: str,
+        inspect: Callable[[T], None] | None = None,
+    ) -> "Corpus[T]":
         """Checks every row now and encodes it again when it is used. For rows that give one item each."""
         data, tally = survey.data, Tally()
-        if data.streaming:
-            return cls(survey, encoder, limit, list(tally.encode(data, known_rows(data), encoder)), tally)
-        rows = data.indexed()
-        for _ in tally.encode(data, rows, encoder):
-            pass
+        rows = list(known_rows(data)) if data.streaming else data.indexed()
+        for item in tally.encode(data, rows, encoder):
+            if inspect:
+                inspect(item)
         return cls(survey, encoder, limit, _OnDemand(rows, tally.used.tolist(), encoder), tally)
 
     def __iter__(self) -> Iterator[T]:
@@ -60,7 +66,7 @@ class Corpus(Generic[T]):
         return max(self.tally.lengths)
 
     def report(self, training: "Corpus[Any] | None" = None) -> list[str]:
-        return report(self.survey, self.tally, self.limit, training.survey if training else None)
+        return report(self.survey, self.tally, self.limit, training.survey if training else None) + self.notes
 
     def report_stream(self) -> str:
         return report_stream(self.survey.data, self.streamed, self.limit)

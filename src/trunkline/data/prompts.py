@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from trunkline.data.render import Chat, Renderer
 from trunkline.data.rows import Row
 from trunkline.data.supervised import check_vocabulary
-from trunkline.data.tally import Encoded
+from trunkline.data.tally import Encoded, Outcome
+from trunkline.data.truncate import cut_chat, cut_text
 from trunkline.errors import TrunklineError
 
 RENDERED = ("prompt", "tools", "chat_template_kwargs")
@@ -15,10 +17,12 @@ RENDERED = ("prompt", "tools", "chat_template_kwargs")
 
 @dataclass(frozen=True)
 class Prompt:
-    content: str | Chat
+    content: str | Chat  # as the row has it, even if `ids` are cut
     ids: tuple[int, ...]
     columns: dict[str, Any]  # the rest of the row, for the rewards
     where: str
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,9 @@ class PromptEncoder:
     context: int | None
     vocabulary: int | None = None
     columns: Sequence[str] | None = None  # every prompt gets these; None gives each those of its row
+    max_length: int | None = None
+    strategy: Literal["raise", "left", "delete"] = "raise"
+    tools: Sequence[dict[str, Any]] = ()  # offered in every prompt
 
     def __post_init__(self) -> None:
         if self.context is not None and self.new_tokens >= self.context:
@@ -36,15 +43,32 @@ class PromptEncoder:
                 f"{self.context} tokens. Lower it."
             )
 
+    @property
+    def room(self) -> tuple[int | None, str]:
+        """The most tokens that a prompt may have, and what sets that."""
+        left = self.context and self.context - (self.new_tokens if self.renderer.decoder_start is None else 0)
+        if self.max_length and (left is None or self.max_length <= left):
+            return self.max_length, f"max_prompt_length={self.max_length}"
+        return left, f"the {left} that max_completion_length={self.new_tokens} leaves of the context of {self.context}"
+
     def __call__(self, row: Row) -> Encoded[Prompt]:
-        values = row.values
-        ids = self.renderer.prompt(values["prompt"], values.get("tools"), values.get("chat_template_kwargs"))
-        if self.context and len(ids) + (self.new_tokens if self.renderer.decoder_start is None else 0) > self.context:
-            raise TrunklineError(
-                f"a prompt of {len(ids)} tokens with max_completion_length={self.new_tokens} is beyond the model's "
-                f"context of {self.context} tokens. Lower max_completion_length"
-            )
+        values, (limit, cause) = row.values, self.room
+        content, tools = values["prompt"], [*(values.get("tools") or ()), *self.tools] or None
+        render = partial(self.renderer.prompt, tools=tools, template_kwargs=values.get("chat_template_kwargs"))
+        ids = render(content)
+        length = len(ids)
+        if limit and length > limit:
+            if self.strategy == "delete":
+                return Encoded([], length, Outcome.TOO_LONG)
+            if self.strategy == "raise":
+                raise TrunklineError(
+                    f"a prompt of {length} tokens is over {cause}. Change that, or set truncation_strategy to left or "
+                    "delete"
+                )
+            bos = self.renderer.tokenizer.bos_token_id
+            ids = cut_text(ids, limit, bos) if isinstance(content, str) else cut_chat(content, limit, render)
         check_vocabulary(max(ids), self.vocabulary)
         columns = {name: values.get(name) for name in (values if self.columns is None else self.columns)}
         columns.pop("prompt", None)
-        return Encoded([Prompt(values["prompt"], tuple(ids), columns, row.where)], len(ids))
+        prompt = Prompt(content, tuple(ids), columns, row.where, tools, values.get("chat_template_kwargs"))
+        return Encoded([prompt], length, Outcome.CUT if len(ids) < length else Outcome.WHOLE)

@@ -94,7 +94,7 @@ def _counts(tally: Tally, limit: str) -> dict[str, np.ndarray]:
     return {
         f"cut to {limit}": tally.rows_with(Outcome.CUT),
         f"split at {limit}": tally.rows_with(Outcome.SPLIT),
-        f"dropped, as {limit} leaves nothing to train": tally.rows_with(Outcome.TOO_LONG),
+        f"dropped as too long for {limit}": tally.rows_with(Outcome.TOO_LONG),
         "dropped, with no token to train": tally.rows_with(Outcome.NO_TARGET),
     }
 

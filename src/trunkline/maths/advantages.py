@@ -1,6 +1,6 @@
 """Rewards to advantages, in float64. NaN marks a completion with no score: it stays out of every statistic."""
 
-from typing import Literal
+from collections.abc import Callable
 
 import numpy as np
 
@@ -27,8 +27,41 @@ def spread(rewards: Floats) -> Floats:
     return np.sqrt((centre(rewards) ** 2).sum(-1, keepdims=True) / np.maximum(count - 1, 1))
 
 
-def group_advantages(rewards: Floats, scale: Literal["group", "batch", "none"]) -> Floats:
-    """GRPO's baseline (Shao et al., 2024), over [groups, size]."""
-    if scale == "none":
-        return centre(rewards)
-    return centre(rewards) / (spread(rewards if scale == "group" else rewards.reshape(1, -1)) + STD_EPSILON)
+def group_advantages(rewards: Floats, scale: str | None, epsilon: float = STD_EPSILON) -> Floats:
+    """GRPO's baseline (Shao et al., 2024). All these take and give [groups, size]."""
+    return centre(rewards) / _divisor(rewards, scale, epsilon)
+
+
+def leave_one_out(rewards: Floats, scale: str | None) -> Floats:
+    """RLOO (Ahmadian et al., 2024): less the mean of the others, which is n / (n - 1) times less the mean of all."""
+    count = (~np.isnan(rewards)).sum(-1, keepdims=True)
+    return group_advantages(rewards, scale) * count / np.maximum(count - 1, 1)
+
+
+def reinforce_plus_plus(rewards: Floats, scale: str | None) -> Floats:
+    """REINFORCE++ with a baseline (Hu, 2025): scaled by the spread of the centred rewards."""
+    return centre(rewards) / _divisor(np.where(np.isnan(rewards), np.nan, centre(rewards)), scale, STD_EPSILON)
+
+
+ESTIMATORS: dict[str, Callable[[Floats, str | None], Floats]] = {
+    "grpo": group_advantages,
+    "rloo": leave_one_out,
+    "reinforce_plus_plus": reinforce_plus_plus,
+}
+
+
+def normalise_then_sum(rewards: Floats, weights: Floats, epsilon: float) -> Floats:
+    """GDPO (Liu et al., 2026), from [functions, groups, size]: each reward counts alike, whatever its scale."""
+    each = np.stack([group_advantages(one, "group", epsilon) for one in rewards])
+    total = np.tensordot(weights, each, 1)
+    return standardise(total, np.where(np.isnan(rewards).all(0), np.nan, total), epsilon)
+
+
+def standardise(advantages: Floats, rewards: Floats, epsilon: float = STD_EPSILON) -> Floats:
+    """Over the whole rollout. Each group's mean is 0 already, and taking it off again would only blur the ties."""
+    scored = np.where(np.isnan(rewards).reshape(advantages.shape), np.nan, advantages)
+    return advantages / _divisor(scored, "batch", epsilon)
+
+
+def _divisor(values: Floats, scale: str | None, epsilon: float) -> Floats | float:
+    return 1.0 if scale == "none" else spread(values if scale == "group" else values.reshape(1, -1)) + epsilon

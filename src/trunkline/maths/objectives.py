@@ -1,5 +1,7 @@
 """Per-token policy losses and the KL estimate. All tensors are [targets]."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,26 @@ def clipped(ratio: Tensor, advantage: Tensor, low: float, high: float, cap: floa
     """PPO's pessimistic bound (Schulman et al., 2017, eq. 7), with INTELLECT-2's `cap` on the unclipped side."""
     unclipped = ratio if cap is None else ratio.clamp(max=cap)
     return -torch.minimum(unclipped * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+
+
+def cispo(ratio: Tensor, advantage: Tensor, logprobs: Tensor, cap: float) -> Tensor:
+    """MiniMax-M1 (2025): the ratio is capped as a weight, so no token loses its gradient."""
+    return -ratio.detach().clamp(max=cap) * advantage * logprobs
+
+
+def sapo(ratio: Tensor, advantage: Tensor, positive: float, negative: float) -> Tensor:
+    """A smooth gate in place of the clip (Gao et al., 2025), with a temperature for each sign of advantage."""
+    temperature = torch.where(advantage > 0, positive, negative)
+    return -4 / temperature * torch.sigmoid(temperature * (ratio - 1)) * advantage
+
+
+def vespo_weight(
+    log_ratio: Tensor, advantage: Tensor, positive: tuple[float, float], negative: tuple[float, float]
+) -> Tensor:
+    """u^k exp(lambda (1 - u)) for each sample's whole ratio u (Shen et al., 2026). The pairs are (k, lambda)."""
+    k, decay = (torch.where(advantage >= 0, up, down) for up, down in zip(positive, negative, strict=True))
+    log_ratio = log_ratio.clamp(math.log(1e-8), 20)
+    return (k * log_ratio + decay * (1 - log_ratio.exp())).exp()
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:

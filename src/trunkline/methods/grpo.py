@@ -1,10 +1,11 @@
 """GRPO (Shao et al., 2024): sample a group for each prompt, and move towards its better completions.
 
-As in TRL, the default departs from the paper twice: no KL term, and DAPO's normaliser (Yu et al., 2025).
+As in TRL, the default departs from the paper twice: no KL term, and DAPO's normaliser (Yu et al., 2025). RLOO and
+REINFORCE++ are the same steps with another baseline. The token loss is in `policy_loss.py`.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,19 +14,16 @@ import torch
 
 from trunkline.config.grpo import GRPOConfig
 from trunkline.data.prompts import Prompt
-from trunkline.maths import objectives
-from trunkline.maths.advantages import group_advantages
-from trunkline.maths.normalisers import Normaliser, normalise
-from trunkline.maths.stats import Stats, largest, mean, smallest
-from trunkline.methods.method import Loss, Update, timed
+from trunkline.maths import advantages as baselines
+from trunkline.maths.normalisers import normalise
+from trunkline.methods.entropy import EntropyBonus, most_uncertain
+from trunkline.methods.method import Update, timed
+from trunkline.methods.policy_loss import CHOSEN_ENTROPY, PolicyLoss, skipped_stats
 from trunkline.methods.replay import Experience, Replay
-from trunkline.methods.rollouts import GAP, Rollouts
+from trunkline.methods.rollouts import GAP, Rollout, Rollouts
 from trunkline.model.policy import Policy
 from trunkline.model.reference import Reference
-from trunkline.model.scores import Scores
 from trunkline.sample import Floats
-
-NORMALISERS: dict[str, Normaliser] = {"dapo": "token", "bnpo": "token", "grpo": "sequence", "dr_grpo": "constant"}
 
 
 @dataclass
@@ -43,6 +41,7 @@ class GRPO:
     def __init__(self, config: GRPOConfig, policy: Policy, rollouts: Rollouts, replay: Replay) -> None:
         self.config, self.policy, self.rollouts, self.replay = config, policy, rollouts, replay
         self.reference = Reference(policy) if config.beta else None
+        self.bonus, self.temperature = EntropyBonus(config.entropy_coef), rollouts.spec.temperature
         self._gap: dict[str, float] = {}
 
     @property
@@ -54,82 +53,128 @@ class GRPO:
         return self.replay.epoch
 
     def collect(self, step: int) -> Update:
-        fresh = _Fresh()
-        batch = self.replay.next(partial(self._roll_out, step, fresh))
-        lengths = np.array([len(item.sample.targets) for item in batch])
-        weights, count = normalise(NORMALISERS[self.config.loss_type], lengths, self.rollouts.spec.max_new_tokens)
-        return Update(
-            [item.sample for item in batch],
-            partial(self._loss, batch, weights),
-            count,
-            self.rollouts.spec.temperature,
-            no_signal=None
-            if any(item.advantage for item in batch)
-            else "within every group the rewards were equal or missing",
-            after=partial(self._after, batch[0].sample.policy_version == step),
-            **vars(fresh),
-        )
+        config, fresh = self.config, _Fresh()
 
-    def _after(self, on_policy: bool, metrics: dict[str, float]) -> None:
-        """Sampler and trainer share their weights only in a rollout's first update, so later ones repeat its gap."""
-        if on_policy:
-            self._gap = {name: value for name, value in metrics.items() if name.startswith(GAP)}
-        metrics |= self._gap
+        def roll_out(prompts: Sequence[Prompt]) -> list[Experience]:
+            refill, refills = (
+                self.replay.spare if config.dynamic_sample else None,
+                len(prompts) * config.max_resample_times,
+            )
+            rollout = self.rollouts(prompts, self.replay.shape.group, step, refill=refill, refills=refills)
+            return self._experience(rollout, len(prompts), fresh, self.replay.reuses)
 
-    def _roll_out(self, step: int, fresh: _Fresh, prompts: Sequence[Prompt]) -> list[Experience]:
-        rollout = self.rollouts(prompts, self.replay.shape.group, step)
-        samples, temperature = rollout.samples, self.rollouts.spec.temperature
-        advantages = group_advantages(rollout.judged.totals.reshape(len(prompts), -1), self.config.scale_rewards)
-        fresh.metrics = rollout.metrics | {"frac_reward_zero_std": float((advantages == 0).all(1).mean())}
-        fresh.records = [record | {"advantage": a} for record, a in zip(rollout.records, advantages.flat, strict=True)]
-        fresh.tokens = sum(sample.size for sample in samples)
+        batch = self.replay.next(roll_out)
+        return replace(self._update(batch, step, fresh), after=partial(self._after, step, batch))
 
-        old: list[Floats | None] = [None] * len(samples)
-        reference = old
+    def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
+        group, fresh = self.config.num_generations_eval or self.replay.shape.group, _Fresh()
+        rollout = self.rollouts(prompts, group, step, evaluating=True)
+        yield self._update(self._experience(rollout, len(prompts), fresh, reused=False), step, fresh)
+
+    def _experience(self, rollout: Rollout, groups: int, fresh: _Fresh, reused: bool) -> list[Experience]:
+        config, samples = self.config, rollout.samples
+        fresh.metrics, fresh.tokens = dict(rollout.metrics), sum(sample.size for sample in samples)
+        old: list[Any] = [None] * len(samples)
+        reference, penalty = old, np.zeros(len(samples))
         with timed(fresh.metrics, "reference"):
-            if self.replay.reuses and self.policy.dtype == torch.float32:
-                old = [sample.sampler_logprobs for sample in samples]
-            elif self.replay.reuses:  # in half precision the sampler's rounding would show in the ratio
-                old = [scored.logprobs for scored in self.policy.score(samples, temperature)]
             if self.reference:
-                reference = [scored.logprobs for scored in self.reference.score(samples, temperature)]
+                reference = [scored.logprobs for scored in self.reference.score(samples, self.temperature)]
+            # The sampler's own log-probs serve, unless its rounding would show in a ratio or is what gets measured.
+            exact = self.policy.dtype == torch.float32 and not config.rollout_importance_sampling_mode
+            if (self.reference and config.kl_in_reward) or (reused and not exact):
+                old = [scored.logprobs for scored in self.policy.score(samples, self.temperature)]
+            elif reused:
+                old = [sample.sampler_logprobs for sample in samples]
+        if self.reference and config.kl_in_reward:
+            active = np.array([not self._masked(sample.finish_reason) for sample in samples])
+            kl = active * np.array([(mine - theirs).sum() for mine, theirs in zip(old, reference, strict=True)])
+            penalty, fresh.metrics["kl"] = config.beta * kl, kl.sum() / max(active @ list(map(len, old)), 1)
+
+        advantages = self._advantages(rollout, penalty, groups)
+        fresh.metrics["frac_reward_zero_std"] = float((advantages == 0).all(1).mean())
+        fresh.records = [line | {"advantage": a} for line, a in zip(rollout.records, advantages.flat, strict=True)]
+        fresh.records += rollout.discarded
         return list(map(Experience, samples, advantages.ravel().tolist(), old, reference))
 
-    def _loss(self, batch: Sequence[Experience], weights: Floats, scores: Scores) -> Loss:
-        config, logprobs = self.config, scores.logprobs  # [targets], like all that follows
-        low, high = config.epsilon, config.epsilon if config.epsilon_high is None else config.epsilon_high
-        advantage = scores.per_sample(np.array([item.advantage for item in batch]))[scores.sample]
-        old = scores.per_token([item.old_logprobs for item in batch]) if self.replay.reuses else logprobs.detach()
-        ratio = (logprobs - old).exp()
+    def _advantages(self, rollout: Rollout, penalty: Floats, groups: int) -> Floats:
+        """[groups, size]"""
+        config, judged = self.config, rollout.judged
+        if config.normalises_each_reward:
+            each = np.where(np.isnan(judged.totals), np.nan, judged.table).reshape(len(judged.table), groups, -1)
+            return baselines.normalise_then_sum(each, judged.weights, 1e-8 if config.scale_rewards == "gdpo" else 1e-4)
+        rewards = np.clip(judged.totals, *config.reward_clip_range or (-np.inf, np.inf)) - penalty
+        estimate = baselines.ESTIMATORS[config.advantage_estimator]
+        advantages = estimate(rewards.reshape(groups, -1), config.scale_rewards)
+        return baselines.standardise(advantages, rewards) if config.normalize_advantages else advantages
 
-        loss = objectives.clipped(ratio, advantage, low, high, config.delta)
-        stats = {"entropy": mean(scores.entropy)}
-        stats |= _clip_stats(scores, (ratio < 1 - low) & (advantage < 0), (ratio > 1 + high) & (advantage > 0))
-        if config.beta:
-            kl = objectives.kl_estimate(logprobs, scores.per_token([item.reference_logprobs for item in batch]))
-            if config.use_bias_correction_kl:
-                kl = kl * ratio
-            loss, stats["kl"] = loss + config.beta * kl, mean(kl)
-        gap = (logprobs - scores.per_token([item.sample.sampler_logprobs for item in batch])).abs()
-        stats |= {f"{GAP}/mean": mean(gap), f"{GAP}/max": largest(gap)}
-        return Loss((loss * scores.per_sample(weights)[scores.sample]).sum(), stats)
+    def _update(self, batch: Sequence[Experience], step: int, fresh: _Fresh) -> Update:
+        config, coef = self.config, self.bonus.applied(self.config)
+        active = np.array([not self._masked(item.sample.finish_reason) for item in batch])
+        lengths = np.array([len(item.sample.targets) for item in batch])
+        counted = lengths * active if config.mask_truncated_completions else lengths
+        weights, count = normalise(config.normaliser, counted, self.rollouts.spec.max_new_tokens)
+        items, weights = [item for item, on in zip(batch, active, strict=True) if on], weights[active]
+        chosen = self._uncertain(items, step) if config.top_entropy_quantile < 1 else None
+        bonus = coef * count / max(lengths @ active if chosen is None else sum(mask.sum() for mask in chosen), 1)
+
+        # With no KL or entropy term, a completion with no advantage has no gradient. It stays in `count`.
+        everything = (config.beta and not config.kl_in_reward) or coef or config.use_adaptive_entropy
+        rows = [row for row, item in enumerate(items) if everything or item.advantage]
+        return Update(
+            [items[row].sample for row in rows],
+            PolicyLoss(
+                config, [items[row] for row in rows], weights[rows], chosen and [chosen[r] for r in rows], bonus
+            ),
+            count,
+            self.temperature,
+            no_signal=None if any(item.advantage for item in items) else _TIED if items else _ALL_MASKED,
+            stats=skipped_stats(config, [item for item in items if not (everything or item.advantage)]),
+            metrics=fresh.metrics | ({} if rows else self._spot_check(batch[0], step)),
+            records=fresh.records,
+            tokens=fresh.tokens,
+        )
+
+    def _masked(self, finish_reason: str | None) -> bool:
+        return finish_reason == "length" and (self.config.mask_truncated_completions or self.config.overlong_filter)
+
+    def _uncertain(self, items: Sequence[Experience], step: int) -> list[Floats]:
+        entropies: list[Any] = [item.sample.sampler_entropy for item in items]
+        if any(item.sample.policy_version != step for item in items):
+            entropies = [scored.entropy for scored in self.policy.score([i.sample for i in items], self.temperature)]
+        return most_uncertain(entropies, self.config.top_entropy_quantile)
+
+    def _spot_check(self, item: Experience, step: int) -> dict[str, float]:
+        """The gap between sampler and trainer, on a step that trains on nothing."""
+        if item.sample.policy_version != step or item.sample.sampler_logprobs is None:
+            return {}
+        gap = np.abs(self.policy.score([item.sample], self.temperature)[0].logprobs - item.sample.sampler_logprobs)
+        return {f"{GAP}/mean": float(gap.mean()), f"{GAP}/max": float(gap.max())}
+
+    def _after(self, step: int, batch: Sequence[Experience], metrics: dict[str, float]) -> None:
+        config, entropy = self.config, metrics.pop(CHOSEN_ENTROPY, metrics.get("entropy"))
+        # Sampler and trainer share their weights only in a rollout's first update, so later ones repeat its gap.
+        if batch[0].sample.policy_version == step:
+            self._gap = {name: value for name, value in metrics.items() if name.startswith(GAP)}
+        metrics |= self._gap
+        if (config.entropy_coef or config.use_adaptive_entropy) and entropy is not None:
+            metrics["policy_loss"] = metrics["loss"] + self.bonus.applied(config) * entropy
+            self.bonus = self.bonus.after(entropy, config) if config.use_adaptive_entropy else self.bonus
+            metrics["entropy_coef"] = self.bonus.coef
+        if self.reference and config.syncs_after(step + 1):
+            self.reference.move_towards_policy(config.ref_model_mixup_alpha)
 
     def state(self) -> dict[str, Any]:
         reference = self.reference.weights if self.reference else None
-        return {"replay": self.replay.state(), "reference": reference, "gap": self._gap}
+        return {"replay": self.replay.state(), "reference": reference, "gap": self._gap, "bonus": asdict(self.bonus)}
 
     def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
         self.replay.restore(state["replay"] if data else None)
         self._gap = state["gap"]
+        if self.config.use_adaptive_entropy:
+            self.bonus = EntropyBonus(**state["bonus"])
         if self.reference and state["reference"]:
             self.reference.load(state["reference"])
 
 
-def _clip_stats(scores: Scores, low: torch.Tensor, high: torch.Tensor) -> Stats:
-    return {
-        "clip_ratio/low_mean": mean(low),
-        "clip_ratio/low_min": smallest(scores.mean_by_sample(low.float())),
-        "clip_ratio/high_mean": mean(high),
-        "clip_ratio/high_max": largest(scores.mean_by_sample(high.float())),
-        "clip_ratio/region_mean": mean(low | high),
-    }
+_TIED = "within every group the rewards were equal or missing"
+_ALL_MASKED = "every completion hit max_completion_length and was masked"

@@ -23,8 +23,9 @@ class Experience:
 
 
 class Replay:
-    def __init__(self, feed: Feed[Prompt], shape: RolloutShape) -> None:
-        self.feed, self.shape = feed, shape
+    def __init__(self, feed: Feed[Prompt], shape: RolloutShape, spares: Feed[Prompt] | None = None) -> None:
+        """`spares` refill tied groups. With an order of their own, they leave the length of an epoch alone."""
+        self.feed, self.shape, self._spares = feed, shape, spares or feed
         self._held: list[Experience] = []
         self._served = 0  # updates taken from `_held`
 
@@ -52,10 +53,14 @@ class Replay:
             self._held, self._served = [], 0
         return update
 
+    def spare(self) -> Prompt:
+        return self._spares.take(1)[0]
+
     def state(self) -> dict[str, Any]:
         return {
             "shape": dataclasses.asdict(self.shape),
             "cursor": dataclasses.asdict(self.feed.cursor),
+            "spares": dataclasses.asdict(self._spares.cursor),
             "held": [_fields(item) | {"sample": _fields(item.sample)} for item in self._held],
             "served": self._served,
         }
@@ -63,6 +68,7 @@ class Replay:
     def restore(self, state: dict[str, Any] | None) -> None:
         """None goes back to the start of the data."""
         self.feed.cursor, self._held, self._served = Cursor(), [], 0
+        self._spares.cursor = Cursor(**state["spares"]) if state else Cursor()
         if state is not None:
             self.shape, self.feed.cursor = RolloutShape(**state["shape"]), Cursor(**state["cursor"])
             self._held = [Experience(**item | {"sample": Sample(**item["sample"])}) for item in state["held"]]

@@ -1,82 +1,135 @@
 """Prompts to scored groups of completions: the first half of every online method."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from trunkline.data.prompts import Prompt
-from trunkline.data.render import Renderer
+from trunkline.maths.advantages import centre
 from trunkline.methods.method import timed
 from trunkline.rewards.calling import Completion, Judged, Rewards
-from trunkline.rollout.sampler import Request, Sampler
+from trunkline.rollout.episodes import Episode, Player, episode_metrics
 from trunkline.sample import Sample, SamplingSpec
 
 GAP = "sampling/sampling_logp_difference"  # between the log-probs of sampler and trainer
+TRAINING, GENERATING, EVALUATING = 0, 1, 2  # separate streams of random numbers
 
 
 @dataclass(frozen=True)
 class Rollout:
-    samples: list[Sample]  # group by group
+    samples: list[Sample]  # those to train on, group by group
     judged: Judged
-    metrics: dict[str, float]
-    records: list[dict[str, Any]]
+    records: list[dict[str, Any]]  # one for each of them
+    discarded: list[dict[str, Any]]  # and for each that dynamic sampling left out
+    metrics: dict[str, float]  # of both together, or the filter would hide how the policy is doing
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    sampler: Sampler
+    player: Player
     spec: SamplingSpec
-    renderer: Renderer
     rewards: Rewards
     seed: int
 
-    def __call__(self, prompts: Sequence[Prompt], group: int, step: int) -> Rollout:
-        metrics: dict[str, float] = {}
-        requests = [Request(prompt.ids, group, (self.seed, 0, step, at)) for at, prompt in enumerate(prompts)]
-        with timed(metrics, "sample"):
-            samples = [sample for siblings in self.sampler.sample(requests, self.spec, step) for sample in siblings]
-        texts = [reply_text(sample, self.renderer) for sample in samples]
-        completions = [
-            _completion(prompts[index // group], sample, text)
-            for index, (sample, text) in enumerate(zip(samples, texts, strict=True))
-        ]
+    def __call__(
+        self,
+        prompts: Sequence[Prompt],
+        group: int,
+        step: int,
+        *,
+        evaluating: bool = False,
+        refill: Callable[[], Prompt] | None = None,
+        refills: int = 0,
+    ) -> Rollout:
+        """DAPO's dynamic sampling (Yu et al., 2025) replaces up to `refills` tied groups while the rest still decode.
+
+        Groups are judged in the order of asking, so which prompts are drawn does not depend on scheduling. Every
+        evaluation uses the same random numbers, so that two differ by the policy alone.
+        """
+        key = (self.seed, EVALUATING, 0) if evaluating else (self.seed, TRAINING, step)
+        asked, episodes, completions, verdicts = list(prompts), list[Episode](), list[Completion](), list[Judged]()
+        metrics = {"time/reward": 0.0}
+        with timed(metrics, "sample"), self.player.open(self.spec, step) as play:
+            for number, prompt in enumerate(asked):
+                play.submit(prompt, group, (*key, number))
+            for number, prompt in enumerate(asked):  # which grows
+                episodes += play.next_group()
+                completions += [_completion(prompt, number, episode) for episode in episodes[-group:]]
+                if refill:
+                    with timed(metrics, "reward"):
+                        verdicts.append(self.rewards(completions[-group:]))
+                    if _tied(verdicts[-1]) and len(asked) < len(prompts) + refills:
+                        asked.append(refill())
+                        play.submit(asked[-1], group, (*key, len(asked) - 1))
+        metrics["time/sample"] -= metrics["time/reward"]
         with timed(metrics, "reward"):
-            judged = self.rewards(completions)
-        records = [
-            {
-                "group": index // group,
-                "row": completion.where,
-                "prompt": completion.prompt,
-                "completion": texts[index],
-                "finish_reason": samples[index].finish_reason,
-                "reward": judged.totals[index],
-                "rewards": {name: scores[index] for name, scores in judged.scores.items()},
-                **({"extra": {name: row[index] for name, row in judged.extras.items()}} if judged.extras else {}),
+            judged = Judged.join(verdicts) if refill else self.rewards(completions)
+
+        kept = np.ones(len(asked), dtype=bool)
+        if refill:  # the good groups, and tied ones only for the places that stayed empty
+            tied = np.array([_tied(verdict) for verdict in verdicts])
+            kept[np.flatnonzero(tied)[: len(asked) - len(prompts)]] = False
+            metrics |= {
+                "dynamic_sample/resampled": float((~kept).sum()),
+                "dynamic_sample/tied": float(tied[kept].sum()),
             }
-            for index, completion in enumerate(completions)
-        ]
-        return Rollout(samples, judged, judged.metrics | _length_metrics(samples) | metrics, records)
+        rows, others = np.flatnonzero(kept.repeat(group)), np.flatnonzero(~kept.repeat(group))
+        return Rollout(
+            [episodes[row].sample for row in rows],
+            judged.take(rows),
+            [_record(completions[row], judged, row) for row in rows],
+            [_record(completions[row], judged, row) | {"discarded": True} for row in others],
+            judged.metrics | _length_metrics([e.sample for e in episodes]) | episode_metrics(episodes) | metrics,
+        )
 
 
-def reply_text(sample: Sample, renderer: Renderer) -> str:
-    ids = sample.target_ids
-    return renderer.text(ids[:-1] if ids[-1] in renderer.stop_ids else ids)
+def _tied(judged: Judged) -> bool:
+    return not centre(judged.totals).any()
 
 
-def _completion(prompt: Prompt, sample: Sample, text: str) -> Completion:
-    reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
-    return Completion(prompt.content, reply, sample.target_ids, prompt.columns, prompt.where)
+def _completion(prompt: Prompt, group: int, episode: Episode) -> Completion:
+    return Completion(
+        prompt.content,
+        episode.reply,
+        episode.ids,
+        prompt.columns,
+        prompt.where,
+        group,
+        episode.sample.finish_reason,
+        episode.turn_ids,
+        episode.environment,
+        episode.reward,
+        episode.infos,
+    )
+
+
+def _record(completion: Completion, judged: Judged, row: int) -> dict[str, Any]:
+    """A line of completions.jsonl. A reply of one plain message is stored as its text."""
+    reply = completion.reply
+    plain = (
+        not isinstance(reply, str)
+        and len(reply) == 1
+        and not any(map(reply[0].get, ("tool_calls", "reasoning_content")))
+    )
+    return {
+        "group": completion.group,
+        "row": completion.where,
+        "prompt": completion.prompt,
+        "completion": reply[0]["content"] if plain else reply,
+        "finish_reason": completion.finish_reason,
+        "reward": judged.totals[row],
+        "rewards": {name: scores[row] for name, scores in judged.scores.items()},
+        **({"extra": {name: column[row] for name, column in judged.extras.items()}} if judged.extras else {}),
+    }
 
 
 def _length_metrics(samples: Sequence[Sample]) -> dict[str, float]:
     lengths = np.array([len(sample.targets) for sample in samples])
     stopped = np.array([sample.finish_reason == "stop" for sample in samples])
     metrics = {"completions/clipped_ratio": float(1 - stopped.mean())}
-    for name, values in (
-        ("length", lengths),
-        ("terminated_length", lengths[stopped] if stopped.any() else np.zeros(1)),
-    ):
+    terminated = lengths[stopped] if stopped.any() else np.zeros(1)
+    for name, values in (("length", lengths), ("terminated_length", terminated)):
         metrics |= {f"completions/{how}_{name}": float(getattr(values, how)()) for how in ("mean", "min", "max")}
     return metrics

@@ -175,13 +175,22 @@ class ModelSource:
                 weight.data = weight.data.float()
         return model
 
-    def _read_weights(self, device: torch.device) -> Any:
-        options = dict(self.init_kwargs)
+    def load_frozen(self, device: torch.device, loader: Any = None, **options: Any) -> Any:
+        """For a model that only scores. One that was handed in keeps its flags."""
+        import peft
+
+        if self.given is not None:
+            return self.given if getattr(base_of(self.given), "is_quantized", False) else self.given.to(device)
+        model = self._read_weights(device, loader, **options)
+        return (peft.PeftModel.from_pretrained(model, self.name) if self.adapter_base else model).to(device).eval()
+
+    def _read_weights(self, device: torch.device, loader: Any = None, **more: Any) -> Any:
+        options = self.init_kwargs | more
         options.setdefault("dtype", options.pop("torch_dtype", None) or torch.float32)
         if "quantization_config" in options:
             options.setdefault("device_map", {"": device})
         seq2seq = self.config.is_encoder_decoder
-        loader = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+        loader = loader or (transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM)
         with self._reading("model"):
             try:
                 return loader.from_pretrained(self.adapter_base or self.name, **options)

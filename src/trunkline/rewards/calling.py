@@ -13,7 +13,7 @@ import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ import numpy as np
 
 from trunkline.errors import RewardError, TrunklineError, first_line
 from trunkline.maths.advantages import spread
-from trunkline.sample import Floats
+from trunkline.sample import Floats, Ints
 
 RewardFunction = Callable[..., Any]
 RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -35,14 +35,56 @@ class Completion:
     ids: list[int]
     columns: dict[str, Any]
     where: str
+    group: int = 0
+    finish_reason: str | None = None
+    turn_ids: list[list[int]] = field(default_factory=list)
+    environment: Any = None
+    environment_reward: float | None = None
+    infos: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Judged:
-    totals: Floats  # [completions], NaN where there is none
-    scores: dict[str, Floats]  # each function's, NaN where it gave none
-    metrics: dict[str, float]
-    extras: dict[str, list[Any]] = field(default_factory=dict)
+    names: list[str]
+    weights: Floats  # [functions]
+    table: Floats  # [functions, completions], NaN where a function gave no score
+    applied: np.ndarray  # the same shape; false where it gave None
+    logged: dict[str, list[float]]  # through `log_metric`
+    extras: dict[str, list[Any]]  # through `log_extra`, each [completions]
+
+    @classmethod
+    def join(cls, parts: Sequence["Judged"]) -> "Judged":
+        logged = {name: [v for p in parts for v in p.logged.get(name, ())] for part in parts for name in part.logged}
+        names = dict.fromkeys(name for part in parts for name in part.extras)
+        extras = {name: [v for p in parts for v in p.extras.get(name, [None] * len(p.totals))] for name in names}
+        table, applied = np.hstack([part.table for part in parts]), np.hstack([part.applied for part in parts])
+        return cls(parts[0].names, parts[0].weights, table, applied, logged, extras)
+
+    def take(self, rows: Ints) -> "Judged":
+        extras = {name: [column[row] for row in rows] for name, column in self.extras.items()}
+        return replace(self, table=self.table[:, rows], applied=self.applied[:, rows], extras=extras)
+
+    @functools.cached_property
+    def totals(self) -> Floats:
+        """[completions], NaN where a function failed or none applied."""
+        counted, totals = self.weights != 0, self.weights @ np.nan_to_num(self.table)
+        totals[(self.applied & np.isnan(self.table))[counted].any(0) | ~self.applied[counted].any(0)] = np.nan
+        return totals
+
+    @property
+    def scores(self) -> dict[str, Floats]:
+        return dict(zip(self.names, self.table, strict=True))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        metrics = {name: float(np.mean(numbers)) for name, numbers in self.logged.items()}
+        metrics |= _summary("reward", "reward_std", self.totals)
+        metrics["rewards/unscored"] = float(np.isnan(self.totals).sum())
+        for name, scores, applied in zip(self.names, self.table, self.applied, strict=True):
+            metrics |= _summary(f"rewards/{name}/mean", f"rewards/{name}/std", scores)
+            metrics[f"rewards/{name}/none"] = float((~applied).sum())
+            metrics[f"rewards/{name}/failed"] = float((applied & np.isnan(scores)).sum())
+        return metrics
 
 
 class Rewards:
@@ -51,19 +93,22 @@ class Rewards:
         if not functions or functions == [None]:
             raise TrunklineError("reward_funcs is empty. Give at least one function.")
         for function in functions:
-            if not callable(function) or hasattr(function, "state_dict"):
-                raise TrunklineError(f"reward_funcs must hold functions, and holds {function!r:.80}.")
+            if not callable(function):
+                raise TrunklineError(
+                    f"reward_funcs must hold functions, names or reward models, and holds {function!r:.80}."
+                )
         if weights is not None and len(weights) != len(functions):
             raise TrunklineError(f"reward_weights has {len(weights)} entries for {len(functions)} reward_funcs.")
         self.functions: dict[str, RewardFunction] = dict(zip(_names(functions), functions, strict=True))
         self.weights = np.ones(len(functions)) if weights is None else np.array(weights, dtype=np.float64)
         self.trainer_state: Any = None
+        self.offers_environments = False
         self.around_calls: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def check_signatures(self, columns: Sequence[str]) -> None:
         """Refuses a function that needs a keyword which it will not get."""
-        offered = [*RESERVED, *columns]
         for name, function in self.functions.items():
+            offered = [*RESERVED, *self._optional(function, []), *columns]
             try:
                 _signature(function).bind(**_accepted(function, dict.fromkeys(offered)))
             except TypeError as error:
@@ -78,18 +123,7 @@ class Rewards:
         with self.around_calls():
             outputs = self._outputs(completions, logged, extras)
         values, applies = zip(*(_scores(name, output, completions) for name, output in outputs.items()), strict=True)
-        table, applied = np.stack(values), np.stack(applies)  # [functions, completions]
-        failed = applied & np.isnan(table)
-        totals = self.weights @ np.nan_to_num(table)
-        totals[failed[self.weights != 0].any(0) | ~applied[self.weights != 0].any(0)] = np.nan
-
-        metrics = {name: float(np.mean(numbers)) for name, numbers in logged.items()}
-        metrics |= _summary("reward", "reward_std", totals) | {"rewards/unscored": float(np.isnan(totals).sum())}
-        for index, name in enumerate(self.functions):
-            metrics |= _summary(f"rewards/{name}/mean", f"rewards/{name}/std", table[index])
-            metrics[f"rewards/{name}/none"] = float((~applied[index]).sum())
-            metrics[f"rewards/{name}/failed"] = float(failed[index].sum())
-        return Judged(totals, dict(zip(self.functions, table, strict=True)), metrics, extras)
+        return Judged(list(self.functions), self.weights, np.stack(values), np.stack(applies), logged, extras)
 
     def _outputs(
         self, completions: Sequence[Completion], logged: dict[str, list[float]], extras: dict[str, list[Any]]
@@ -130,7 +164,12 @@ class Rewards:
             "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
             "log_extra": log_extra,
         }
-        return _accepted(function, keywords)
+        return _accepted(function, keywords | self._optional(function, completions))
+
+    def _optional(self, function: RewardFunction, completions: Sequence[Completion]) -> dict[str, Any]:
+        """`details` is for our own adapters, which say `takes_details`."""
+        keywords: dict[str, Any] = {"details": completions} if getattr(function, "takes_details", False) else {}
+        return keywords | ({"environments": [c.environment for c in completions]} if self.offers_environments else {})
 
     def _blame(self, name: str, error: BaseException, completions: Sequence[Completion]) -> RewardError:
         """Finds the row at fault, by calling the function on one completion at a time until the error recurs."""

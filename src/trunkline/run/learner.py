@@ -75,6 +75,10 @@ class Learner:
                     self.scaler.scale(loss.total / count).backward()
                 total += float(loss.total.detach()) / count
                 stats.append(loss.stats)
+        if not batches:  # the optimizer still steps, as it would on a computed gradient of zero
+            self.scaler.scale(torch.zeros((), device=self.policy.device))
+            for weight in self.weights:
+                weight.grad = torch.zeros_like(weight)
         return {"loss": total, **resolve(merge(stats))}
 
     @torch.no_grad()

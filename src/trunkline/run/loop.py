@@ -112,6 +112,7 @@ class Loop:
         with timed(times, "update"):
             metrics, applied = self.learner.step(update, self.method.dropout, self._before_optimizer_step)
         self._safe = None
+        metrics |= update.metrics
         if update.after:
             update.after(metrics)
         if applied:
@@ -122,7 +123,7 @@ class Loop:
         state.num_input_tokens_seen += update.tokens
         self.health.observe(state.global_step, applied, self.learner.finding_scale, update.no_signal)
         self._loss_sum += metrics["loss"] if applied else 0.0
-        metrics |= update.metrics | times | {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
+        metrics |= times | {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
         metrics |= {"skipped_steps": self.health.skipped, "step_time": time.perf_counter() - start}
         self.journal.record(state.global_step, metrics, update.records)
         self._safe = self._progress()

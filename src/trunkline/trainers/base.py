@@ -1,6 +1,5 @@
 """What every trainer shares: putting the parts together, and the methods that transformers' `Trainer` has."""
 
-import copy
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +16,7 @@ from trunkline.config.adopt import adopt
 from trunkline.config.training import TrainingConfig
 from trunkline.data.corpus import Corpus
 from trunkline.data.render import Chat
-from trunkline.data.rows import Data, Kind, open_splits
+from trunkline.data.rows import Data, Kind, open_evals
 from trunkline.errors import TrunklineError, first_line
 from trunkline.methods.method import Method, Update
 from trunkline.model import export
@@ -141,9 +140,7 @@ class Trainer:
         return self._setup
 
     def _open_eval(self, source: Any) -> dict[str, Data]:
-        options = copy.copy(self.args)
-        options.eval_fraction = 0.0
-        return open_splits(source, source, options, self.kind, transform=self._transform)[1]
+        return open_evals(source, self.args, self.kind, transform=self._transform)
 
     def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
         """Checks a set that was handed to `evaluate`."""

@@ -12,7 +12,7 @@ from trunkline.data.prompts import RENDERED, PromptEncoder
 from trunkline.data.render import Chat
 from trunkline.data.rows import open_data
 from trunkline.errors import TrunklineError
-from trunkline.methods.rollouts import reply_text
+from trunkline.methods.rollouts import GENERATING
 from trunkline.model.policy import Policy
 from trunkline.rollout.choose import build_sampler
 from trunkline.rollout.sampler import Request, Sampler
@@ -44,9 +44,10 @@ class Generator:
         spec = replace(spec, stop_ids=(*setup.renderer.stop_ids, *spec.stop_ids))
         # Each call draws afresh, from a stream that is not training's, and a resumed run repeats it.
         self._step, self._calls = step, self._calls + 1 if step == self._step else 1
-        key = setup.args.seed, 1, step, self._calls
+        key = setup.args.seed, GENERATING, step, self._calls
         requests = [Request(prompt.ids, count, (*key, at)) for at, prompt in enumerate(corpus)]
-        return [reply_text(one, setup.renderer) for group in self.sampler.sample(requests, spec, step) for one in group]
+        replies = [one.target_ids for group in self.sampler.sample(requests, spec, step) for one in group]
+        return [setup.renderer.text(ids[:-1] if ids[-1] in setup.renderer.stop_ids else ids) for ids in replies]
 
     def _spec(self, options: dict[str, Any]) -> SamplingSpec:
         args, context = self.setup.args, self.setup.source.context

@@ -1,30 +1,29 @@
-"""`GRPOTrainer`, with TRL's constructor."""
+"""`GRPOTrainer` and `RLOOTrainer`, with TRL's constructor."""
 
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from typing import Any
 
-from trunkline.config.grpo import GRPOConfig
-from trunkline.config.online import OnlineConfig
+from trunkline.config.grpo import GRPOConfig, RLOOConfig
 from trunkline.data.corpus import Corpus
-from trunkline.data.prompts import RENDERED, Prompt, PromptEncoder
-from trunkline.data.rows import open_splits
-from trunkline.data.survey import Survey
+from trunkline.data.feed import ListFeed
+from trunkline.data.prompts import Prompt
+from trunkline.data.rows import Data
 from trunkline.methods.grpo import GRPO
+from trunkline.methods.method import Update
 from trunkline.methods.replay import Replay
-from trunkline.methods.rollouts import Rollouts
 from trunkline.notices import notice
-from trunkline.rewards.calling import Rewards
 from trunkline.trainers.base import Trainer
 from trunkline.trainers.guards import refuse
-from trunkline.trainers.setup import Prepared, Setup
+from trunkline.trainers.task import Task
 
 
 class GRPOTrainer(Trainer):
     """Trains `model` to raise `reward_funcs` on the prompts of `train_dataset`.
 
-    `model` is a Hub name, a folder, a transformers model or a PEFT model. Each reward function is called with
-    `prompts`, `completions` and the data's other columns as keywords, and returns a number or None for each
-    completion.
+    `model` is a Hub name, a folder, a transformers model or a PEFT model. A reward is a built-in's name, a reward
+    model, or a function that is called with `prompts`, `completions` and the data's other columns as keywords, and
+    returns a number or None for each completion.
     """
 
     config_class, kind = GRPOConfig, "prompt"
@@ -47,50 +46,52 @@ class GRPOTrainer(Trainer):
         rollout_func: Any = None,
         environment_factory: Any = None,
     ) -> None:
-        refuse(
-            "GRPOTrainer",
-            eval_dataset=eval_dataset,
-            reward_processing_classes=reward_processing_classes,
-            tools=tools,
-            rollout_func=rollout_func,
-            environment_factory=environment_factory,
-        )
-        self.train_dataset = train_dataset
+        refuse(type(self).__name__, rollout_func=rollout_func)
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         setup = self._open(model, args, processing_class, quantization_config, peft_config)
-        args, renderer = self.args, setup.renderer
-        rewards = Rewards(reward_funcs, args.reward_weights)
+        self._task = task = Task(setup, reward_funcs, reward_processing_classes, tools, environment_factory)
+        args, rewards, data = self.args, task.rewards, task.prepare(train_dataset, eval_dataset)
         self.reward_funcs = list(rewards.functions.values())
         self.reward_weights, self.num_generations = rewards.weights.tolist(), args.num_generations
-        data = prepare(setup, train_dataset)
         notice("\n".join(data.report()))
-        rewards.check_signatures(list(data.train.items[0].columns))
-        spec = args.sampling_spec(renderer.stop_ids)
+        replay = self._replay(data.train)
+
+        longest = min(data.train.longest, task.encoder.room[0] or data.train.longest) + task.encoder.new_tokens
+        policy = self._load(longest, reference=bool(args.beta))
+        self._method = GRPO(args, policy, task.rollouts(self._generator.sampler), replay)
+        eval_sets = {prefix: self._updates(corpus) for prefix, corpus in data.eval.items()}
+        self._assemble(self._method, data.train, eval_sets, callbacks, optimizers)
+        rewards.trainer_state, rewards.around_calls = self.state, self._loop.interrupts.at_once
+
+    def _replay(self, prompts: Corpus[Prompt]) -> Replay:
+        args = self.args
         shape, notes = args.rollout_shape()
-        prompts = data.train.__iter__ if data.train.survey.data.streaming else data.train.items
-        feed = setup.feed(prompts, shape.prompts, args.shuffle_dataset)
         if args.disable_dropout is False:
             notes.append("disable_dropout=False: dropout stays off, or sampler and trainer would disagree.")
+        if args.loss_type == "cispo" and args.epsilon_high is not None and args.epsilon_high < 1:
+            notes.append(
+                f"For cispo, epsilon_high={args.epsilon_high} is the cap itself, and below 1 it caps every token."
+            )
         for note in notes:
             notice(note)
+        if prompts.survey.data.streaming:
+            return Replay(self._setup.feed(prompts.__iter__, shape.prompts, args.shuffle_dataset), shape)
+        feed = self._setup.feed(prompts.items, shape.prompts, args.shuffle_dataset)
+        return Replay(feed, shape, ListFeed(prompts.items, args.order_seed + 1))
 
-        policy = self._load(data.train.longest + spec.max_new_tokens, reference=bool(args.beta))
-        rollouts = Rollouts(self._generator.sampler, spec, renderer, rewards, args.seed)
-        self._method = GRPO(args, policy, rollouts, Replay(feed, shape))
-        self._assemble(self._method, data.train, {}, callbacks, optimizers)
-        rewards.trainer_state, rewards.around_calls = self.state, self._loop.interrupts.at_once
+    def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
+        corpus = self._task.held_out(data)
+        notice("\n".join(corpus.report()))
+        return self._updates(corpus)
+
+    def _updates(self, corpus: Corpus[Prompt]) -> Callable[[int], Iterable[Update]]:
+        return lambda step: self._method.evaluation(list(corpus), step)
 
     def _description(self) -> dict[str, Any]:
         return super()._description() | {"rollout": asdict(self._method.replay.shape)}
 
 
-def prepare(setup: Setup, train_dataset: Any, eval_dataset: Any = None) -> Prepared[Prompt]:
-    args = setup.args
-    assert isinstance(args, OnlineConfig)
-    spec = args.sampling_spec()
-    setup.source.check_token_ids(suppress_tokens=spec.suppress_ids, stop_token_ids=spec.stop_ids)
-    encoder = PromptEncoder(setup.renderer, spec.max_new_tokens, setup.source.context, setup.source.vocabulary)
+class RLOOTrainer(GRPOTrainer):
+    """REINFORCE with a leave-one-out baseline (Ahmadian et al., 2024): GRPO's steps under `RLOOConfig`'s defaults."""
 
-    def corpus(survey: Survey) -> Corpus[Prompt]:
-        return Corpus.of(survey, replace(encoder, columns=[] if args.remove_unused_columns else survey.columns), "")
-
-    return setup.prepare(open_splits(train_dataset, eval_dataset, args, "prompt"), corpus, RENDERED)
+    config_class = RLOOConfig

@@ -10,7 +10,6 @@ from trunkline.config.data import DataOptions
 from trunkline.config.sft import IterativeSFTConfig
 from trunkline.data import supervised
 from trunkline.data.feed import Cursor, ListFeed
-from trunkline.data.render import Needs
 from trunkline.data.rows import open_data
 from trunkline.data.supervised import Example
 from trunkline.data.survey import Survey
@@ -132,7 +131,7 @@ class IterativeSFTTrainer(SupervisedTrainer):
         return {"prompt": text, "completion": [{"role": "assistant", "content": label}] if as_turn else label}
 
     def _encode(self, rows: list[dict[str, Any]]) -> tuple[list[Example], dict[str, float]]:
-        renderer, needs, tally = self._setup.renderer, Needs(), Tally()
+        renderer, needs, tally = self._setup.renderer, self._setup.needs, Tally()
         data = open_data(rows, DataOptions(skip_bad_rows=self.args.skip_bad_rows), "sft", "step")
         survey = Survey(data, needs)
         renderer.adapt(needs)

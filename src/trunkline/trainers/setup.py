@@ -43,6 +43,7 @@ class Setup:
         init_kwargs = (args.model_init_kwargs or {}) | ({"quantization_config": quantization} if quantization else {})
         self.source = ModelSource(model, init_kwargs, args.trust_remote_code)
         self.tokenizer = self.source.tokenizer(tokenizer)
+        self.needs = Needs()  # of the chat template, by all the data seen so far
         self._apply_token_options()
         template_kwargs = getattr(args, "chat_template_kwargs", None)
         self.renderer = Renderer(self.tokenizer, self.source.stop_ids, self.source.decoder_start, template_kwargs)
@@ -58,15 +59,16 @@ class Setup:
         self.check_evaluation(bool(held_out))
         if train.streaming and args.max_steps <= 0:
             raise TrunklineError(f"{train.name} is a stream, whose length is not known. Set max_steps.")
+        for data in (data for data in held_out.values() if data.streaming):
+            notice(f"{data.name} is a stream, and each evaluation reads it to its end.")
         first, *others = self.corpora([train, *held_out.values()], corpus, only)
         return Prepared(first, dict(zip(held_out, others, strict=True)))
 
     def corpora(
         self, sets: Sequence[Data], corpus: Callable[[Survey], Corpus[T]], only: tuple[str, ...] | None = None
     ) -> list[Corpus[T]]:
-        needs = Needs()
-        surveys = [Survey(data, needs, only) for data in sets]
-        self.renderer.adapt(needs)
+        surveys = [Survey(data, self.needs, only) for data in sets]
+        self.renderer.adapt(self.needs)
         corpora = [corpus(survey) for survey in surveys]
         for empty in (one for one in corpora if not len(one.items)):
             raise TrunklineError("\n".join(["No row has a target left to train on.", *empty.report()]))

@@ -27,7 +27,7 @@ Fixes = frozenset[Fix]
 
 
 def default_template(*, bos: bool, encoder_decoder: bool) -> str:
-    """`Role:`, a newline, the text and EOS for each turn. An encoder's input ends at an EOS, so a decoder's reply has no label."""
+    """A labelled line, the text and EOS for each turn. An encoder's input ends at an EOS, and the reply is bare."""
     start = "{{- bos_token }}\n" if bos else ""
     label = "{{- message.role | capitalize }}:\n{{ message.content }}"
     prompt = "{%- if add_generation_prompt %}Assistant:\n{% endif %}"

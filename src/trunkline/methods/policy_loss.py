@@ -1,0 +1,128 @@
+"""The token loss of the GRPO family: objective × masks × correction + KL − entropy bonus."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline.config.grpo import GRPOConfig
+from trunkline.maths import objectives
+from trunkline.maths.stats import Stats, largest, mean, smallest
+from trunkline.methods.method import Loss
+from trunkline.methods.replay import Experience
+from trunkline.methods.rollouts import GAP
+from trunkline.model.scores import Scores
+from trunkline.sample import Floats
+
+CISPO_CAP = 5.0  # ScaleRL's (Khatri et al., 2025)
+CHOSEN_ENTROPY = "entropy_of_trained_tokens"
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    config: GRPOConfig
+    batch: Sequence[Experience]
+    weights: Floats  # [samples], from the normaliser
+    chosen: Sequence[Floats] | None = None  # the entropy mask
+    bonus: float = 0.0  # on each chosen token's entropy
+
+    def __call__(self, scores: Scores) -> Loss:
+        config, batch, logprobs = self.config, self.batch, scores.logprobs  # [targets], like all that follows
+        advantage = scores.per_sample(np.array([item.advantage for item in batch]))[scores.sample]
+        sampler = scores.per_token([item.sample.sampler_logprobs for item in batch])
+        fresh = batch[0].old_logprobs is None
+        old = logprobs.detach() if fresh else scores.per_token([item.old_logprobs for item in batch])
+        gap = (logprobs - sampler).abs()
+        stats = {"entropy": mean(scores.entropy), f"{GAP}/mean": mean(gap), f"{GAP}/max": largest(gap)}
+
+        ratio, correction = self._ratio(logprobs - old, scores), self._correction(old - sampler, scores, stats)
+        loss = self._objective(scores, logprobs - old, ratio, advantage, correction, stats)
+        if config.off_policy_mask_threshold is not None:  # DeepSeek-V3.2
+            drift = scores.mean_by_sample(sampler - logprobs.detach())[scores.sample]
+            loss = loss * ((advantage >= 0) | (drift <= config.off_policy_mask_threshold))
+        chosen = torch.ones_like(loss) if self.chosen is None else scores.per_token(self.chosen)
+        loss = loss * chosen
+        if config.beta and not config.kl_in_reward:
+            kl = objectives.kl_estimate(logprobs, scores.per_token([item.reference_logprobs for item in batch]))
+            kl = kl * ratio if config.use_bias_correction_kl else kl
+            loss, stats["kl"] = loss + config.beta * kl, mean(kl)
+
+        total = (loss * scores.per_sample(self.weights)[scores.sample]).sum()
+        if self.chosen is not None:
+            stats[CHOSEN_ENTROPY] = mean(scores.entropy[chosen > 0])
+        return Loss(total - self.bonus * (scores.entropy * chosen).sum() if self.bonus else total, stats)
+
+    def _ratio(self, log_ratio: Tensor, scores: Scores) -> Tensor:
+        match self.config.importance_sampling_level:
+            case "sequence":  # GSPO (Zheng et al., 2025)
+                log_ratio = scores.mean_by_sample(log_ratio)[scores.sample]
+            case "sequence_token":  # GSPO-token: that value, with each token's own gradient
+                log_ratio = scores.mean_by_sample(log_ratio).detach()[scores.sample] + log_ratio - log_ratio.detach()
+            case "sequence_sum":  # RLOO: a completion is one action
+                log_ratio = scores.sum_by_sample(log_ratio)[scores.sample]
+        return log_ratio.exp()
+
+    def _correction(self, log_ratio: Tensor, scores: Scores, stats: Stats) -> Tensor:
+        """For completions that came from a sampler whose arithmetic is not the trainer's."""
+        if (mode := self.config.rollout_importance_sampling_mode) is None:
+            return torch.ones_like(log_ratio)
+        by_sequence, bound = mode.startswith("sequence"), self.config.rollout_importance_sampling_threshold
+        weight = (scores.sum_by_sample(log_ratio) if by_sequence else log_ratio).exp()
+        weight = weight.clamp(max=bound) if mode.endswith("truncate") else weight.masked_fill(weight > bound, 0.0)
+        name = "sampling/importance_sampling_ratio"
+        stats |= {f"{name}/min": smallest(weight), f"{name}/mean": mean(weight), f"{name}/max": largest(weight)}
+        return weight[scores.sample] if by_sequence else weight
+
+    def _objective(
+        self, scores: Scores, log_ratio: Tensor, ratio: Tensor, advantage: Tensor, correction: Tensor, stats: Stats
+    ) -> Tensor:
+        config = self.config
+        if config.loss_type == "cispo":
+            cap = CISPO_CAP if config.epsilon_high is None else config.epsilon_high
+            stats["cispo_clip_ratio"] = mean((ratio > cap) & (advantage > 0))
+            return objectives.cispo(ratio, advantage, scores.logprobs, cap) * correction
+        if config.loss_type == "sapo":
+            return (
+                objectives.sapo(ratio, advantage, config.sapo_temperature_pos, config.sapo_temperature_neg) * correction
+            )
+        if config.loss_type == "vespo":
+            log_weight = correction.clamp(min=1e-8).log()
+            by_sequence = (config.rollout_importance_sampling_mode or "").startswith("sequence")
+            log_weight = scores.mean_by_sample(log_weight) if by_sequence else scores.sum_by_sample(log_weight)
+            weight = objectives.vespo_weight(
+                scores.sum_by_sample(log_ratio.detach().clamp(-20, 20)) + log_weight,
+                scores.mean_by_sample(advantage),
+                (config.vespo_k_pos, config.vespo_lambda_pos),
+                (config.vespo_k_neg, config.vespo_lambda_neg),
+            )
+            stats["vespo/phi_seq_mean"] = mean(weight)
+            return -weight[scores.sample] * advantage * scores.logprobs
+        low, high = config.epsilon, config.epsilon if config.epsilon_high is None else config.epsilon_high
+        stats |= clip_stats(scores, (ratio < 1 - low) & (advantage < 0), (ratio > 1 + high) & (advantage > 0))
+        return objectives.clipped(ratio, advantage, low, high, config.delta) * correction
+
+
+def clip_stats(scores: Scores, low: Tensor, high: Tensor) -> Stats:
+    return {
+        "clip_ratio/low_mean": mean(low),
+        "clip_ratio/low_min": smallest(scores.mean_by_sample(low.float())),
+        "clip_ratio/high_mean": mean(high),
+        "clip_ratio/high_max": largest(scores.mean_by_sample(high.float())),
+        "clip_ratio/region_mean": mean(low | high),
+    }
+
+
+def skipped_stats(config: GRPOConfig, skipped: Sequence[Experience]) -> Stats:
+    """What completions with no advantage would have added to the metrics: their entropy, and no clipping."""
+    if not skipped:
+        return {}
+    entropy = torch.from_numpy(np.concatenate([item.sample.sampler_entropy for item in skipped]))  # type: ignore[misc]
+    zeros, stats = torch.zeros_like(entropy), {"entropy": mean(entropy)}
+    if config.loss_type == "cispo":
+        stats["cispo_clip_ratio"] = mean(zeros)
+    elif config.loss_type not in ("sapo", "vespo"):
+        stats |= {f"clip_ratio/{name}_mean": mean(zeros) for name in ("low", "high", "region")}
+        stats |= {"clip_ratio/low_min": smallest(zeros), "clip_ratio/high_max": largest(zeros)}
+    return stats

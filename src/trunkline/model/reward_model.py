@@ -1,0 +1,86 @@
+"""A one-label sequence classifier as a reward function."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from trunkline.errors import TrunklineError
+from trunkline.model.loading import ModelSource
+from trunkline.model.modes import training_mode
+from trunkline.notices import warn
+from trunkline.sample import Ints
+from trunkline.tree.batch import Rectangle
+from trunkline.tree.split import split_padded
+
+BATCH_TOKENS = 4096
+
+
+class RewardModel:
+    """Reads prompt and completion through its own tokenizer and template. The weights wait for `load`."""
+
+    def __init__(self, model: Any, tokenizer: Any = None, trust_remote_code: bool = False) -> None:
+        self._source = source = ModelSource(model, trust_remote_code=trust_remote_code)
+        self.__name__ = PurePath(source.name).name or "reward_model"
+        heads = [type(model).__name__] if source.given is not None else source.config.architectures or []
+        if not source.adapter_base and (source.config.num_labels != 1 or any("CausalLM" in head for head in heads)):
+            raise TrunklineError(
+                f"reward_funcs: {source.name or heads[0]!r} is not a sequence classifier with one label. Wrap any "
+                "other model in a function that returns the scores."
+            )
+        self.tokenizer = source.tokenizer(tokenizer)
+        self.model: Any = None
+
+    def load(self, device: torch.device) -> None:
+        classifier = transformers.AutoModelForSequenceClassification
+        self.model = self._source.load_frozen(device, classifier, num_labels=1)
+
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
+        rows = [self.encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        limit = min(self._source.context or math.inf, self.tokenizer.model_max_length)
+        fitting = [at for at, ids in enumerate(rows) if 0 < len(ids) <= limit]
+        if len(fitting) < len(rows):
+            warn(f"{self.__name__} gives {len(rows) - len(fitting)} texts no score: it reads 1 to {limit} tokens.")
+        scores = np.full(len(rows), np.nan)
+        with torch.no_grad(), training_mode(self.model, False):
+            for part in split_padded([len(rows[at]) for at in fitting], 1, BATCH_TOKENS):
+                members = [fitting[index] for index in part]
+                scores[members] = self._score([rows[at] for at in members])
+        return scores.tolist()
+
+    def encode(self, prompt: Any, completion: Any) -> Ints:
+        plain = isinstance(prompt, str)
+        if not (plain or self.tokenizer.chat_template):
+            raise TrunklineError(f"the prompts are chats, and the tokenizer of {self.__name__} has no chat template")
+        text = prompt + completion if plain else self.tokenizer.apply_chat_template(prompt + completion, tokenize=False)
+        # TRL adds no special tokens, but an encoder such as BERT reads its score from one.
+        special = plain and self.tokenizer.cls_token is not None
+        return np.array(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"], dtype=np.int64)
+
+    def _score(self, rows: list[Ints]) -> list[float]:
+        batch = Rectangle.of(rows)
+        with self._pad_for(rows) as pad:
+            ids, mask = np.where(batch.mask, batch.ids, pad), batch.mask
+            inputs = {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
+            return self.model(**{k: v.to(self.model.device) for k, v in inputs.items()}).logits[:, 0].float().tolist()
+
+    @contextmanager
+    def _pad_for(self, rows: list[Ints]) -> Iterator[int]:
+        """A causal classifier scores the last token that is not the pad id, so it gets an id that no row ends in."""
+        config = self.model.config.get_text_config()
+        own = getattr(config, "pad_token_id", None)
+        if self.tokenizer.cls_token is not None or self.model.config.is_encoder_decoder:
+            yield own or 0
+            return
+        last = {int(ids[-1]) for ids in rows}
+        config.pad_token_id = next(token for token in count() if token not in last)
+        try:
+            yield config.pad_token_id
+        finally:
+            config.pad_token_id = own

@@ -1,0 +1,176 @@
+"""What an online method is asked to do: the prompts, the rewards and any tools. All are checked before weights load."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import trunkline.rewards
+from trunkline.config.functions import load_function
+from trunkline.config.online import OnlineConfig
+from trunkline.data.corpus import Corpus
+from trunkline.data.prompts import RENDERED, Prompt, PromptEncoder
+from trunkline.data.rows import Data, open_splits
+from trunkline.data.survey import Survey
+from trunkline.errors import TrunklineError, suggest
+from trunkline.methods.rollouts import Rollouts
+from trunkline.model.reward_model import RewardModel
+from trunkline.rewards.calling import Completion, Rewards
+from trunkline.rewards.registry import NAMES, by_name
+from trunkline.rollout.episodes import Environments, Player
+from trunkline.rollout.sampler import Sampler
+from trunkline.trainers.setup import Prepared, Setup
+
+LISTED = 3
+
+
+class Task:
+    def __init__(
+        self,
+        setup: Setup,
+        reward_funcs: Any,
+        reward_tokenizers: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        args = setup.args
+        assert isinstance(args, OnlineConfig)
+        self.setup, self.args, spec = setup, args, args.sampling_spec()
+        setup.source.check_token_ids(suppress_tokens=spec.suppress_ids, stop_token_ids=spec.stop_ids)
+        scheduler = None
+        if args.multi_turn_scheduler is not None:
+            from trunkline.compat.swift_turns import environment_of
+
+            scheduler = environment_of(args.multi_turn_scheduler, args)
+        self.environments = Environments(args, tools=tools, environment_factory=environment_factory, custom=scheduler)
+        self.rewards = self._rewards(reward_funcs, reward_tokenizers)
+        self.rewards.offers_environments = environment_factory is not None
+        self.encoder = PromptEncoder(
+            setup.renderer,
+            spec.max_new_tokens,
+            setup.source.context,
+            setup.source.vocabulary,
+            max_length=args.max_prompt_length,
+            strategy=args.truncation_strategy or ("left" if args.max_prompt_length else "raise"),
+            tools=self.environments.schemas or (),
+        )
+
+    def prepare(self, train_dataset: Any, eval_dataset: Any = None) -> Prepared[Prompt]:
+        self._adapt_to_tools()
+        return self.setup.prepare(open_splits(train_dataset, eval_dataset, self.args, "prompt"), self._corpus, RENDERED)
+
+    def held_out(self, data: Data) -> Corpus[Prompt]:
+        return self.setup.corpora([data], self._corpus, RENDERED)[0]
+
+    def rollouts(self, sampler: Sampler) -> Rollouts:
+        """Loads any reward models."""
+        setup = self.setup
+        for function in self.rewards.functions.values():
+            if isinstance(function, RewardModel):
+                function.load(setup.device)
+        player = Player(sampler, setup.renderer, self.environments, setup.source.context)
+        return Rollouts(player, self.args.sampling_spec(setup.renderer.stop_ids), self.rewards, self.args.seed)
+
+    def rehearse(self, prompt: Prompt) -> dict[str, Any]:
+        """Calls each reward once on a made-up reply, and returns what each gave. A reward model only reads it."""
+        text = str(prompt.columns.get("solution") or "An answer.")
+        reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
+        ids = list(self.setup.tokenizer(text, add_special_tokens=False)["input_ids"])
+        completion = Completion(prompt.content, reply, ids, prompt.columns, prompt.where, 0, "stop", [ids])
+        results: dict[str, Any] = {}
+        for name, function in self.rewards.functions.items():
+            if isinstance(function, RewardModel):
+                results[name] = f"a reward model, which would read {len(function.encode(prompt.content, reply))} tokens"
+            elif self.rewards.offers_environments:
+                results[name] = "not called, since it may need an episode's environment"
+            else:
+                alone = Rewards(function)
+                alone.trainer_state = self.rewards.trainer_state
+                score = float(alone([completion]).table[0, 0])
+                results[name] = score if score == score else "no score"
+        return results
+
+    def _corpus(self, survey: Survey) -> Corpus[Prompt]:
+        columns = [] if self.args.remove_unused_columns else [name for name in survey.columns if name != "prompt"]
+        self.rewards.check_signatures(columns)
+        checks = {name: _row_check(function) for name, function in self.rewards.functions.items()}
+        unscorable = {name: _Unscorable(name) for name, check in checks.items() if check}
+
+        def inspect(prompt: Prompt) -> None:
+            for name, found in unscorable.items():
+                found.note(prompt.where, checks[name](prompt.columns))
+
+        corpus = Corpus.of(survey, replace(self.encoder, columns=columns), self.encoder.room[1], inspect)
+        corpus.notes += [str(found) for found in unscorable.values() if found.count]
+        return corpus
+
+    def _adapt_to_tools(self) -> None:
+        if schemas := self.environments.schemas:
+            call = {"type": "function", "function": {"name": schemas[0]["function"]["name"], "arguments": {}}}
+            chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+            self.setup.needs.note([*chat, {"role": "tool", "content": "b"}], schemas)
+
+    def _rewards(self, given: Any, tokenizers: Any) -> Rewards:
+        specs = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+        tokenizers = list(tokenizers) if isinstance(tokenizers, list | tuple) else [tokenizers] * len(specs)
+        if len(tokenizers) != len(specs):
+            raise TrunklineError(
+                f"reward_processing_classes has {len(tokenizers)} entries for {len(specs)} reward_funcs."
+            )
+        functions, weights = list(map(self._resolve, specs, tokenizers)), self.args.reward_weights
+        if name := self.environments.reward_name:
+            functions.append(_EnvironmentReward(name))
+            weights = weights if weights is None or len(weights) == len(functions) else [*weights, 1.0]
+        return Rewards(functions, weights)
+
+    def _resolve(self, spec: Any, tokenizer: Any) -> Any:
+        """A function, a built-in's name, `file.py:function`, or a reward model or its name."""
+        args, name = self.args, getattr(spec, "__name__", spec)
+        if isinstance(name, str) and name in NAMES and (spec is name or getattr(trunkline.rewards, name, None) is spec):
+            return by_name(name, args, args.sampling_spec().max_new_tokens)
+        if isinstance(spec, str) and not Path(spec).is_dir():
+            package = spec.partition(".")[0]
+            importable = "." in spec and package.isidentifier() and "/" not in spec
+            if ":" in spec or spec.endswith(".py") or (importable and _exists(package)):
+                return load_function(spec, "reward_funcs")
+            if "/" not in spec and suggest(spec, NAMES):
+                raise TrunklineError(f"reward_funcs: there is no built-in reward {spec!r}.{suggest(spec, NAMES)}")
+        if isinstance(spec, str | Path) or hasattr(spec, "state_dict"):
+            return RewardModel(spec, tokenizer, args.trust_remote_code)
+        return spec
+
+
+@dataclass
+class _Unscorable:
+    reward: str
+    count: int = 0
+    examples: tuple[str, ...] = ()
+
+    def note(self, where: str, problem: str | None) -> None:
+        if problem:
+            self.count, self.examples = self.count + 1, (*self.examples, f"{where}: {problem}")[:LISTED]
+
+    def __str__(self) -> str:
+        return "\n    ".join([f"  {self.count:,} that {self.reward} cannot score, and will give None:", *self.examples])
+
+
+class _EnvironmentReward:
+    takes_details = True
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, details: Sequence[Completion]) -> list[float | None]:
+        return [completion.environment_reward for completion in details]
+
+
+def _row_check(function: Any) -> Callable[[dict[str, Any]], Any]:
+    while isinstance(function, functools.partial) and not hasattr(function, "check_row"):
+        function = function.func
+    return getattr(function, "check_row", None)  # type: ignore[return-value]
+
+
+def _exists(package: str) -> bool:
+    return Path(f"{package}.py").is_file() or Path(package).is_dir() or importlib.util.find_spec(package) is not None
