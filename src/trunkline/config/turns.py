@@ -22,7 +22,9 @@ class TurnOptions(Options):
     tool_timeout: Positive | None = option(
         300.0, "Seconds for one tool call, or one call of an environment or scheduler. None waits for ever."
     )
-    max_concurrent_tool_calls: Count = option(32, "Most tool calls that run at once.")
+    max_concurrent_tool_calls: Natural = option(
+        32, "Most tool calls that run at once. 0 runs plain functions on the training thread, with no time limit."
+    )
 
     @property
     def turn_limit(self) -> int | None:

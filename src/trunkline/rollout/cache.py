@@ -15,7 +15,7 @@ from trunkline.rollout.scheduler import Lane
 from trunkline.sample import Ints, shared_prefix
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.hook import Attention
-from trunkline.tree.layout import Tree
+from trunkline.tree.layout import Tree, build_tree
 
 GROWTH = 64  # tokens that a lane's storage grows by, at least
 
@@ -42,8 +42,9 @@ class _Store:
 
 
 class KVCache:
-    def __init__(self, device: torch.device, max_new_tokens: int) -> None:
-        self.device, self.max_new_tokens = device, max_new_tokens
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.rows, self.span = 0, 0  # how many rows to make room for, and the most tokens that one can have
         self.prompts, self.own = _Store(), _Store()
         self._stored: dict[int, Ints] = {}  # the prompt in each slot; it stays usable until it is overwritten
 
@@ -68,6 +69,33 @@ class KVCache:
 
         return attend
 
+    def resume(self, lanes: dict[int, Lane]) -> Attention:
+        """Attention for the tokens that have no KV yet, lane after lane, each in the slot that is its key."""
+        layers, counts = count(), [len(lane.tokens) - lane.cached for lane in lanes.values()]
+        reserve = self.reserve(max(len(lane.tokens) for lane in lanes.values()))
+        chains = [
+            TreeAttention(build_tree([np.array([*lane.prompt, *lane.tokens])]), len(lane.prompt) + lane.cached)
+            for lane in lanes.values()
+        ]
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
+            layer, outputs = next(layers), []
+            stores = list(zip(self.prompts.layers[layer], self.own.room(layer, *reserve, key, value), strict=True))
+            parts = zip(*(tensor.split(counts, dim=2) for tensor in (query, key, value)), strict=True)
+            for (slot, lane), chain, (queries, *fresh) in zip(lanes.items(), chains, parts, strict=True):
+                keys, values = (_extended(*store, slot, lane, new) for store, new in zip(stores, fresh, strict=True))
+                outputs.append(chain(queries, keys, values, spec))
+            return torch.cat(outputs, dim=1)
+
+        return attend
+
+    def reserve(self, length: int) -> tuple[int, int]:
+        """The slots and the length to allocate, once some lane has `length` tokens."""
+        return self.rows, min(self.span, max(GROWTH, 1 << (length - 1).bit_length()))
+
+    def clear(self) -> None:
+        self.prompts, self.own, self._stored = _Store(), _Store(), {}
+
     def copy(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies lanes' own KV between slots. A lane beyond the storage has only just entered, and has none."""
         if not moves or not self.own.layers:
@@ -75,7 +103,7 @@ class KVCache:
         held = self.own.layers[0][0].shape[0]
         if moves := [move for move in moves if move[0] < held]:
             source, target = torch.tensor(moves, device=self.device).T
-            slots = max(to for _, to in moves) + 1
+            slots = max(self.rows, *(to + 1 for _, to in moves))
             for layer, pair in list(self.own.layers.items()):
                 for tensor in self.own.room(layer, slots, 0, *pair):
                     tensor.index_copy_(0, target, tensor.index_select(0, source))
@@ -83,6 +111,12 @@ class KVCache:
     def decode(self, lanes: Sequence[Lane]) -> Attention:
         """Attention for the newest token of every lane."""
         return _DecodeStep(self, lanes)
+
+
+def _extended(prompts: Tensor, own: Tensor, slot: int, lane: Lane, fresh: Tensor) -> Tensor:
+    """Stores a lane's `fresh` keys or values, and returns all that it has, as [1, kv heads, length, D]."""
+    own[slot, :, lane.cached : len(lane.tokens)] = fresh[0]
+    return torch.cat([prompts[lane.prompt_slot, :, : len(lane.prompt)], own[slot, :, : len(lane.tokens)]], dim=1)[None]
 
 
 class _DecodeStep:
@@ -97,10 +131,7 @@ class _DecodeStep:
         self.rank = np.array([next(counters[slot]) for slot in self.slot.tolist()])  # [B] among its siblings
         self.slots, self.siblings = int(self.slot.max()) + 1, int(self.rank.max()) + 1
         self.longest_prompt, self.longest_own = int(self.prompt_length.max()), int(self.own_length.max())
-        self.reserve = (
-            sum(len(lane.rows) for lane in lanes),
-            min(cache.max_new_tokens, max(GROWTH, 1 << (self.longest_own - 1).bit_length())),
-        )
+        self.reserve = cache.reserve(self.longest_own)
         self.lane, self.newest = self._tensor(np.arange(len(lanes))), self._tensor(self.own_length - 1)
         self._masks: dict[int | None, Tensor] = {}
         self._grids: dict[int, tuple[Tensor, Tensor]] = {}

@@ -41,7 +41,7 @@ def draw(logits: Tensor, lanes: Sequence[Sequence[Row]], spec: SamplingSpec, dec
 
 def _steer(logits: Tensor, histories: Sequence[Row], spec: SamplingSpec) -> Tensor:
     """The repetition penalty (Keskar et al., 2019) and the bans. Returns `logits` itself if none applies."""
-    early = [index for index, row in enumerate(histories) if len(row.tokens) < spec.min_new_tokens]
+    early = [index for index, row in enumerate(histories) if row.turn_length < spec.min_new_tokens]
     if spec.repetition_penalty == 1 and not spec.suppress_ids and not early:
         return logits
     logits = logits.clone()

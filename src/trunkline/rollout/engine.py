@@ -1,70 +1,118 @@
 """The built-in sampler: in process, on the training weights, with a KV cache of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.model.linear import fast_linears
-from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.rollout.cache import KVCache
 from trunkline.rollout.draw import draw
-from trunkline.rollout.sampler import Decode, LogitsHook, Request, rows_of
+from trunkline.rollout.modes import Decoding
+from trunkline.rollout.sampler import Decode, LogitsHook, Row, Sampler, Stream
 from trunkline.rollout.scheduler import Lane, Scheduler
-from trunkline.sample import Sample, SamplingSpec, shared_prefix
+from trunkline.sample import SamplingSpec, shared_prefix
 from trunkline.tree.layout import build_tree
 from trunkline.tree.split import split_tree
 
 PREFILL_BUDGETS = 4  # without a backward pass to feed, this many micro-batches' worth of tokens fit at once
 
 
-class TreeSampler:
+class TreeSampler(Sampler):
     """At most `max_rows` rows decode at once, in a cache of about `max_tokens` tokens."""
 
     def __init__(self, policy: Policy, decode: Decode, max_rows: int, max_tokens: int) -> None:
         self.policy, self.decode = policy, decode
         self.max_rows, self.max_tokens = max_rows, max_tokens
 
-    def sample(
-        self, requests: Sequence[Request], spec: SamplingSpec, version: int = 0, hook: LogitsHook | None = None
-    ) -> list[list[Sample]]:
-        groups = [rows_of(request) for request in requests]
-        scheduler = Scheduler(self.max_rows, self.max_tokens, spec.max_new_tokens)
-        for group in groups:
-            scheduler.submit(group)
-        model = self.policy.model
-        with torch.no_grad(), training_mode(model, False), self.policy.autocast(), fast_linears(model, decoding=True):
-            self._run(scheduler, spec, hook)
-        return [[row.to_sample(version) for row in group] for group in groups]
+    def open(
+        self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None
+    ) -> AbstractContextManager[Stream]:
+        scheduler = Scheduler(self.max_rows, self.max_tokens, span or spec.max_new_tokens)
+        return closing(_TreeStream(self.policy, self.decode, scheduler, spec, hook))
 
-    def _run(self, scheduler: Scheduler, spec: SamplingSpec, hook: LogitsHook | None) -> None:
-        cache = KVCache(self.policy.device, spec.max_new_tokens)
-        while scheduler.busy:
-            states = [self._decode(cache, scheduler.lanes)] if scheduler.lanes else []
-            if entering := scheduler.admit():
-                states.append(self._prefill(cache, entering))
-            hidden = torch.cat(states)  # [lanes, hidden]
-            logits = self.policy.head.logits(hidden)
-            draw(hook(hidden, logits) if hook else logits, [lane.rows for lane in scheduler.lanes], spec, self.decode)
-            cache.copy(scheduler.advance())
 
-    def _decode(self, cache: KVCache, lanes: Sequence[Lane]) -> Tensor:
+class _TreeStream:
+    def __init__(
+        self, policy: Policy, decode: Decode, scheduler: Scheduler, spec: SamplingSpec, hook: LogitsHook | None
+    ) -> None:
+        self.policy, self.decode, self.scheduler, self.spec, self.hook = policy, decode, scheduler, spec, hook
+        self.cache, self.decoding = KVCache(policy.device), Decoding(policy)
+
+    @property
+    def ready(self) -> bool:
+        return self.scheduler.busy
+
+    def submit(self, siblings: Sequence[Row]) -> None:
+        self.scheduler.submit(siblings)
+
+    def resume(self, row: Row) -> None:
+        self.scheduler.resume(row)
+
+    def release(self, row: Row) -> None:
+        self.scheduler.release(row)
+
+    def running(self) -> AbstractContextManager[None]:
+        return self.decoding()
+
+    def step(self) -> list[Row]:
+        scheduler = self.scheduler
+        states = [self._decode(scheduler.lanes)] if scheduler.lanes else []
+        first = len(scheduler.lanes)
+        resuming = dict(enumerate(scheduler.readmit(), first))
+        entering = scheduler.admit()
+        self.cache.rows, self.cache.span = scheduler.held, scheduler.span
+        self.cache.copy(scheduler.settle())
+        states += [self._resume(part) for part in self._parts(resuming)]
+        if entering:
+            states.append(self._prefill(entering))
+        hidden, lanes = torch.cat(states), [lane.rows for lane in scheduler.lanes]  # [lanes, hidden]
+        logits = self.policy.head.logits(hidden)
+        draw(self.hook(hidden, logits) if self.hook else logits, lanes, self.spec, self.decode)
+        self.cache.copy(scheduler.advance())
+        return [row for rows in lanes for row in rows if row.finish_reason]
+
+    def close(self) -> None:
+        self.cache.clear()
+        self.decoding.close()
+
+    def _decode(self, lanes: Sequence[Lane]) -> Tensor:
         ids = np.array([lane.tokens[-1] for lane in lanes])
         positions = np.array([len(lane.prompt) + len(lane.tokens) - 1 for lane in lanes])
-        return self.policy.extend(ids, positions, cache.decode(lanes))
+        return self.policy.extend(ids, positions, self.cache.decode(lanes))
 
-    def _prefill(self, cache: KVCache, lanes: Sequence[Lane]) -> Tensor:
+    def _parts(self, lanes: dict[int, Lane]) -> Iterator[dict[int, Lane]]:
+        """Runs of resuming lanes whose new tokens fit one forward."""
+        part: dict[int, Lane] = {}
+        size = 0
+        for slot, lane in lanes.items():
+            fresh = len(lane.tokens) - lane.cached
+            if part and size + fresh > PREFILL_BUDGETS * self.policy.budget:
+                yield part
+                part, size = {}, 0
+            part[slot], size = lane, size + fresh
+        if part:
+            yield part
+
+    def _resume(self, lanes: dict[int, Lane]) -> Tensor:
+        """Feeds what lies between each lane's KV and its next turn, and returns the hidden state at the end of it."""
+        ids = [np.array(lane.tokens[lane.cached :]) for lane in lanes.values()]
+        positions = [len(lane.prompt) + np.arange(lane.cached, len(lane.tokens)) for lane in lanes.values()]
+        hidden = self.policy.extend(np.concatenate(ids), np.concatenate(positions), self.cache.resume(lanes))
+        return hidden[self.policy.tensor(np.cumsum([len(part) for part in ids]) - 1)]
+
+    def _prefill(self, lanes: Sequence[Lane]) -> Tensor:
         """Stores the lanes' prompts, and returns the hidden state at the end of each."""
         prompts = [np.array(lane.prompt) for lane in lanes]
         states: dict[int, Tensor] = {}
         for part in split_tree([[prompt] for prompt in prompts], PREFILL_BUDGETS * self.policy.budget):
             # A prompt's last token is always computed, since only its KV is stored and not its hidden state.
             trunk = min(shared_prefix(prompts[part[0]], prompts[index][:-1]) for index in part)
-            past, past_slot = cache.longest_stored(prompts[part[0]][:trunk])
+            past, past_slot = self.cache.longest_stored(prompts[part[0]][:trunk])
             tree = build_tree([prompts[index] for index in part])
-            attention = cache.prefill(tree, [lanes[index].prompt_slot for index in part], past, past_slot)
+            attention = self.cache.prefill(tree, [lanes[index].prompt_slot for index in part], past, past_slot)
             hidden = self.policy.extend(tree.ids[past:], tree.positions[past:], attention)
             states.update(zip(part, hidden[[int(path[-1]) - past for path in tree.paths]], strict=True))
         return torch.stack([states[index] for index in range(len(lanes))])

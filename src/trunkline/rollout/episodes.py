@@ -1,78 +1,217 @@
-"""Prompts to groups of finished episodes."""
+"""Prompts to groups of finished episodes, each of which advances at its own pace."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from trunkline.config.turns import TurnOptions
 from trunkline.data.prompts import Prompt
 from trunkline.data.render import Chat, Renderer
-from trunkline.rollout.sampler import LogitsHook, Request, Sampler
+from trunkline.data.truncate import cut_chat
+from trunkline.errors import TrunklineError
+from trunkline.rollout.calls import Caller, Inbox
+from trunkline.rollout.environment import Environment, Outcome, Response, Scene
+from trunkline.rollout.environments import Environments
+from trunkline.rollout.sampler import LogitsHook, Request, Row, Sampler, Stream, rows_of
+from trunkline.rollout.transcript import Limits, Transcript, plain_text
 from trunkline.sample import Sample, SamplingSpec
 
-Environment = Any
+__all__ = ["Environment", "Environments", "Episode", "Play", "Player", "episode_metrics"]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Episode:
-    sample: Sample
-    reply: str | Chat
-    ids: list[int]
-    turn_ids: list[list[int]]
-    environment: Any = None
-    reward: float | None = None
+    sample: Sample  # the prompt and every turn, with weight on sampled ids alone
+    reply: str | Chat  # text for a text prompt, and otherwise the messages that follow it
+    ids: list[int]  # all that follow the prompt
+    turn_ids: list[list[int]]  # the sampled ids of each turn
+    environment: Any = None  # the user's object
+    reward: float | None = None  # from that object
     infos: dict[str, Any] = field(default_factory=dict)
-    counts: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)  # turns, and any calls, failures and timeouts
+    prompt: Chat | None = None  # as the environment left it, if there is one
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    return {}
+    """Calls are per episode. Failures, which include time-outs, are per call."""
+    totals: dict[str, float] = {}
+    for episode in episodes:
+        for name, count in episode.counts.items():
+            totals[name] = totals.get(name, 0.0) + count
+    metrics = {"num_turns": totals["turns"] / len(episodes)} if totals else {}
+    if "calls" in totals:
+        metrics["tools/call_frequency"] = totals["calls"] / len(episodes)
+        metrics["tools/failure_frequency"] = totals["failures"] / max(totals["calls"], 1)
+        metrics["tools/timeout_frequency"] = totals["timeouts"] / max(totals["calls"], 1)
+    elif "timeouts" in totals:
+        metrics["scheduler/timeout_frequency"] = totals["timeouts"] / len(episodes)
+    return metrics
 
 
-class Environments:
-    def __init__(
-        self,
-        options: TurnOptions,
-        *,
-        tools: Any = None,
-        environment_factory: Any = None,
-        custom: Callable[[], Environment] | None = None,
-    ) -> None:
-        self.schemas: list[dict[str, Any]] | None = None
-        self.reward_name: str | None = None
-        self.multi_turn = False
+@dataclass(frozen=True)
+class Player:
+    sampler: Sampler
+    renderer: Renderer
+    environments: Environments
+    context: int | None
+    waiting: Callable[[], AbstractContextManager[Any]] = nullcontext  # is open while only tools are at work
+
+    def __post_init__(self) -> None:
+        if self.environments.multi_turn and self.sampler.decoder_start is not None:
+            raise TrunklineError(
+                "An encoder-decoder model takes one turn only, so it cannot use tools, an environment_factory or a "
+                "multi_turn_scheduler."
+            )
+
+    @contextmanager
+    def open(self, spec: SamplingSpec, version: int, hook: LogitsHook | None = None) -> Iterator["Play"]:
+        """Leaving gives up the episodes that are still under way."""
+        environments = self.environments
+        limits = Limits(spec.max_new_tokens, environments.per_turn, environments.options.turn_limit, self.context)
+        with (
+            environments.lending(),
+            self.sampler.open(spec, hook, limits.span if environments.multi_turn else None) as stream,
+            closing(Inbox(self.waiting)) as inbox,
+        ):
+            yield Play(self, stream, inbox, limits, version)
+
+
+@dataclass(eq=False)
+class _Group:
+    prompt: Prompt
+    rows: list[Row]
+    openings: dict[Row, Chat] = field(default_factory=dict)
+    episodes: dict[Row, Episode] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> bool:
+        return len(self.episodes) == len(self.rows)
 
 
 class Play:
-    def __init__(self, player: "Player", spec: SamplingSpec, version: int, hook: LogitsHook | None) -> None:
-        self.player, self.arguments = player, (spec, version, hook)
-        self.waiting: list[tuple[Prompt, Request]] = []
-        self.done: deque[list[Episode]] = deque()
+    """Only environments run off the caller's thread. The sampler and the tokenizer never do."""
+
+    def __init__(self, player: Player, stream: Stream, inbox: Inbox, limits: Limits, version: int) -> None:
+        self._player, self._stream, self._inbox, self._limits, self._version = player, stream, inbox, limits, version
+        options = player.environments.options
+        self._call = Caller(options.tool_timeout, options.max_concurrent_tool_calls, inbox)
+        self._groups: deque[_Group] = deque()
+        self._group_of: dict[Row, _Group] = {}
+        self._environments: dict[Row, Environment] = {}
+        self._transcripts: dict[Row, Transcript] = {}
 
     def submit(self, prompt: Prompt, count: int, key: tuple[int, ...]) -> None:
-        self.waiting.append((prompt, Request(prompt.ids, count, key)))
+        """Adds `count` episodes of `prompt`. Their draws follow from `key` and each one's number."""
+        group = _Group(prompt, rows_of(Request(prompt.ids, count, key)))
+        if self._player.environments.multi_turn:
+            with _blaming(prompt):
+                self._start(group, key)
+        else:
+            self._stream.submit(group.rows)
+        self._groups.append(group)
+        self._group_of.update(dict.fromkeys(group.rows, group))
 
     def next_group(self) -> list[Episode]:
-        if not self.done:
-            groups = self.player.sampler.sample([request for _, request in self.waiting], *self.arguments)
-            for (prompt, _), group in zip(self.waiting, groups, strict=True):
-                self.done.append([self._episode(prompt, sample) for sample in group])
-            self.waiting = []
-        return self.done.popleft()
+        """Samples every episode until the oldest group is finished, and returns that one."""
+        group = self._groups[0]
+        with nullcontext() if group.finished else self._stream.running():
+            while not group.finished:
+                if self._stream.ready:
+                    for row in self._stream.step():
+                        self._end_turn(row)
+                else:
+                    self._inbox.wait()
+                self._inbox.drain()
+        self._groups.popleft()
+        return [group.episodes[row] for row in group.rows]
 
-    def _episode(self, prompt: Prompt, sample: Sample) -> Episode:
-        ids, renderer = sample.target_ids, self.player.renderer
-        text = renderer.text(ids[:-1] if ids[-1] in renderer.stop_ids else ids)
-        reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
-        return Episode(sample, reply, ids, [ids])
+    def _start(self, group: _Group, key: tuple[int, ...]) -> None:
+        prompt, environments = group.prompt, self._player.environments
+        environments.check(prompt)
+        assert not isinstance(prompt.content, str)
+        tools, tokenizer = environments.tools_for(prompt), self._player.renderer.tokenizer
+        for number, row in enumerate(group.rows):
+            name = "-".join(map(str, (*key, number)))
+            scene = Scene(deepcopy(prompt.content), deepcopy(prompt.columns), tools, name, tokenizer, self._call)
+            self._environments[row] = environments.make(prompt)
+            self._after(prompt, self._environments[row].start(scene), partial(self._opened, group, row))
+
+    def _opened(self, group: _Group, row: Row, opening: Chat) -> None:
+        """A group enters once all its prompts are known, so that equal ones are stored once."""
+        group.openings[row] = opening
+        if len(group.openings) < len(group.rows):
+            return
+        prompt, renderer = group.prompt, self._player.renderer
+        tools = self._player.environments.tools_for(prompt)
+        siblings: dict[tuple[int, ...], list[Row]] = {}
+        for one in group.rows:
+            chat = group.openings[one]
+            if chat != prompt.content or tools != prompt.tools:
+                one.prompt = _rendered(chat, tools, prompt, renderer)
+            self._transcripts[one] = Transcript(one, chat, renderer, self._limits, tools, prompt.template_kwargs)
+            siblings.setdefault(one.prompt, []).append(one)
+        for rows in siblings.values():
+            self._stream.submit(rows)
+
+    def _end_turn(self, row: Row) -> None:
+        prompt = self._group_of[row].prompt
+        if row in self._transcripts:
+            turn = self._transcripts[row].turn()
+            self._after(prompt, self._environments[row].respond(turn), partial(self._answered, row))
+        else:
+            text = plain_text(row.tokens, self._player.renderer)
+            reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
+            self._record(row, reply, [list(row.tokens)])
+
+    def _answered(self, row: Row, response: Response) -> None:
+        if self._transcripts[row].take(response):
+            self._stream.resume(row)
+        else:
+            self._stream.release(row)
+            self._after(self._group_of[row].prompt, self._environments.pop(row).finish(), partial(self._finished, row))
+
+    def _finished(self, row: Row, outcome: Outcome) -> None:
+        transcript = self._transcripts.pop(row)
+        self._record(
+            row,
+            transcript.messages,
+            transcript.turn_ids,
+            environment=outcome.environment,
+            reward=outcome.reward,
+            infos=outcome.infos,
+            counts={"turns": len(transcript.turn_ids), **outcome.counts},
+            prompt=transcript.prompt,
+        )
+
+    def _record(self, row: Row, reply: str | Chat, turn_ids: list[list[int]], **rest: Any) -> None:
+        sample = row.to_sample(self._version, self._player.sampler.decoder_start)
+        self._group_of.pop(row).episodes[row] = Episode(sample, reply, row.tokens, turn_ids, **rest)
+
+    def _after(self, prompt: Prompt, work: Coroutine[Any, Any, T], then: Callable[[T], None]) -> None:
+        def arrive(result: Callable[[], T]) -> None:
+            with _blaming(prompt):
+                then(result())
+
+        self._inbox.start(work, arrive)
 
 
-class Player:
-    def __init__(self, sampler: Sampler, renderer: Renderer, environments: Environments, context: int | None) -> None:
-        self.sampler, self.renderer = sampler, renderer
+def _rendered(chat: Chat, tools: list[Any] | None, prompt: Prompt, renderer: Renderer) -> tuple[int, ...]:
+    """The ids of what an environment made of `prompt`. If that was cut to a length, so is this."""
+    render = partial(renderer.prompt, tools=tools, template_kwargs=prompt.template_kwargs)
+    ids, length = render(chat), len(prompt.ids)
+    if len(ids) > length and len(render(prompt.content, tools=prompt.tools)) > length:
+        ids = cut_chat(chat, length, render)
+    return tuple(ids)
 
-    @contextmanager
-    def open(self, spec: SamplingSpec, version: int, hook: LogitsHook | None = None) -> Iterator[Play]:
-        yield Play(self, spec, version, hook)
+
+@contextmanager
+def _blaming(prompt: Prompt) -> Iterator[None]:
+    try:
+        yield
+    except TrunklineError as error:
+        raise TrunklineError(f"{prompt.where}: {str(error).rstrip('.')}.") from error.__cause__

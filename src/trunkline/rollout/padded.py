@@ -1,9 +1,8 @@
 """The fallback sampler. `generate` runs the model and its cache, whatever their kind; the draws are ours."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,18 +10,17 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from trunkline.model.linear import fast_linears
 from trunkline.model.loading import base_of
-from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.rollout.draw import draw
-from trunkline.rollout.sampler import Decode, LogitsHook, Request, Row, rows_of
-from trunkline.sample import Sample, SamplingSpec
+from trunkline.rollout.modes import Decoding
+from trunkline.rollout.sampler import Decode, LogitsHook, Row, Sampler, Stream
+from trunkline.sample import SamplingSpec
 from trunkline.tree.batch import Rectangle, pack
 
 
 @dataclass
-class PaddedSampler:
+class PaddedSampler(Sampler):
     policy: Policy
     decode: Decode
     max_rows: int
@@ -31,34 +29,63 @@ class PaddedSampler:
     pad: bool = True  # False batches only prompts of one length, for a model that mishandles left padding
     use_cache: bool = True
 
-    def sample(
-        self, requests: Sequence[Request], spec: SamplingSpec, version: int = 0, hook: LogitsHook | None = None
-    ) -> list[list[Sample]]:
-        groups = [rows_of(request) for request in requests]
+    def open(
+        self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None
+    ) -> AbstractContextManager[Stream]:
+        return closing(_PaddedStream(self, spec, hook))
+
+
+class _PaddedStream:
+    """A step is one batch's whole turn. No cache outlives it, so a later turn computes the earlier ones again."""
+
+    def __init__(self, sampler: PaddedSampler, spec: SamplingSpec, hook: LogitsHook | None) -> None:
+        self.sampler, self.spec, self.hook = sampler, spec, hook
+        self.policy, self.decode, self.decoder_start = sampler.policy, sampler.decode, sampler.decoder_start
+        self.decoding = Decoding(self.policy)
+        self.waiting: list[Row] = []
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.waiting)
+
+    def submit(self, siblings: Sequence[Row]) -> None:
+        self.waiting += siblings
+
+    def resume(self, row: Row) -> None:
+        self.waiting.append(row)
+
+    def release(self, row: Row) -> None:
+        """A row holds nothing between turns."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
         model = base_of(self.policy.model)
         inherited = model.generation_config
         try:
             model.generation_config = GenerationConfig()  # or `generate` would fill unset fields from it
-            with (
-                torch.no_grad(),
-                training_mode(model, False),
-                self.policy.autocast(),
-                fast_linears(model, decoding=True),
-            ):
-                for rows in self._batches([row for group in groups for row in group], spec):
-                    (self._generate if self.use_cache else self._recompute)(rows, spec, hook)
+            with self.decoding():
+                yield
         finally:
             model.generation_config = inherited
-        return [[row.to_sample(version, self.decoder_start) for row in group] for group in groups]
 
-    def _batches(self, rows: list[Row], spec: SamplingSpec) -> Iterator[list[Row]]:
-        rows = sorted(rows, key=lambda row: -len(row.prompt))
-        for _, alike in groupby(rows, key=lambda row: self.pad or len(row.prompt)):
-            waiting = list(alike)
-            while waiting:
-                size = max(1, min(self.max_rows, self.max_tokens // (len(waiting[0].prompt) + spec.max_new_tokens)))
-                yield waiting[:size]
-                waiting = waiting[size:]
+    def step(self) -> list[Row]:
+        rows = self._batch()
+        (self._generate if self.sampler.use_cache else self._recompute)(rows, self.spec, self.hook)
+        self.waiting = [row for row in self.waiting if row.finish_reason is None]
+        return [row for row in rows if row.finish_reason]
+
+    def close(self) -> None:
+        self.decoding.close()
+
+    def _batch(self) -> list[Row]:
+        """The longest waiting row, and those nearest to it in length."""
+        rows = sorted(self.waiting, key=lambda row: -_length(row))
+        rows = [row for row in rows if self.sampler.pad or _length(row) == _length(rows[0])]
+        return rows[: max(1, min(self.sampler.max_rows, self.sampler.max_tokens // self._width(rows)))]
+
+    def _width(self, rows: list[Row]) -> int:
+        """The greatest length that any of `rows` may reach in this turn."""
+        return max(len(row.prompt) + (row.limit or self.spec.max_new_tokens) for row in rows)
 
     def _recompute(self, rows: list[Row], spec: SamplingSpec, hook: LogitsHook | None) -> None:
         """The last resort: training's own forward over the whole row, for every token."""
@@ -85,7 +112,10 @@ class PaddedSampler:
         def finished(ids: Tensor, _: Tensor, **unused: Any) -> Tensor:
             return torch.tensor([row.finish_reason is not None for row in rows], device=ids.device)
 
-        prompts = Rectangle.of([np.array(row.prompt) for row in rows], pad_left=self.decoder_start is None)
+        contexts = [np.array([*row.prompt, *row.tokens]) for row in rows]
+        prompts = Rectangle.of(contexts, pad_left=self.decoder_start is None)
+        # Finished rows are fed on, and must stay in the model's context. A row that this cuts short waits again.
+        steps = self._width(rows) - max(map(len, contexts))
         with ExitStack() as stack:
             if hook:
                 layer = model.get_output_embeddings()
@@ -94,7 +124,7 @@ class PaddedSampler:
                 input_ids=self.policy.tensor(prompts.ids),
                 attention_mask=self.policy.tensor(prompts.mask),
                 generation_config=GenerationConfig(
-                    max_new_tokens=spec.max_new_tokens,
+                    max_new_tokens=steps,
                     do_sample=False,
                     use_cache=True,
                     decoder_start_token_id=self.decoder_start,
@@ -102,3 +132,7 @@ class PaddedSampler:
                 logits_processor=LogitsProcessorList([choose]),
                 stopping_criteria=StoppingCriteriaList([finished]),
             )
+
+
+def _length(row: Row) -> int:
+    return len(row.prompt) + len(row.tokens)

@@ -1,6 +1,7 @@
 """What a method asks of a sampler, and one completion in the making."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -25,49 +26,106 @@ class Request:
     key: tuple[int, ...]
 
 
-class Sampler(Protocol):
-    def sample(
-        self, requests: Sequence[Request], spec: SamplingSpec, version: int = 0, hook: LogitsHook | None = None
-    ) -> list[list[Sample]]:
-        """A group for each request, from the policy's weights at `version`. It holds no memory afterwards."""
-        ...
-
-
 @dataclass(eq=False)
 class Row:
+    """The four lists run in step, over all that follows the prompt. A token that was not sampled has weight 0."""
+
     prompt: tuple[int, ...]
     random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropy: list[float] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | None = None  # of the latest turn
+    turn_start: int = 0  # where that turn begins in `tokens`
+    limit: int | None = None  # the length of `tokens` that ends it; by default `max_new_tokens`
+    resumable: bool = False  # the stream keeps its KV after a turn, until it is resumed or released
 
     def append(self, token: int, logprob: float, entropy: float, spec: SamplingSpec, decode: Decode) -> None:
         self.tokens.append(token)
+        self.weights.append(1.0)
         self.logprobs.append(logprob)
         self.entropy.append(entropy)
         if token in spec.stop_ids or self._wrote_stop_string(spec, decode):
             self.finish_reason = "stop"
-        elif len(self.tokens) >= spec.max_new_tokens:
+        elif len(self.tokens) >= (self.limit or spec.max_new_tokens):
             self.finish_reason = "length"
 
+    def begin_turn(self, keep: int, given: Sequence[int], limit: int) -> None:
+        """Cuts the row to `keep` tokens, and puts `given` between those and the next turn."""
+        self.tokens[keep:] = given
+        for values in (self.weights, self.logprobs, self.entropy):
+            values[keep:] = [0.0] * len(given)
+        self.turn_start, self.limit, self.finish_reason = len(self.tokens), limit, None
+
+    @property
+    def turn_length(self) -> int:
+        return len(self.tokens) - self.turn_start
+
     def to_sample(self, version: int, decoder_start: int | None = None) -> Sample:
-        return Sample.of(
-            self.prompt if decoder_start is None else [decoder_start],
-            self.tokens,
-            sampler_logprobs=np.array(self.logprobs, dtype=np.float32),
-            sampler_entropy=np.array(self.entropy, dtype=np.float32),
+        context = self.prompt if decoder_start is None else [decoder_start]
+        trained = np.flatnonzero(self.weights)
+        return Sample(
+            np.array([*context, *self.tokens], dtype=np.int64),
+            np.array([0.0] * len(context) + self.weights, dtype=np.float32),
+            sampler_logprobs=np.array(self.logprobs, dtype=np.float32)[trained],
+            sampler_entropy=np.array(self.entropy, dtype=np.float32)[trained],
             finish_reason=self.finish_reason,
             policy_version=version,
             source_ids=None if decoder_start is None else np.array(self.prompt, dtype=np.int64),
         )
 
     def _wrote_stop_string(self, spec: SamplingSpec, decode: Decode) -> bool:
-        if not spec.stop_strings or len(self.tokens) < spec.min_new_tokens:
+        if not spec.stop_strings or self.turn_length < spec.min_new_tokens:
             return False
         # A token is at least a byte. Two more keep a decoder from stripping the string's leading space.
-        tail = decode(self.tokens[-max(len(stop.encode()) for stop in spec.stop_strings) - 2 :])
+        reach = max(len(stop.encode()) for stop in spec.stop_strings) + 2
+        tail = decode(self.tokens[-min(reach, self.turn_length) :])
         return any(stop in tail for stop in spec.stop_strings)
+
+
+class Stream(Protocol):
+    """A running sampler, which rows may join between any two steps. The weights must not change while it is in use."""
+
+    @property
+    def ready(self) -> bool:
+        """Whether a step has anything to do."""
+
+    def submit(self, siblings: Sequence[Row]) -> None:
+        """Queues new rows of one prompt."""
+
+    def resume(self, row: Row) -> None:
+        """Queues a resumable row for the turn that `Row.begin_turn` has set up."""
+
+    def release(self, row: Row) -> None:
+        """Frees what a resumable row holds after its last turn."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """Must be open around steps. Outside it, the model and torch are as the caller left them."""
+
+    def step(self) -> list[Row]:
+        """Draws at least one token, and returns the rows whose turn ended."""
+
+
+class Sampler(Protocol):
+    decoder_start: int | None = None  # set for an encoder-decoder
+
+    def open(
+        self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None
+    ) -> AbstractContextManager[Stream]:
+        """Memory is planned for `span` tokens after each prompt, or `max_new_tokens`, and is freed on leaving."""
+
+    def sample(
+        self, requests: Sequence[Request], spec: SamplingSpec, version: int = 0, hook: LogitsHook | None = None
+    ) -> list[list[Sample]]:
+        """A group for each request, from the policy's weights at `version`. It holds no memory afterwards."""
+        groups = [rows_of(request) for request in requests]
+        with self.open(spec, hook) as stream, stream.running():
+            for group in groups:
+                stream.submit(group)
+            while stream.ready:
+                stream.step()
+        return [[row.to_sample(version, self.decoder_start) for row in group] for group in groups]
 
 
 def rows_of(request: Request) -> list[Row]:

@@ -1,0 +1,196 @@
+"""ms-swift's multi-turn schedulers, as environments."""
+
+import json
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from trunkline.config.turns import TurnOptions
+from trunkline.data.chat.needs import Chat
+from trunkline.errors import TrunklineError, first_line, suggest
+from trunkline.rollout.calls import TimedOut
+from trunkline.rollout.environment import Environment, Outcome, Response, Revision, Scene, Turn
+
+_UNCALLED = ("run", "async_infer", "on_trajectory_start", "on_turn_end")
+# The sampler's own log-probs of the ids that stay are exact, so `rollout_logprobs` has nothing to add.
+_STEP_KEYS = ("infer_request", "response_token_ids", "response_loss_mask", "rollout_logprobs", "rollout_infos")
+
+
+@dataclass
+class RolloutInferRequest:
+    messages: Chat
+    tools: list[Any] | None = None
+    data_dict: dict[str, Any] = field(default_factory=dict)  # the row's other columns
+    uuid: str | None = None
+
+
+@dataclass
+class Function:
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass
+class ChatCompletionMessageToolCall:
+    function: Function
+    type: str = "function"
+    id: str = ""
+
+
+@dataclass
+class ChatMessage:
+    role: str
+    content: str
+    tool_calls: list[ChatCompletionMessageToolCall] | None = None
+
+
+@dataclass
+class ChatCompletionResponseChoice:
+    index: int
+    message: ChatMessage
+    finish_reason: str
+    logprobs: dict[str, list[dict[str, Any]]] | None = None
+    token_ids: list[int] | None = None
+
+
+class MultiTurnScheduler:
+    """Subclass it and define `step`. One instance serves every episode, from several threads."""
+
+    def __init__(self, infer_engine: Any = None, max_turns: int | None = None, *args: Any, **kwargs: Any) -> None:
+        self.infer_engine, self.max_turns, self.tokenizer = infer_engine, max_turns, kwargs.get("tokenizer")
+
+    def check_finished(
+        self, infer_request: RolloutInferRequest, response_choice: ChatCompletionResponseChoice, current_turn: int
+    ) -> bool:
+        """Whether the episode ends with this reply, which is already the last of `infer_request.messages`."""
+        return response_choice.finish_reason == "length" or 0 < (self.max_turns or 0) <= current_turn
+
+    def step(
+        self, infer_request: RolloutInferRequest, response_choice: ChatCompletionResponseChoice, current_turn: int
+    ) -> dict[str, Any]:
+        """Adds to `infer_request.messages`, and returns at least `{"infer_request": infer_request}`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _extract_logprobs_from_choice(response_choice: ChatCompletionResponseChoice) -> list[float]:
+        """Private by name, but schedulers written for ms-swift call it."""
+        return [entry["logprob"] for entry in (response_choice.logprobs or {}).get("content", ())]
+
+
+multi_turns: dict[str, type[MultiTurnScheduler]] = {}
+
+
+def environment_of(scheduler: Any, options: TurnOptions, tokenizer: Any = None) -> Callable[[], Environment]:
+    """`scheduler` is a name in `multi_turns`, a class or an instance. Only its constructor needs `tokenizer`."""
+    if isinstance(scheduler, str):
+        if scheduler not in multi_turns:
+            raise TrunklineError(
+                f"multi_turn_scheduler={scheduler!r} is not in `multi_turns`. Put its class there, in a file that "
+                f"external_plugins names.{suggest(scheduler, multi_turns)}"
+            )
+        scheduler = multi_turns[scheduler]
+    kind = scheduler if isinstance(scheduler, type) else type(scheduler)
+    if uncalled := [name for name in _UNCALLED if hasattr(kind, name)]:
+        raise TrunklineError(
+            f"{kind.__name__} defines `{uncalled[0]}`, which trunkline cannot call: its sampler drives the turns. "
+            "Move that logic to `check_finished` and `step`."
+        )
+    if not issubclass(kind, MultiTurnScheduler) or kind.step is MultiTurnScheduler.step:
+        raise TrunklineError(f"The scheduler {kind.__name__} must subclass MultiTurnScheduler and define `step`.")
+    if scheduler is kind:
+        try:
+            scheduler = kind(max_turns=options.turn_limit, **({} if tokenizer is None else {"tokenizer": tokenizer}))
+        except Exception as error:
+            raise TrunklineError(f"{kind.__name__}(max_turns=...) raised {first_line(error)}") from error
+    return partial(_Scheduled, scheduler)
+
+
+class _Scheduled:
+    def __init__(self, scheduler: MultiTurnScheduler) -> None:
+        self._scheduler, self._name = scheduler, type(scheduler).__name__
+        self._infos: dict[str, Any] = {}
+        self._turns = self._timeouts = 0
+
+    async def start(self, scene: Scene) -> Chat:
+        if getattr(self._scheduler, "tokenizer", None) is None:
+            self._scheduler.tokenizer = scene.tokenizer
+        self._call = scene.call
+        self._request = RolloutInferRequest(deepcopy(scene.messages), deepcopy(scene.tools), scene.columns, scene.name)
+        return scene.messages
+
+    async def respond(self, turn: Turn) -> Response:
+        self._turns, said = turn.number, {"role": "assistant", "content": turn.text}
+        messages = self._request.messages
+        begun = (messages.pop()["content"] or "") if messages[-1]["role"] == "assistant" else ""
+        earlier = deepcopy(messages)
+        messages.append(said | {"content": begun + turn.text})
+        try:
+            result = await self._consult(turn)
+        except TimedOut:
+            self._timeouts, result = 1, None
+        if result is None:
+            return Response(said, done=True)
+        self._request = result["infer_request"]
+        self._infos |= result.get("rollout_infos") or {}
+        text, answer = self._changes(earlier, begun)
+        ids, mask = (_integers(result.get(name)) for name in ("response_token_ids", "response_loss_mask"))
+        return Response(said, answer, revision=Revision(text, ids, mask))
+
+    async def finish(self) -> Outcome:
+        return Outcome(infos=self._infos | {"num_turns": self._turns}, counts={"timeouts": self._timeouts})
+
+    async def _consult(self, turn: Turn) -> Mapping[str, Any] | None:
+        """What `step` returns, or None if the episode is over."""
+        scheduler, arguments = self._scheduler, (self._request, _choice(turn), turn.number)
+        finished = await self._call.hook(f"{self._name}.check_finished", scheduler.check_finished, *arguments)
+        if finished or turn.last or 0 < (getattr(scheduler, "max_turns", None) or 0) <= turn.number:
+            return None
+        result = await self._call.hook(f"{self._name}.step", scheduler.step, *arguments)
+        if not isinstance(result, Mapping) or not isinstance(result.get("infer_request"), RolloutInferRequest):
+            raise TrunklineError(f"{self._name}.step must return a dict with 'infer_request', not {result!r:.80}")
+        for key in result.keys() - _STEP_KEYS:
+            raise TrunklineError(f"{self._name}.step returned the unknown key {key!r}.{suggest(str(key), _STEP_KEYS)}")
+        return result
+
+    def _changes(self, earlier: Chat, begun: str) -> tuple[str, Chat]:
+        """The latest turn's text as `step` left it, and the messages that it added."""
+        messages, at = self._request.messages, len(earlier)
+        while len(messages) > at + 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("content"):
+            messages.pop()  # an empty reply only asks for the next turn
+        turn = messages[at] if len(messages) > at else {}
+        text = turn.get("content") or ""
+        if messages[:at] != earlier or turn.get("role") != "assistant" or not text.startswith(begun):
+            raise TrunklineError(
+                f"{self._name}.step changed the chat before the latest reply. Earlier turns are trained after the "
+                "very tokens that they were sampled from, so it may only edit that reply and add messages"
+            )
+        answer = deepcopy(messages[at + 1 :])
+        if answer and answer[-1]["role"] == "assistant":
+            raise TrunklineError(
+                f"{self._name}.step ended the chat with an assistant message of its own. Add its text to the latest "
+                "reply, or end with a user or tool message"
+            )
+        for message in answer:
+            if not isinstance(message.get("content"), str):
+                raise TrunklineError(f"{self._name}.step added a message whose content is not text: {message!r:.80}")
+            message["role"] = "tool" if message["role"] == "tool_response" else message["role"]
+        return text[len(begun) :], answer
+
+
+def _choice(turn: Turn) -> ChatCompletionResponseChoice:
+    calls = [
+        ChatCompletionMessageToolCall(
+            Function(call["function"]["name"], json.dumps(call["function"].get("arguments"), ensure_ascii=False)),
+            id=call.get("id") or f"call-{turn.number}-{at}",
+        )
+        for at, call in enumerate(turn.message.get("tool_calls", ()))
+    ]
+    message = ChatMessage("assistant", turn.text, calls or None)
+    logprobs = {"content": [{"logprob": value} for value in turn.logprobs]}
+    return ChatCompletionResponseChoice(0, message, turn.finish_reason, logprobs, list(turn.ids))
+
+
+def _integers(values: Any) -> list[int] | None:
+    return None if values is None or not len(values) else [int(value) for value in values]

@@ -1,0 +1,164 @@
+"""TRL's `tools` and `environment_factory` objects, as an Environment."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from typing import Any
+
+from trunkline.data.chat.needs import Chat, Message
+from trunkline.errors import TrunklineError, first_line
+from trunkline.notices import warn
+from trunkline.rollout.calls import TimedOut, is_async
+from trunkline.rollout.environment import Outcome, Response, Scene, Turn
+
+Tool = Callable[..., Any]
+# What opens a call in the common formats. Left in a reply's content, it marks one that did not parse.
+CALL_OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call>", "<|tool_call_start|>", "<|python_tag|>")
+
+
+def methods_of(instance: Any) -> list[Tool]:
+    """An object's tools. They are looked up on its class, so that no property runs."""
+    names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction)]
+    return [getattr(instance, name) for name in names if name[0] != "_" and name not in ("reset", "get_reward")]
+
+
+def schemas_of(tools: Iterable[Tool]) -> list[dict[str, Any]]:
+    from transformers.utils import get_json_schema
+
+    schemas: dict[str, dict[str, Any]] = {}
+    for tool in tools:
+        name = getattr(tool, "__name__", None)
+        if not callable(tool) or name is None:
+            raise TrunklineError(f"A tool must be a named function or method, and one is {tool!r:.80}.")
+        if name in schemas:
+            raise TrunklineError(f"Two tools are named {name!r}. Rename one.")
+        try:
+            schemas[name] = get_json_schema(tool)
+        except Exception as error:
+            raise TrunklineError(
+                f"The tool {name!r} cannot be described to the model ({first_line(error)}). Give each argument a "
+                "type hint, and a line under `Args:` in the docstring. A method that is no tool needs a leading _."
+            ) from error
+    return list(schemas.values())
+
+
+class ToolEnvironment:
+    """Answers tool calls until the model makes none. `instance` is the user's object, if there is one."""
+
+    def __init__(self, tools: Iterable[Tool], instance: Any = None, hidden: Iterable[str] = ()) -> None:
+        self.instance = instance
+        self._tools = {tool.__name__: tool for tool in (*tools, *(() if instance is None else methods_of(instance)))}
+        self._hidden = set(hidden)  # columns that `reset` does not get
+        self._counts = dict.fromkeys(("calls", "failures", "timeouts"), 0.0)
+        self._unreturned = 0
+
+    @property
+    def idle(self) -> bool:
+        """False if a call was given up, since its thread may still be changing `instance`."""
+        return not self._unreturned
+
+    async def start(self, scene: Scene) -> Chat:
+        self._call = scene.call
+        if self.instance is None:
+            return scene.messages
+        row = {name: value for name, value in scene.columns.items() if name not in self._hidden}
+        try:
+            observation = await self._hook("reset", **_accepted(self.instance.reset, row | {"prompt": scene.messages}))
+        except TimedOut as error:
+            raise TrunklineError(f"{self._name('reset')} did not return. {error} Raise tool_timeout") from None
+        if observation is None:
+            return scene.messages
+        *earlier, last = scene.messages
+        return [*earlier, last | {"content": (last.get("content") or "") + _text(observation, self._name("reset"))}]
+
+    async def respond(self, turn: Turn) -> Response:
+        calls = turn.message.get("tool_calls") or []
+        malformed = any(opener in turn.message["content"] for opener in CALL_OPENERS)
+        if turn.last or turn.finish_reason == "length" or not self._tools or not (calls or malformed):
+            return Response(turn.message, done=True)
+        self._counts["calls"] += len(calls) + malformed
+        in_order = asyncio.Lock()  # plain functions may share state, so one turn's run as they were written
+        results = list(await asyncio.gather(*(self._answer(call, in_order) for call in calls)))
+        if malformed:
+            results.append(_result("unknown", self._failure("The tool call is malformed, and could not be read.")))
+        return Response(turn.message, results)
+
+    async def finish(self) -> Outcome:
+        reward = await self._reward() if hasattr(type(self.instance), "get_reward") else None
+        return Outcome(self.instance, reward, counts=self._counts if self._tools else {})
+
+    async def _answer(self, call: dict[str, Any], in_order: asyncio.Lock) -> Message:
+        function = call.get("function") or {}
+        name = str(function.get("name", "unknown"))
+        if name not in self._tools:
+            content = self._failure(f"There is no tool {name!r}. The tools are: {', '.join(self._tools)}.")
+        elif is_async(self._tools[name]):
+            content = await self._use(name, function.get("arguments") or {})
+        else:
+            async with in_order:
+                content = await self._use(name, function.get("arguments") or {})
+        return _result(name, content) | ({"tool_call_id": call["id"]} if call.get("id") else {})
+
+    async def _use(self, name: str, arguments: Any) -> str:
+        self._unreturned += 1
+        try:
+            result = await self._call(self._tools[name], **deepcopy(arguments))
+        except TimedOut as error:
+            self._counts["timeouts"] += 1
+            return self._failure(str(error))
+        except Exception as error:
+            result = self._failure(str(error) or type(error).__name__)
+        self._unreturned -= 1
+        return _text(result, f"the tool {name!r}")
+
+    async def _reward(self) -> float | None:
+        name = self._name("get_reward")
+        try:
+            value = await self._hook("get_reward")
+        except TimedOut as error:
+            warn(f"{name} did not return, so an episode has no reward from it. {error}")
+            return None
+        if value is None:
+            return None
+        if not hasattr(value, "__float__") or math.isinf(value):
+            raise TrunklineError(f"{name} must return a finite number or None, and it returned {value!r:.60}")
+        return None if math.isnan(value) else float(value)
+
+    async def _hook(self, method: str, /, **kwargs: Any) -> Any:
+        self._unreturned += 1
+        result = await self._call.hook(self._name(method), getattr(self.instance, method), **kwargs)
+        self._unreturned -= 1
+        return result
+
+    def _name(self, method: str) -> str:
+        return f"{type(self.instance).__name__}.{method}"
+
+    def _failure(self, reason: str) -> str:
+        self._counts["failures"] += 1
+        return str({"error": reason})
+
+
+def _accepted(function: Tool, keywords: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_all or name in parameters}
+
+
+def _result(name: str, content: str) -> Message:
+    return {"role": "tool", "name": name, "content": content}
+
+
+def _text(result: Any, source: str) -> str:
+    """A result as the model reads it. A list of typed blocks is joined."""
+    if isinstance(result, list) and result and all(_block_type(part) for part in result):
+        if any(_block_type(part) != "text" for part in result):
+            raise TrunklineError(f"{source} returned an image, audio or video block. Only text is supported")
+        result = "".join(str(part["text"]) for part in result)
+    return str(result).encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
+
+
+def _block_type(part: Any) -> str | None:
+    kind = part.get("type") if isinstance(part, dict) else None
+    return kind if kind in ("text", "image", "audio", "video") and kind in part else None

@@ -1,0 +1,167 @@
+"""One episode's tokens and messages, kept in step. Sampled ids are only ever cut, never encoded again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trunkline.data.chat.dialogue import is_prefill
+from trunkline.data.chat.encoder import Encoder
+from trunkline.data.chat.needs import Chat, Message, Tools
+from trunkline.data.render import Kwargs, Renderer
+from trunkline.errors import TrunklineError
+from trunkline.rollout.environment import Response, Revision, Turn
+from trunkline.rollout.sampler import Row
+from trunkline.sample import shared_prefix
+
+LONGEST_TOKEN = 1024  # in characters; text that could not fit even in such tokens is not worth encoding
+
+
+@dataclass(frozen=True)
+class Limits:
+    tokens: int  # max_completion_length
+    per_turn: bool  # whether that bounds each turn, or all that follows the prompt
+    turns: int | None
+    context: int | None
+
+    def end(self, prompt: int, start: int) -> int:
+        """How far after a prompt of this length a turn may run, if it begins `start` tokens after it."""
+        end = self.tokens + (start if self.per_turn else 0)
+        return end if self.context is None else min(end, self.context - prompt)
+
+    @property
+    def span(self) -> int:
+        """The tokens after a prompt to plan memory for."""
+        tokens = self.tokens * ((self.turns or 1) if self.per_turn else 1)
+        return min(tokens, self.context or tokens)
+
+
+def stand_in(answer: Chat) -> Message:
+    """A plain turn for `answer` to follow, so that nothing the model writes can upset or change the template."""
+    if answer[0]["role"] != "tool":
+        return {"role": "assistant", "content": "pong"}
+    call = {"type": "function", "function": {"name": answer[0].get("name") or "tool", "arguments": {}}}
+    identity = {"id": answer[0]["tool_call_id"]} if answer[0].get("tool_call_id") else {}
+    return {"role": "assistant", "content": "", "tool_calls": [call | identity]}
+
+
+def plain_text(ids: Sequence[int], renderer: Renderer) -> str:
+    return renderer.text(ids[:-1] if ids and ids[-1] in renderer.stop_ids else ids)
+
+
+class Transcript:
+    def __init__(
+        self, row: Row, prompt: Chat, renderer: Renderer, limits: Limits, tools: Tools, template_kwargs: Kwargs
+    ) -> None:
+        self.row, self.prompt, self.renderer, self.limits = row, prompt, renderer, limits
+        self.tools, self.template_kwargs = tools, template_kwargs
+        self.messages: Chat = []  # what follows the prompt
+        self.turn_ids: list[list[int]] = []
+        self._outline = prompt[:-1] if is_prefill(prompt[-1]) else list(prompt)  # with a stand-in for each turn
+        self._open = False  # whether the next turn continues the last message
+        row.resumable, row.limit = True, limits.end(len(row.prompt), 0)
+        if row.limit < 1:
+            raise TrunklineError(
+                f"the prompt that the environment made has {len(row.prompt)} tokens, which leaves no room in the "
+                f"model's context of {limits.context}"
+            )
+
+    def turn(self) -> Turn:
+        """Notes the turn that has just been sampled."""
+        row, renderer = self.row, self.renderer
+        assert row.finish_reason
+        ids = row.tokens[row.turn_start :]
+        self.turn_ids.append(ids)
+        before = renderer.text([*row.prompt, *row.tokens[: row.turn_start]], special=True)
+        parsed = renderer.parse_reply(renderer.text(ids, special=True), prompt=before, tools=self.tools)
+        return Turn(
+            number=len(self.turn_ids),
+            ids=list(ids),
+            logprobs=row.logprobs[row.turn_start :],
+            text=plain_text(ids, renderer),
+            message={name: value for name, value in parsed.items() if value or name == "content"},
+            finish_reason=row.finish_reason,
+            last=self._last,
+        )
+
+    def take(self, response: Response) -> bool:
+        """Sets the row up for its next turn, and returns whether there is one. A last turn stays as it was sampled."""
+        if response.done or self._last:
+            self._say(response.said)
+            return False
+        row, revision = self.row, response.revision
+        weights, added = self._revised(revision, continues=not response.messages)
+        keep = row.turn_start + len(weights)
+        between = self._bridge(response.messages, [*row.tokens[row.turn_start : keep], *added])
+        start = keep + len(added) + len(between or ())
+        if between is None or (end := self.limits.end(len(row.prompt), start)) <= start:
+            row.finish_reason = "length"
+            self._say(response.said)
+            return False
+        self._say(response.said | ({"content": revision.text} if revision else {}))
+        self.messages += response.messages
+        self._outline += [stand_in(response.messages), *response.messages] if response.messages else []
+        self._open = not response.messages
+        self.turn_ids[-1] = row.tokens[row.turn_start : keep]
+        row.weights[row.turn_start : keep] = weights
+        row.begin_turn(keep, added + between, end)
+        return True
+
+    @property
+    def _last(self) -> bool:
+        length = len(self.row.tokens)
+        full = self.row.finish_reason == "length" and self.limits.end(len(self.row.prompt), length) <= length
+        return full or len(self.turn_ids) == self.limits.turns
+
+    def _say(self, message: Message) -> None:
+        if self._open:
+            message = message | {"content": self.messages.pop()["content"] + message["content"]}
+        self.messages.append(message)
+
+    def _revised(self, revision: Revision | None, *, continues: bool) -> tuple[list[float], list[int]]:
+        """A weight for each of the turn's sampled ids that stays, and the ids that then follow."""
+        sampled = self.turn_ids[-1]
+        ids, mask = sampled, None
+        if revision:
+            reworded = revision.text != plain_text(sampled, self.renderer)
+            ids, mask = sampled if revision.ids is None else revision.ids, revision.mask
+            _check(ids, mask, sampled, len(self.renderer.tokenizer))
+            if reworded and ids == sampled:
+                ids = self._reworded(sampled, revision.text)
+        if continues and ids and ids[-1] in self.renderer.stop_ids:
+            ids = ids[:-1]
+        kept = shared_prefix(ids, sampled)
+        return [1.0] * kept if mask is None else [float(bit) for bit in mask[:kept]], ids[kept:]
+
+    def _reworded(self, sampled: list[int], text: str) -> list[int]:
+        """The sampled ids for as long as they spell `text`, and then ids for the rest of it."""
+        kept = len(sampled) - (sampled[-1] in self.renderer.stop_ids)
+        while not text.startswith(begun := self.renderer.text(sampled[:kept])):
+            kept -= 1
+        return sampled[:kept] + Encoder(self.renderer.tokenizer).after(begun, text[len(begun) :])
+
+    def _bridge(self, answer: Chat, turn: list[int]) -> list[int] | None:
+        """The ids from the end of `turn` to the next one, or None if `answer` is far too long."""
+        if not answer:
+            return []
+        most = self.limits.context if self.limits.per_turn else self.limits.tokens
+        if most and sum(len(message.get("content") or "") for message in answer) > most * LONGEST_TOKEN:
+            return None
+        return self.renderer.bridge(
+            [*self._outline, stand_in(answer)],
+            answer,
+            closed=bool(turn) and turn[-1] in self.renderer.stop_ids,
+            tools=self.tools,
+            template_kwargs=self.template_kwargs,
+        )
+
+
+def _check(ids: list[int], mask: list[int] | None, sampled: list[int], vocabulary: int) -> None:
+    kept = shared_prefix(ids, sampled)
+    if not all(0 <= token < vocabulary for token in ids[kept:]):
+        raise TrunklineError("the token ids given for a turn are not all in the vocabulary")
+    if mask is not None and (len(mask) != len(ids) or not set(mask) <= {0, 1}):
+        raise TrunklineError(f"a loss mask needs a 0 or a 1 for each of the turn's {len(ids)} token ids")
+    if mask is not None and any(mask[kept:]):
+        raise TrunklineError(
+            f"a loss mask trains token {mask.index(1, kept)} of a turn, but the ids differ from the sampled ones from "
+            f"token {kept} on. Only sampled ids can be trained: keep them as they are, and give 0 to those you add"
+        )
