@@ -32,6 +32,7 @@ def grpo(
     model=None, rewards=spread_reward, rows=ROWS, callbacks=None, peft_config=None, optimizers=(None, None), **options
 ):
     model = tiny.model() if model is None else model
+    arguments = options.pop("arguments", {})
     return GRPOTrainer(
         model,
         rewards,
@@ -41,6 +42,7 @@ def grpo(
         callbacks=callbacks,
         optimizers=optimizers,
         peft_config=peft_config,
+        **arguments,
     )
 
 

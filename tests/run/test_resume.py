@@ -32,6 +32,16 @@ def untimed(entries):
         ("qwen3", {"num_iterations": 2, "steps_per_generation": 2, "beta": 0.1}),
         ("gpt2", {"lora": True, "beta": 0.1, "optim": "adafactor"}),
         ("qwen3-moe", {"optim": "adamw_8bit", "lr_scheduler_type": "cosine", "gradient_checkpointing": True}),
+        (
+            "llama",
+            {
+                "use_adaptive_entropy": True,
+                "entropy_target": 9,
+                "beta": 0.1,
+                "sync_ref_model": True,
+                "ref_model_sync_steps": 2,
+            },
+        ),
         ("t5", {"num_iterations": 3, "bf16": True}),
     ],
 )
