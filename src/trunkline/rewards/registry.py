@@ -1,12 +1,11 @@
 """The built-in rewards by name, bound to a config's options."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from trunkline.config.rewards import RewardOptions
 from trunkline.errors import TrunklineError, suggest
-from trunkline.rewards import correctness, length, shape
+from trunkline.rewards import correctness, judging, length, shape, trl
 
 _COSINE_VALUES = [f"cosine_{end}_len_value_{kind}" for end in ("min", "max") for kind in ("correct", "wrong")]
 # Each function, and the options that it takes as keywords.
@@ -19,18 +18,22 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], list[str]]] = {
     "exact_match": (correctness.exact_match, []),
     "regex": (shape.regex, ["regex_pattern"]),
     "json_schema": (shape.json_schema, ["json_schema"]),
+    "accuracy_reward": (trl.accuracy_reward, ["accuracy_timeout"]),
+    "reasoning_accuracy_reward": (trl.reasoning_accuracy_reward, ["accuracy_timeout"]),
+    "think_format_reward": (trl.think_format_reward, []),
 }
-NAMES = (*_FUNCTIONS,)
+NAMES = (*_FUNCTIONS, "judge")
 
 
 def by_name(name: str, options: RewardOptions, max_completion_length: int) -> Callable[..., Any]:
+    if name == "judge":
+        return judging.Judge(**{option: getattr(options, option) for option in judging.OPTIONS})
     if name not in _FUNCTIONS:
         raise TrunklineError(
             f"There is no built-in reward {name!r}.{suggest(name, NAMES)} There are: {', '.join(NAMES)}."
         )
     function, wanted = _FUNCTIONS[name]
-    bound = functools.partial(function, **_settings(name, wanted, options, max_completion_length))
-    vars(bound).update(vars(function), __name__=name)
+    bound = trl.named(name, function, **_settings(name, wanted, options, max_completion_length))
     if name in ("soft_overlong", "regex", "json_schema"):  # a call on nothing checks their options
         bound(completions=[], completion_ids=[])
     return bound

@@ -1,0 +1,1 @@
+"""How `accuracy` finds an answer, reads it and compares it."""

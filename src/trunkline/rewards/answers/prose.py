@@ -1,0 +1,154 @@
+"""Picks out the one value, or the words, that a sentence asserts."""
+
+import re
+from typing import NamedTuple
+
+from trunkline.rewards.answers.notation import FUNCTIONS, plain
+from trunkline.rewards.answers.quantities import MODIFIER, SMALL_NUMBERS, SPELLED, UNITS, read_quantity
+
+_WORD = re.compile(  # commands and functions come first, so that only real words reach the group
+    rf"\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]+|\b(?:{FUNCTIONS})\b"
+    r"|([^\W\d_]{3,}|\b(?:is|or|to|of|it|so)\b|^[a-z]: |[\u3040-\ud7af])",
+    re.I,
+)
+_MATHS = re.compile(rf"[\d\\=^<>≈]|^[-+*/$%]$|^(?:{FUNCTIONS})\b|^\(?[a-z][-+*/][a-z]\)?$")
+_OPERATOR = re.compile(r"[-+*/=<>^]|\\[a-z]+")
+_BOLD = re.compile(r"\*\*(?=\S)([^*]+)\*\*(?!\w)")
+_ASIDE = re.compile(r" \((?!\s*(?:or|maybe|perhaps|possibly)\b)(?=[^()]*(?:[a-z]{3}|[=*+]))[^()]*\)")
+_COPULA = r"is|are|was|were|be|equals|it's|that's"
+_SETTING = re.compile(
+    r"\b(?:in|after|for|over|per|every|each|within|during|on|at|by|from|with|the|all|these|those|his|her|their|first"
+    r"|last|next|if|when|since|because|day|week|year|(?<!total )(?<!profit )of|to \w+|not)$",
+    re.I,
+)
+_DENIAL = re.compile(
+    r"(?:\bnot|n't|\bnever|\bcannot|\bthan|\bexcept|\bbetween|\bunder|\bbelow|\babove|\b(?:is|be) over|\broot of"
+    r"|\bhalf of|\btwice|不是)(?: (?:be|equal|to|have|exactly|get))*$",
+    re.I,
+)
+_DOUBT = re.compile(
+    r"\?|\b(?:is|was) (?:not (?:the|correct|right)|wrong|incorrect)|\bisn't (?:the|correct|right)"
+    r"|\d (?:or (?:more|less|fewer|so|higher|lower)\b\D*$|and a (?:half|third|quarter))",
+    re.I,
+)
+_ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly)\b|或")
+_NEW_PHRASE = {"or", "and", "not", "to", "over", *SMALL_NUMBERS}
+_CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\(([A-Ja-j])\)|([A-Ja-j])(?:[).:]|$))(?: (.*))?")
+
+
+class _Atom(NamedTuple):
+    before: str  # the words since the atom before
+    text: str
+
+
+def is_prose(text: str) -> bool:
+    return any(_WORD.findall(text))
+
+
+def stated_value(sentence: str) -> str | None:
+    """The number or expression that `sentence` gives, in plain notation. Alternatives come back as a list."""
+    text = plain(sentence)
+    if not is_prose(text) or read_quantity(text):
+        return text
+    if _DOUBT.search(text):
+        return None
+    atoms = _atoms(_ASIDE.sub("", text)) or _atoms(text) or _spelled(text)
+    if _are_alternatives(atoms):
+        return ", ".join(atom.text for atom in atoms)
+    bold = [plain(part) for part in _BOLD.findall(sentence)]
+    for likelier in (
+        lambda atom: any(re.search(rf"(?<!\S){re.escape(atom.text)}(?!\S)", part) for part in bold),
+        lambda atom: re.search(r"\bround\w*(?: up| down| off)? to$", atom.before),
+        lambda atom: "=" in atom.text,
+        lambda atom: not _SETTING.search(atom.before),
+        lambda atom: re.search(rf"(?:\b(?:{_COPULA}|total of)|:)$", atom.before),
+    ):
+        atoms = [atom for atom in atoms if likelier(atom)] or atoms
+    atoms = atoms[-1:] if atoms and "=" in atoms[-1].text else atoms  # the last step of a calculation
+    if len({atom.text for atom in atoms}) != 1 or _DENIAL.search(atoms[-1].before):
+        return None
+    return atoms[-1].text
+
+
+def stated_words(sentence: str) -> list[str]:
+    """The sentence, and then the shorter phrases that it comes down to."""
+    text = plain(sentence)
+    phrases = [text]
+    if "?" in text or re.search(r"\b(?:or|either|maybe|perhaps)\b", text, re.I):
+        return phrases
+    text = re.sub(r"^(?:so|thus|therefore|hence),? |,? (?:because|since|which)\b.*", "", text, flags=re.I)
+    if verdict := re.match(r"(yes|no|true|false)[,:!] (?!.*\b(?:yes|no|true|false)$)", text, re.I):
+        return [*phrases, verdict[1]]
+    phrases += [text, plain(re.split(rf"\b(?:{_COPULA}) |: ", text, flags=re.I)[-1])]
+    bold = _BOLD.findall(sentence)
+    if len(bold) == 1 and not re.search(r"\bnot\b|n't|, \*\*|\*\*,", sentence):
+        phrases.append(plain(bold[0]))
+    return phrases
+
+
+def chosen_letter(phrase: str) -> str | None:
+    """The letter of "B", "(B)", "option B" or "B) Paris", unless another choice follows it."""
+    match = _CHOICE.fullmatch(phrase)
+    if not match or re.search(r"\b[A-J][).]|\b[A-J]$|^(?:or|and)\b", match[3] or ""):
+        return None
+    return (match[1] or match[2]).lower()
+
+
+def _are_alternatives(atoms: list[_Atom]) -> bool:
+    """Whether the sentence lists its values. What comes before a separate, closing calculation is only its setting."""
+    links = [atom.before.lower() for atom in atoms[1:]]
+    if links and "=" in atoms[-1].text and len(links[-1].split()) > 4:
+        return False
+    return any(map(_ALTERNATIVE.search, links)) or "and" in links or "to" in links
+
+
+def _atoms(text: str) -> list[_Atom]:
+    """Each run of numbers and symbols, with any unit or scale that follows it."""
+    tokens = re.sub(r"([\u3040-\ud7af]+)", r" \1 ", text).split()
+    atoms: list[_Atom] = []
+    words: list[str] = []
+    for index, token in enumerate(tokens):
+        follows = bool(atoms) and not words
+        if _is_maths(tokens, index) or (follows and _belongs_to_number(token)):
+            if follows and not (atoms[-1].text.endswith(",") and _ends_clause(atoms[-1])):
+                atoms[-1] = _Atom(atoms[-1].before, f"{atoms[-1].text} {token}")
+            else:
+                atoms.append(_Atom(" ".join(words), token))
+            words = []
+        else:
+            words.append(token)
+    trimmed = (_Atom(atom.before, _trim(atom.text)) for atom in atoms)
+    return [atom for atom in trimmed if re.search(r"\w", atom.text)]
+
+
+def _is_maths(tokens: list[str], index: int) -> bool:
+    if re.fullmatch(r"\(?[a-zA-Z][),]?", tokens[index]):  # a variable, if an operator or two numbers stand beside it
+        beside = tokens[max(index - 1, 0) : index] + tokens[index + 1 : index + 2]
+        return any(map(_OPERATOR.fullmatch, beside)) or (tokens[index] == "x" and all(map(_MATHS.search, beside)))
+    return bool(_MATHS.search(tokens[index])) and not re.search(r"\d-[a-z]{3}", tokens[index])  # "a 5-day week"
+
+
+def _belongs_to_number(token: str) -> bool:
+    word = token.lower().rstrip(",.;")
+    return word in UNITS or (bool(MODIFIER.fullmatch(word)) and word not in _NEW_PHRASE)
+
+
+def _ends_clause(atom: _Atom) -> bool:
+    """Whether its comma is that of "after 3 days, 18 remain", and not that of a list."""
+    return bool(_SETTING.search(atom.before)) and is_prose(atom.text)
+
+
+def _trim(text: str) -> str:
+    text = text.rstrip(",.;:!")
+    opened, closed = (sum(map(text.count, brackets)) for brackets in ("([", ")]"))
+    return text.removesuffix(")") if closed > opened else text.removeprefix("(") if opened > closed else text
+
+
+def _spelled(text: str) -> list[_Atom]:
+    atoms, end = [], 0
+    for match in SPELLED.finditer(text):
+        before = text[end : match.start()].strip()
+        if match[0].lower() != "one" or re.search(rf"\b(?:{_COPULA}|has|only|or)$", before) or " or " in text:
+            atoms.append(_Atom(before, match[0]))
+            end = match.end()
+    return atoms

@@ -1,0 +1,117 @@
+"""Runs math-verify in a worker process, which any thread can ask and which is killed when it takes too long."""
+
+import atexit
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import IO, Any
+
+from trunkline.errors import TrunklineError
+
+START_SECONDS = 120.0  # importing sympy is no part of any comparison's time
+
+
+class Undecided(Exception):
+    """The comparison ran out of time or memory, or the worker died of it."""
+
+
+class _Died(Undecided):
+    pass
+
+
+class _Worker:
+    def __init__(self) -> None:
+        # By path, so that it imports neither the user's __main__ nor trunkline. Its own session spares it Ctrl-C.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(str(path) for path in sys.path if path)},
+            bufsize=0,
+            start_new_session=True,
+        )
+        self.is_ready = False
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=[self.process.stdout], name="trunkline-maths", daemon=True).start()
+
+    def ask(self, request: dict[str, Any]) -> Any:
+        if not self.is_ready:
+            self._await_start()
+        assert self.process.stdin
+        unsent = memoryview(json.dumps(request).encode() + b"\n")
+        try:
+            while unsent:
+                unsent = unsent[self.process.stdin.write(unsent) :]
+        except OSError as error:
+            raise _Died from error
+        return self._receive(request["seconds"])
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        assert self.process.stdin
+        self.process.stdin.close()
+
+    def _await_start(self) -> None:
+        if fault := self._receive(START_SECONDS):
+            raise TrunklineError(f"math-verify, which compares symbolic answers, cannot start: {fault}. Reinstall it.")
+        self.is_ready = True
+
+    def _receive(self, seconds: float) -> Any:
+        try:
+            line = self._lines.get(timeout=seconds)
+        except queue.Empty:
+            raise Undecided from None
+        if not line.endswith(b"\n"):
+            raise _Died
+        return json.loads(line)
+
+    def _listen(self, stream: IO[bytes]) -> None:
+        with stream:
+            for line in stream:
+                self._lines.put(line)
+        self._lines.put(b"")
+
+
+class _Verifier:
+    """One worker at a time, started on first use and again after any request that did not end well."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.lock = threading.Lock()
+        self.worker: _Worker | None = None
+
+    def ask(self, task: str, gold: str, answer: str, seconds: float) -> Any:
+        request = {"task": task, "gold": gold, "answer": answer, "seconds": seconds}
+        with self.lock:
+            with contextlib.suppress(_Died):  # something else may have killed it, so a fresh one gets a turn
+                return self._ask_once(request)
+            return self._ask_once(request)
+
+    def stop(self) -> None:
+        worker, self.worker = self.worker, None
+        if worker:
+            worker.stop()
+
+    def _ask_once(self, request: dict[str, Any]) -> Any:
+        self.worker = self.worker or _Worker()
+        try:
+            return self.worker.ask(request)
+        except BaseException:  # also on Ctrl-C, or the late reply would answer the next request
+            self.stop()
+            raise
+
+
+_verifier = _Verifier()
+ask = _verifier.ask
+atexit.register(_verifier.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_verifier.forget)

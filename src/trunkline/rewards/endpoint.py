@@ -1,0 +1,131 @@
+"""One request to an OpenAI-compatible chat endpoint, bounded in time and size. Only this file touches the key."""
+
+import asyncio
+import ipaddress
+import json
+import os
+import re
+import time
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from trunkline.config.rewards import RewardOptions
+from trunkline.errors import TrunklineError
+from trunkline.rewards.replies import content_text
+
+if TYPE_CHECKING:
+    import httpx
+
+MAX_REPLY_BYTES = 1 << 20
+_KEY_FRAGMENT = 6  # a word that shares this many characters in a row with the key is hidden
+
+
+class Failure(Exception):
+    """A request that gave no score. Its message is safe to show."""
+
+    def __init__(self, message: str, status: int | None = None, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.status, self.retry_after = status, retry_after
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status >= 500 or self.status in (408, 409, 425, 429)
+
+
+class Endpoint:
+    """Holds the name of the key's variable and never the key, so that no repr or pickle can show it."""
+
+    def __init__(self, options: RewardOptions) -> None:
+        assert options.judge_base_url
+        self.url = options.judge_base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self._options = options
+        self._key()  # a missing one is reported before weights load
+
+    def client(self) -> "httpx.AsyncClient":
+        import httpx
+
+        key = self._key()
+        return httpx.AsyncClient(
+            # Uncompressed, so that the bound on a reply is a bound on memory.
+            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+            timeout=None,  # httpx times each read, and a reply that trickles would never run out
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=self._options.judge_concurrency),
+            trust_env=not _is_loopback(urlsplit(self.url).hostname or ""),
+        )
+
+    async def ask(self, client: "httpx.AsyncClient", question: str) -> str:
+        """The text of the reply, or a `Failure`."""
+        import httpx
+
+        options = self._options
+        text = question.encode(errors="replace").decode()
+        body = {"model": options.judge_model, "messages": [{"role": "user", "content": text}], "temperature": 0}
+        body = {name: v for name, v in (body | (options.judge_request_kwargs or {})).items() if v is not None}
+        try:
+            async with asyncio.timeout(options.judge_timeout), client.stream("POST", self.url, json=body) as response:
+                data = await _bounded(response)
+        except TimeoutError:
+            raise Failure(f"no reply within judge_timeout={options.judge_timeout:g} s") from None
+        except httpx.HTTPError as error:
+            raise Failure(f"{type(error).__name__}: {self.quote(str(error))}") from None
+        if (status := response.status_code) != 200:
+            said = "" if status in (401, 403) else f": {self.quote(data.decode(errors='replace'))}"
+            raise Failure(f"HTTP {status}{said}", status, _retry_after(response.headers.get("Retry-After")))
+        return self._content(data)
+
+    def quote(self, text: str) -> str:
+        """The server's words, short and without the key, which some servers repeat whole or in part."""
+        key = self._key() or ""
+        fragments = {key[at : at + _KEY_FRAGMENT] for at in range(max(len(key) - _KEY_FRAGMENT, 0) + 1)} - {""}
+        words = ["<hidden>" if any(part in word for part in fragments) else word for word in text.split()[:60]]
+        return repr(" ".join(words)[:200])
+
+    def _content(self, data: bytes) -> str:
+        try:
+            choice: Any = json.loads(data)["choices"][0]
+            text, reason = content_text(choice["message"]), choice.get("finish_reason")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise Failure(f"not a chat completion: {self.quote(data.decode(errors='replace'))}") from None
+        if reason == "length":
+            raise Failure("the reply was cut off; raise max_tokens in judge_request_kwargs")
+        return text
+
+    def _key(self) -> str | None:
+        if (name := self._options.judge_api_key_env) is None:
+            return None
+        key = os.environ.get(name, "").strip()
+        if not key:
+            raise TrunklineError("The environment variable that judge_api_key_env names is not set. Export the key.")
+        if not re.fullmatch(r"[!-~]+", key):
+            raise TrunklineError("The variable that judge_api_key_env names holds characters that no key has.")
+        return key
+
+
+async def _bounded(response: "httpx.Response") -> bytes:
+    data = bytearray()
+    async for chunk in response.aiter_raw():
+        data += chunk
+        if len(data) > MAX_REPLY_BYTES:
+            raise Failure(f"a reply of over {MAX_REPLY_BYTES} bytes")
+    return bytes(data)
+
+
+def _retry_after(header: str | None) -> float | None:
+    """Seconds to wait, from a number or an HTTP date."""
+    if header and re.fullmatch(r"\d+(\.\d+)?", header):
+        return float(header)
+    try:
+        moment = parsedate_to_datetime(header or "")
+    except (ValueError, OverflowError):
+        return None
+    return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time(), 0.0)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

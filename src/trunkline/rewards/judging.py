@@ -1,0 +1,122 @@
+"""A reward that asks a model behind an OpenAI-compatible endpoint. A judgement that fails is NaN, never 0."""
+
+import asyncio
+import dataclasses
+import inspect
+import math
+import random
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trunkline.config.rewards import RewardOptions
+from trunkline.errors import TrunklineError
+from trunkline.notices import warn
+from trunkline.rewards.endpoint import Endpoint, Failure
+from trunkline.rewards.replies import Reply, spoken_text
+from trunkline.rewards.rubric import Rubric
+
+FIRST_BACKOFF_SECONDS = 0.5
+MAX_BACKOFF_SECONDS = 30.0
+MAX_RETRY_AFTER_SECONDS = 300.0
+OPTIONS = [field.name for field in dataclasses.fields(RewardOptions) if field.name.startswith("judge_")]
+_ADVICE = {401: "Check judge_api_key_env and the key that it names.", 404: "Check judge_base_url and judge_model."}
+
+
+class Judge:
+    """An async reward function. Its keywords are the `judge_*` options."""
+
+    def __init__(self, **options: Any) -> None:
+        self.__name__ = "judge"
+        self._options = RewardOptions(**options)
+        for name in ("judge_base_url", "judge_model"):
+            if getattr(self._options, name) is None:
+                raise TrunklineError(f"The reward 'judge' needs the option {name}, which is not set.")
+        self._endpoint = Endpoint(self._options)
+        self._rubric = Rubric(self._options.judge_prompt, self._options.judge_max_score)
+        self.__signature__ = _signature(self._rubric)
+        self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+        self._paused_until = 0.0
+        self._has_worked = False
+        self._jitter = random.Random()  # its own, to leave the run's random state alone
+
+    def __repr__(self) -> str:
+        return f"Judge({self._options.judge_model!r} at {self._endpoint.url})"
+
+    def check_row(self, row: Mapping[str, Any]) -> str | None:
+        empty = [name for name in self._rubric.columns if row.get(name) is None or row[name] == ""]
+        return f"{empty[0]} is empty, and judge_prompt uses it" if empty else None
+
+    async def __call__(self, completions: Sequence[Reply], **kwargs: Any) -> list[float | None]:
+        questions = self._questions(completions, kwargs)
+        # Equal completions share one judgement, so that the judge's noise cannot give one of them an advantage.
+        distinct = [question for question in dict.fromkeys(questions) if question is not None]
+        async with self._endpoint.client() as client:
+            outcomes = await asyncio.gather(*(self._judge(client, question) for question in distinct))
+        self._report([outcome for outcome in outcomes if isinstance(outcome, Failure)], len(distinct))
+        scores = {q: math.nan if isinstance(o, Failure) else o for q, o in zip(distinct, outcomes, strict=True)}
+        return [None if question is None else scores[question] for question in questions]
+
+    def _questions(self, completions: Sequence[Reply], keywords: Mapping[str, Any]) -> list[str | None]:
+        sources = {name: name for name in self._rubric.columns}
+        sources |= {"prompt": "prompts"} if self._rubric.needs_prompt else {}
+        for field, keyword in sources.items():
+            if len(keywords.get(keyword) or ()) != len(completions):
+                raise TrunklineError(f"judge_prompt uses {{{field}}}, so give {keyword}, with one entry a completion.")
+        rows = [
+            {field: keywords[keyword][index] for field, keyword in sources.items()} | {"completion": spoken_text(reply)}
+            for index, reply in enumerate(completions)
+        ]
+        return [None if self.check_row(row) else self._rubric.question(row) for row in rows]
+
+    async def _judge(self, client: Any, question: str) -> float | Failure:
+        retries, backoff = self._options.judge_retries, FIRST_BACKOFF_SECONDS
+        while True:
+            try:
+                return await self._ask(client, question)
+            except Failure as failure:
+                if not retries or not failure.may_pass or (failure.retry_after or 0) > MAX_RETRY_AFTER_SECONDS:
+                    return failure
+                if failure.retry_after is None:
+                    await asyncio.sleep(backoff * self._jitter.uniform(0.5, 1))
+            retries, backoff = retries - 1, min(2 * backoff, MAX_BACKOFF_SECONDS)
+
+    async def _ask(self, client: Any, question: str) -> float:
+        async with self._slot():
+            while (pause := self._paused_until - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+            try:
+                reply = await self._endpoint.ask(client, question)
+            except Failure as failure:
+                if failure.retry_after and failure.retry_after <= MAX_RETRY_AFTER_SECONDS:  # holds for every request
+                    self._paused_until = max(self._paused_until, time.monotonic() + failure.retry_after)
+                raise
+        self._has_worked = True
+        if (score := self._rubric.score(reply)) is None:
+            top = self._rubric.max_score
+            raise Failure(f"no closing score from 0 to {top:g} in {self._endpoint.quote(reply)}")
+        return score
+
+    def _slot(self) -> asyncio.Semaphore:
+        """A semaphore belongs to one loop, and a script may run each call on a new one."""
+        if (loop := asyncio.get_running_loop()) not in self._slots:
+            self._slots = {loop: asyncio.Semaphore(self._options.judge_concurrency)}
+        return self._slots[loop]
+
+    def _report(self, failures: Sequence[Failure], total: int) -> None:
+        for failure in failures:
+            if failure.status in _ADVICE and not self._has_worked:  # a wrong option, which no later step would mend
+                raise TrunklineError(f"The judge at {self._endpoint.url} answered {failure}. {_ADVICE[failure.status]}")
+        if failures:
+            warn(f"{len(failures)} of {total} judgements failed, and are left out. The first: {failures[0]}.")
+
+
+def _signature(rubric: Rubric) -> inspect.Signature:
+    """Names the columns that the prompt uses, so that a missing one is found before weights load."""
+    parameter = inspect.Parameter
+    needed = dict.fromkeys(["completions", *rubric.columns])
+    try:
+        required = [parameter(name, parameter.POSITIONAL_OR_KEYWORD) for name in needed]
+        return inspect.Signature([*required, parameter("kwargs", parameter.VAR_KEYWORD)])
+    except ValueError as error:
+        raise TrunklineError(f"judge_prompt cannot use that field: {error}. Rename the column.") from error

@@ -1,0 +1,162 @@
+"""Worked values, the registry, and TRL's rewards beside TRL's own."""
+
+import inspect
+import math
+import pickle
+import subprocess
+import sys
+
+import pytest
+import trl.rewards
+
+from trunkline import TrunklineError, rewards
+from trunkline.config.rewards import RewardOptions
+from trunkline.rewards import shape
+from trunkline.rewards.registry import NAMES, by_name
+
+PERSON = {
+    "type": "object",
+    "properties": {"age": {"$ref": "#/$defs/age"}, "born": {"format": "date"}},
+    "required": ["age"],
+    "$defs": {"age": {"type": "number"}},
+}
+
+
+def ids(*lengths):
+    return [[1] * length for length in lengths]
+
+
+def chats(*texts):
+    return [[{"role": "assistant", "content": text}] for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("text", "score"),
+    [
+        ("<think>a</think>\n<answer>b</answer>", 1),
+        ("<think></think><answer></answer>", 1),
+        ("<think>a\nb</think><answer>b</answer><answer>c</answer>", 1),
+        ("<think>a</think><answer>b</answer>\n", 0),
+        (" <think>a</think><answer>b</answer>", 0),
+        ("<think>a</think>so<answer>b</answer>", 0),
+        ("<answer>b</answer>", 0),
+    ],
+)
+def test_format(text, score):
+    assert rewards.format([text, *chats(text)]) == [score, score]
+
+
+def test_formats_see_reasoning_that_was_parsed_out():
+    reply = [{"role": "assistant", "reasoning_content": "a", "content": "<answer>b</answer>"}]
+    assert rewards.format([reply]) == rewards.think_format_reward([reply]) == [1]
+
+
+def test_cosine_stays_level_past_its_length():
+    scores = rewards.cosine(["1", "2", "2", "1", "1"], [*"1111", ""], ids(128, 128, 384, 1024, 1), cosine_max_len=512)
+    assert scores == pytest.approx([0.926777, -0.426777, -0.073223, 0.5, None], abs=1e-6)
+
+
+def test_repetition():
+    scores = rewards.repetition(["a b c a b c a b c", *chats("Go go GO go stop"), "hi there", ""])
+    assert scores == pytest.approx([-0.571429, -0.333333, 0, 0], abs=1e-6)
+    assert rewards.repetition(["a a"], repetition_n_grams=1, repetition_max_penalty=-3) == [-1.5]
+
+
+def test_soft_overlong_counts_tokens_and_not_turns():
+    reward = by_name("soft_overlong", RewardOptions(soft_cache_length=128), 512)
+    assert reward(completion_ids=ids(0, 384, 416, 512, 576)) == [0, 0, -0.25, -1, -1.5]
+    assert reward(["a", "b"], response_token_ids=[ids(576), ids(400, 16)]) == [-1.5, -0.25]
+    with pytest.raises(TrunklineError, match="completion_ids"):
+        reward(["a"])
+
+
+def test_exact_match():
+    texts = [" Yes\n", "<think>No</think>Yes", "<answer>Yes</answer>", "yes", "<answer>No</answer><answer>Yes</answer>"]
+    assert rewards.exact_match(texts, ["Yes"] * 5) == [1, 1, 1, 0, 0]
+    assert rewards.exact_match(["", "7"], ["", 7]) == [None, 1]
+
+
+def test_regex_searches_and_gives_up_on_endless_backtracking(monkeypatch):
+    assert rewards.regex(["a 12 b", *chats("none")], regex_pattern=r"\d+") == [1, 0]
+    monkeypatch.setattr(shape, "PATTERN_SECONDS", 0.05)
+    assert math.isnan(rewards.regex(["a" * 100 + "!"], regex_pattern="^(a|aa)+$")[0])
+
+
+def test_json_schema():
+    good = ['{"age": 3}', '```json\n{"age": 3}\n```', '<think>{}</think><answer>{"age": 3}</answer>']
+    bad = ["{}", '{"age": "3"}', '{"age": NaN}', '{"age": "x", "age": 3}', 'Here: {"age": 3}', "[" * 100_000, ""]
+    bad += ['{"age": 3, "born": "soon"}', '<think>{"age": 3}', '{"age": 3} {"age": 4}']
+    assert rewards.json_schema(good + bad, json_schema=PERSON) == [1] * len(good) + [0] * len(bad)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_name_gives_a_reward_that_pickles(name):
+    options = RewardOptions(
+        soft_cache_length=2, regex_pattern="a", json_schema="{}", judge_base_url="http://localhost/v1", judge_model="m"
+    )
+    reward = pickle.loads(pickle.dumps(by_name(name, options, 8)))
+    needs_solution = "solution" in inspect.signature(reward).parameters
+    assert reward.__name__ == name
+    assert needs_solution == ("accuracy" in name or name in ("cosine", "exact_match"))
+    assert not needs_solution or reward.check_row({"solution": ""}) == "solution is empty"
+
+
+def test_options_reach_the_reward():
+    reward = by_name("cosine", RewardOptions(cosine_min_len_value_correct=3, cosine_max_len_value_correct=1), 8)
+    assert reward(completions=["1"], solution=["1"], completion_ids=ids(4)) == [2]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("acuracy", {}, "Did you mean 'accuracy'"),
+        ("soft_overlong", {}, "needs the option soft_cache_length"),
+        ("soft_overlong", {"soft_cache_length": 8}, "under soft_max_length=8"),
+        ("repetition", {"repetition_max_penalty": 1}, "repetition_max_penalty"),
+        ("regex", {}, "needs the option regex_pattern"),
+        ("regex", {"regex_pattern": "("}, "regex_pattern="),
+        ("json_schema", {"json_schema": {"type": "text"}}, "not a JSON Schema"),
+        ("json_schema", {"json_schema": {"items": {"$ref": "other.json"}}}, "refers to 'other.json'"),
+        ("judge", {"judge_model": "m"}, "needs the option judge_base_url"),
+    ],
+)
+def test_wrong_options_are_named(name, options, message):
+    with pytest.raises(TrunklineError, match=message):
+        by_name(name, RewardOptions(**options), 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("accuracy_reward", None),
+        ("reasoning_accuracy_reward", None),
+        ("think_format_reward", None),
+        ("get_cosine_scaled_reward", [10]),
+        ("get_cosine_scaled_reward", [10, -4, -3, 1, 5]),
+        ("get_repetition_penalty_reward", []),
+        ("get_repetition_penalty_reward", [2, -0.5]),
+        ("get_soft_overlong_punishment", [10, 4]),
+        ("get_soft_overlong_punishment", [10, 0]),
+    ],
+)
+def test_beside_trl(name, arguments):
+    texts = [r"\boxed{\frac{1}{3}}", r"<think>\boxed{2}</think> \boxed{0.5}", r"<think>\boxed{4}", "42", "a</think>b"]
+    texts += [r"<think><think></think>The final answer is $7$", r"<think></think>\boxed{3 \text{ cm}}", ""]
+    keywords = {
+        "completions": chats(*texts),
+        "solution": [r"$\frac{1}{3}$", "1/2", "5", "42", "Paris", "7", "#### 3", ""],
+        "completion_ids": [[index % 3 for index in range(length)] for length in (0, 2, 5, 6, 7, 10, 11, 30)],
+    }
+    ours, theirs = (getattr(module, name) for module in (rewards, trl.rewards))
+    if arguments is not None:
+        ours, theirs = pickle.loads(pickle.dumps(ours(*arguments))), theirs(*arguments)
+    our_log, their_log = {}, {}
+    expected = theirs(**keywords, log_extra=their_log.__setitem__)
+    assert ours(**keywords, log_extra=our_log.__setitem__) == pytest.approx(expected)
+    assert (ours.__name__, our_log) == (theirs.__name__, their_log)
+
+
+def test_importing_loads_nothing_heavy():
+    heavy = {"torch", "sympy", "httpx", "jsonschema"}
+    code = f"import sys, trunkline.rewards.registry; print(sorted({heavy} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
