@@ -34,3 +34,38 @@ def test_every_row_finishes_within_the_limits_and_keeps_its_own_history(shapes, 
                 row.append(generator.randrange(4), 0.0, 0.0, SPEC, str)
         histories |= {to: histories[source] for source, to in scheduler.advance()}
     assert all(row.finish_reason for group in groups for row in group)
+
+
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=6), st.integers(1, 9), st.integers(1, 200), st.randoms())
+def test_parked_rows_get_their_own_history_back(counts, max_rows, max_tokens, generator):
+    scheduler, away, finished = Scheduler(max_rows, max_tokens, 12), [], 0
+    for at, count in enumerate(counts):
+        rows = rows_of(Request((at,) * 3, count, (at,)))
+        for row in rows:
+            row.resumable = True
+        scheduler.submit(rows)
+    prompts, histories = {}, {}
+    while scheduler.busy or away:
+        if away and (not scheduler.busy or generator.random() < 0.4):
+            row = away.pop(generator.randrange(len(away)))
+            if len(row.tokens) > 8:
+                scheduler.release(row)
+                finished += 1
+            else:
+                row.begin_turn(max(1, len(row.tokens) - generator.randrange(2)), [7, generator.randrange(2)], 12)
+                scheduler.resume(row)
+            continue
+        resumed = scheduler.readmit()
+        prompts |= {lane.prompt_slot: lane.prompt for lane in scheduler.admit()}
+        histories |= {to: histories[source] for source, to in scheduler.settle()}
+        assert sum(len(lane.rows) for lane in scheduler.lanes) <= max_rows
+        assert scheduler.held * 12 <= max_tokens or scheduler.held == 1
+        for slot, lane in enumerate(scheduler.lanes):
+            known = lane.cached if lane in resumed else max(len(lane.tokens) - 1, 0)
+            assert prompts[lane.prompt_slot] == lane.prompt and histories.get(slot, [])[:known] == lane.tokens[:known]
+            histories[slot] = list(lane.tokens)
+            for row in lane.rows:
+                row.append(generator.randrange(3), 0.0, 0.0, SPEC, str)
+            away += [row for row in lane.rows if row.finish_reason]
+        histories |= {to: histories[source] for source, to in scheduler.advance()}
+    assert finished == sum(counts) and scheduler.held == 0
