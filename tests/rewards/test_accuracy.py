@@ -76,6 +76,12 @@ CORPUS = {
     ),
     "84": (["7 dozen", "seven dozen eggs", "84 = x", "That is $84/person.", "So 84 lbs. of it remain."], ["8 dozen"]),
     "7": (["That is 84/12 = 7 dozen eggs.", "20/3 = 6.67, which rounds up to 7."], ["So 3 + 4 = 7 or 3 + 5 = 8."]),
+    "18": (
+        ['{"why": "9 * 2", "answer": 18}', '{"answer": "18"}', "#### 18 ####", "\\begin{align}\nx &= 18\n\\end{align}"],
+        ['{"answer": 17, "answer": 18}', '{"answer": [17, 18]}', '{"answer": ""}'],
+    ),
+    "p - q": (["-q+p"], ["q - p"]),
+    "abc+3xyz": (["3zyx+abc"], ["abc"]),
     "118000": (["$118 000"], ["118"]),
     "1/3": (["0.3333333333333333", r"\frac{2}{6}"], ["0.33", "0.333333"]),
     "3.5": (["3 1/2", "3½", r"3\frac{1}{2}", "7/2"], ["31/2", "3"]),

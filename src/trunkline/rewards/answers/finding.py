@@ -13,10 +13,12 @@ TAIL_CHARACTERS = 20_000
 MAX_STATEMENTS = 50
 
 _END_TOKEN = re.compile(r"<\|\w+\|>|</s>|<eos>|<end_of_turn>|</?answer>", re.I)
+_ALIGNMENT = re.compile(r"\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}|&(?=\s*=)")
+_JSON_ANSWER = re.compile(r'"(?:final_)?answer"\s*:\s*(?:"([^"\n]*)"|([^\s,}]+))', re.I)
 _CALCULATOR = re.compile(r"<<[^<>\n]*>>")
 _PLACEHOLDER = re.compile(r"[\s.…]*|(?:(?:your|final|the) )*answer(?: here)?", re.I)
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*(?:\{|(?<=\s)(-?[\d.]*\d))")
-_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(.*)")
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^#\n]*)#*")
 _STATEMENT = re.compile(
     r"(?P<final>\bfinal )?\banswer\b(?: to (?:the|this|your) \w+)?[*_ ]{0,4}"
     r"(?:(?P<verb>(?:is|would be|should be|must be|will be)\b)[*_ ]{0,3}:?|[:：=]|$)|(?P<chinese>答案)[是为:：]+",
@@ -54,8 +56,9 @@ def final_answers(text: str) -> list[str]:
 
 def _untagged(text: str) -> list[str]:
     text = _END_TOKEN.sub(" ", _CALCULATOR.sub("", text)).strip()
-    if marks := list(_boxes(text)) or list(_hash_lines(text)):
+    if marks := list(_boxes(text)) or list(_hash_lines(text)) or list(_json_fields(text)):
         return _last_run(text, marks)
+    text = _ALIGNMENT.sub("", text).strip()
     text = _DISPLAY.sub(lambda match: " " + " ".join(match[1].split()), text)
     text = _MARKER.sub("", text) if "\n" in text else text
     marks = list(_statements(text))
@@ -91,6 +94,11 @@ def _hash_lines(text: str) -> Iterator[_Mark]:
         is_number = not re.match(r"\d+[.)] ", match[1]) and read_quantity(plain(match[1]))
         if match[1] and (is_last or is_number):
             yield _Mark(match.start(), match.end(), match[1].strip())
+
+
+def _json_fields(text: str) -> Iterator[_Mark]:
+    for match in _JSON_ANSWER.finditer(text):
+        yield _Mark(match.start(), match.end(), (match[1] or match[2] or "").replace("\\\\", "\\"))
 
 
 def _statements(text: str) -> Iterator[_Mark]:

@@ -19,7 +19,7 @@ MAX_CHARACTERS = 1000  # of one answer
 MAX_WORDS = 12
 
 _CODE = re.compile(r"\d{1,2}:\d\d(?::\d\d)?(?: ?[ap]\.?m)?|\d+([-/.])\d+(?:\1\d+)+", re.I)  # a time, date or version
-_SYMBOLIC = re.compile(rf"[\d\\=^<>+*/_]|\b(?:{FUNCTIONS})\b|(?<![a-zA-Z]{{2}})-[a-z]\b")
+_SYMBOLIC = re.compile(rf"[\d\\=^<>+*/_]|\b(?:{FUNCTIONS})\b|(?:^|\b[a-z] ?)- ?[a-z]\b")
 
 
 class Unreadable(Exception):

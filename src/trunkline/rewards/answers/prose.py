@@ -8,7 +8,8 @@ from trunkline.rewards.answers.quantities import MODIFIER, SMALL_NUMBERS, SPELLE
 
 _WORD = re.compile(  # commands and functions come first, so that only real words reach the group
     rf"\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]+|\b(?:{FUNCTIONS})\b"
-    r"|([^\W\d_]{3,}|\b(?:is|or|to|of|it|so)\b|^[a-z]: |[\u3040-\ud7af])",
+    r"|((?<![\w+*^{])[^\W\d_]{3,}(?![\w+*^}])"  # next to a digit or an operator, letters are a product
+    r"|\b(?:is|or|to|of|it|so)\b|^[a-z]: |[\u3040-\ud7af])",
     re.I,
 )
 _MATHS = re.compile(rf"[\d\\=^<>≈]|^[-+*/$%]$|^(?:{FUNCTIONS})\b|^\(?[a-z][-+*/][a-z]\)?$")
