@@ -15,6 +15,7 @@ from trunkline.errors import TrunklineError
 from trunkline.rollout.calls import Caller, Inbox
 from trunkline.rollout.environment import Environment, Outcome, Response, Scene
 from trunkline.rollout.environments import Environments
+from trunkline.rollout.formats import call_format
 from trunkline.rollout.sampler import LogitsHook, Request, Row, Sampler, Stream, rows_of
 from trunkline.rollout.transcript import Limits, Transcript, plain_text
 from trunkline.sample import Sample, SamplingSpec
@@ -100,6 +101,7 @@ class Play:
         self._player, self._stream, self._inbox, self._limits, self._version = player, stream, inbox, limits, version
         options = player.environments.options
         self._call = Caller(options.tool_timeout, options.max_concurrent_tool_calls, inbox)
+        self._format = call_format(player.renderer) if player.environments.schemas else None
         self._groups: deque[_Group] = deque()
         self._group_of: dict[Row, _Group] = {}
         self._environments: dict[Row, Environment] = {}
@@ -161,7 +163,7 @@ class Play:
     def _end_turn(self, row: Row) -> None:
         prompt = self._group_of[row].prompt
         if row in self._transcripts:
-            turn = self._transcripts[row].turn()
+            turn = self._transcripts[row].turn(self._format)
             self._after(prompt, self._environments[row].respond(turn), partial(self._answered, row))
         else:
             text = plain_text(row.tokens, self._player.renderer)

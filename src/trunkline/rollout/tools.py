@@ -12,10 +12,9 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.notices import warn
 from trunkline.rollout.calls import TimedOut, is_async
 from trunkline.rollout.environment import Outcome, Response, Scene, Turn
+from trunkline.rollout.formats import OPENERS
 
 Tool = Callable[..., Any]
-# What opens a call in the common formats. Left in a reply's content, it marks one that did not parse.
-CALL_OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call>", "<|tool_call_start|>", "<|python_tag|>")
 
 
 def methods_of(instance: Any) -> list[Tool]:
@@ -75,7 +74,7 @@ class ToolEnvironment:
 
     async def respond(self, turn: Turn) -> Response:
         calls = turn.message.get("tool_calls") or []
-        malformed = any(opener in turn.message["content"] for opener in CALL_OPENERS)
+        malformed = any(opener in turn.message["content"] for opener in OPENERS)
         if turn.last or turn.finish_reason == "length" or not self._tools or not (calls or malformed):
             return Response(turn.message, done=True)
         self._counts["calls"] += len(calls) + malformed

@@ -9,6 +9,7 @@ from trunkline.data.chat.needs import Chat, Message, Tools
 from trunkline.data.render import Kwargs, Renderer
 from trunkline.errors import TrunklineError
 from trunkline.rollout.environment import Response, Revision, Turn
+from trunkline.rollout.formats import Format
 from trunkline.rollout.sampler import Row
 from trunkline.sample import shared_prefix
 
@@ -64,7 +65,7 @@ class Transcript:
                 f"model's context of {limits.context}"
             )
 
-    def turn(self) -> Turn:
+    def turn(self, calls: Format | None) -> Turn:
         """Notes the turn that has just been sampled."""
         row, renderer = self.row, self.renderer
         assert row.finish_reason
@@ -72,6 +73,7 @@ class Transcript:
         self.turn_ids.append(ids)
         before = renderer.text([*row.prompt, *row.tokens[: row.turn_start]], special=True)
         parsed = renderer.parse_reply(renderer.text(ids, special=True), prompt=before, tools=self.tools)
+        parsed = calls(parsed, self.tools) if calls else parsed
         return Turn(
             number=len(self.turn_ids),
             ids=list(ids),
