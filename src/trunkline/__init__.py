@@ -13,6 +13,8 @@ _HOMES = {
     "GRPOTrainer": "trainers.grpo",
     "IterativeSFTConfig": "config.sft",
     "IterativeSFTTrainer": "trainers.iterative",
+    "PPOConfig": "config.ppo",
+    "PPOTrainer": "trainers.ppo",
     "RLOOConfig": "config.grpo",
     "RLOOTrainer": "trainers.grpo",
     "RewardError": "errors",
@@ -25,6 +27,8 @@ __all__ = [
     "GRPOTrainer",
     "IterativeSFTConfig",
     "IterativeSFTTrainer",
+    "PPOConfig",
+    "PPOTrainer",
     "RLOOConfig",
     "RLOOTrainer",
     "RewardError",
@@ -35,10 +39,12 @@ __all__ = [
 
 if TYPE_CHECKING:
     from trunkline.config.grpo import GRPOConfig, RLOOConfig
+    from trunkline.config.ppo import PPOConfig
     from trunkline.config.sft import IterativeSFTConfig, SFTConfig
     from trunkline.errors import RewardError, TrunklineError
     from trunkline.trainers.grpo import GRPOTrainer, RLOOTrainer
     from trunkline.trainers.iterative import IterativeSFTTrainer
+    from trunkline.trainers.ppo import PPOTrainer
     from trunkline.trainers.sft import SFTTrainer
 
 

@@ -10,6 +10,7 @@ from trunkline.cli.grpo import RewardInputs
 from trunkline.cli.sft import SFTInputs
 from trunkline.config.grpo import GRPOConfig, RLOOConfig
 from trunkline.config.options import Natural, Options, option
+from trunkline.config.ppo import PPOConfig
 from trunkline.config.sft import SFTConfig
 from trunkline.errors import TrunklineError, suggest
 from trunkline.notices import printable
@@ -67,6 +68,7 @@ def _grpo(setup: "Setup", inputs: RewardInputs) -> tuple["Prepared[Any]", Iterat
     from trunkline.trainers.task import Task
 
     task = Task(setup, inputs.rewards(setup.args) or (lambda completions: [None] * len(completions)))
+    task.rewards.per_token = isinstance(setup.args, PPOConfig)
     data = task.prepare(inputs.dataset, inputs.eval_dataset)
     if inputs.reward_funcs:
         task.rewards.trainer_state, first = TrainerState(max_steps=max(setup.args.max_steps, 1)), data.train.items[0]
@@ -83,6 +85,7 @@ OPEN, CLOSE = "⟦", "⟧"
 METHODS: dict[str, tuple[list[type[Options]], Callable[..., tuple["Prepared[Any]", Iterator[str]]]]] = {
     "sft": ([SFTInputs, SFTConfig], _sft),
     "grpo": ([RewardInputs, GRPOConfig], _grpo),
+    "ppo": ([RewardInputs, PPOConfig], _grpo),
     "rloo": ([RewardInputs, RLOOConfig], _grpo),
 }
 

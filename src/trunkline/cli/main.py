@@ -14,6 +14,7 @@ COMMANDS = {
     "demo": "Teach a small model to answer in JSON with GRPO, in a few minutes.",
     "grpo": "Train a model against reward functions with GRPO.",
     "rloo": "The same with RLOO.",
+    "ppo": "The same with PPO and a value model.",
     "rlhf": "Run an ms-swift GRPO command line.",
     "sft": "Fine-tune a model on texts, chats, or prompts with their completions.",
     "eval": "Score a model with reward functions, or compare two.",

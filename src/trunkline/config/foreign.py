@@ -67,7 +67,6 @@ OFFLINE = no_effect(
     padding_free=False,
     eval_packing=None,
     dataset_num_proc=None,
-    dataset_kwargs=None,
     remove_unused_columns=True,
     activation_offloading=False,
 )

@@ -31,6 +31,8 @@ _GENERATION_NO_EFFECT = {"pad_token_id", "bos_token_id", "use_cache", "cache_imp
 class SamplingOptions(Options):
     """Sampling"""
 
+    aliases: ClassVar[dict[str, str]] = {"max_new_tokens": "max_completion_length", "stop_sequences": "stop_strings"}
+
     max_completion_length: Count = option(512, "Most tokens in a completion.")
     temperature: Positive = option(1.0, "Divides the logits, in sampling and in the loss.")
     top_k: Annotated[int, Field(ge=-1)] | None = option(0, "Draw among this many likeliest tokens. 0 turns it off.")
@@ -94,8 +96,9 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, TrainingConfig):
 
     disable_dropout: bool | None = option(None, "Dropout is always off, or sampler and trainer would disagree.")
     max_prompt_length: Count | None = option(None, "Most tokens in a prompt. The model's context sets a limit anyway.")
-    truncation_strategy: Literal["raise", "left", "delete"] | None = option(
-        None, "For a longer prompt. By default left if max_prompt_length is set, and otherwise raise."
+    seq_length: Count | None = option(None, "Most tokens in a prompt and its completion together.")
+    truncation_strategy: Literal["raise", "left", "right", "delete"] | None = option(
+        None, "For a longer prompt. By default left if one of those two is set, and otherwise raise."
     )
     multi_turn_scheduler: Any = option(None, "An ms-swift scheduler, as a class or its name in multi_turns.")
     shuffle_dataset: bool = option(True, "Take the prompts in a new order each epoch.")
@@ -105,3 +108,23 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, TrainingConfig):
     log_completions: bool = option(False, "Print completions at each report. completions.jsonl has them regardless.")
     num_completions_to_print: Natural | None = option(None, "How many to print. By default all.")
     log_unique_prompts: bool = option(False, "Print one completion of each prompt.")
+
+    def conflicts(self) -> Iterator[str]:
+        faults = list(super().conflicts())
+        yield from faults
+        if not faults and self.seq_length and self.seq_length <= (new := self.sampling_spec().max_new_tokens):
+            yield (
+                f"seq_length={self.seq_length} with max_new_tokens={new} (max_completion_length) leaves no room for a "
+                "prompt. Raise the first or lower the second."
+            )
+
+    @property
+    def prompt_limit(self) -> tuple[int | None, str]:
+        """The most tokens that the options allow a prompt, and in words which of them says so."""
+        new = self.sampling_spec().max_new_tokens
+        if self.seq_length and self.seq_length - new < (self.max_prompt_length or self.seq_length):
+            return (
+                self.seq_length - new,
+                f"the {self.seq_length - new} that seq_length={self.seq_length} leaves a prompt",
+            )
+        return self.max_prompt_length, f"max_prompt_length={self.max_prompt_length}"

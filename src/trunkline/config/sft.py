@@ -41,10 +41,16 @@ class SFTConfig(SupervisedConfig):
     packing: bool = option(False, "Count the batch size in packs of max_length tokens, and not in rows.")
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = option("bfd", "How rows are put into packs.")
     shuffle_dataset: bool = option(False, "Shuffle the rows before they are packed.")
+    dataset_kwargs: Keywords = option(None, "Only skip_prepare_dataset, which leaves rows uncut.")
     token_cache_dir: PathText | None = option(None, "By default $TRUNKLINE_CACHE, or else the user's cache folder.")
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
+        kwargs = self.dataset_kwargs or {}
+        if others := kwargs.keys() - {"skip_prepare_dataset"}:
+            yield f"dataset_kwargs cannot hold {', '.join(sorted(others))}: the renderer decides on special tokens."
+        if self.packing and kwargs.get("skip_prepare_dataset"):
+            yield "packing is part of the preparation that skip_prepare_dataset leaves out. Give one."
         if self.packing and self.max_length is None:
             yield "packing=True needs a max_length, which is the size of a pack."
 

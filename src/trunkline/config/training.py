@@ -88,6 +88,7 @@ class HardwareOptions(Options):
     """Model, precision and memory"""
 
     model_init_kwargs: Keywords = option(None, "Passed to from_pretrained when the model is given by name.")
+    num_layers_unfrozen: Annotated[int, Field(ge=-1)] = option(-1, "Train only this many top blocks. -1 trains all.")
     trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")
     use_cpu: bool = option(False, "Stay on the CPU even if CUDA or MPS is there.")
     bf16: bool | None = option(None, "Compute in bfloat16. By default, on a GPU that has it.")
@@ -104,6 +105,8 @@ class HardwareOptions(Options):
         yield from super().conflicts()
         if self.bf16 and self.fp16:
             yield "bf16 and fp16 are both set. Give one."
+        if self.num_layers_unfrozen >= 0 and (self.gradient_checkpointing_kwargs or {}).get("use_reentrant"):
+            yield "With num_layers_unfrozen, use_reentrant in gradient_checkpointing_kwargs would lose the gradient."
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,6 @@
 """One row to a prompt for the online methods."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -33,7 +33,8 @@ class PromptEncoder:
     vocabulary: int | None = None
     columns: Sequence[str] | None = None  # every prompt gets these; None gives each those of its row
     max_length: int | None = None
-    strategy: Literal["raise", "left", "delete"] = "raise"
+    max_length_cause: str = ""
+    strategy: Literal["raise", "left", "right", "delete"] = "raise"
     tools: Sequence[dict[str, Any]] = ()  # offered in every prompt
 
     def __post_init__(self) -> None:
@@ -48,7 +49,7 @@ class PromptEncoder:
         """The most tokens that a prompt may have, and what sets that."""
         left = self.context and self.context - (self.new_tokens if self.renderer.decoder_start is None else 0)
         if self.max_length and (left is None or self.max_length <= left):
-            return self.max_length, f"max_prompt_length={self.max_length}"
+            return self.max_length, self.max_length_cause
         return left, f"the {left} that max_completion_length={self.new_tokens} leaves of the context of {self.context}"
 
     def __call__(self, row: Row) -> Encoded[Prompt]:
@@ -65,10 +66,19 @@ class PromptEncoder:
                     f"a prompt of {length} tokens is over {cause}. Change that, or set truncation_strategy to left or "
                     "delete"
                 )
-            bos = self.renderer.tokenizer.bos_token_id
-            ids = cut_text(ids, limit, bos) if isinstance(content, str) else cut_chat(content, limit, render)
+            ids = self._cut(content, ids, limit, render)
         check_vocabulary(max(ids), self.vocabulary)
         columns = {name: values.get(name) for name in (values if self.columns is None else self.columns)}
         columns.pop("prompt", None)
         prompt = Prompt(content, tuple(ids), columns, row.where, tools, values.get("chat_template_kwargs"))
         return Encoded([prompt], length, Outcome.CUT if len(ids) < length else Outcome.WHOLE)
+
+    def _cut(self, content: str | Chat, ids: list[int], limit: int, render: Callable[[Chat], list[int]]) -> list[int]:
+        if not isinstance(content, str):
+            if self.strategy == "right":
+                raise TrunklineError("truncation_strategy='right' would cut off the end of a chat. Use 'left'")
+            return cut_chat(content, limit, render)
+        if self.strategy == "left":
+            return cut_text(ids, limit, self.renderer.tokenizer.bos_token_id)
+        closing = ids[-1:] if self.renderer.decoder_start is not None and ids[-1] in self.renderer.stop_ids else []
+        return ids[: limit - len(closing)] + closing

@@ -14,6 +14,7 @@ from trunkline.errors import TrunklineError
 
 T = TypeVar("T")
 LISTED = 3  # rows named beside each count
+MAX_UNUSED_IN_A_STREAM = 10_000  # in a row; past this an endless one would never give a step
 
 
 class Outcome(IntEnum):
@@ -39,6 +40,7 @@ class Tally:
     causes: dict[int, str] = field(default_factory=dict)  # of the first bad rows, by number
 
     def encode(self, data: Data, rows: Iterable[Row], encoder: Callable[[Row], Encoded[T]]) -> Iterator[T]:
+        unused = 0
         for row in rows:
             try:
                 encoded = encoder(row)
@@ -49,6 +51,11 @@ class Tally:
                     self.causes[len(self.lengths)] = str(error)
             self.lengths.append(encoded.length)
             self.outcomes.append(encoded.outcome)
+            unused = 0 if encoded.items else unused + 1
+            if unused == MAX_UNUSED_IN_A_STREAM and data.streaming:
+                raise TrunklineError(
+                    f"{row.where}: {unused:,} rows of the stream in a row were too long or had no target."
+                )
             yield from encoded.items
 
     def rows_with(self, *outcomes: Outcome) -> np.ndarray:

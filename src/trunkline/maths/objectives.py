@@ -12,6 +12,12 @@ def clipped(ratio: Tensor, advantage: Tensor, low: float, high: float, cap: floa
     return -torch.minimum(unclipped * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
 
 
+def clipped_value(values: Tensor, old: Tensor, returns: Tensor, bound: float | None) -> Tensor:
+    """Half the squared error, taken at whichever is worse of the value and the value held within `bound` of `old`."""
+    held = values if bound is None else torch.clamp(values, old - bound, old + bound)
+    return torch.maximum((values - returns) ** 2, (held - returns) ** 2) / 2
+
+
 def cispo(ratio: Tensor, advantage: Tensor, logprobs: Tensor, cap: float) -> Tensor:
     """MiniMax-M1 (2025): the ratio is capped as a weight, so no token loses its gradient."""
     return -ratio.detach().clamp(max=cap) * advantage * logprobs

@@ -5,7 +5,7 @@ REINFORCE++ are the same steps with another baseline. The token loss is in `poli
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -17,22 +17,13 @@ from trunkline.data.prompts import Prompt
 from trunkline.maths import advantages as baselines
 from trunkline.maths.normalisers import normalise
 from trunkline.methods.entropy import EntropyBonus, most_uncertain
-from trunkline.methods.method import Update, timed
+from trunkline.methods.method import Fresh, Update, timed
 from trunkline.methods.policy_loss import CHOSEN_ENTROPY, PolicyLoss, skipped_stats
 from trunkline.methods.replay import Experience, Replay
 from trunkline.methods.rollouts import GAP, Rollout, Rollouts
 from trunkline.model.policy import Policy
 from trunkline.model.reference import Reference
 from trunkline.sample import Floats
-
-
-@dataclass
-class _Fresh:
-    """What is logged once, on the step that samples a rollout."""
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    records: list[dict[str, Any]] = field(default_factory=list)
-    tokens: int = 0
 
 
 class GRPO:
@@ -53,7 +44,7 @@ class GRPO:
         return self.replay.epoch
 
     def collect(self, step: int) -> Update:
-        config, fresh = self.config, _Fresh()
+        config, fresh = self.config, Fresh()
 
         def roll_out(prompts: Sequence[Prompt]) -> list[Experience]:
             refill, refills = (
@@ -67,24 +58,28 @@ class GRPO:
         return replace(self._update(batch, step, fresh), after=partial(self._after, step, batch))
 
     def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
-        group, fresh = self.config.num_generations_eval or self.replay.shape.group, _Fresh()
+        group, fresh = self.config.num_generations_eval or self.replay.shape.group, Fresh()
         rollout = self.rollouts(prompts, group, step, evaluating=True)
         yield self._update(self._experience(rollout, len(prompts), fresh, reused=False), step, fresh)
 
-    def _experience(self, rollout: Rollout, groups: int, fresh: _Fresh, reused: bool) -> list[Experience]:
+    def _experience(self, rollout: Rollout, groups: int, fresh: Fresh, reused: bool) -> list[Experience]:
         config, samples = self.config, rollout.samples
         fresh.metrics, fresh.tokens = dict(rollout.metrics), sum(sample.size for sample in samples)
         old: list[Any] = [None] * len(samples)
         reference, penalty = old, np.zeros(len(samples))
         with timed(fresh.metrics, "reference"):
-            if self.reference:
-                reference = [scored.logprobs for scored in self.reference.score(samples, self.temperature)]
             # The sampler's own log-probs serve, unless its rounding would show in a ratio or is what gets measured.
             exact = self.policy.dtype == torch.float32 and not config.rollout_importance_sampling_mode
-            if (self.reference and config.kl_in_reward) or (reused and not exact):
+            if self.reference and config.kl_in_reward:
+                both = self.policy.score(samples, self.temperature, self.reference.installed)
+                old, reference = [scored.logprobs for scored in both], [scored.reference for scored in both]
+            elif reused and not exact:
                 old = [scored.logprobs for scored in self.policy.score(samples, self.temperature)]
             elif reused:
                 old = [sample.sampler_logprobs for sample in samples]
+            # Over a frozen trunk, the reference waits for the training pass and shares it.
+            if self.reference and not (config.kl_in_reward or self.policy.frozen):
+                reference = [scored.logprobs for scored in self.reference.score(samples, self.temperature)]
         if self.reference and config.kl_in_reward:
             active = np.array([not self._masked(sample.finish_reason) for sample in samples])
             kl = active * np.array([(mine - theirs).sum() for mine, theirs in zip(old, reference, strict=True)])
@@ -107,7 +102,7 @@ class GRPO:
         advantages = estimate(rewards.reshape(groups, -1), config.scale_rewards)
         return baselines.standardise(advantages, rewards) if config.normalize_advantages else advantages
 
-    def _update(self, batch: Sequence[Experience], step: int, fresh: _Fresh) -> Update:
+    def _update(self, batch: Sequence[Experience], step: int, fresh: Fresh) -> Update:
         config, coef = self.config, self.bonus.applied(self.config)
         active = np.array([not self._masked(item.sample.finish_reason) for item in batch])
         lengths = np.array([len(item.sample.targets) for item in batch])
@@ -127,6 +122,7 @@ class GRPO:
             ),
             count,
             self.temperature,
+            self.reference.installed if self.reference and batch[0].reference_logprobs is None else None,
             no_signal=None if any(item.advantage for item in items) else _TIED if items else _ALL_MASKED,
             stats=skipped_stats(config, [item for item in items if not (everything or item.advantage)]),
             metrics=fresh.metrics | ({} if rows else self._spot_check(batch[0], step)),

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from trunkline.maths.stats import Stats
+from trunkline.model.policy import Swap
 from trunkline.model.scores import Scores
 from trunkline.sample import Sample
 
@@ -27,6 +28,7 @@ class Update:
     loss: Callable[[Scores], Loss]
     count: float
     temperature: float = 1.0
+    reference: Swap | None = None  # asks for `Scores.reference`
     together: int = 1  # runs of this many samples share a micro-batch
     tokens: int = 0  # newly seen, counted row by row
     no_signal: str | None = None  # why nothing can be learned from it, if so
@@ -36,12 +38,21 @@ class Update:
     after: Callable[[dict[str, float]], None] | None = None  # given the step's metrics, once the weights have moved
 
 
+@dataclass
+class Fresh:
+    """The parts of an `Update` that are logged once, on the step that samples a rollout."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    records: list[dict[str, Any]] = field(default_factory=list)
+    tokens: int = 0
+
+
 class Method(Protocol):
     dropout: bool
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """None where the data streams."""
+        """None where it is not known beforehand."""
         ...
 
     @property

@@ -45,7 +45,10 @@ class PolicyLoss:
         chosen = torch.ones_like(loss) if self.chosen is None else scores.per_token(self.chosen)
         loss = loss * chosen
         if config.beta and not config.kl_in_reward:
-            kl = objectives.kl_estimate(logprobs, scores.per_token([item.reference_logprobs for item in batch]))
+            stored = [item.reference_logprobs for item in batch]
+            kl = objectives.kl_estimate(
+                logprobs, scores.per_token(stored) if scores.reference is None else scores.reference
+            )
             kl = kl * ratio if config.use_bias_correction_kl else kl
             loss, stats["kl"] = loss + config.beta * kl, mean(kl)
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from trunkline.config.grpo import RolloutShape
 from trunkline.data.feed import Cursor, Feed
 from trunkline.data.prompts import Prompt
@@ -17,14 +19,21 @@ class Experience:
     """A completion with all that its loss needs. The arrays are [targets]."""
 
     sample: Sample
-    advantage: float
+    advantage: Any  # one number, or an array
     old_logprobs: Floats | None = None  # None while the policy that sampled it is the one being trained
     reference_logprobs: Floats | None = None
+    values: Floats | None = None
 
 
 class Replay:
-    def __init__(self, feed: Feed[Prompt], shape: RolloutShape, spares: Feed[Prompt] | None = None) -> None:
-        """`spares` refill tied groups. With an order of their own, they leave the length of an epoch alone."""
+    def __init__(
+        self, feed: Feed[Prompt], shape: RolloutShape, spares: Feed[Prompt] | None = None, seed: int | None = None
+    ) -> None:
+        """`spares` refill tied groups. With an order of their own, they leave the length of an epoch alone.
+
+        With a `seed`, each pass over a rollout deals its completions out anew.
+        """
+        self._seed = seed
         self.feed, self.shape, self._spares = feed, shape, spares or feed
         self._held: list[Experience] = []
         self._served = 0  # updates taken from `_held`
@@ -42,12 +51,19 @@ class Replay:
     def reuses(self) -> bool:
         return self.shape.updates * self.shape.iterations > 1
 
+    @property
+    def finished_a_pass(self) -> bool:
+        return not self._held or self._served % (self._updates // self.shape.iterations) == 0
+
     def next(self, roll_out: Callable[[Sequence[Prompt]], list[Experience]]) -> list[Experience]:
-        """The next update's whole groups. `roll_out` is called when the last rollout is used up."""
+        """The next update's completions. `roll_out` is called when the last rollout is used up."""
         if not self._held:
             self._held = roll_out(self.feed.take(self.shape.prompts * self.shape.updates))
-        start = self._served % (self._updates // self.shape.iterations) * self._size
-        update = self._held[start : start + self._size]
+        number, place = divmod(self._served, self._updates // self.shape.iterations)
+        order = np.arange(len(self._held))
+        if self._seed is not None:
+            np.random.default_rng([self._seed, self._held[0].sample.policy_version or 0, number]).shuffle(order)
+        update = [self._held[index] for index in sorted(order[place * self._size : (place + 1) * self._size])]
         self._served += 1
         if self._served == self._updates:
             self._held, self._served = [], 0

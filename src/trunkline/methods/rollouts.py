@@ -91,7 +91,7 @@ def _tied(judged: Judged) -> bool:
 
 def _completion(prompt: Prompt, group: int, episode: Episode) -> Completion:
     return Completion(
-        prompt.content,
+        episode.prompt or prompt.content,
         episode.reply,
         episode.ids,
         prompt.columns,

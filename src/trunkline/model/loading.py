@@ -116,6 +116,11 @@ class ModelSource:
         size = getattr(self.config.get_text_config(), "vocab_size", None)
         return size and max(size, self.grow_to or 0)
 
+    @property
+    def is_classifier(self) -> bool:
+        names = self.config.architectures or () if self.given is None else [type(base_of(self.given)).__name__]
+        return any(name.endswith("ForSequenceClassification") for name in names)
+
     def check_token_ids(self, **options: Sequence[int]) -> None:
         size = self.vocabulary
         for name, ids in options.items():
@@ -133,6 +138,11 @@ class ModelSource:
         own = self.adapter_base is None or (Path(self.name) / "tokenizer_config.json").exists()
         return self.read_tokenizer(None if own else self.adapter_base)
 
+    def tokenizer_if_any(self) -> Any:
+        with suppress(TrunklineError):
+            return self.tokenizer()
+        return None
+
     def read_tokenizer(self, name: str | None = None) -> Any:
         with self._reading("the tokenizer of"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name or self.name, **self._hub)
@@ -140,13 +150,13 @@ class ModelSource:
             raise TrunklineError(f"{self.name!r} holds no tokenizer. Save one there, or pass processing_class.")
         return tokenizer
 
-    def load(self, device: torch.device, peft_config: Any = None) -> Any:
+    def load(self, device: torch.device, peft_config: Any = None, loader: Any = None) -> Any:
         """The model on `device`, with its adapter, and with fp32 master weights for whatever is trained."""
         import peft
 
         if peft_config is not None and (self.adapter_base or is_peft(self.given)):
             raise TrunklineError("peft_config was given for a model that has an adapter. Drop it, or merge first.")
-        model = self.given if self.given is not None else self._read_weights(device)
+        model = self.given if self.given is not None else self._read_weights(device, loader)
         if getattr(base_of(model), "is_quantized", False) and not (peft_config or self.adapter_base or is_peft(model)):
             raise TrunklineError("A quantised model's own weights cannot be trained. Give a peft_config.")
         if self.grow_to and self.grow_to > model.get_input_embeddings().weight.shape[0]:

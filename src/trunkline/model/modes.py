@@ -56,5 +56,7 @@ def set_checkpointing(model: nn.Module, enabled: bool, options: dict[str, Any] |
         raise TrunklineError(f"gradient_checkpointing_kwargs has no {', '.join(sorted(unknown))}.")
     try:
         base.activation_checkpointing_enable(activation_checkpointing_kwargs=options, **own)
+        if not options["use_reentrant"] and hasattr(base, "_require_grads_hooks"):
+            base.disable_input_require_grads()  # or the backward pass would run on through frozen layers
     except (ValueError, TypeError) as error:
         raise TrunklineError(f"gradient_checkpointing cannot be turned on ({first_line(error)}).") from error

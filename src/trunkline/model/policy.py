@@ -1,7 +1,7 @@
 """The only forward: a stock model, run over a micro-batch, read at its targets."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trunkline.errors import TrunklineError
 from trunkline.model.head import Head
 from trunkline.model.linear import fast_linears
 from trunkline.model.loading import base_of
 from trunkline.model.modes import training_mode
 from trunkline.model.scores import Scores
+from trunkline.model.trunk import FrozenTrunk
 from trunkline.sample import Floats, Ints, Sample
 from trunkline.tree.attention import TreeAttention
 from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, pack
 from trunkline.tree.hook import Attention, attending
+
+Swap = Callable[[], AbstractContextManager[None]]  # puts the reference's weights in place while open
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Scored:
 
     logprobs: Floats
     entropy: Floats
+    heads: dict[str, Floats]
+    reference: Floats | None
 
 
 class Policy(nn.Module):
@@ -35,12 +41,21 @@ class Policy(nn.Module):
         super().__init__()
         self.model: Any = model
         self.head = head
+        self.heads = nn.ModuleDict()  # see `model.heads`
+        self.frozen: FrozenTrunk | None = None
         self.dtype = dtype  # of the computation; trained weights are always fp32
         self.budget = budget  # tokens in a micro-batch
         self.fallback: str | None = None  # why batches are padded rectangles, if they are
         self.config = base_of(model).config
         self.text_config = self.config.get_text_config()
         self.device: torch.device = model.get_input_embeddings().weight.device
+
+    @property
+    def width(self) -> int:
+        """Of the hidden states that a head reads."""
+        if self.head.layer is None:
+            raise TrunklineError("This model computes its logits in a way of its own, so no head can be put on it.")
+        return int(getattr(self.head.layer, "in_features", None) or self.text_config.hidden_size)
 
     def batches(self, samples: Sequence[Sample], together: int = 1) -> list[Batch]:
         return pack(samples, self.budget, tree=self.fallback is None, together=together)
@@ -53,12 +68,23 @@ class Policy(nn.Module):
                 stack.enter_context(fast_linears(self.model, decoding=False))
             if isinstance(batch, TreeBatch):
                 stack.enter_context(attending(self.text_config, TreeAttention(batch.tree)))
+            for head in self.heads.values():
+                if hasattr(head, "running"):  # a model of its own
+                    stack.enter_context(head.running(batch))  # type: ignore[operator]
             yield
 
-    def forward(self, batch: Batch, temperature: float = 1.0) -> Scores:
-        with self.autocast():
-            results = self.head.score(self.hidden_states(batch), batch.source, batch.target, temperature)
-        return Scores(batch.rows, self.tensor(batch.sample), *results)
+    def forward(self, batch: Batch, temperature: float = 1.0, reference: Swap | None = None) -> Scores:
+        """With a `reference`, its log-probs come first. A frozen trunk runs once for both."""
+        with self.frozen.once() if self.frozen else nullcontext():
+            before = None
+            if reference:  # in an autocast of its own, which caches the weights that it casts
+                with reference(), torch.no_grad(), self.autocast():
+                    before = self.head.score(self.hidden_states(batch), batch.source, batch.target, temperature)[0]
+            with self.autocast():
+                hidden = self.hidden_states(batch)
+                results = self.head.score(hidden, batch.source, batch.target, temperature)
+                heads = {name: head(hidden, batch) for name, head in self.heads.items()}
+        return Scores(batch.rows, self.tensor(batch.sample), *results, heads, before)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """[flat positions, hidden], as the head receives them."""
@@ -81,16 +107,20 @@ class Policy(nn.Module):
             return self._trunk(input_ids=ids[None], position_ids=positions[None])
 
     @torch.no_grad()
-    def score(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[Scored]:
-        """Every sample's log-probs and entropies, without gradients or dropout."""
+    def score(self, samples: Sequence[Sample], temperature: float = 1.0, reference: Swap | None = None) -> list[Scored]:
+        """What `forward` says of every sample, without gradients or dropout."""
         results: dict[int, Scored] = {}
-        with training_mode(self.model, False):
+        with training_mode(self, False):
             for batch in self.batches(samples):
                 with self.running(batch):
-                    scores = self(batch, temperature)
-                cuts = np.cumsum([len(samples[row].targets) for row in batch.rows])[:-1]
-                columns = (np.split(values.cpu().numpy(), cuts) for values in (scores.logprobs, scores.entropy))
-                results.update(zip(batch.rows, map(Scored, *columns), strict=True))
+                    scores = self(batch, temperature, reference)
+                ends = np.cumsum([len(samples[row].targets) for row in batch.rows]).tolist()
+                logprobs, entropy = scores.logprobs.cpu().numpy(), scores.entropy.cpu().numpy()
+                heads = {name: values.cpu().numpy() for name, values in scores.heads.items()}
+                before = None if scores.reference is None else scores.reference.cpu().numpy()
+                for row, own in zip(batch.rows, map(slice, [0, *ends], ends), strict=True):
+                    parts = {name: values[own] for name, values in heads.items()}
+                    results[row] = Scored(logprobs[own], entropy[own], parts, None if before is None else before[own])
         return [results[row] for row in range(len(samples))]
 
     def autocast(self) -> torch.autocast:

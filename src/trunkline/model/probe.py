@@ -1,7 +1,7 @@
 """Checks at load that a fast path gives what the stock model gives. A model that fails is padded instead."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from trunkline.model.head import Head, Squash
 from trunkline.model.loading import base_of
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
+from trunkline.model.trunk import FrozenTrunk
+from trunkline.notices import notice
 from trunkline.sample import Floats, Sample
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.hook import Unsupported
@@ -36,7 +38,7 @@ def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
                     f"{type(base_of(model)).__name__} gives no token logits ({first_line(error)})."
                 ) from error
             policy.head = _find_head(policy, samples[0], vocabulary)
-            policy.fallback = _config_objection(policy) or objection(lambda: _check_tree(policy, samples))
+            policy.fallback = tree_objection(policy, samples, _compare)
             if policy.fallback and objection(lambda: _compare(policy, samples)):
                 policy.head = Head(None, vocabulary)
                 if problem := objection(lambda: _compare(policy, samples)):
@@ -45,6 +47,32 @@ def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
                         "An encoder such as BERT needs is_decoder=True."
                     )
     return policy
+
+
+def freeze_trunk(policy: Policy, unfrozen: int) -> None:
+    """Trains the top blocks alone. Two forwards share the trunk only if that leaves the second unchanged."""
+    samples = probe_samples(policy)
+
+    def second_forward_is_unchanged() -> None:
+        plain = policy.score(samples, reference=nullcontext)
+        check_against_stock(policy, samples, [scored.logprobs for scored in plain])
+
+    with torch.no_grad(), training_mode(policy.model, False), exact_as_possible(policy):
+        policy.frozen = FrozenTrunk(base_of(policy.model), unfrozen, lambda: stock_logits(policy, samples[0]))
+        if problem := objection(second_forward_is_unchanged):
+            policy.frozen = None
+            notice(f"The frozen trunk runs again for the reference, because when it is shared {problem}.")
+
+
+def tree_objection(
+    policy: Policy, samples: Sequence[Sample], compare: Callable[[Policy, Sequence[Sample]], None]
+) -> str | None:
+    """Why the model cannot take a tree, or None."""
+    return (
+        _config_objection(policy)
+        or objection(lambda: _check_layers(policy, samples))
+        or objection(lambda: compare(policy, samples))
+    )
 
 
 def objection(check: Callable[[], None]) -> str | None:
@@ -142,7 +170,7 @@ def _config_objection(policy: Policy) -> str | None:
     return None
 
 
-def _check_tree(policy: Policy, samples: Sequence[Sample]) -> None:
+def _check_layers(policy: Policy, samples: Sequence[Sample]) -> None:
     config, layers = policy.text_config, []
     tree = build_tree([sample.ids for sample in samples])
     attention = TreeAttention(tree)
@@ -159,4 +187,3 @@ def _check_tree(policy: Policy, samples: Sequence[Sample]) -> None:
     windowed = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
     if windowed and not any(layer.window for layer in layers):
         raise Unsupported("its sliding window exists only in the mask")
-    _compare(policy, samples)

@@ -1,7 +1,7 @@
 """What the policy says about one micro-batch, and the means to line other values up with it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ class Scores:
     logprobs: Tensor  # [N]
     entropy: Tensor  # [N]
     likeliest: Tensor  # [N] whether the target is the model's first choice
+    heads: dict[str, Tensor] = field(default_factory=dict)  # each [N, ...]
+    reference: Tensor | None = None  # [N] log-probs under the reference policy, if asked for
 
     def per_token(self, values: Sequence[Any]) -> Tensor:
         """[N], from one array of per-target values for each sample of the update."""

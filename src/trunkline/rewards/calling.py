@@ -51,6 +51,7 @@ class Judged:
     applied: np.ndarray  # the same shape; false where it gave None
     logged: dict[str, list[float]]  # through `log_metric`
     extras: dict[str, list[Any]]  # through `log_extra`, each [completions]
+    by_position: dict[tuple[int, int], Floats] = field(default_factory=dict)  # (function, completion) -> a list given
 
     @classmethod
     def join(cls, parts: Sequence["Judged"]) -> "Judged":
@@ -58,11 +59,24 @@ class Judged:
         names = dict.fromkeys(name for part in parts for name in part.extras)
         extras = {name: [v for p in parts for v in p.extras.get(name, [None] * len(p.totals))] for name in names}
         table, applied = np.hstack([part.table for part in parts]), np.hstack([part.applied for part in parts])
+        assert not any(part.by_position for part in parts)
         return cls(parts[0].names, parts[0].weights, table, applied, logged, extras)
 
     def take(self, rows: Ints) -> "Judged":
         extras = {name: [column[row] for row in rows] for name, column in self.extras.items()}
-        return replace(self, table=self.table[:, rows], applied=self.applied[:, rows], extras=extras)
+        places = {int(row): at for at, row in enumerate(rows)}
+        lists = {(f, places[row]): values for (f, row), values in self.by_position.items() if row in places}
+        return replace(self, table=self.table[:, rows], applied=self.applied[:, rows], extras=extras, by_position=lists)
+
+    def by_token(self, lengths: Sequence[int]) -> list[Floats]:
+        """Each completion's [targets] rewards. A single score falls on the last token, and no total makes all NaN."""
+        rewards = [np.full(length, total * 0.0) for length, total in zip(lengths, self.totals, strict=True)]
+        for (function, row), score in np.ndenumerate(self.table):
+            if (values := self.by_position.get((function, row))) is not None:
+                rewards[row][: len(values)] += self.weights[function] * np.nan_to_num(values)
+            elif not np.isnan(score):
+                rewards[row][-1] += self.weights[function] * score
+        return rewards
 
     @functools.cached_property
     def totals(self) -> Floats:
@@ -103,6 +117,7 @@ class Rewards:
         self.weights = np.ones(len(functions)) if weights is None else np.array(weights, dtype=np.float64)
         self.trainer_state: Any = None
         self.offers_environments = False
+        self.per_token = False  # whether a completion's score may be a list, with an entry for each sampled token
         self.around_calls: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def check_signatures(self, columns: Sequence[str]) -> None:
@@ -122,8 +137,13 @@ class Rewards:
         extras: dict[str, list[Any]] = {}
         with self.around_calls():
             outputs = self._outputs(completions, logged, extras)
+        lists: dict[tuple[int, int], Floats] = {}
+        if self.per_token:
+            outputs = {
+                name: _summed(at, name, out, completions, lists) for at, (name, out) in enumerate(outputs.items())
+            }
         values, applies = zip(*(_scores(name, output, completions) for name, output in outputs.items()), strict=True)
-        return Judged(list(self.functions), self.weights, np.stack(values), np.stack(applies), logged, extras)
+        return Judged(list(self.functions), self.weights, np.stack(values), np.stack(applies), logged, extras, lists)
 
     def _outputs(
         self, completions: Sequence[Completion], logged: dict[str, list[float]], extras: dict[str, list[Any]]
@@ -213,6 +233,27 @@ def _accepted(function: RewardFunction, keywords: dict[str, Any]) -> dict[str, A
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return keywords
     return {name: value for name, value in keywords.items() if name in parameters}
+
+
+def _summed(
+    function: int, name: str, output: Any, completions: Sequence[Completion], lists: dict[tuple[int, int], Floats]
+) -> Any:
+    """`output` with each list of per-token rewards moved to `lists`, and its sum in its place."""
+    output = output.tolist() if hasattr(output, "tolist") else output
+    if not isinstance(output, list | tuple) or len(output) != len(completions):
+        return output
+    sums = [value.tolist() if hasattr(value, "tolist") else value for value in output]
+    for row, (value, completion) in enumerate(zip(sums, completions, strict=True)):
+        if isinstance(value, list | tuple):
+            tokens = sum(map(len, completion.turn_ids)) or len(completion.ids)
+            if len(value) > tokens or not all(hasattr(entry, "__float__") for entry in value):
+                raise RewardError(
+                    f"Reward function {name!r} returned {value!r:.80} for {completion.where}. Per-token rewards are "
+                    f"numbers, at most one for each of its {tokens} sampled tokens."
+                )
+            lists[function, row] = np.array([float(entry) for entry in value])
+            sums[row] = lists[function, row].sum()
+    return sums
 
 
 def _scores(name: str, output: Any, completions: Sequence[Completion]) -> tuple[Floats, np.ndarray]:

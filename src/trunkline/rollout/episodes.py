@@ -62,13 +62,6 @@ class Player:
     context: int | None
     waiting: Callable[[], AbstractContextManager[Any]] = nullcontext  # is open while only tools are at work
 
-    def __post_init__(self) -> None:
-        if self.environments.multi_turn and self.sampler.decoder_start is not None:
-            raise TrunklineError(
-                "An encoder-decoder model takes one turn only, so it cannot use tools, an environment_factory or a "
-                "multi_turn_scheduler."
-            )
-
     @contextmanager
     def open(self, spec: SamplingSpec, version: int, hook: LogitsHook | None = None) -> Iterator["Play"]:
         """Leaving gives up the episodes that are still under way."""

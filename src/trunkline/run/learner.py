@@ -33,6 +33,16 @@ class Learner:
                 "The optimizer in optimizers= holds none of the weights being trained. Build it from the model that "
                 "you pass, after any adapter is added."
             )
+        if heads := [
+            weight for weight in policy.heads.parameters() if weight.requires_grad and id(weight) not in stepped
+        ]:
+            if scheduler is not None:
+                raise TrunklineError(
+                    "A scheduler in optimizers= cannot know this method's heads. Pass the optimizer alone, and set "
+                    "lr_scheduler_type."
+                )
+            self.optimizer.add_param_group({"params": heads, "lr": self.optimizer.param_groups[0]["lr"]})
+            stepped |= set(map(id, heads))
         self._unstepped = [weight for weight in self.weights if id(weight) not in stepped]
 
     def begin(self, total_steps: int | None, step: int = 0, state: dict[str, Any] | None = None) -> None:
@@ -68,10 +78,10 @@ class Learner:
         """Leaves the gradient of the update's loss on the weights."""
         count = sum(ranks.gather(update.count)) or 1.0
         total, stats, batches = 0.0, [update.stats], self.policy.batches(update.samples, update.together)
-        with torch.enable_grad(), training_mode(self.policy.model, True, dropout=dropout):
+        with torch.enable_grad(), training_mode(self.policy, True, dropout=dropout):
             for batch in batches:
                 with self.policy.running(batch):
-                    loss = update.loss(self.policy(batch, update.temperature))
+                    loss = update.loss(self.policy(batch, update.temperature, update.reference))
                     self.scaler.scale(loss.total / count).backward()
                 total += float(loss.total.detach()) / count
                 stats.append(loss.stats)
@@ -85,12 +95,12 @@ class Learner:
     def measure(self, updates: Iterable[Update]) -> dict[str, float]:
         """The loss and statistics of all of `updates` taken as one, without dropout or gradients."""
         total, count, stats, metrics = 0.0, 0.0, Stats(), dict[str, float]()
-        with training_mode(self.policy.model, False):
+        with training_mode(self.policy, False):
             for update in updates:
                 count, stats, metrics = count + update.count, merge([stats, update.stats]), metrics | update.metrics
                 for batch in self.policy.batches(update.samples, update.together):
                     with self.policy.running(batch):
-                        loss = update.loss(self.policy(batch, update.temperature))
+                        loss = update.loss(self.policy(batch, update.temperature, update.reference))
                     total, stats = total + float(loss.total), merge([stats, loss.stats])
         return {"loss": total / (count or 1.0), **resolve(stats), **metrics}
 

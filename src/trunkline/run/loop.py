@@ -17,6 +17,7 @@ from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import Method, timed
 from trunkline.model.export import load_weights
+from trunkline.model.heads import load_heads
 from trunkline.notices import notice, warn
 from trunkline.run.evaluation import EvalSets, evaluate, note_if_best
 from trunkline.run.health import Health, check_gap
@@ -41,7 +42,7 @@ class Loop:
         self.journal, self.terminal = Journal(Path(args.output_dir)), Terminal(args)
         self.health, self.interrupts = Health(), Interrupts()
         self.log: Callable[[dict[str, float]], None] = self.report
-        self._loss_sum = 0.0
+        self._loss_sum, self._ends_by_epoch = 0.0, False
         self._safe: dict[str, Any] | None = None  # the progress that belongs to the weights as they now stand
 
     def train(self, resume: bool | str | Path | None, description: dict[str, Any]) -> TrainOutput:
@@ -49,13 +50,14 @@ class Loop:
         with self.saver.checkpoints.claimed():
             self.begin(self.saver.open(resume), description)
             first = self.state.global_step
-            with self.guarded(), self.terminal.showing(first, self.state.max_steps):
+            with self.guarded(), self.terminal.showing(first, 0 if self._ends_by_epoch else self.state.max_steps):
                 self.evaluate_at_start()
                 while self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
                     for _ in self.epoch():
                         pass
                 self.interrupts.check()
             if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+                load_heads(self.policy.heads, self.state.best_model_checkpoint)
                 load_weights(self.policy.model, Path(self.state.best_model_checkpoint))
                 notice(f"Loaded the best checkpoint, {self.state.best_model_checkpoint}.")
         steps, seconds = self.state.global_step, time.perf_counter() - start
@@ -83,6 +85,9 @@ class Loop:
         state.num_train_epochs = math.ceil(state.max_steps / (per_epoch or state.max_steps))
         state.compute_steps(args, state.max_steps)
         state.max_steps = OPEN_ENDED if driven else state.max_steps
+        self._ends_by_epoch = total is None and not driven  # its steps are known only once they are made
+        if self._ends_by_epoch and state.epoch >= args.num_train_epochs:
+            state.max_steps = state.global_step
         self.learner.begin(total, state.global_step, stored.learner if stored else None)
         self.callbacks.lr_scheduler = self.learner.scheduler
         self.journal.begin(state.global_step, description | {"max_tokens_per_microbatch": self.policy.budget})
@@ -128,6 +133,8 @@ class Loop:
         self.journal.record(state.global_step, metrics, update.records)
         self._safe = self._progress()
         self.terminal.advance(state.global_step, metrics, update.records)
+        if self._ends_by_epoch and state.epoch >= self.args.num_train_epochs:
+            state.max_steps = state.global_step
         self.tell("on_step_end")
         self._act()
         check_gap(metrics, self.policy.dtype)

@@ -18,6 +18,9 @@ _DATA_OPTIONS = (
     "dataloader_drop_last",
     "num_generations",
     "num_iterations",
+    "ppo_epochs",
+    "max_prompt_length",
+    "truncation_strategy",
     "train_sampling_strategy",
     "packing",
     "packing_strategy",
@@ -28,6 +31,7 @@ _SIZE_OPTIONS = (
     "per_device_train_batch_size",
     "gradient_accumulation_steps",
     "prompts_per_step",
+    "num_rollouts",
     "steps_per_generation",
     "generation_batch_size",
 )
@@ -40,8 +44,9 @@ def check_same_run(args: TrainingConfig, fingerprint: str, stored: dict[str, Any
     changed = {name: f"{name} {old[name]!r} -> {new[name]!r}" for name in new if old.get(name, new[name]) != new[name]}
     if "optim" in changed:
         raise TrunklineError(f"A resume cannot change the optimizer ({changed['optim']}).")
-    if "beta" in changed and not (old["beta"] and new["beta"]):
-        raise TrunklineError(f"A resume cannot add or drop the reference policy ({changed['beta']}).")
+    for name in ("beta", "init_kl_coef"):
+        if name in changed and not (old[name] and new[name]):
+            raise TrunklineError(f"A resume cannot add or drop the reference policy ({changed[name]}).")
     if not args.ignore_data_skip:
         afresh = "or set ignore_data_skip=True to start the data afresh"
         if fingerprint != stored["data"]:

@@ -12,6 +12,7 @@ from transformers.trainer_callback import ExportableState
 from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError
 from trunkline.model.export import load_weights
+from trunkline.model.heads import load_heads
 from trunkline.model.identity import identity
 from trunkline.notices import notice
 from trunkline.run.checkpoints import Checkpoints, manifest
@@ -85,6 +86,7 @@ class Saver:
                 f"{folder} was written for another model or adapter: it differs in {', '.join(changed)}. Resume with "
                 "the model and peft_config that the run began with."
             )
+        load_heads(policy.heads, folder)
         load_weights(policy.model, folder)
         # The budget decides the order of additions, so keeping it makes a resume equal to the last bit.
         policy.budget = self.args.max_tokens_per_microbatch or run["budget"]

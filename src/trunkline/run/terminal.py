@@ -34,7 +34,7 @@ class Terminal:
         try:
             with Progress(*columns, console=console, refresh_per_second=1, redirect_stdout=sys.stdout.isatty()) as bar:
                 self._bar = bar
-                bar.add_task("", total=total, completed=step)
+                bar.add_task("", total=total or None, completed=step)
                 yield
         finally:
             self._bar = None

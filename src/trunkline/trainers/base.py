@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+from torch import nn
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState, set_seed
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
@@ -21,10 +22,11 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.methods.method import Method, Update
 from trunkline.model import export
 from trunkline.model.hardware import pick_dtype, plan_memory
+from trunkline.model.heads import heads_fit, load_heads, save_heads
 from trunkline.model.loading import base_of
 from trunkline.model.modes import is_checkpointing, set_checkpointing
 from trunkline.model.policy import Policy
-from trunkline.model.probe import build_policy
+from trunkline.model.probe import build_policy, freeze_trunk
 from trunkline.notices import notice
 from trunkline.run.evaluation import EvalSets
 from trunkline.run.learner import Learner
@@ -51,13 +53,20 @@ class Trainer:
             notice(self._data.report_stream())
         return output
 
-    def evaluate(self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval") -> dict[str, float]:
-        """The metrics on `eval_dataset`, or on the one that the trainer was built with."""
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """The metrics on `eval_dataset`, or on the one that the trainer was built with. No output is gathered to ignore."""
         sets = self._loop.eval_sets
         if isinstance(eval_dataset, str) and f"eval_{eval_dataset}" in sets:
             sets = {"eval": sets[f"eval_{eval_dataset}"]}
         elif eval_dataset is not None:
-            sets = {prefix: self._eval_set(data) for prefix, data in self._open_eval(eval_dataset).items()}
+            with self._setup.template_kept():
+                held_out = self._open_eval(eval_dataset).items()
+                return self._evaluate({prefix: self._eval_set(data) for prefix, data in held_out}, metric_key_prefix)
+        return self._evaluate(sets, metric_key_prefix)
+
+    def _evaluate(self, sets: EvalSets, metric_key_prefix: str) -> dict[str, float]:
         if not sets:
             raise TrunklineError("evaluate needs an eval_dataset.")
         return self._loop.evaluate({metric_key_prefix + prefix[4:]: updates for prefix, updates in sets.items()})
@@ -153,6 +162,8 @@ class Trainer:
         self.model = model = self._setup.source.load(self._setup.device, self._setup.peft_config)
         dtype = pick_dtype(model, self._setup.device, args.bf16, args.fp16)
         policy = build_policy(model, dtype)
+        if args.num_layers_unfrozen >= 0:
+            freeze_trunk(policy, args.num_layers_unfrozen)
         asked = True if args.gradient_checkpointing is None and is_checkpointing(model) else args.gradient_checkpointing
         budget, checkpointing = plan_memory(model, dtype, longest, asked, copies=3 + reference)
         policy.budget = args.max_tokens_per_microbatch or budget
@@ -165,6 +176,14 @@ class Trainer:
             notice(f"{name}'s router balancing loss is off, because it would depend on how batches are split.")
         self._generator = Generator(self._setup, policy)
         return policy
+
+    def _add_heads(self, heads: dict[str, nn.Module]) -> None:
+        """They start from those saved beside the model, if it has the same ones."""
+        policy, name = self._generator.policy, self._setup.source.name
+        policy.heads.update({key: head.to(policy.device) for key, head in heads.items()})
+        if self._setup.source.given is None and heads_fit(policy.heads, name):
+            load_heads(policy.heads, name)
+            notice(f"The heads go on from those in {name}.")
 
     def _assemble(
         self, method: Method, data: Corpus[Any] | None, eval_sets: EvalSets, callbacks: Any, optimizers: Any
@@ -187,6 +206,7 @@ class Trainer:
     def _export(self, folder: Path, *, resumable: bool = False) -> None:
         export.remove_other_kind(self.model, folder, self._setup.source.name)
         export.save_model(self.model, self.processing_class, self._setup.renderer.stop_ids, folder, resumable=resumable)
+        save_heads(self._generator.policy.heads, folder)
 
     def _description(self) -> dict[str, Any]:
         """What `run_config.json` says of this run."""

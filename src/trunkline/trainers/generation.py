@@ -1,6 +1,6 @@
 """`Trainer.generate`: prompts to replies, on the sampler that training uses."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import Any
@@ -33,7 +33,7 @@ class Generator:
         return build_sampler(self.policy, partial(renderer.text, special=True), renderer.decoder_start, limit)
 
     def __call__(self, prompts: Sequence[str | Chat], count: int, step: int, options: dict[str, Any]) -> list[str]:
-        if isinstance(prompts, str) or not isinstance(count, int) or count < 1:
+        if isinstance(prompts, str | Mapping) or not isinstance(count, int) or count < 1:
             raise TrunklineError("generate takes a list of prompts, and num_return_sequences of 1 or more.")
         if len(prompts) == 0:
             return []

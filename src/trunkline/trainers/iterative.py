@@ -65,7 +65,7 @@ class IterativeSFTTrainer(SupervisedTrainer):
         self._method = SFT(ListFeed([], None), args.rows_per_update, args.loss_type)
         self._load(args.max_length or PLANNED_LENGTH)
         self._assemble(self._method, None, eval_sets, callbacks, optimizers)
-        self._begun = False
+        self._begun = self._warned = False
         if args.resume_from_checkpoint:
             with self._running():
                 pass
@@ -90,9 +90,17 @@ class IterativeSFTTrainer(SupervisedTrainer):
             if input_ids is None:
                 _only_with("input_ids", attention_mask=attention_mask, labels=labels)
             rows = [self._text_row(row) for row in _zip(texts=texts, texts_labels=texts_labels)]
+        if not rows:  # a filter that passes nothing is no fault
+            return {"step": self.state.global_step}
         examples, counts = self._encode(rows)
 
         method, args = self._method, self.args
+        if args.gradient_accumulation_steps > 1 and len(examples) % args.rows_per_update and not self._warned:
+            self._warned = True
+            warn(
+                f"gradient_accumulation_steps makes an update {args.rows_per_update} rows, and step got {len(examples)}. "
+                "Each call ends with an update, however short, so pass more rows at once for full ones."
+            )
         with self._running():
             passes = method.feed.cursor.epoch
             method.feed = ListFeed(examples, args.order_seed if args.train_sampling_strategy == "random" else None)
@@ -123,10 +131,14 @@ class IterativeSFTTrainer(SupervisedTrainer):
     def _text_row(self, row: dict[str, Any]) -> dict[str, Any]:
         text, label = row["texts"], row.get("texts_labels")
         seq2seq = self._setup.renderer.decoder_start is not None
+        if label is None and "texts_labels" in row:
+            raise TrunklineError(f"texts_labels holds None for {text!r:.60}. Give each text a label, or none of them.")
         if label is None and seq2seq:
             raise TrunklineError("An encoder-decoder needs texts_labels beside texts.")
         if label is None or (label == text and not seq2seq):
             return {"text" if isinstance(text, str) else "messages": text}
+        if isinstance(text, str) and isinstance(label, str) and not label.strip():
+            return {"input_ids": [0], "attention_mask": [0], "labels": [supervised.IGNORED]}  # counted as no target
         as_turn = isinstance(label, str) and not isinstance(text, str)
         return {"prompt": text, "completion": [{"role": "assistant", "content": label}] if as_turn else label}
 

@@ -1,6 +1,8 @@
 """All that a trainer knows before the weights load: its options, the model's config, the tokenizer and the data."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -42,6 +44,8 @@ class Setup:
         check_optimizer(args, max(args.max_steps, 1))
         init_kwargs = (args.model_init_kwargs or {}) | ({"quantization_config": quantization} if quantization else {})
         self.source = ModelSource(model, init_kwargs, args.trust_remote_code)
+        if args.num_layers_unfrozen >= 0 and (peft_config or is_peft(self.source.given) or self.source.adapter_base):
+            raise TrunklineError("num_layers_unfrozen does not go with an adapter. Use PEFT's layers_to_transform.")
         self.tokenizer = self.source.tokenizer(tokenizer)
         self.needs = Needs()  # of the chat template, by all the data seen so far
         self._apply_token_options()
@@ -73,6 +77,15 @@ class Setup:
         for empty in (one for one in corpora if not len(one.items)):
             raise TrunklineError("\n".join(["No row has a target left to train on.", *empty.report()]))
         return corpora
+
+    @contextmanager
+    def template_kept(self) -> Iterator[None]:
+        """Rows that are only evaluated may need more of the template, but must not change the one that is exported."""
+        template, needs = self.tokenizer.chat_template, deepcopy(self.needs)
+        try:
+            yield
+        finally:
+            self.tokenizer.chat_template, self.needs = template, needs
 
     def check_evaluation(self, has_data: bool) -> None:
         if not has_data and (self.args.eval_strategy != "no" or self.args.eval_on_start):

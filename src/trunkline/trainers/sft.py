@@ -26,6 +26,7 @@ from trunkline.trainers.guards import refuse
 from trunkline.trainers.setup import Prepared, Setup
 
 EVAL_ROWS = 256  # laid out at once; the metrics do not depend on it
+_BESIDE_A_CHAT = ("system", "tools", "chat_template_kwargs")
 Transform = Callable[[dict[str, Any]], dict[str, Any]]
 
 
@@ -129,8 +130,9 @@ def recipe_of(setup: Setup) -> Recipe:
     if setup.source.decoder_start is not None and getattr(args, "completion_only_loss", None) is False:
         raise TrunklineError("completion_only_loss=False cannot be honoured: an encoder-decoder only reads its prompt.")
     packing = getattr(args, "packing", False)
+    given_as_is = (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
     return Recipe(
-        args.max_length,
+        None if given_as_is else args.max_length,
         keep_end=args.truncation_mode == "keep_end",
         split=packing and args.packing_strategy != "bfd",
         completion_only=getattr(args, "completion_only_loss", None),
@@ -148,9 +150,11 @@ def corpus_of(setup: Setup, survey: Survey) -> Corpus[Example]:
 def formatted(formatting_func: Callable[[dict[str, Any]], Any] | None, text_field: str) -> Transform | None:
     def transform(values: dict[str, Any]) -> dict[str, Any]:
         assert formatting_func is not None
+        if "input_ids" in values:  # as in TRL, a tokenised row is not formatted
+            return values
         result = formatting_func(dict(values))
         if isinstance(result, list) and all(isinstance(message, dict) for message in result):
-            return {"messages": result}
+            return {"messages": result, **{name: values[name] for name in _BESIDE_A_CHAT if name in values}}
         if not isinstance(result, str | dict):
             raise TypeError(f"formatting_func must return one text or one chat for a row, and returned {result!r:.60}")
         return {text_field: result} if isinstance(result, str) else result

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from trunkline.model.reward_model import RewardModel
 from trunkline.rewards.calling import Completion, Rewards
 from trunkline.rewards.registry import NAMES, by_name
 from trunkline.rollout.episodes import Environments, Player
+from trunkline.rollout.formats import call_format
 from trunkline.rollout.sampler import Sampler
 from trunkline.trainers.setup import Prepared, Setup
 
@@ -43,8 +45,11 @@ class Task:
         if args.multi_turn_scheduler is not None:
             from trunkline.compat.swift_turns import environment_of
 
-            scheduler = environment_of(args.multi_turn_scheduler, args)
+            scheduler = environment_of(args.multi_turn_scheduler, args, tokenizer=setup.tokenizer)
         self.environments = Environments(args, tools=tools, environment_factory=environment_factory, custom=scheduler)
+        setup.needs.features |= self.environments.needs.features
+        if self.environments.multi_turn and setup.source.decoder_start is not None:
+            raise TrunklineError("An encoder-decoder takes one turn only, so it cannot use tools or a scheduler.")
         self.rewards = self._rewards(reward_funcs, reward_tokenizers)
         self.rewards.offers_environments = environment_factory is not None
         self.encoder = PromptEncoder(
@@ -52,25 +57,26 @@ class Task:
             spec.max_new_tokens,
             setup.source.context,
             setup.source.vocabulary,
-            max_length=args.max_prompt_length,
-            strategy=args.truncation_strategy or ("left" if args.max_prompt_length else "raise"),
+            max_length=args.prompt_limit[0],
+            max_length_cause=args.prompt_limit[1],
+            strategy=args.truncation_strategy or ("left" if args.prompt_limit[0] else "raise"),
             tools=self.environments.schemas or (),
         )
 
     def prepare(self, train_dataset: Any, eval_dataset: Any = None) -> Prepared[Prompt]:
-        self._adapt_to_tools()
         return self.setup.prepare(open_splits(train_dataset, eval_dataset, self.args, "prompt"), self._corpus, RENDERED)
 
     def held_out(self, data: Data) -> Corpus[Prompt]:
         return self.setup.corpora([data], self._corpus, RENDERED)[0]
 
-    def rollouts(self, sampler: Sampler) -> Rollouts:
-        """Loads any reward models."""
+    def rollouts(self, sampler: Sampler, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> Rollouts:
+        """Loads any reward models. `waiting` is open while users' rewards and tools are at work."""
+        self.rewards.around_calls = waiting
         setup = self.setup
         for function in self.rewards.functions.values():
             if isinstance(function, RewardModel):
                 function.load(setup.device)
-        player = Player(sampler, setup.renderer, self.environments, setup.source.context)
+        player = Player(sampler, setup.renderer, self.environments, setup.source.context, waiting)
         return Rollouts(player, self.args.sampling_spec(setup.renderer.stop_ids), self.rewards, self.args.seed)
 
     def rehearse(self, prompt: Prompt) -> dict[str, Any]:
@@ -87,7 +93,7 @@ class Task:
                 results[name] = "not called, since it may need an episode's environment"
             else:
                 alone = Rewards(function)
-                alone.trainer_state = self.rewards.trainer_state
+                alone.trainer_state, alone.per_token = self.rewards.trainer_state, self.rewards.per_token
                 score = float(alone([completion]).table[0, 0])
                 results[name] = score if score == score else "no score"
         return results
@@ -98,19 +104,21 @@ class Task:
         checks = {name: _row_check(function) for name, function in self.rewards.functions.items()}
         unscorable = {name: _Unscorable(name) for name, check in checks.items() if check}
 
+        if self.environments.schemas:
+            call_format(self.setup.renderer)  # refuses a template whose calls cannot be read back
+
         def inspect(prompt: Prompt) -> None:
+            if self.environments.multi_turn:
+                try:
+                    self.environments.check(prompt)
+                except TrunklineError as error:
+                    raise TrunklineError(f"{prompt.where}: {str(error).rstrip('.')}.") from error
             for name, found in unscorable.items():
                 found.note(prompt.where, checks[name](prompt.columns))
 
         corpus = Corpus.of(survey, replace(self.encoder, columns=columns), self.encoder.room[1], inspect)
         corpus.notes += [str(found) for found in unscorable.values() if found.count]
         return corpus
-
-    def _adapt_to_tools(self) -> None:
-        if schemas := self.environments.schemas:
-            call = {"type": "function", "function": {"name": schemas[0]["function"]["name"], "arguments": {}}}
-            chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-            self.setup.needs.note([*chat, {"role": "tool", "content": "b"}], schemas)
 
     def _rewards(self, given: Any, tokenizers: Any) -> Rewards:
         specs = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

@@ -1,0 +1,7 @@
+"""`trunkline ppo`"""
+
+from functools import partial
+
+from trunkline.cli import grpo
+
+run = partial(grpo.run, method="PPO")

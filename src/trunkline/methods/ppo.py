@@ -1,0 +1,172 @@
+"""PPO for language models (Schulman et al., 2017; Ziegler et al., 2019), with trlX's maths.
+
+The KL to the reference is a penalty on each token's reward, and never a term of the loss.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from trunkline.config.ppo import PPOConfig
+from trunkline.data.prompts import Prompt
+from trunkline.maths import objectives
+from trunkline.maths.returns import Moments, adapt_kl, gae, whiten
+from trunkline.maths.stats import largest, mean, smallest
+from trunkline.methods.method import Fresh, Loss, Update, timed
+from trunkline.methods.replay import Experience, Replay
+from trunkline.methods.rollouts import GAP, Rollout, Rollouts
+from trunkline.model.policy import Policy
+from trunkline.model.reference import Reference
+from trunkline.model.scores import Scores
+from trunkline.sample import Floats
+
+
+@dataclass(frozen=True)
+class Control:
+    """What PPO learns beside its weights."""
+
+    kl_coef: float
+    scores: Moments
+    ref_std: float | None
+    kl: float  # of the current rollout, for each completion
+    gap: dict[str, float]
+
+
+class PPO:
+    dropout = False
+
+    def __init__(self, config: PPOConfig, policy: Policy, rollouts: Rollouts, replay: Replay) -> None:
+        self.config, self.policy, self.rollouts, self.replay = config, policy, rollouts, replay
+        self.reference = Reference(policy) if config.init_kl_coef else None
+        self.control, self.temperature = (
+            Control(config.init_kl_coef, Moments(), config.ref_std, 0.0, {}),
+            rollouts.spec.temperature,
+        )
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return self.replay.steps_per_epoch
+
+    @property
+    def epoch(self) -> float:
+        return self.replay.epoch
+
+    def collect(self, step: int) -> Update:
+        fresh = Fresh()
+
+        def roll_out(prompts: Sequence[Prompt]) -> list[Experience]:
+            batch, self.control = self._experience(self.rollouts(prompts, self.replay.shape.group, step), fresh)
+            return batch
+
+        batch = self.replay.next(roll_out)
+        fresh.metrics |= self.control.gap | {"kl_ctl_value": self.control.kl_coef}
+        return replace(self._update(batch, fresh), after=partial(self._after, step))
+
+    def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
+        group, fresh = self.config.num_generations_eval or self.replay.shape.group, Fresh()
+        yield self._update(self._experience(self.rollouts(prompts, group, step, evaluating=True), fresh)[0], fresh)
+
+    def _experience(self, rollout: Rollout, fresh: Fresh) -> tuple[list[Experience], Control]:
+        config, samples = self.config, rollout.samples
+        fresh.metrics, fresh.records = dict(rollout.metrics), rollout.records
+        fresh.tokens = sum(sample.size for sample in samples)
+        with timed(fresh.metrics, "reference"):
+            scored = self.policy.score(samples, self.temperature, self.reference and self.reference.installed)
+        log_ratios = [np.zeros(len(s.logprobs)) if s.reference is None else s.logprobs - s.reference for s in scored]
+        rewards, control = self._scaled(rollout, fresh.metrics)
+
+        batch = []
+        for sample, old, log_ratio, reward in zip(samples, scored, log_ratios, rewards, strict=True):
+            values = old.heads["value"]
+            advantages = gae(reward - control.kl_coef * log_ratio, values, config.gamma, config.lam)
+            batch.append(Experience(sample, advantages, old.logprobs, values=values))
+
+        kl = objectives.kl_estimate(torch.from_numpy(np.concatenate(log_ratios)), torch.zeros(())).double()
+        gap = np.abs(
+            np.concatenate([old.logprobs - s.sampler_logprobs for old, s in zip(scored, samples, strict=True)])
+        )
+        gaps, by_completion = (
+            {f"{GAP}/mean": float(gap.mean()), f"{GAP}/max": float(gap.max())},
+            float(kl.sum()) / len(samples),
+        )
+        if self.reference:
+            fresh.metrics |= {"kl": float(kl.mean()), "policy/kl": by_completion}
+        return batch, replace(control, kl=by_completion, gap=gaps)
+
+    def _scaled(self, rollout: Rollout, metrics: dict[str, float]) -> tuple[list[Floats], Control]:
+        """Each completion's [targets] rewards, clipped and then scaled. They are NaN if it has no score."""
+        bound, control = self.config.cliprange_reward or np.inf, self.control
+        rewards = [
+            np.clip(r, -bound, bound) for r in rollout.judged.by_token([len(s.targets) for s in rollout.samples])
+        ]
+        totals = np.array([total for reward in rewards if not np.isnan(total := reward.sum())])
+        these, running = Moments().including(totals), control.scores.including(totals)
+        control = replace(control, scores=running, ref_std=control.ref_std or these.std or None)
+        for prefix, moments in (("rollout_scores/", these), ("rollout_scores/running_", running)):
+            metrics |= {f"{prefix}mean": moments.mean, f"{prefix}std": moments.std} if moments.count else {}
+        scale = {"running": running.std, "ref": control.ref_std, None: None}[self.config.scale_reward]
+        return [reward / (scale or 1.0) for reward in rewards], control
+
+    def _update(self, batch: Sequence[Experience], fresh: Fresh) -> Update:
+        batch = [item for item in batch if not np.isnan(item.advantage).any()]  # one with no score teaches nothing
+        advantages: list[Any] = [item.advantage for item in batch]
+        return Update(
+            [item.sample for item in batch],
+            partial(self._loss, batch, whiten(advantages) if self.config.whiten_advantages else advantages),
+            sum(map(len, advantages)),
+            self.temperature,
+            no_signal=None if batch else "no completion was given a score",
+            **vars(fresh),
+        )
+
+    def _loss(self, batch: Sequence[Experience], whitened: Sequence[Floats], scores: Scores) -> Loss:
+        config, values = self.config, scores.heads["value"]  # [targets], like all that follows
+        advantage, old_values = scores.per_token(whitened), scores.per_token([item.values for item in batch])
+        returns = scores.per_token([item.advantage for item in batch]) + old_values
+        old = scores.per_token([item.old_logprobs for item in batch])
+        ratio = (scores.logprobs - old).exp()
+
+        policy_loss = objectives.clipped(ratio, advantage, config.cliprange, config.cliprange)
+        value_loss = objectives.clipped_value(values, old_values, returns, config.cliprange_value)
+        total = policy_loss + config.vf_coef * value_loss
+        means = {
+            "losses/total_loss": total,
+            "losses/policy_loss": policy_loss,
+            "losses/value_loss": value_loss,
+            "policy/approx_kl": objectives.kl_estimate(old, scores.logprobs),
+            "policy/clipfrac": policy_loss > -ratio * advantage,
+            "ratio": ratio,
+            "entropy": scores.entropy,
+            "values/mean": values,
+            "values/values_error": (values - returns) ** 2,
+            "values/clipfrac": value_loss > (values - returns) ** 2 / 2,
+            "returns/mean": returns,
+        }
+        stats = {name: mean(tensor) for name, tensor in means.items()}
+        for name, tensor in (("values", values), ("returns", returns)):
+            stats |= {f"{name}/min": smallest(tensor), f"{name}/max": largest(tensor)}
+        return Loss(total.sum(), stats)
+
+    def _after(self, step: int, _: dict[str, float]) -> None:
+        config, control, shape = self.config, self.control, self.replay.shape
+        if config.target_kl and self.replay.finished_a_pass:
+            coef = adapt_kl(control.kl_coef, control.kl, config.target_kl, shape.prompts * shape.group, config.horizon)
+            self.control = replace(control, kl_coef=coef)
+        if self.reference and config.syncs_after(step + 1):
+            self.reference.move_towards_policy(config.ref_model_mixup_alpha)
+
+    def state(self) -> dict[str, Any]:
+        reference = self.reference.weights if self.reference else None
+        return {"replay": self.replay.state(), "reference": reference, "control": asdict(self.control)}
+
+    def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
+        self.replay.restore(state["replay"] if data else None)
+        self.control = Control(**state["control"] | {"scores": Moments(**state["control"]["scores"])})
+        if not self.config.target_kl:
+            self.control = replace(self.control, kl_coef=self.config.init_kl_coef)
+        if self.reference and state["reference"]:
+            self.reference.load(state["reference"])

@@ -1,0 +1,60 @@
+"""What the trainers that sample and score share."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from trunkline.config.grpo import RolloutShape
+from trunkline.data.corpus import Corpus
+from trunkline.data.feed import ListFeed
+from trunkline.data.prompts import Prompt
+from trunkline.data.rows import Data
+from trunkline.methods.method import Update
+from trunkline.methods.replay import Replay
+from trunkline.methods.rollouts import Rollouts
+from trunkline.model.policy import Policy
+from trunkline.notices import notice
+from trunkline.trainers.base import Trainer
+from trunkline.trainers.task import Task
+
+
+class OnlineTrainer(Trainer):
+    """After `_open`, a subclass calls `_read`, then `_load_for_sampling`, and hands its method to `_start`."""
+
+    kind = "prompt"
+
+    def _read(self, task: Task, train_dataset: Any, eval_dataset: Any) -> Corpus[Prompt]:
+        self.train_dataset, self.eval_dataset, self._task = train_dataset, eval_dataset, task
+        self.reward_funcs, self.reward_weights = list(task.rewards.functions.values()), task.rewards.weights.tolist()
+        self._prepared = task.prepare(train_dataset, eval_dataset)
+        notice("\n".join(self._prepared.report()))
+        if self.args.disable_dropout is False:
+            notice("disable_dropout=False: dropout stays off, or sampler and trainer would disagree.")
+        return self._prepared.train
+
+    def _replay(self, shape: RolloutShape, notes: list[str], *, shuffle_passes: bool = False) -> Replay:
+        args, prompts = self.args, self._prepared.train
+        for note in notes:
+            notice(note)
+        streaming, seed = prompts.survey.data.streaming, args.order_seed if shuffle_passes else None
+        feed = self._setup.feed(prompts.__iter__ if streaming else prompts.items, shape.prompts, args.shuffle_dataset)
+        return Replay(feed, shape, None if streaming else ListFeed(prompts.items, args.order_seed + 1), seed)
+
+    def _load_for_sampling(self, *, reference: bool) -> tuple[Policy, Rollouts]:
+        longest, encoder = self._prepared.train.longest, self._task.encoder
+        policy = self._load(min(longest, encoder.room[0] or longest) + encoder.new_tokens, reference=reference)
+        return policy, self._task.rollouts(self._generator.sampler, lambda: self._loop.interrupts.at_once())
+
+    def _start(self, method: Any, callbacks: Any, optimizers: Any) -> None:
+        """`method` is a `Method` that also has `evaluation(prompts, step)`."""
+        self._method, rewards = method, self._task.rewards
+        eval_sets = {prefix: self._updates(corpus) for prefix, corpus in self._prepared.eval.items()}
+        self._assemble(method, self._prepared.train, eval_sets, callbacks, optimizers)
+        rewards.trainer_state = self.state
+
+    def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
+        corpus = self._task.held_out(data)
+        notice("\n".join(corpus.report()))
+        return self._updates(corpus)
+
+    def _updates(self, corpus: Corpus[Prompt]) -> Callable[[int], Iterable[Update]]:
+        return lambda step: self._method.evaluation(list(corpus), step)

@@ -1,0 +1,94 @@
+"""`PPOTrainer`, with `GRPOTrainer`'s constructor and a value model."""
+
+from typing import Any
+
+import transformers
+from torch import nn
+
+from trunkline.config.ppo import PPOConfig
+from trunkline.errors import TrunklineError
+from trunkline.methods.ppo import PPO
+from trunkline.model.classifier import Classifier
+from trunkline.model.heads import ValueHead, ValueModel, mlp
+from trunkline.model.loading import ModelSource, base_of
+from trunkline.model.modes import is_checkpointing, set_checkpointing
+from trunkline.model.policy import Policy
+from trunkline.model.probe import build_policy
+from trunkline.notices import notice
+from trunkline.trainers.online import OnlineTrainer
+from trunkline.trainers.task import Task
+
+
+class PPOTrainer(OnlineTrainer):
+    """Takes the rewards that `GRPOTrainer` takes. A function may also give a completion a list, token by token.
+
+    `value_model` is a language model or a one-label causal classifier with the policy's tokenizer, or its name. Without
+    one, a value head reads the policy's own hidden states.
+    """
+
+    config_class = PPOConfig
+    args: PPOConfig
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: PPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+        value_model: Any = None,
+    ) -> None:
+        setup = self._open(model, args, processing_class, quantization_config, peft_config)
+        args, critic = self.args, self._value_source(value_model)
+        task = Task(setup, reward_funcs, reward_processing_classes, tools, environment_factory)
+        task.rewards.per_token = True
+        self._read(task, train_dataset, eval_dataset)
+        replay = self._replay(*args.rollout_shape(), shuffle_passes=True)
+        policy, rollouts = self._load_for_sampling(reference=bool(args.init_kl_coef))
+        self._add_heads({"value": self._value_model(critic, policy) if critic else ValueHead(policy.width)})
+        self._start(PPO(args, policy, rollouts, replay), callbacks, optimizers)
+
+    def _value_source(self, given: Any) -> ModelSource | None:
+        if given is not None and self.args.value_model:
+            raise TrunklineError("value_model is given both as an argument and in the config. Give one.")
+        if given is None and not self.args.value_model:
+            return None
+        source = ModelSource(self.args.value_model or given, trust_remote_code=self.args.trust_remote_code)
+        policy = self._setup.source
+        if source.given is not None and source.given is policy.given:
+            raise TrunklineError("value_model is the policy itself. Leave it out to share the trunk.")
+        if source.config.is_encoder_decoder != policy.config.is_encoder_decoder or (
+            (source.vocabulary or 0) < min(policy.vocabulary or 0, len(self.processing_class))
+        ):
+            raise TrunklineError("value_model must be the same kind of model as the policy, with the same tokenizer.")
+        if (
+            source.given is None
+            and (own := source.tokenizer_if_any())
+            and own.get_vocab() != self.processing_class.get_vocab()
+        ):
+            raise TrunklineError(
+                f"value_model {source.name!r} reads the policy's token ids, and has another tokenizer."
+            )
+        return source
+
+    def _value_model(self, source: ModelSource, policy: Policy) -> nn.Module:
+        loader = transformers.AutoModelForSequenceClassification if source.is_classifier else None
+        self.value_model = model = source.load(policy.device, loader=loader)
+        backbone = Classifier(model, policy.dtype) if source.is_classifier else build_policy(model, policy.dtype)
+        if backbone.head.layer is None or (source.is_classifier and source.config.num_labels != 1):
+            raise TrunklineError("value_model must be a language model, or a causal classifier with one label.")
+        if backbone.fallback and not policy.fallback:
+            notice(f"Training in padded batches, because of the value model: {backbone.fallback}.")
+        policy.fallback = backbone.fallback = policy.fallback or backbone.fallback
+        policy.budget = self.args.max_tokens_per_microbatch or policy.budget // 2
+        if is_checkpointing(policy.model) and base_of(model).supports_gradient_checkpointing:
+            set_checkpointing(model, True, self.args.gradient_checkpointing_kwargs)
+        return ValueModel(backbone, backbone.head.layer if source.is_classifier else mlp(backbone.width, 1))
