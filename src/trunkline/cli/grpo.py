@@ -1,33 +1,76 @@
 """`trunkline grpo`"""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import trunkline
 from trunkline.cli.flags import parse
 from trunkline.cli.inputs import Inputs, check_output_dir, train_and_save
-from trunkline.config.options import OneOrMore, option
+from trunkline.config.functions import load_function
+from trunkline.config.options import OneOrMore, Options, PathText, option
 from trunkline.errors import TrunklineError
 
 
 @dataclass(kw_only=True)
-class RewardInputs(Inputs):
-    """Rewards"""
+class RewardFlags(Options):
+    """Rewards and tools"""
+
+    logs_class_names: ClassVar[bool] = False  # of the built-ins, as ms-swift does
 
     reward_funcs: OneOrMore[str] | None = option(
-        None, "Each is a built-in's name, file.py:function, or a reward model's name or folder. Required."
+        None, "Each is a built-in's name, a name in a plugin's orms, file.py:function, or a reward model."
     )
+    external_plugins: OneOrMore[PathText] | None = option(None, "Files that fill ms-swift's orms and multi_turns.")
+    reward_model: OneOrMore[PathText] | None = option(None, "Reward models, which follow reward_funcs in the weights.")
+    reward_model_plugin: OneOrMore[str] | None = option(None, "For each of them, default: read its one logit.")
+    tools: OneOrMore[str] | None = option(None, "Functions that the model may call, each as file.py:function.")
+    environment_factory: str | None = option(None, "The class of an episode's environment, as file.py:Class.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        plugins, models = self.reward_model_plugin or [], self.reward_model or []
+        if plugins and len(plugins) != len(models):
+            yield f"--reward_model_plugin has {len(plugins)} entries for {len(models)} of --reward_model."
+        for name in sorted(set(plugins) - {"default"}):
+            yield (
+                f"--reward_model_plugin {name} cannot be honoured: only default is. For a model that writes its "
+                "verdict, serve it and use --reward_funcs judge. For any other, load it in an ORM."
+            )
 
     def rewards(self, config: Any) -> list[Any]:
-        """As the trainer's `reward_funcs`."""
-        return list(self.reward_funcs or ())
+        """As the trainer's `reward_funcs`. Runs the plugins."""
+        from trunkline.compat.swift_plugins import check_default_rm, load_plugins, resolve
+
+        load_plugins(self.external_plugins or ())
+        if self.reward_model:
+            check_default_rm()
+        functions = [resolve(name, config, wrap_built_ins=self.logs_class_names) for name in self.reward_funcs or ()]
+        return [*functions, *(self.reward_model or ())]
+
+    def required_rewards(self, config: Any) -> list[Any]:
+        if not (rewards := self.rewards(config)) and not self.environment_factory:
+            raise TrunklineError("--reward_funcs is required.")
+        return rewards
+
+    def turns(self) -> dict[str, Any]:
+        """The trainer's `tools` and `environment_factory`."""
+        tools = [load_function(spec, "--tools") for spec in self.tools or ()]
+        factory = load_function(self.environment_factory, "--environment_factory") if self.environment_factory else None
+        if factory is not None and not inspect.isroutine(factory):
+            factory = type(factory)  # a class is loaded as an instance
+        return {"tools": tools or None, "environment_factory": factory}
+
+
+@dataclass(kw_only=True)
+class RewardInputs(RewardFlags, Inputs):
+    """All that an online method takes beside its config"""
 
 
 def run(argv: Sequence[str], summary: str, method: str = "GRPO") -> None:
     inputs, config = parse(argv, method.lower(), summary, [RewardInputs, getattr(trunkline, f"{method}Config")])
-    if not (rewards := inputs.rewards(config)):
-        raise TrunklineError("--reward_funcs is required.")
+    rewards = inputs.required_rewards(config)
     check_output_dir(config, inputs.model)
     trainer_class = getattr(trunkline, f"{method}Trainer")
-    train_and_save(trainer_class(reward_funcs=rewards, **inputs.trainer_arguments(config)))
+    train_and_save(trainer_class(reward_funcs=rewards, **inputs.turns(), **inputs.trainer_arguments(config)))
