@@ -60,6 +60,23 @@ def parse(
     return [cls(**{name: value for name, value in values.items() if owners[name] is cls}) for cls in classes]
 
 
+def given(argv: Sequence[str]) -> list[dict[str, Any]]:
+    """The options in `--config` and then those in the flags, whatever their names, for a command that translates."""
+    words: dict[str, list[str]] = {}
+    latest = None
+    for word in map(_with_underscores, argv):
+        if flag := re.fullmatch(r"--([a-z][a-z0-9_]*)(?:=(.*))?", word, re.DOTALL):
+            latest = words[flag[1]] = [] if flag[2] is None else [flag[2]]
+        elif latest is None:
+            raise TrunklineError(f"{word!r} follows no option that takes it.")
+        else:
+            latest.append(word)
+    if len(file := words.pop("config", [""])) != 1:
+        raise TrunklineError("--config takes one file.")
+    flags = {name: _value(text if text[1:] else text[0]) if text else True for name, text in words.items()}
+    return [_read(Path(file[0]), None) if file[0] else {}, flags]
+
+
 def sections(cls: type[Options]) -> Iterator[tuple[str, list[dataclasses.Field[Any]]]]:
     """The fields of `cls` under the title of the class that declares them, the most specific first."""
     fields = {field.name: field for field in dataclasses.fields(cls)}
@@ -118,7 +135,7 @@ def _value(text: str | list[str]) -> Any:
     return {"None": None, "null": None, "true": True, "True": True, "false": False, "False": False}.get(text, text)
 
 
-def _read(path: Path, known: list[str]) -> dict[str, Any]:
+def _read(path: Path, known: list[str] | None) -> dict[str, Any]:
     try:
         values = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
@@ -130,6 +147,7 @@ def _read(path: Path, known: list[str]) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise TrunklineError(f"{path} must hold one option a line, as in 'max_steps: 100'.")
     values = {str(name).replace("-", "_"): value for name, value in (values or {}).items()}
+    known = list(values) if known is None else known
     for name in values.keys() - known:
         raise TrunklineError(f"{path}: there is no option {name!r}.{suggest(name, known)}")
     return values

@@ -1,0 +1,45 @@
+"""`trunkline rlhf`"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import trunkline
+from trunkline.cli.flags import given, parse
+from trunkline.cli.grpo import RewardFlags
+from trunkline.cli.inputs import check_output_dir, train_and_save
+from trunkline.compat import swift_flags
+from trunkline.compat.swift_command import METHODS, trainer_arguments, translate
+from trunkline.compat.swift_options import SwiftOptions
+from trunkline.config.options import Options
+
+
+@dataclass(kw_only=True)
+class SwiftRewardFlags(RewardFlags):
+    """Rewards, logged under ms-swift's class names"""
+
+    logs_class_names: ClassVar[bool] = True
+
+
+def run(argv: Sequence[str], summary: str) -> None:
+    if "-h" in argv or "--help" in argv:
+        _help(summary)
+    if argv and argv[0].endswith((".yaml", ".yml", ".json")) and not argv[0].startswith("-"):
+        argv = ["--config", *argv]
+    method, inputs, options, config = translate(given(argv), SwiftRewardFlags)
+    rewards = inputs.required_rewards(config)
+    check_output_dir(config, str(options.adapters or options.model))
+    trainer_class = getattr(trunkline, method.trainer)
+    train_and_save(trainer_class(reward_funcs=rewards, **inputs.turns(), **trainer_arguments(options, config)))
+
+
+def _help(summary: str) -> None:
+    method, rates = METHODS["grpo"], swift_flags.LEARNING_RATES
+    names = ", ".join(f"--{old} for --{new}" for old, new in swift_flags.RENAMED.items())
+    defaults = method.defaults | {
+        "learning_rate": f"{rates['lora']:g}, or {rates['full']:g} with --tuner_type full",
+        "output_dir": "output/ and the model's name",
+        "eval_strategy": "save_strategy, if there is data to evaluate on",
+    }
+    classes: list[type[Options]] = [SwiftOptions, SwiftRewardFlags, method.config]
+    parse(["--help"], "rlhf", f"{summary} It also takes {names}.", classes, defaults)
