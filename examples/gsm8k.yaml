@@ -1,0 +1,40 @@
+# GRPO on GSM8K, with dynamic sampling and evaluation on the test split.
+#
+#   trunkline grpo --config examples/gsm8k.yaml
+#   trunkline eval --config examples/gsm8k.yaml --model runs/gsm8k --baseline HuggingFaceTB/SmolLM2-360M-Instruct
+#
+# For local files with the columns question and answer, add to either command:
+#   --dataset gsm8k/train.jsonl --eval_dataset gsm8k/test.jsonl
+#
+# The settings are a starting point, and are not tuned.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+output_dir: runs/gsm8k
+
+# The question becomes the user's turn. The answer becomes `solution`, and accuracy reads the number after its ####.
+dataset: openai/gsm8k:main
+eval_dataset: openai/gsm8k:main
+reward_funcs: accuracy
+
+num_generations: 8
+prompts_per_step: 16
+max_completion_length: 320
+temperature: 0.8
+
+# A small model fails most questions eight times out of eight, and such a group has no gradient.
+dynamic_sample: true
+max_resample_times: 3
+epsilon_high: 0.28
+mask_truncated_completions: true
+
+learning_rate: 3.0e-6
+lr_scheduler_type: constant_with_warmup
+warmup_steps: 10
+max_steps: 300
+logging_steps: 1
+
+eval_on_start: true
+eval_strategy: steps
+eval_steps: 50
+num_generations_eval: 1
+save_steps: 50
+save_total_limit: 2

@@ -1,0 +1,110 @@
+"""Options of `trunkline eval` and `trunkline sample`, which sample and score as training does and train nothing."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from trunkline.config.data import DataOptions
+from trunkline.config.grpo import GRPOConfig
+from trunkline.config.online import OnlineConfig, SamplingOptions
+from trunkline.config.options import Count, Foreign, Keywords, OneOrMore, PathText, option
+from trunkline.config.rewards import RewardOptions
+from trunkline.config.training import Seed
+from trunkline.config.turns import TurnOptions
+
+_TRAINING = {field.name: (field.default, field.metadata["help"]) for field in fields(OnlineConfig)}
+
+
+@dataclass(kw_only=True)
+class ScoringConfig(SamplingOptions, DataOptions, RewardOptions, TurnOptions):
+    """Completions, prompts and precision"""
+
+    num_generations: Count = option(1, "Completions of each prompt.")
+    greedy: bool = option(False, "Take the likeliest token, for one completion of each prompt. So does temperature 0.")
+    seed: Seed = option(42, "Seeds sampling and the bootstrap.")
+    reward_weights: OneOrMore[float] | None = option(*_TRAINING["reward_weights"])
+    max_prompt_length: Count | None = option(*_TRAINING["max_prompt_length"])
+    truncation_strategy: Literal["raise", "left", "delete"] | None = option(*_TRAINING["truncation_strategy"])
+    remove_unused_columns: bool | None = option(*_TRAINING["remove_unused_columns"])
+    multi_turn_scheduler: Any = option(*_TRAINING["multi_turn_scheduler"])
+    model_init_kwargs: Keywords = option(*_TRAINING["model_init_kwargs"])
+    trust_remote_code: bool = option(*_TRAINING["trust_remote_code"])
+    use_cpu: bool = option(*_TRAINING["use_cpu"])
+    bf16: bool | None = option(*_TRAINING["bf16"])
+    fp16: bool = option(False, "Compute in float16.")
+    output: PathText | None = option(None, "The file to write. By default standard output.")
+    overwrite: bool = option(False, "Replace that file if it exists.")
+
+    def __post_init__(self) -> None:
+        with suppress(TypeError, ValueError):  # which validation then reports
+            if float(self.temperature) == 0:
+                self.greedy, self.temperature = True, 1.0
+
+    @property
+    def group(self) -> int:
+        """How many completions are drawn for a prompt."""
+        return 1 if self.greedy else self.num_generations
+
+    def online(self) -> OnlineConfig:
+        """The same options, as the parts that training shares take them."""
+        shared = {field.name for field in fields(OnlineConfig)} & {field.name for field in fields(self)}
+        return OnlineConfig(**{name: getattr(self, name) for name in shared})
+
+    def unused(self) -> list[str]:
+        """The training options that were given."""
+        return [name for name in vars(self) if name in self.foreign]
+
+
+# So that the file which configures a run also configures its evaluation.
+_TRAINING_ONLY = {name: Foreign(None) for name in (*(f.name for f in fields(GRPOConfig)), *GRPOConfig.aliases)}
+_OWN = {*ScoringConfig.__dataclass_fields__, *ScoringConfig.aliases}
+_FOREIGN = {name: entry for name, entry in (GRPOConfig.foreign | _TRAINING_ONLY).items() if name not in _OWN}
+
+
+@dataclass(kw_only=True)
+class EvalConfig(ScoringConfig):
+    """Statistics"""
+
+    foreign: ClassVar[dict[str, Foreign]] = _FOREIGN
+
+    pass_at: OneOrMore[Count] | None = option(None, "Each k of pass@k. By default 1, 2, 4, ... and num_generations.")
+    pass_threshold: float = option(1.0, "A completion passes with a score of at least this.")
+    pass_reward: str | None = option(None, "The reward function whose score decides that. By default the total.")
+    confidence: Annotated[float, Field(gt=0, lt=1)] = option(0.95, "The level of the intervals.")
+    bootstrap_resamples: Annotated[int, Field(ge=100, le=10**7)] = option(10_000, "Resamples behind an interval.")
+    json: bool = option(False, "Print JSON and not a table. The file that output names always gets JSON.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if (k := max(self.ks)) > self.group:
+            cause = "greedy decoding gives one" if self.greedy else f"num_generations is {self.num_generations}"
+            yield f"pass_at={k} needs at least {k} completions of each prompt, and {cause}."
+
+    @property
+    def ks(self) -> list[int]:
+        return sorted(set(self.pass_at or [*(2**power for power in range(self.group.bit_length())), self.group]))
+
+
+@dataclass(kw_only=True)
+class SampleConfig(ScoringConfig):
+    """What to keep"""
+
+    foreign: ClassVar[dict[str, Foreign]] = _FOREIGN
+
+    best_of: Count | None = option(None, "Draw this many, and keep the num_generations with the highest reward.")
+    min_reward: float | None = option(None, "Keep only completions with at least this total reward.")
+    drop_truncated: bool = option(False, "Keep no completion that hit the length limit.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.best_of and self.greedy:
+            yield "best_of has nothing to choose from, since greedy decoding gives one completion. Give one of them."
+        elif self.best_of and self.best_of < self.num_generations:
+            yield f"best_of={self.best_of} is under num_generations={self.num_generations}, the number to keep."
+
+    @property
+    def group(self) -> int:
+        return self.best_of or super().group
