@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from tests import naive, tiny
-from trunkline.compat.swift_turns import environment_of
 from trunkline.config.turns import TurnOptions
 from trunkline.data.prompts import Prompt
 from trunkline.data.render import Renderer
 from trunkline.model.probe import build_policy
 from trunkline.rollout.choose import build_sampler
 from trunkline.rollout.episodes import Environments, Player
+from trunkline.rollout.swift_turns import environment_of
 from trunkline.sample import SamplingSpec
 
 TOKENIZER = tiny.tokenizer()

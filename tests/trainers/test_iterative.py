@@ -112,3 +112,12 @@ def test_bad_input_is_a_value_error_and_trains_nothing(family, given, message):
 
 def test_the_example(model_folder):
     assert iterative_sft.main(model_folder, rounds=2, passes=lambda reply, total: total == 9).state.global_step >= 2
+
+
+def test_blank_labels_and_empty_calls_are_counted_and_short_updates_announced(said):
+    trainer = build(gradient_accumulation_steps=4)
+    assert trainer.step(texts=[], texts_labels=[]) == {"step": 0}
+    assert trainer.step(texts=["a b", "c d"], texts_labels=["x", " "])["rows_dropped"] == 1
+    assert "Each call ends with an update" in said()
+    with pytest.raises(TrunklineError, match="texts_labels holds None"):
+        trainer.step(texts=["a", "b"], texts_labels=["x", None])

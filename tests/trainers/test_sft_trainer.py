@@ -10,6 +10,7 @@ from peft import LoraConfig
 from tests import naive, tiny
 from tests.runs import first_gradient, grpo, lines, sft
 from trunkline import SFTTrainer, TrunklineError
+from trunkline.data import tally
 
 TEXTS = [{"text": f"Row {n}: " + "la " * n} for n in range(10)]
 CHAT = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello there"}]}]
@@ -165,3 +166,23 @@ def test_plain_training_arguments_and_an_optimizer_class(model_folder):
 def test_what_cannot_be_honoured_is_refused(rows, options, message):
     with pytest.raises(TrunklineError, match=message):
         sft(rows, **options)
+
+
+def test_a_formatted_chat_keeps_its_rows_system_turn():
+    formatted = sft(
+        [{"turns": CHAT[0]["messages"], "system": "Be"}], arguments={"formatting_func": lambda r: r["turns"]}
+    )
+    assert torch.equal(first_gradient(formatted), first_gradient(sft([CHAT[0] | {"system": "Be"}])))
+
+
+def test_evaluating_other_rows_leaves_the_exported_template_alone():
+    trainer = sft(CHAT)
+    trainer.evaluate([{"messages": [CHAT[0]["messages"][0], CHAT[0]["messages"][1] | {"reasoning_content": "Hm"}]}])
+    assert trainer.processing_class.chat_template == tiny.CHATML
+
+
+def test_an_endless_stream_of_useless_rows_is_an_error(monkeypatch):
+    monkeypatch.setattr(tally, "MAX_UNUSED_IN_A_STREAM", 50)
+    rows = datasets.IterableDataset.from_generator(lambda: ({"prompt": "x" * n, "completion": "y"} for n in count(1)))
+    with pytest.raises(TrunklineError, match="50 rows of the stream in a row"):
+        sft(rows, max_length=8)

@@ -154,3 +154,11 @@ def test_check_calls_each_reward_once_and_loads_no_weights(body, code, message, 
     flags = ["--model", "weightless", "--dataset", "rows.csv", "--max_completion_length", "9"]
     assert main(["check", "grpo", *flags, "--reward_funcs", "mine.py:f"]) == code
     assert message in "".join(capsys.readouterr())
+
+
+def test_a_reply_cut_off_inside_a_think_block_that_the_prompt_opened_is_marked_as_thought():
+    tokenizer = tiny.tokenizer(template=tiny.CHATML.replace("assistant\n", "assistant\n<think>\n"))
+    tiny.model().save_pretrained("thinker")
+    tokenizer.save_pretrained("thinker")
+    grpo("thinker", rows=[{"prompt": chat("Why?")}], max_steps=1).train()
+    assert all(line["completion"].startswith("<think>") for line in lines("out/completions.jsonl"))

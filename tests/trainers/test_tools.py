@@ -9,7 +9,7 @@ from tests import naive, runs, tiny
 from tests.rollout import stage
 from tests.rollout.stage import add, call, encode, script
 from trunkline import GRPOConfig, GRPOTrainer
-from trunkline.compat.swift_turns import MultiTurnScheduler, multi_turns
+from trunkline.rollout.swift_turns import MultiTurnScheduler, multi_turns
 
 ROWS = [{"prompt": [{"role": "user", "content": text}], "start": at} for at, text in enumerate(["Sum?", "Total?"])]
 OPTIONS = runs.OPTIONS | {"max_completion_length": 600, "stop_token_ids": None, "max_steps": 1}

@@ -160,8 +160,13 @@ class Play:
             self._after(prompt, self._environments[row].respond(turn), partial(self._answered, row))
         else:
             text = plain_text(row.tokens, self._player.renderer)
-            reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
+            reply = text if isinstance(prompt.content, str) else [self._message(text, prompt)]
             self._record(row, reply, [list(row.tokens)])
+
+    def _message(self, text: str, prompt: Prompt) -> dict[str, Any]:
+        """A reply that never closes the think block that its prompt opened is all thought, and must look like it."""
+        opened = self._player.renderer.text(prompt.ids[-12:], special=True).rstrip().endswith("<think>")
+        return {"role": "assistant", "content": f"<think>\n{text}" if opened and "</think>" not in text else text}
 
     def _answered(self, row: Row, response: Response) -> None:
         if self._transcripts[row].take(response):

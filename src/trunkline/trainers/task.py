@@ -23,6 +23,7 @@ from trunkline.rewards.registry import NAMES, by_name
 from trunkline.rollout.episodes import Environments, Player
 from trunkline.rollout.formats import call_format
 from trunkline.rollout.sampler import Sampler
+from trunkline.rollout.swift_turns import environment_of
 from trunkline.trainers.setup import Prepared, Setup
 
 LISTED = 3
@@ -43,8 +44,6 @@ class Task:
         setup.source.check_token_ids(suppress_tokens=spec.suppress_ids, stop_token_ids=spec.stop_ids)
         scheduler = None
         if args.multi_turn_scheduler is not None:
-            from trunkline.compat.swift_turns import environment_of
-
             scheduler = environment_of(args.multi_turn_scheduler, args, tokenizer=setup.tokenizer)
         self.environments = Environments(args, tools=tools, environment_factory=environment_factory, custom=scheduler)
         setup.needs.features |= self.environments.needs.features
