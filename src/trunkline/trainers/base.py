@@ -56,7 +56,7 @@ class Trainer:
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """The metrics on `eval_dataset`, or on the one that the trainer was built with. No output is gathered to ignore."""
+        """The metrics on `eval_dataset`, or on the trainer's own. No outputs are gathered, so none need ignoring."""
         sets = self._loop.eval_sets
         if isinstance(eval_dataset, str) and f"eval_{eval_dataset}" in sets:
             sets = {"eval": sets[f"eval_{eval_dataset}"]}

@@ -98,8 +98,8 @@ class IterativeSFTTrainer(SupervisedTrainer):
         if args.gradient_accumulation_steps > 1 and len(examples) % args.rows_per_update and not self._warned:
             self._warned = True
             warn(
-                f"gradient_accumulation_steps makes an update {args.rows_per_update} rows, and step got {len(examples)}. "
-                "Each call ends with an update, however short, so pass more rows at once for full ones."
+                f"gradient_accumulation_steps makes an update {args.rows_per_update} rows, and step got "
+                f"{len(examples)}. Each call ends with an update, however short. Pass more rows at once for full ones."
             )
         with self._running():
             passes = method.feed.cursor.epoch

@@ -1,0 +1,75 @@
+"""PPO teaches distilgpt2 to continue the opening of a review in a positive way, as a sentiment classifier judges it."""
+
+import random
+from itertools import product
+
+from transformers import pipeline
+
+from trunkline import PPOConfig, PPOTrainer
+
+OPENINGS = [
+    "I thought the {} was",
+    "Honestly, the {}",
+    "After an hour, the {}",
+    "My friend said the {}",
+    "In the end the {}",
+]
+OPENINGS += ["The {} in this film", "What I noticed about the {}", "Compared with the book, the {}", "At first the {}"]
+TOPICS = [
+    "acting",
+    "plot",
+    "music",
+    "ending",
+    "script",
+    "cast",
+    "story",
+    "camera work",
+    "dialogue",
+    "pacing",
+    "villain",
+]
+TOPICS += ["hero", "opening scene", "editing", "direction", "humour", "romance", "setting", "sequel", "twist"]
+
+
+def main(model="distilbert/distilgpt2", judge="distilbert/distilbert-base-uncased-finetuned-sst-2-english", **options):
+    rows = [{"prompt": opening.format(topic)} for opening, topic in product(OPENINGS, TOPICS)]
+    random.Random(0).shuffle(rows)
+    classify = pipeline("text-classification", judge, top_k=None, batch_size=32)
+
+    def positive(prompts, completions, **kwargs):
+        verdicts = classify([prompt + completion for prompt, completion in zip(prompts, completions, strict=True)])
+        return [next(one["score"] for one in verdict if one["label"] == "POSITIVE") for verdict in verdicts]
+
+    settings = {
+        "max_steps": 96,
+        "per_device_train_batch_size": 16,
+        "num_rollouts": 64,
+        "ppo_epochs": 2,
+        "max_completion_length": 16,
+        "num_layers_unfrozen": 2,
+        "learning_rate": 1e-4,
+        "lr_scheduler_type": "constant",
+        "init_kl_coef": 0.02,
+        "vf_coef": 0.1,
+        "num_generations_eval": 3,
+        "eval_strategy": "steps",
+        "eval_on_start": True,
+        "logging_steps": 24,
+        "save_strategy": "no",
+    }
+    trainer = PPOTrainer(model, positive, PPOConfig("runs/sentiment", **settings | options), rows[40:], rows[:40])
+    trainer.train()
+    trainer.save_model()
+    for entry in trainer.state.log_history:
+        if "eval_reward" in entry:
+            print(
+                f"step {entry['step']:>3}: held-out positive {entry['eval_reward']:.3f}, KL {entry['eval_policy/kl']:.2f}"
+            )
+    prompts = [row["prompt"] for row in rows[:3]]
+    for prompt, reply in zip(prompts, trainer.generate(prompts), strict=True):
+        print(repr(prompt + reply))
+    return trainer
+
+
+if __name__ == "__main__":
+    main()
