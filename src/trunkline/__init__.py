@@ -11,10 +11,14 @@ __version__ = "0.1.0"
 _HOMES = {
     "GRPOConfig": "config.grpo",
     "GRPOTrainer": "trainers.grpo",
+    "ILQLConfig": "config.ilql",
+    "ILQLTrainer": "trainers.ilql",
     "IterativeSFTConfig": "config.sft",
     "IterativeSFTTrainer": "trainers.iterative",
     "PPOConfig": "config.ppo",
     "PPOTrainer": "trainers.ppo",
+    "RFTConfig": "config.rft",
+    "RFTTrainer": "trainers.rft",
     "RLOOConfig": "config.grpo",
     "RLOOTrainer": "trainers.grpo",
     "RewardError": "errors",
@@ -25,10 +29,14 @@ _HOMES = {
 __all__ = [
     "GRPOConfig",
     "GRPOTrainer",
+    "ILQLConfig",
+    "ILQLTrainer",
     "IterativeSFTConfig",
     "IterativeSFTTrainer",
     "PPOConfig",
     "PPOTrainer",
+    "RFTConfig",
+    "RFTTrainer",
     "RLOOConfig",
     "RLOOTrainer",
     "RewardError",
@@ -39,12 +47,16 @@ __all__ = [
 
 if TYPE_CHECKING:
     from trunkline.config.grpo import GRPOConfig, RLOOConfig
+    from trunkline.config.ilql import ILQLConfig
     from trunkline.config.ppo import PPOConfig
+    from trunkline.config.rft import RFTConfig
     from trunkline.config.sft import IterativeSFTConfig, SFTConfig
     from trunkline.errors import RewardError, TrunklineError
     from trunkline.trainers.grpo import GRPOTrainer, RLOOTrainer
+    from trunkline.trainers.ilql import ILQLTrainer
     from trunkline.trainers.iterative import IterativeSFTTrainer
     from trunkline.trainers.ppo import PPOTrainer
+    from trunkline.trainers.rft import RFTTrainer
     from trunkline.trainers.sft import SFTTrainer
 
 

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from trunkline.cli.flags import parse
 from trunkline.cli.grpo import RewardInputs
+from trunkline.cli.inputs import Inputs
 from trunkline.cli.sft import SFTInputs
 from trunkline.config.grpo import GRPOConfig, RLOOConfig
+from trunkline.config.ilql import ILQLConfig
 from trunkline.config.options import Natural, Options, option
 from trunkline.config.ppo import PPOConfig
+from trunkline.config.rft import RFTConfig
 from trunkline.config.sft import SFTConfig
 from trunkline.errors import TrunklineError, suggest
 from trunkline.notices import printable
@@ -55,11 +58,17 @@ def _sft(setup: "Setup", inputs: SFTInputs) -> tuple["Prepared[Any]", Iterator[s
 
     transform = formatted(inputs.formatter(), setup.args.dataset_text_field)
     data = prepare(setup, inputs.dataset, inputs.eval_dataset, transform)
-    shown = (
-        "\n- the same row, as a later turn sees it -\n".join(_marked(s, setup.renderer) for s in example)
-        for example in data.train.items
+    return data, (_example(example, setup.renderer) for example in data.train.items)
+
+
+def _ilql(setup: "Setup", inputs: Inputs) -> tuple["Prepared[Any]", Iterator[str]]:
+    from trunkline.trainers.ilql import prepare
+
+    data, scale = prepare(setup, inputs.dataset, inputs.eval_dataset)
+    return data, (
+        f"{_example(row.samples, setup.renderer)}\nreward: {row.reward:g}, standardised to {scale(row.reward):.4g}"
+        for row in data.train.items
     )
-    return data, (f"{text}\n({OPEN}trained{CLOSE} tokens are marked)" for text in shown)
 
 
 def _grpo(setup: "Setup", inputs: RewardInputs) -> tuple["Prepared[Any]", Iterator[str]]:
@@ -86,8 +95,15 @@ METHODS: dict[str, tuple[list[type[Options]], Callable[..., tuple["Prepared[Any]
     "sft": ([SFTInputs, SFTConfig], _sft),
     "grpo": ([RewardInputs, GRPOConfig], _grpo),
     "ppo": ([RewardInputs, PPOConfig], _grpo),
+    "rft": ([RewardInputs, RFTConfig], _grpo),
+    "ilql": ([Inputs, ILQLConfig], _ilql),
     "rloo": ([RewardInputs, RLOOConfig], _grpo),
 }
+
+
+def _example(samples: Sequence["Sample"], renderer: "Renderer") -> str:
+    text = "\n- the same row, as a later turn sees it -\n".join(_marked(sample, renderer) for sample in samples)
+    return f"{text}\n({OPEN}trained{CLOSE} tokens are marked)"
 
 
 def _marked(sample: "Sample", renderer: "Renderer") -> str:

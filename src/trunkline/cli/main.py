@@ -15,6 +15,8 @@ COMMANDS = {
     "grpo": "Train a model against reward functions with GRPO.",
     "rloo": "The same with RLOO.",
     "ppo": "The same with PPO and a value model.",
+    "rft": "Sample, keep the best by reward, fine-tune on those, and repeat.",
+    "ilql": "Learn from texts or chats and their rewards, offline, with ILQL.",
     "rlhf": "Run an ms-swift GRPO command line.",
     "sft": "Fine-tune a model on texts, chats, or prompts with their completions.",
     "eval": "Score a model with reward functions, or compare two.",

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trunkline.config.reference import ReferenceOptions
 from trunkline.config.training import EvaluationOptions, OutputOptions, TrainingConfig
 from trunkline.errors import TrunklineError
 from trunkline.notices import notice
@@ -45,7 +46,7 @@ def check_same_run(args: TrainingConfig, fingerprint: str, stored: dict[str, Any
     if "optim" in changed:
         raise TrunklineError(f"A resume cannot change the optimizer ({changed['optim']}).")
     for name in ("beta", "init_kl_coef"):
-        if name in changed and not (old[name] and new[name]):
+        if name in changed and not (old[name] and new[name]) and isinstance(args, ReferenceOptions):
             raise TrunklineError(f"A resume cannot add or drop the reference policy ({changed[name]}).")
     if not args.ignore_data_skip:
         afresh = "or set ignore_data_skip=True to start the data afresh"

@@ -15,7 +15,7 @@ from trunkline.errors import TrunklineError
 from trunkline.methods.rollouts import GENERATING
 from trunkline.model.policy import Policy
 from trunkline.rollout.choose import build_sampler
-from trunkline.rollout.sampler import Request, Sampler
+from trunkline.rollout.sampler import LogitsHook, Request, Sampler
 from trunkline.sample import SamplingSpec
 from trunkline.trainers.setup import Setup
 
@@ -32,7 +32,14 @@ class Generator:
         renderer, limit = self.setup.renderer, getattr(self.setup.args, "max_cache_tokens", None)
         return build_sampler(self.policy, partial(renderer.text, special=True), renderer.decoder_start, limit)
 
-    def __call__(self, prompts: Sequence[str | Chat], count: int, step: int, options: dict[str, Any]) -> list[str]:
+    def __call__(
+        self,
+        prompts: Sequence[str | Chat],
+        count: int,
+        step: int,
+        options: dict[str, Any],
+        hook: LogitsHook | None = None,
+    ) -> list[str]:
         if isinstance(prompts, str | Mapping) or not isinstance(count, int) or count < 1:
             raise TrunklineError("generate takes a list of prompts, and num_return_sequences of 1 or more.")
         if len(prompts) == 0:
@@ -46,7 +53,7 @@ class Generator:
         self._step, self._calls = step, self._calls + 1 if step == self._step else 1
         key = setup.args.seed, GENERATING, step, self._calls
         requests = [Request(prompt.ids, count, (*key, at)) for at, prompt in enumerate(corpus)]
-        replies = [one.target_ids for group in self.sampler.sample(requests, spec, step) for one in group]
+        replies = [one.target_ids for group in self.sampler.sample(requests, spec, step, hook) for one in group]
         return [setup.renderer.text(ids[:-1] if ids[-1] in setup.renderer.stop_ids else ids) for ids in replies]
 
     def _spec(self, options: dict[str, Any]) -> SamplingSpec:

@@ -22,6 +22,7 @@ from trunkline.model.probe import build_policy
 from trunkline.notices import notice
 from trunkline.rollout.episodes import Environments
 from trunkline.sample import Floats
+from trunkline.trainers import guidance
 from trunkline.trainers.generation import Generator
 from trunkline.trainers.setup import Setup
 from trunkline.trainers.task import Task
@@ -52,7 +53,8 @@ class Scorer:
         set_seed(config.seed)
         model = setup.source.load_frozen(setup.device).requires_grad_(False)
         policy = build_policy(model, pick_dtype(model, setup.device, config.bf16, config.fp16))
-        rollouts = self.task.rollouts(Generator(setup, policy).sampler)
+        sampler = guidance.as_saved(Generator(setup, policy).sampler, policy, setup.source.name, config.top_k)
+        rollouts = self.task.rollouts(sampler)
         return replace(rollouts, spec=replace(rollouts.spec, temperature=0.0)) if config.greedy else rollouts
 
 

@@ -1,0 +1,43 @@
+"""One row with a reward to the samples that offline RL sees."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trunkline.data import supervised
+from trunkline.data.layouts.columns import MASKS
+from trunkline.data.layouts.values import number
+from trunkline.data.render import Renderer
+from trunkline.data.rows import Row
+from trunkline.data.sources.record import BadRow
+from trunkline.data.tally import Encoded
+from trunkline.errors import TrunklineError
+
+TRAINED = ("messages", "prompt", "completion", "text", "tools", "chat_template_kwargs", "input_ids", *MASKS, "reward")
+
+
+@dataclass(frozen=True)
+class Rewarded:
+    """One episode. Its actions are the targets of `samples`, in order, and the last of them earns the reward."""
+
+    samples: supervised.Example
+    reward: float
+
+
+def encode(row: Row, renderer: Renderer, recipe: supervised.Recipe) -> Encoded[Rewarded]:
+    values, reward = row.values, _reward(row.values)
+    if "text" in values:  # all of it is output, so it follows the empty prompt
+        values = {"prompt": "", "completion": values["text"].removeprefix(renderer.tokenizer.bos_token or "")}
+    chat = isinstance(values.get("messages", values.get("prompt")), list)
+    encoded = supervised.encode(Row(values, row.where), renderer, replace(recipe, assistant_only=chat))
+    if any(sample.labels is not None for samples in encoded.items for sample in samples):
+        raise TrunklineError("an action is the token that comes next, so each of labels must be its input id or -100")
+    return Encoded([Rewarded(samples, reward) for samples in encoded.items], encoded.length, encoded.outcome)
+
+
+def _reward(values: dict[str, Any]) -> float:
+    if values.get("reward") is None:
+        raise TrunklineError("it has no 'reward'. Fill it in, or name its column with --columns yours=reward")
+    try:
+        return number(values["reward"], "'reward'")
+    except BadRow as fault:
+        raise TrunklineError(str(fault)) from fault

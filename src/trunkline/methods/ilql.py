@@ -1,0 +1,103 @@
+"""Implicit language Q-learning (Snell et al., 2022), with trlX's maths.
+
+An action is an output token, and its state is all that precedes it. The next state is that of the row's next action,
+so what a user or a tool writes in between is part of the transition.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+
+from trunkline.config.ilql import ILQLConfig
+from trunkline.data.feed import Cursor, Feed
+from trunkline.data.rewarded import Rewarded
+from trunkline.maths.stats import largest, mean, smallest
+from trunkline.methods.method import Loss, Update
+from trunkline.model.policy import Policy
+from trunkline.model.q_heads import QHeads
+from trunkline.model.scores import Scores
+from trunkline.sample import Floats
+
+
+@dataclass(frozen=True)
+class RewardScale:
+    mean: float = 0.0
+    std: float = 1.0
+
+    def __call__(self, reward: float) -> float:
+        return (reward - self.mean) / self.std
+
+
+class ILQL:
+    dropout = False
+
+    def __init__(self, config: ILQLConfig, policy: Policy, feed: Feed[Rewarded], scale: RewardScale) -> None:
+        self.config, self.policy, self.feed, self.scale = config, policy, feed, scale
+        self.batch = config.rows_per_update
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return self.feed.per_epoch and ceil(self.feed.per_epoch / self.batch)
+
+    @property
+    def epoch(self) -> float:
+        return self.feed.epoch
+
+    def collect(self, step: int) -> Update:
+        return self.update(self.feed.take(self.batch), sync=(step + 1) % self.config.steps_for_target_q_sync == 0)
+
+    def update(self, rows: Sequence[Rewarded], *, sync: bool = False) -> Update:
+        samples = [sample for row in rows for sample in row.samples]
+        weights = [sample.weights[sample.targets] for sample in samples]
+        return Update(
+            samples,
+            partial(self._loss, weights, self._endings(rows)),
+            sum(map(len, weights)),
+            tokens=sum(sample.size for sample in samples),
+            after=self._sync if sync else None,
+        )
+
+    def _endings(self, rows: Sequence[Rewarded]) -> Floats:
+        """r + γ V' for the last action of each sample: the reward, unless the row goes on in another sample."""
+        later = iter(self.policy.score([sample for row in rows for sample in row.samples[1:]]))
+        endings: list[float] = []
+        for row in rows:
+            endings += [self.config.gamma * next(later).heads["value"][0] for _ in row.samples[1:]]
+            endings.append(self.scale(row.reward))
+        return np.array(endings)
+
+    def _loss(self, weights: Sequence[Floats], endings: Floats, scores: Scores) -> Loss:
+        config, values = self.config, scores.heads["value"]  # [actions]
+        q, q_logprobs, target_q = scores.heads["q"].unbind(1)  # each [actions, heads]
+        last = scores.sample.diff(append=scores.sample.new_tensor([-1])) != 0
+        backup = torch.where(last, scores.per_sample(endings)[scores.sample], config.gamma * values.detach().roll(-1))
+        advantage, weight = target_q.detach().amin(1) - values, scores.per_token(weights)
+
+        loss_q = weight * ((q - backup[:, None]) ** 2).sum(1)
+        loss_v = weight * torch.where(advantage >= 0, config.tau, 1 - config.tau) * advantage**2
+        loss_cql = weight * -q_logprobs.sum(1)
+        loss_awac = weight * (config.beta * advantage.detach()).exp() * -scores.logprobs
+        total = loss_q + loss_v + config.cql_scale * loss_cql + config.awac_scale * loss_awac
+
+        terms = {"loss": total, "loss_q": loss_q, "loss_v": loss_v, "loss_cql": loss_cql, "loss_awac": loss_awac}
+        stats = {f"losses/{name}": mean(term) for name, term in terms.items()}
+        for name, tensor in [("values", values), *((f"qvalues/{at}", own) for at, own in enumerate(q.T))]:
+            stats |= {f"{name}/mean": mean(tensor), f"{name}/min": smallest(tensor), f"{name}/max": largest(tensor)}
+        return Loss(total.sum(), stats)
+
+    def _sync(self, _: dict[str, float]) -> None:
+        heads = self.policy.heads["q"]
+        assert isinstance(heads, QHeads)
+        heads.sync(self.config.alpha)
+
+    def state(self) -> dict[str, Any]:
+        return {"cursor": asdict(self.feed.cursor), "batch": self.batch}
+
+    def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
+        self.feed.cursor = Cursor(**state["cursor"]) if data else Cursor()
+        self.batch = state["batch"] if data else self.config.rows_per_update

@@ -1,0 +1,110 @@
+"""Rejection fine-tuning, with trlX's selection rule: sample, keep each prompt's best, fine-tune on those, and repeat.
+
+A round adds completions to a pool that is never cleared. Each of its stages keeps fewer, and makes one pass over them.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trunkline.config.rft import RFTConfig
+from trunkline.data.prompts import Prompt
+from trunkline.maths.stats import mean
+from trunkline.methods.method import Fresh, Loss, Update
+from trunkline.methods.pool import Pool
+from trunkline.methods.rollouts import Rollouts
+from trunkline.model.scores import Scores
+from trunkline.sample import Floats, Ints, Sample
+
+MARGIN = 1e-3
+
+
+def select(pool: Pool, percentile: float) -> tuple[Ints, Floats]:
+    """The distinct completions that reach their prompt's threshold, in the pool's order, and those thresholds.
+
+    Thresholds are held just inside their own range. With scores of a few levels, a prompt that is stuck at the bottom
+    then gives nothing, and one that is at the top gives all its best.
+    """
+    _, prompt_of, sizes = np.unique(pool.prompts, return_inverse=True, return_counts=True)
+    by_prompt = np.split(pool.scores[np.argsort(prompt_of)], np.cumsum(sizes)[:-1])
+    thresholds = np.array([np.quantile(scores, percentile) for scores in by_prompt])
+    thresholds = np.minimum(np.maximum(thresholds, thresholds.min() + MARGIN), thresholds.max() - MARGIN)
+    passed = np.flatnonzero(pool.scores >= thresholds[prompt_of])
+    return np.sort(passed[np.unique(pool.contents[passed], return_index=True)[1]]), thresholds
+
+
+class RFT:
+    dropout = False
+    steps_per_epoch = None  # a stage's length depends on the scores
+
+    def __init__(self, config: RFTConfig, rollouts: Rollouts, prompts: Sequence[Prompt]) -> None:
+        self.config, self.rollouts, self.prompts = config, rollouts, prompts
+        self.restore({}, data=False)
+
+    @property
+    def epoch(self) -> float:
+        return self.stage + self.served / max(len(self.kept), 1)
+
+    def collect(self, step: int) -> Update:
+        fresh = Fresh()
+        if not self.served:
+            if self.stage % self.config.n_improve_steps == 0:
+                self._grow(step, fresh)
+            self.kept = self._choose(fresh.metrics)
+        samples = [self.pool[index] for index in self.kept[self.served : self.served + self.batch]]
+        self.served += len(samples)
+        if self.served == len(self.kept):
+            self.stage, self.served = self.stage + 1, 0
+        return self._update(samples, fresh, self._no_signal())
+
+    def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
+        rollout = self.rollouts(prompts, self.config.num_generations_eval, step, evaluating=True)
+        yield self._update(rollout.samples, Fresh(rollout.metrics))
+
+    def _grow(self, step: int, fresh: Fresh) -> None:
+        rollout = self.rollouts(self.prompts, self.config.n_generations_per_prompt, step)
+        self.pool = self.pool.including(rollout.samples, rollout.judged.totals)
+        fresh.metrics, fresh.records = dict(rollout.metrics), rollout.records
+        fresh.tokens = sum(sample.size for sample in rollout.samples)
+
+    def _choose(self, metrics: dict[str, float]) -> Ints:
+        """This stage's completions, in the order of training."""
+        config, pool, percentile = self.config, self.pool, self.config.percentile(self.stage)
+        if not pool:
+            return np.zeros(0, np.int64)
+        kept, thresholds = select(pool, percentile)
+        metrics |= {"percentile": percentile, "thresholds/mean": float(thresholds.mean()), "pool_size": len(pool)}
+        metrics |= {"scores_mean": float(pool.scores.mean()), "scores_selected_mean": float(pool.scores[kept].mean())}
+        metrics |= {"len_samples_selected": len(kept)}
+        if config.shuffle_dataset:
+            kept = np.random.default_rng([config.order_seed, self.stage]).permutation(kept)
+        whole_batches = len(kept) // self.batch * self.batch
+        return kept[:whole_batches] if config.dataloader_drop_last and whole_batches else kept
+
+    def _no_signal(self) -> str | None:
+        if not self.pool:
+            return "no completion was given a score"
+        return None if np.ptp(self.pool.scores) else "all completions so far have the same score"
+
+    def _update(self, samples: list[Sample], fresh: Fresh, no_signal: str | None = None) -> Update:
+        weights = [sample.weights[sample.targets] for sample in samples]
+        return Update(samples, partial(_loss, weights), sum(map(len, weights)), no_signal=no_signal, **vars(fresh))
+
+    def state(self) -> dict[str, Any]:
+        place = {"stage": self.stage, "served": self.served, "batch": self.batch}
+        return {"pool": dict(vars(self.pool)), "kept": self.kept, **place}
+
+    def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
+        state = state if data else {}
+        self.pool = Pool(**state.get("pool", {}))
+        self.kept: Ints = state.get("kept", np.zeros(0, np.int64))
+        self.stage: int = state.get("stage", 0)
+        self.served: int = state.get("served", 0)  # how many of `kept` have been trained on
+        self.batch: int = state.get("batch", self.config.rows_per_update)
+
+
+def _loss(weights: Sequence[Floats], scores: Scores) -> Loss:
+    loss = -scores.logprobs * scores.per_token(weights)  # [targets]
+    return Loss(loss.sum(), {"entropy": mean(scores.entropy), "mean_token_accuracy": mean(scores.likeliest)})

@@ -1,0 +1,131 @@
+"""`ILQLTrainer`: offline RL from rows and their rewards, and sampling that the learned advantages guide."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trunkline.config.ilql import GuidanceOptions, ILQLConfig
+from trunkline.data import rewarded
+from trunkline.data.corpus import Corpus
+from trunkline.data.feed import Feed, ListFeed
+from trunkline.data.render import Chat
+from trunkline.data.rewarded import Rewarded
+from trunkline.data.rows import Data, open_splits
+from trunkline.data.survey import Survey
+from trunkline.errors import TrunklineError
+from trunkline.methods.ilql import ILQL, RewardScale
+from trunkline.methods.method import Update
+from trunkline.model.q_heads import guided_scores, ilql_heads
+from trunkline.notices import notice, warn
+from trunkline.trainers import guidance
+from trunkline.trainers.base import Trainer
+from trunkline.trainers.setup import Prepared, Setup
+from trunkline.trainers.sft import EVAL_ROWS, recipe_of
+
+
+class ILQLTrainer(Trainer):
+    """Learns from rows in any of SFT's layouts that also have a `reward`.
+
+    Without a `train_dataset` it only generates and evaluates, from a folder that `save_model` wrote. Without `args`, it
+    samples as the options saved there say.
+    """
+
+    config_class = ILQLConfig
+    kind = "sft"
+    args: ILQLConfig
+
+    def __init__(
+        self,
+        model: Any,
+        args: ILQLConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        saved = guidance.read(model) if isinstance(model, str | os.PathLike) else None
+        if saved and args is None:
+            args = ILQLConfig(**saved.sampling.to_dict(), two_qs=saved.two_qs)
+        setup = self._open(model, args, processing_class, quantization_config, peft_config)
+        if saved and saved.two_qs != self.args.two_qs:
+            raise TrunklineError(f"two_qs={self.args.two_qs}, and the heads in {model} were trained with the opposite.")
+
+        train, feed = None, ListFeed[Rewarded]([], None)
+        if train_dataset is not None:
+            data, scale = prepare(setup, train_dataset, eval_dataset)
+            notice("\n".join(data.report()))
+            train, eval_sets = data.train, {prefix: partial(self._updates, held) for prefix, held in data.eval.items()}
+        elif saved:
+            held_out = {} if eval_dataset is None else self._open_eval(eval_dataset)
+            scale, eval_sets = saved.scale, {prefix: self._eval_set(data) for prefix, data in held_out.items()}
+        else:
+            raise TrunklineError("ILQLTrainer needs a train_dataset, or as its model a folder that it has saved.")
+
+        longest = train.longest if train else self.args.max_completion_length
+        policy = self._load(min(longest, self.args.max_length or longest))
+        self._add_heads(ilql_heads(policy, self.args.two_qs))
+        self._method = ILQL(self.args, policy, self._feed(train) if train else feed, scale)
+        self._assemble(self._method, train, eval_sets, callbacks, optimizers)
+
+    def generate(self, prompts: Sequence[str | Chat], num_return_sequences: int = 1, **options: Any) -> list[str]:
+        """Guided replies. `options` are `advantage_beta` and those of `generation_kwargs`, and override the config."""
+        args = self.args
+        beta = GuidanceOptions(advantage_beta=options.pop("advantage_beta", args.advantage_beta)).advantage_beta
+        own = {"top_k": args.top_k, "temperature": args.temperature, "max_new_tokens": args.max_completion_length}
+        hook = partial(guided_scores, self._generator.policy.heads, beta)
+        return self._generator(prompts, num_return_sequences, self.state.global_step, own | options, hook)
+
+    def _feed(self, corpus: Corpus[Rewarded]) -> Feed[Rewarded]:
+        items = corpus.__iter__ if corpus.survey.data.streaming else corpus.items
+        return self._setup.feed(items, self.args.rows_per_update, self.args.train_sampling_strategy == "random")
+
+    def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
+        [corpus] = self._setup.corpora([data], partial(_corpus, self._setup, {}), rewarded.TRAINED)
+        notice("\n".join(corpus.report()))
+        return partial(self._updates, corpus)
+
+    def _updates(self, corpus: Corpus[Rewarded], step: int) -> Iterator[Update]:
+        rows = iter(corpus)
+        while some := list(islice(rows, EVAL_ROWS)):
+            yield self._method.update(some)
+
+    def _check_before_training(self) -> None:
+        if self._data is None:
+            raise TrunklineError("This trainer was built without a train_dataset, so it only generates and evaluates.")
+        super()._check_before_training()
+
+    def _export(self, folder: Path, *, resumable: bool = False) -> None:
+        super()._export(folder, resumable=resumable)
+        guidance.save(folder, self.args, self._method.scale)
+
+
+def prepare(setup: Setup, train_dataset: Any, eval_dataset: Any = None) -> tuple[Prepared[Rewarded], RewardScale]:
+    """The checked data, and the training rewards' mean and spread, which standardise the held-out ones too."""
+    splits, seen = open_splits(train_dataset, eval_dataset, setup.args, "sft"), dict[Data, list[float]]()
+    data = setup.prepare(splits, partial(_corpus, setup, seen), rewarded.TRAINED)
+    rewards = np.array(seen[splits[0]])
+    if np.ptp(rewards):
+        scale = RewardScale(float(rewards.mean()), float(rewards.std(ddof=1)))
+    else:
+        warn(f"Every reward in {splits[0].name} is {rewards[0]:g}, so ILQL has nothing to prefer and only imitates.")
+        scale = RewardScale(float(rewards[0]))
+    data.train.notes.append(
+        f"  Rewards are standardised by a mean of {scale.mean:.4g} and a spread of {scale.std:.4g}."
+    )
+    return data, scale
+
+
+def _corpus(setup: Setup, seen: dict[Data, list[float]], survey: Survey) -> Corpus[Rewarded]:
+    """Notes in `seen` the rewards of the rows that are used."""
+    recipe, rewards = recipe_of(setup), seen.setdefault(survey.data, [])
+    encoder = partial(rewarded.encode, renderer=setup.renderer, recipe=recipe)
+    return Corpus.of(survey, encoder, f"max_length={recipe.max_length}", lambda row: rewards.append(row.reward))
