@@ -31,7 +31,7 @@ EXCHANGE = {"prompt": [Q], "completion": [A]}
     "row",
     [
         {"text": "t", "id": 1},
-        {"text": "t", "question": "q", "answer": "a"},
+        {"text": "Q: q A: a", "question": "q", "answer": "a"},
         {"messages": [S, Q, A], "chat_template_kwargs": {"enable_thinking": False}},
         {"messages": CALLED, "tools": [{"type": "function", "function": {"name": "f"}}]},
         {"prompt": "p", "completion": " c"},
@@ -184,10 +184,60 @@ def test_a_text_field_and_a_transform():
         read({"x": "t"}, transform=lambda row: row["y"])
 
 
-def test_columns_that_are_not_trained_on_show_in_the_layout():
-    data = open_data([{"instruction": "q", "context": "c", "response": "a"}], DataOptions(), "sft")
+@pytest.mark.parametrize(
+    ("row", "kind", "layout"),
+    [
+        ({"instruction": "q", "context": "c", "response": "a"}, "sft", "instruction and response (not using context)"),
+        ({"instruction": "i", "query": "q", "response": "a"}, "sft", "query and response (not using instruction)"),
+        (
+            {"question": "q", "answer": "a", "choices": [1, 2], "reasoning": "r", "hints": {"first": ["h"]}},
+            "sft",
+            "question and answer (not using choices, reasoning, hints)",
+        ),
+        ({"problem": "q", "solution": "a", "id": "x1", "year": "2024", "note": ""}, "sft", "problem and solution"),
+        ({"messages": [Q, A], "prompt": "q", "response": "b"}, "sft", "messages (not using response)"),
+        ({"prompt": "p", "chosen": "a", "rejected": "b", "context": "c"}, None, "preference pairs (not using context)"),
+        ({"question": "q", "choices": ["a"], "topic": "t"}, "prompt", "question (not in the prompt: choices)"),
+    ],
+)
+def test_columns_that_are_not_trained_on_show_in_the_layout(row, kind, layout):
+    data = open_data([row], DataOptions(), kind)
     list(data)
-    assert data.layouts == {"instruction and response (not using context)": 1}
+    assert data.layouts == {layout: 1}
+
+
+@pytest.mark.parametrize("name", ["response", "completion", "solution", "output", "text"])
+@pytest.mark.parametrize("opening", [{"messages": [Q]}, {"conversations": shared(("human", "q"))}, {"query": "q"}])
+def test_a_reply_column_answers_what_is_left_open(opening, name):
+    (row,) = read(opening | {name: "a"})
+    assert (row["prompt"], row["completion"]) == ([Q], [A])
+
+
+def test_chats_that_end_without_a_reply():
+    assert read({"messages": [Q, B, Q], "response": "a"}) == [{"prompt": [Q, B, Q], "completion": [A]}]
+    assert read({"messages": [Q, B, Q]}) == [{"messages": [Q, B, Q]}]
+    assert read({"messages": [Q]}, None) == [{"prompt": [Q]}]
+    pair = {"messages": [Q], "response": "a", "rejected_response": "b"}
+    assert read(pair, "preference") == [{"prompt": [Q], "chosen": [A], "rejected": [B]}]
+
+
+def test_text_wins_if_it_holds_the_query_or_is_named():
+    assert read({"prompt": "two\nlines", "text": "Q: two lines A: a"}) == [{"text": "Q: two lines A: a"}]
+    row = {"question": "q", "answer": "a", "text": "passage"}
+    assert read(row, dataset_text_field="text") == [row]
+    assert read({"prompt": "q", "text": "a"}, dataset_text_field=None) == [EXCHANGE]
+
+
+def test_tokenised_rows_go_before_a_text_field():
+    row = {"input_ids": [1, 2], "labels": [-100, 2], "body": "t"}
+    assert read(row, dataset_text_field="body") == [row]
+
+
+def test_a_converted_reply_reaches_the_rewards_as_text():
+    (converted,) = read({"question": "q", "answer": "a"}, None)
+    assert read(converted, "prompt")[0]["solution"] == "a"
+    for answer in ([A, B], {"x": 1}):
+        assert read({"prompt": "p", "answer": answer}, "prompt")[0]["solution"] == answer
 
 
 @pytest.mark.parametrize(
@@ -200,6 +250,12 @@ def test_columns_that_are_not_trained_on_show_in_the_layout():
         ({"prompt": "p", "images": ["a.png"]}, "prompt", "'images' holds image data"),
         ({"messages": [Q, turn("tool_call", "f(1)")]}, "sft", "not JSON"),
         ({"messages": [Q, A | {"loss_scale": -1}]}, "sft", "0 or more"),
+        ({"messages": [S, Q]}, "sft", "no assistant turn"),
+        ({"question": "q", "answer": "a", "text": "passage"}, "sft", "either 'text' or 'question' with 'answer'"),
+        ({"question": "q", "answer": None, "text": "passage"}, "sft", "--dataset_text_field text"),
+        (EXCHANGE | {"image_path": "a.png"}, "sft", "'image_path' holds image data"),
+        (EXCHANGE | {"Audio URL": "a.wav"}, "prompt", "'Audio URL' holds audio data"),
+        ({"messages": [Q | {"video_url": "a.mp4"}, A]}, "sft", "'video_url' holds video data"),
         ({"messages": []}, "sft", "no messages"),
         ({"problem": "q", "solution": "a", "answer": "b"}, "sft", "'answer', 'solution' could be the reply"),
         ({"promt": "p"}, "prompt", "Did you mean 'prompt'.*--columns promt=prompt"),

@@ -1,10 +1,11 @@
 """Options for reading data, shared by every trainer and command."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
 
 from trunkline.config.options import Count, Options, option
 
@@ -32,6 +33,15 @@ def _as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+class _Unnamed(str):
+    """TRL's default text column, as opposed to the same name given by the user."""
+
+
+def _text_field(value: Any, check: Callable[[Any], str]) -> str:
+    return _Unnamed("text") if value is None or isinstance(value, _Unnamed) else check(value)
+
+
+TextField = Annotated[str, WrapValidator(_text_field)]
 Renames = Annotated[dict[str, str] | None, BeforeValidator(_renames)]
 Encoding = Annotated[str | None, AfterValidator(_encoding)]
 Name = Annotated[str | None, BeforeValidator(_as_text)]  # YAML reads a name such as 2024 as a number
@@ -47,10 +57,14 @@ class DataOptions(Options):
     skip_bad_rows: bool = option(False, "Count and list rows that cannot be used, and go on without them.")
     max_rows: Count | None = option(None, "Read at most this many training rows.")
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = option(0.0, "Hold out this share of the rows to evaluate on.")
-    dataset_text_field: str = option("text", "The column that holds plain text to train on.")
+    dataset_text_field: TextField = option(_Unnamed("text"), "The column that holds plain text to train on.")
     dataset_config: Name = option(None, "The subset of a Hub data set, unless its name gives one as name:subset.")
     dataset_split: Name = option(None, "The split to train on, of a Hub data set or a folder. By default train.")
     dataset_test_split: Name = option(None, "The split that an evaluation source gives. By default test or validation.")
     dataset_streaming: bool = option(False, "Stream a Hub data set and do not download it. Needs max_steps.")
     dataset_encoding: Encoding = option(None, "The encoding of text files. UTF-8, UTF-16 and cp1252 need none.")
     dataset_sheet: Name = option(None, "The sheet to read, where several sheets of a workbook hold data.")
+
+    @property
+    def names_text_field(self) -> bool:
+        return not isinstance(self.dataset_text_field, _Unnamed | None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trunkline.data.layouts.blocks import Content, read_content, read_result
-from trunkline.data.layouts.columns import fold
+from trunkline.data.layouts.columns import fold, medium
 from trunkline.data.layouts.tools import read_calls
 from trunkline.data.layouts.values import mapping, native, number, sequence, shown, structure, text, truth
 from trunkline.data.sources.record import BadRow, listing
@@ -141,9 +141,9 @@ def _message(role: str, content: Content, fields: dict[str, Any]) -> Message:
     message |= {key: text(fields[key], repr(key), numbers=True) for key in ("name", "tool_call_id") if key in fields}
     if (weight := _weight(fields)) is not None:
         message["loss_weight"] = weight
-    for key in ("image", "images", "audio", "video"):
-        if native(fields.get(key)):
-            raise BadRow(f"{key!r} holds {key.rstrip('s')} data, and trunkline trains on text only")
+    for key, value in fields.items():
+        if (held := medium(key)) and native(value):
+            raise BadRow(f"{key!r} holds {held} data, and trunkline trains on text only")
     return message | {key: value for key, value in fields.items() if key not in _READ}  # a template may read them
 
 

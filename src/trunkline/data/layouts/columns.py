@@ -1,6 +1,7 @@
 """The column names that layouts read, and a row seen through them."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Mapping
 from functools import lru_cache
@@ -17,15 +18,22 @@ REJECTED = ("rejected", "rejected_messages", "rejected_response")
 SYSTEMS = ("system", "system_prompt")
 LABELS = ("label", "kto_tag")
 MASKS = ("labels", "completion_mask", "assistant_masks", "attention_mask")
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 CONTENT = ("text", "messages", "prompt", "completion", "chosen", "rejected", "input_ids", *MASKS)
 KNOWN = frozenset([*CHATS, *QUERIES, *REPLIES, *CHOSEN, *REJECTED, *SYSTEMS, *LABELS, *CONTENT, "history", "tools"])
+_MEDIA = re.compile(r"(image|img|audio|video)s?(_?(path|url|uri|link|file|file_?name|file_?path|bytes|base64|\d+)s?)?")
 
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     """A name or role without the case and padding that people give it."""
     return "_".join(unicodedata.normalize("NFKC", name).lower().replace("\ufeff", "").replace("\u200b", "").split())
+
+
+@lru_cache(maxsize=4096)
+def medium(name: str) -> str | None:
+    """Image, audio or video, if a column or key of this name holds it or points to it."""
+    match = _MEDIA.fullmatch(fold(name))
+    return match[1].replace("img", "image") if match else None
 
 
 def renamed(values: Mapping[Any, Any], renames: Mapping[str, str]) -> dict[str, Any]:
@@ -44,6 +52,7 @@ class Columns:
 
     def __init__(self, values: dict[str, Any], *, cells: bool = False, padded: bool = False) -> None:
         self.values, self.cells, self.padded = values, cells, padded
+        self.text_is_named = False  # the user has chosen `text` as the column to train on
         self._keys: dict[str, list[str]] = {}
         self._taken: set[str] = set()
         for key, value in values.items():
@@ -56,6 +65,10 @@ class Columns:
             if name in self._keys:
                 return name
         return None
+
+    def has(self, *names: str) -> bool:
+        """Whether there is such a column, with or without a value."""
+        return any(fold(key) in names for key in self.values)
 
     def only(self, names: tuple[str, ...], role: str, target: str) -> str | None:
         """Like `find`, but columns that disagree are a fault, unless one is named `target`."""

@@ -37,6 +37,8 @@ def read_opening(row: Columns) -> Opening | None:
     if row.find("prompt"):
         prompt = read_part(row, "prompt")
         return Opening(prompt if isinstance(prompt, str) else with_system(row, prompt), "prompt")
+    if row.cells and not row.find(*QUERIES) and row.has("prompt") and row.find("completion") and row.find("reward"):
+        return Opening("", "empty prompt")  # a scored text needs none, and a table cannot tell empty from missing
     return read_query(row)
 
 
@@ -83,7 +85,7 @@ def with_system(row: Columns, chat: Chat) -> Chat:
 def read_reply(row: Columns, opening: Opening) -> tuple[Part, str] | None:
     """The reply and the name of its column. `solution` stays a column as well."""
     name = row.find("completion") or (row.find("output") if opening.name == "instruction" else None)
-    if not (name := name or row.only(REPLIES, "reply", "response")):
+    if not (name := name or row.only(REPLIES, "reply", "response") or _text_as_reply(row)):
         return None
     value = native(row.peek(name))
     if name != "completion" and isinstance(value, list) and value and not is_chat(value, cells=False):
@@ -91,6 +93,22 @@ def read_reply(row: Columns, opening: Opening) -> tuple[Part, str] | None:
     if name == "solution" and not is_chat(value, cells=row.cells):
         return text(value, "'solution'", numbers=True), name
     return read_part(row, name), name
+
+
+def text_holds_query(row: Columns) -> bool:
+    """Whether `text` is a whole example, as when it was formatted from the other columns or there is no query."""
+    name = next((name for name in ("prompt", *CHATS, *QUERIES) if row.find(name) and not is_blank(row.peek(name))), "")
+    if not name:
+        return True
+    query = row.peek(name)
+    if name in CHATS or is_chat(query, cells=row.cells):
+        chat = read_chat(query, name, padded=row.padded)
+        query = next((message["content"] for message in reversed(chat) if message["role"] == "user"), "")
+    return " ".join(str(query).split()) in " ".join(str(row.peek("text")).split())
+
+
+def _text_as_reply(row: Columns) -> str | None:
+    return "text" if row.find("text") and not row.has("completion", *REPLIES) and not text_holds_query(row) else None
 
 
 def split_reply(chat: Chat) -> tuple[Chat, Chat]:

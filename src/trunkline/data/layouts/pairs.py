@@ -57,7 +57,10 @@ def _opening(row: Columns) -> Opening | None:
 def _beside_a_reply(row: Columns, rejected: Part) -> Pair:
     """In ms-swift's layout, the row's own reply is the chosen one."""
     if column := row.find(*CHATS):
-        chat = read_conversation(row, column).content
+        conversation = read_conversation(row, column)
+        chat = as_reply(conversation.content)
+        if chat[-1]["role"] != "assistant" and (reply := read_reply(row, conversation)):
+            chat = chat + as_reply(reply[0])
         if _is_whole(rejected):
             return _implicit(row, chat, rejected)
         return _explicit(row, *split_reply(as_reply(chat)), rejected)

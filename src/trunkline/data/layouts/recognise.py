@@ -4,25 +4,26 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from trunkline.config.data import DataOptions
-from trunkline.data.layouts.chats import is_chat
+from trunkline.data.layouts.chats import is_chat, read_chat
 from trunkline.data.layouts.columns import (
     CHATS,
     CONTENT,
     KNOWN,
     LABELS,
-    MEDIA,
     QUERIES,
     REPLIES,
     Columns,
     fold,
     is_blank,
+    medium,
     renamed,
 )
 from trunkline.data.layouts.exchanges import read_opening
 from trunkline.data.layouts.online import for_prompt
 from trunkline.data.layouts.pairs import read_pair
-from trunkline.data.layouts.supervised import Found, for_sft, for_unpaired, is_pair, read_single, read_text
+from trunkline.data.layouts.supervised import Found, for_sft, for_unpaired, is_answered, is_pair, read_single, read_text
 from trunkline.data.layouts.tools import read_tools
+from trunkline.data.layouts.unused import not_using
 from trunkline.data.layouts.values import mapping, native, number, plain, shown
 from trunkline.data.sources.record import TOO_DEEP, BadRow, Record
 from trunkline.errors import first_line
@@ -34,7 +35,8 @@ Transform = Callable[[dict[str, Any]], dict[str, Any]]
 class Recogniser:
     def __init__(self, options: DataOptions, kind: Kind | None, transform: Transform | None) -> None:
         self.kind, self.renames, self._transform = kind, options.columns or {}, transform
-        self._text_field = fold(options.dataset_text_field)
+        self._text_field = fold(options.dataset_text_field or "text")
+        self._text_is_named = options.names_text_field and self._text_field == "text"
         self._known = KNOWN | {self._text_field, *map(fold, self.renames)}
 
     def knows(self, column: str) -> bool:
@@ -48,15 +50,15 @@ class Recogniser:
         if self._transform:
             values = _transformed(values, self._transform)
         row = Columns(values, cells=record.cells and not self._transform, padded=record.padded)
+        row.text_is_named = self._text_is_named
         try:
             _refuse_foreign(row)
             found, shared = self._layout(row), _shared(row)
         except RecursionError:
             raise BadRow(TOO_DEEP) from None
+        layout = found.layout + ("" if self.kind == "prompt" else not_using(row, found.rows))
         rest = self._rest(row)
-        return Found(
-            found.layout, [own | shared | {k: v for k, v in rest.items() if k not in own} for own in found.rows]
-        )
+        return Found(layout, [own | shared | {k: v for k, v in rest.items() if k not in own} for own in found.rows])
 
     def _as_mapping(self, values: Any) -> Mapping[Any, Any]:
         if isinstance(values, Mapping):
@@ -68,7 +70,7 @@ class Recogniser:
         raise BadRow(f"a row must be an object with named columns, and is {type(values).__name__}: {shown(values)}")
 
     def _layout(self, row: Columns) -> Found:
-        if self.kind in ("sft", None) and self._text_field != "text":
+        if self.kind in ("sft", None) and self._text_field != "text" and not row.find("input_ids"):
             if row.find(self._text_field):
                 return read_text(row, self._text_field)
             if not self._transform:
@@ -94,11 +96,11 @@ def _transformed(values: dict[str, Any], transform: Transform) -> dict[str, Any]
 
 
 def _refuse_foreign(row: Columns) -> None:
-    for name in MEDIA if row.find(*MEDIA) else ():
-        value = row.peek(name)
+    for name in filter(medium, row.values):
+        value = row.peek(fold(name))
         if value is not None and not (isinstance(value, str | list | tuple) and value in ("", "[]", [], ())):
             raise BadRow(
-                f"the column {name!r} holds {name.rstrip('s')} data, and trunkline trains on text only. To train on "
+                f"the column {name!r} holds {medium(name)} data, and trunkline trains on text only. To train on "
                 f"the text alone, rename it with --columns {name}=unused"
             )
     if row.find("role", "from") and row.find("content", "value") and not row.find("prompt", *CHATS, *QUERIES):
@@ -131,11 +133,16 @@ def _natural(row: Columns) -> Found:
     if is_pair(row):
         return _for_preference(row)
     replies = {fold(key) for key in row.values} & {"completion", *REPLIES}
-    if row.find("prompt") and not row.find(*LABELS):
+    if row.find("prompt") and not row.find(*LABELS, *CHATS):
         replies -= {"answer", "solution"}
-    if not (replies or row.find("input_ids", "text", *CHATS)) and (opening := read_opening(row)):
+    if not (replies or row.find("input_ids", "text") or _has_answered_chat(row)) and (opening := read_opening(row)):
         return Found(f"{opening.name} only", [{"prompt": opening.content}])
     return read_single(row)
+
+
+def _has_answered_chat(row: Columns) -> bool:
+    column = row.find(*CHATS)
+    return column is not None and is_answered(read_chat(row.peek(column), column, padded=row.padded))
 
 
 _READERS: dict[Kind | None, Callable[[Columns], Found]] = {

@@ -3,9 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trunkline.data.layouts.chats import read_chat
-from trunkline.data.layouts.columns import CHATS, CHOSEN, LABELS, QUERIES, REJECTED, REPLIES, SYSTEMS, Columns, is_blank
-from trunkline.data.layouts.exchanges import Opening, as_chat, as_reply, read_opening, read_reply, split_reply
+from trunkline.data.layouts.chats import Chat, read_chat
+from trunkline.data.layouts.columns import CHATS, CHOSEN, LABELS, QUERIES, REJECTED, REPLIES, Columns, is_blank
+from trunkline.data.layouts.exchanges import (
+    Opening,
+    Part,
+    as_chat,
+    as_reply,
+    read_opening,
+    read_reply,
+    split_reply,
+    text_holds_query,
+)
 from trunkline.data.layouts.pairs import read_pair
 from trunkline.data.layouts.tokens import read_tokens
 from trunkline.data.layouts.values import text, truth
@@ -51,13 +60,22 @@ def is_pair(row: Columns) -> bool:
     return bool(row.find(*REJECTED) or (row.find(*CHOSEN) and not row.find("completion", "text", *CHATS, *REPLIES)))
 
 
+def is_answered(chat: Chat) -> bool:
+    return any(message["role"] == "assistant" for message in chat)
+
+
 def read_single(row: Columns) -> Found:
     """TRL's layouts come first, so that a `text` column made from the others is what is trained."""
     if row.find("input_ids"):
         return Found("tokenised", [dict(read_tokens(row))])
     if row.find("text") and not row.find(*CHATS) and not (row.find("prompt") and row.find("completion")):
-        found = read_text(row, "text")
-        return Found(found.layout + _unused(row, "prompt", *QUERIES, "completion", *REPLIES), found.rows)
+        if row.text_is_named or text_holds_query(row):
+            return read_text(row, "text")
+        if reply := next((name for name in ("completion", *REPLIES) if row.has(name)), None):
+            raise BadRow(
+                f"either 'text' or {row.find('prompt', *QUERIES)!r} with {reply!r} could be the example. Choose with "
+                "--dataset_text_field text or with --columns text=unused"
+            )
     if row.find("content") and not row.find("prompt", *CHATS, *QUERIES):
         return read_text(row, "content")
     return _exchange(row)
@@ -83,8 +101,13 @@ def _exchange(row: Columns) -> Found:
         names = ("prompt", "messages", "text", *QUERIES, *CHATS)
         raise row.lacks("prompt, question, instruction, messages or text column", *names)
     label = _label(row)
-    if not opening.whole:
-        layout, values = _with_reply(row, opening, may_be_empty=label is False)
+    unanswered = not opening.whole or as_reply(opening.content)[-1]["role"] != "assistant"
+    if unanswered and (reply := read_reply(row, opening)):
+        layout, values = _with_reply(row, opening, *reply, may_be_empty=label is False)
+    elif not opening.whole:
+        raise row.lacks("completion, response, answer or output column", "completion", *REPLIES)
+    elif not is_answered(as_reply(opening.content)):
+        raise BadRow("the chat has no assistant turn to train on. Add one, or give the reply in a 'response' column")
     elif label is None:
         layout, values = opening.name, {"messages": opening.content}
     else:
@@ -103,19 +126,13 @@ def _label(row: Columns) -> bool | None:
     return None
 
 
-def _with_reply(row: Columns, opening: Opening, *, may_be_empty: bool) -> tuple[str, dict[str, Any]]:
-    if (found := read_reply(row, opening)) is None:
-        raise row.lacks("completion, response, answer or output column", "completion", *REPLIES)
-    (reply, name), prompt = found, opening.content
+def _with_reply(
+    row: Columns, opening: Opening, reply: Part, name: str, *, may_be_empty: bool
+) -> tuple[str, dict[str, Any]]:
+    prompt = opening.content
     if is_blank(reply) and not may_be_empty:
         raise BadRow(f"{name!r} is empty. Fill it in")
     if not (name == "completion" and isinstance(prompt, str) and isinstance(reply, str)):
         prompt, reply = as_chat(row, prompt), as_reply(reply)
     layout = "Alpaca" if (opening.name, name) == ("instruction", "output") else f"{opening.name} and {name}"
-    return layout + _unused(row, *SYSTEMS, "history", "input", "context"), {"prompt": prompt, "completion": reply}
-
-
-def _unused(row: Columns, *names: str) -> str:
-    """Names the columns that look like part of the example and are not trained on."""
-    unused = [name for name, value in row.rest().items() if name in names and row.find(name) and not is_blank(value)]
-    return f" (not using {', '.join(unused)})" if unused else ""
+    return layout, {"prompt": prompt, "completion": reply}

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 import reprlib
 import warnings
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from trunkline.data.sources.record import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, Bad
 
 _TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _MAX_LITERAL_CHARS = 2**20
+_NUMPY = re.compile(r"\}\s+\{'|[\[ ]array\(\[|^\[\s*-?\d+\s+-?\d")  # it prints no commas between items
 
 
 def shown(value: Any) -> str:
@@ -69,6 +71,11 @@ def structure(value: Any, what: str) -> Any:
         return Decoder().whole(value)
     except json.JSONDecodeError as error:
         if (literal := _literal(value.strip())) is None:
+            if _NUMPY.search(value):
+                raise BadRow(
+                    f"{what} is a list as NumPy prints it, which to_csv writes and may shorten. Save the data with "
+                    "to_json or to_parquet instead"
+                ) from None
             raise BadRow(f"{what} is text that is not JSON ({complaint(error)}). Mend it") from None
         return literal
 
