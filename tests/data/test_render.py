@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tests import tiny
 from tests.data.test_render_templates import CALLING, CHATS, FIRST, ONE, RESULT, SECOND, TOOLS, TWO, say, spans, trained
+from tests.runs import sft
 from trunkline.data.chat import encoder
 from trunkline.data.render import Needs, Renderer
 from trunkline.errors import TrunklineError
@@ -139,7 +140,7 @@ def test_an_encoder_decoder_gets_one_sample_a_turn():
     renderer = Renderer(ByT5Tokenizer(), decoder_start=0)
     samples = renderer.chat([ONE, FIRST, TWO, SECOND | {"loss_weight": 2}])
     assert [renderer.text(sample.source_ids, special=True) for sample in samples] == [
-        "User:\nXoneX</s>",
+        "XoneX</s>",
         "User:\nXoneX</s>Assistant:\nXfirstX</s>User:\nXtwoX</s>",
     ]
     assert [renderer.text(one.ids, special=True) for one in samples] == ["<pad>XfirstX</s>", "<pad><b>XsecondX</s>"]
@@ -149,6 +150,24 @@ def test_an_encoder_decoder_gets_one_sample_a_turn():
     assert [renderer.text(ids, special=True) for ids in (pair.source_ids, pair.ids)] == ["a</s>", "<pad>b</s>"]
     with pytest.raises(TrunklineError, match="a prompt and a completion"):
         renderer.document("a")
+
+
+def test_an_encoder_reads_a_lone_user_turn_as_it_reads_text():
+    renderer = Renderer(ByT5Tokenizer(), decoder_start=0)
+    (sample,) = renderer.chat([ONE, FIRST])
+    assert sample.source_ids.tolist() == renderer.prompt([ONE]) == renderer.tokenizer("XoneX")["input_ids"]
+    assert renderer.text(renderer.prompt([say("system", "s"), ONE]), special=True) == "System:\ns</s>User:\nXoneX</s>"
+
+
+@pytest.mark.parametrize(("unknown", "counted"), [("<unk>", True), ("</s>", False)])
+def test_unknown_targets_are_counted_also_from_the_cache(unknown, counted, said):
+    core = Tokenizer(models.WordLevel({"</s>": 0, "<unk>": 1, "a": 2}, unk_token=unknown))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", unk_token=unknown)
+    rows = [{"prompt": "你好", "completion": "a"}, {"prompt": "a", "completion": "世界"}]
+    for _ in range(2):
+        sft(rows, tokenizer=tokenizer)
+    line = "1 with targets that the vocabulary lacks, trained as its unknown token (train_dataset, row 1)"
+    assert said().count(line) == 2 * counted
 
 
 def test_an_encoder_decoders_target_loses_the_templates_closing_marker():

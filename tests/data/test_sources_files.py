@@ -129,6 +129,22 @@ def test_plain_text_is_a_row_a_line():
     assert read("a.txt", content, "prompt")[0] == {"prompt": "One, two"}
 
 
+def test_prose_with_column_names_in_it_is_no_table():
+    lines = ["My notes", "line two", "line three", "", "input, output", "the end, really"]
+    assert read("a.txt", "\n".join(lines)) == [{"text": line} for line in lines if line]
+    assert read("a.txt", "Our questions\n\n" + table()) == ROWS
+
+
+def test_a_tsv_cell_may_hold_indented_lines():
+    assert read("a.tsv", 'prompt\tcompletion\nq\t"if a:\n\tb"\n') == [{"prompt": "q", "completion": "if a:\n\tb"}]
+
+
+def test_a_scored_text_needs_no_prompt():
+    row = {"prompt": "", "completion": "abc", "reward": 0.5}
+    assert read("a.jsonl", json.dumps(row)) == [row]
+    assert read("a.csv", "prompt,completion,reward\n,abc,0.5\n") == [row | {"reward": "0.5"}]
+
+
 def test_tsv_may_leave_quotes_unescaped():
     assert read("a.tsv", 'prompt\tcompletion\n"Hi" she said\tok\n') == [{"prompt": '"Hi" she said', "completion": "ok"}]
 
@@ -164,6 +180,12 @@ def test_other_code_pages_are_not_guessed(words, encoding):
         ("a.csv", 'prompt,completion\n"a,b\nc,d\n', "line 2: a quote opens"),
         ("a.csv", "prompt,completion\na,\n", "line 2: 'completion' is empty"),
         ("a.csv", "prompt,Prompt \na,b\n", "line 1: 2 columns are named 'prompt'"),
+        ("a.csv", "Prompt,Reply\nhi,hello\nbye,later\nquestion,answer\nx,y", "line 2: .*'prompt', 'Reply'"),
+        ("a.csv", "Prompt,Reply\n\nhi,hello\n\nquestion,answer\n\nx,y", "line 3: .*'prompt', 'Reply'"),
+        ("a.csv", "in,out\nhi,hello\nquestion,answer\nx,y", "line 2: .*'in', 'out'"),
+        ("a.tsv", "Prompt\tReply\nhi\thello\nquestion,answer,x\ty", "line 2: .*'prompt', 'Reply'"),
+        ("a.tsv", 'question\tanswer\n"Bye\tfarewell\nmid\tm\nSize 5"\tbig\nd\te', "line 2: a quote makes 3 lines one"),
+        ("a.csv", "prompt,completion\n,a\n", "line 2: 'prompt' is empty"),
         ("a.csv", "prompt,completion\n", "a.csv has no rows"),
         ("a.txt", "in\tout\na\tb\n", "line 2: .*'in', 'out'.*--columns"),
         ("a.xlsx", "", "a.xlsx has no rows"),

@@ -8,7 +8,9 @@ import pandas
 import pyarrow
 import pytest
 
+from tests.runs import sft
 from trunkline.config.data import DataOptions
+from trunkline.data.feed import Cursor, StreamFeed
 from trunkline.data.rows import open_data, open_splits
 from trunkline.errors import TrunklineError
 
@@ -159,6 +161,51 @@ def test_an_endless_stream_has_a_finite_hold_out():
     held = texts(sets["eval"].indexed())
     assert len(held) == 100
     assert not set(held) & set(texts(islice(train, 13_000)))
+
+
+def shuffled():
+    return datasets.Dataset.from_list(ROWS).to_iterable_dataset().shuffle(seed=0, buffer_size=20)
+
+
+@pytest.mark.parametrize("source", [shuffled, lambda: [shuffled(), iter([{"text": "more"}])]])
+def test_a_shuffled_stream_changes_its_order_and_keeps_its_hold_out(source):
+    train, sets = split(source(), eval_fraction=0.25)
+    held, epochs = texts(sets["eval"]), [texts(train.in_epoch(epoch)) for epoch in range(3)]
+    assert len(set(map(tuple, epochs))) == 3
+    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(epochs[2])
+    assert texts(sets["eval"]) == held and not set(held) & set(epochs[0])
+
+
+def test_a_shuffled_stream_resumes_exactly_whatever_is_evaluated_between():
+    (train, sets), (again, _) = (split(shuffled(), eval_fraction=0.25) for _ in range(2))
+    unbroken, resumed, steps = StreamFeed(train.in_epoch), StreamFeed(again.in_epoch), []
+    for _ in range(9):
+        steps.append(texts(unbroken.take(5)))
+        list(sets["eval"])
+    resumed.cursor = Cursor(1, 5)
+    assert [texts(resumed.take(5)) for _ in range(5)] == steps[4:]
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_training_tells_a_stream_its_epoch(packing):
+    class Stream:
+        def set_epoch(self, epoch):
+            epochs.append(epoch)
+
+        def __iter__(self):
+            return iter(ROWS[:2])
+
+    epochs = []
+    sft(Stream(), max_steps=3, packing=packing, max_length=32).train()
+    assert sorted(set(epochs)) == [0, 1, 2]
+
+
+def test_the_files_of_a_folder_that_are_not_read_are_named(said):
+    save("data/a.jsonl", "a")
+    for name in ("b.xls", "d.jsonl.zst", "e.zip", "README.md"):
+        Path("data", name).touch()
+    assert read("data") == ["a"]
+    assert "not reading 'b.xls', 'd.jsonl.zst', 'e.zip'. " in said()
 
 
 def test_the_limit_spares_evaluation_sets():

@@ -23,7 +23,7 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.notices import notice, warn
 
 T = TypeVar("T")
-FORMAT = 1  # of a cache entry; raise it when rendering or storage changes
+FORMAT = 2  # of a cache entry; raise it when rendering or storage changes
 
 
 @dataclass
@@ -53,11 +53,14 @@ class Corpus(Generic[T]):
         return cls(survey, encoder, limit, _OnDemand(rows, tally.used.tolist(), encoder), tally)
 
     def __iter__(self) -> Iterator[T]:
+        return self.in_epoch(0)
+
+    def in_epoch(self, epoch: int) -> Iterator[T]:
         data, tally = self.survey.data, Tally()
         if not data.streaming:
             yield from self.items
             return
-        for item in tally.encode(data, data, self.encoder):
+        for item in tally.encode(data, data.in_epoch(epoch), self.encoder):
             self.streamed = max(tally, self.streamed, key=lambda one: len(one.lengths))
             yield item
 
@@ -102,6 +105,7 @@ def tokenised(
         write_examples(folder, tally.encode(survey.data, _unchanged(survey), encoder))
         (folder / "lengths.bin").write_bytes(tally.lengths)
         (folder / "outcomes.bin").write_bytes(tally.outcomes)
+        (folder / "unknown.bin").write_bytes(tally.unknown)
         (folder / "causes.json").write_text(json.dumps(list(tally.causes.items())))
         return about | {"rows": len(tally.lengths)}
 
@@ -136,4 +140,5 @@ def _unchanged(survey: Survey) -> Iterator[Row]:
 def _read(folder: Path) -> tuple[Examples, Tally]:
     lengths, outcomes = (folder / "lengths.bin").read_bytes(), (folder / "outcomes.bin").read_bytes()
     causes = dict(json.loads((folder / "causes.json").read_text()))
-    return Examples(folder), Tally(array("i", lengths), array("b", outcomes), causes)
+    unknown = array("q", (folder / "unknown.bin").read_bytes())
+    return Examples(folder), Tally(array("i", lengths), array("b", outcomes), causes, unknown)

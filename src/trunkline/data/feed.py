@@ -61,9 +61,9 @@ class ListFeed(Feed[T], Generic[T]):
 
 
 class StreamFeed(Feed[T], Generic[T]):
-    """Rows as they come. After a resume it reads the stream again up to the cursor."""
+    """Rows as they come from `start(epoch)`. After a resume it reads the stream again up to the cursor."""
 
-    def __init__(self, start: Callable[[], Iterator[T]], drop_last: bool = False) -> None:
+    def __init__(self, start: Callable[[int], Iterator[T]], drop_last: bool = False) -> None:
         self._start, self._drop_last, self.cursor = start, drop_last, Cursor()
         self._rest: Iterator[T] = iter(())
         self._ahead: list[T] = []  # one row, read early to learn whether the epoch has ended
@@ -76,7 +76,7 @@ class StreamFeed(Feed[T], Generic[T]):
     def take(self, count: int) -> list[T]:
         epoch, start = self.cursor.epoch, self.cursor.offset
         if self._open_at != self.cursor:
-            self._rest, self._ahead = islice(self._start(), start, None), []
+            self._rest, self._ahead = islice(self._start(epoch), start, None), []
         self._open_at = None
         rows = [*self._ahead, *islice(self._rest, count + 1 - len(self._ahead))]
         rows, self._ahead = rows[:count], rows[count:]

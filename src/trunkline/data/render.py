@@ -46,6 +46,12 @@ class Renderer:
         """What ends a reply, according to the tokenizer, the generation config and the chat template."""
         return self._fitted.stop_ids
 
+    @cached_property
+    def unknown_id(self) -> int | None:
+        """The id of text that the vocabulary lacks. None also where that token doubles as a marker, as in GPT-2."""
+        unknown: int | None = self.tokenizer.unk_token_id
+        return None if unknown in (self.tokenizer.bos_token_id, *self.stop_ids) else unknown
+
     @property
     def fingerprint(self) -> str:
         """Changes with anything here that can change a row's ids. It hashes the whole vocabulary on each use."""

@@ -1,5 +1,6 @@
 """The user's data as plain rows in TRL's layouts, each of which can say where it came from."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -37,8 +38,12 @@ class Data:
         self._start()
 
     def __iter__(self) -> Iterator[Row]:
+        return self.in_epoch(0)
+
+    def in_epoch(self, epoch: int) -> Iterator[Row]:
+        """A pass in that epoch's order, which is the first one's unless the source is a stream that shuffles itself."""
         self._start()
-        for layout, row in self._rows():
+        for layout, row in self._rows(epoch):
             self.layouts[layout] = self.layouts.get(layout, 0) + 1
             yield row
 
@@ -65,10 +70,10 @@ class Data:
         if len(self.skipped_examples) < MAX_EXAMPLES:
             self.skipped_examples.append(f"{where}: {cause}")
 
-    def _rows(self) -> Iterator[tuple[str, Row]]:
+    def _rows(self, epoch: int) -> Iterator[tuple[str, Row]]:
         """Each usable row with the name of its layout."""
         used, streak, unmet = False, 0, set(self._recogniser.renames)
-        for record in self._source.records():
+        for record in self._source.in_epoch(epoch):
             if unmet and isinstance(record.values, Mapping):
                 unmet -= self._met(record)
             rows = self._recognise(record, unmet if not used else set())
@@ -136,19 +141,38 @@ class _Side(Data):
         if held:
             self.name, self.streaming = f"{whole.name} (held out)", False
 
-    def _rows(self) -> Iterator[tuple[str, Row]]:
+    def _rows(self, epoch: int) -> Iterator[tuple[str, Row]]:
         holdout = self._holdout
         if self._held:
             self._whole._start()
-            rows = enumerate(islice(self._whole._rows(), holdout.total))
+            rows = enumerate(islice(self._whole._rows(0), holdout.total))
             yield from (item for index, item in rows if holdout.holds(index))
             return
+        if epoch and self._source.reordered:
+            yield from self._without_held(super()._rows(epoch))
+            return
         held = set(holdout.digests.tolist()) if self.streaming and not holdout.straddles else set()
-        for index, (layout, row) in enumerate(super()._rows()):
+        for index, (layout, row) in enumerate(super()._rows(epoch)):
             if index >= holdout.total and _digest(row, self._recogniser.kind) in held:
                 self._leave_out(row.where, "it repeats a row that is held out")
             elif not holdout.holds(index):
                 yield layout, row
+
+    def _without_held(self, rows: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+        """In another order than the hold-out was chosen in, the held rows are known by their content alone."""
+        awaited = Counter(self._holdout.digests.tolist())
+        for layout, row in rows:
+            key = _digest(row, self._recogniser.kind)
+            if awaited[key]:
+                awaited[key] -= 1
+            elif key in awaited and not self._holdout.straddles:
+                self._leave_out(row.where, "it repeats a row that is held out")
+            else:
+                yield layout, row
+        if awaited.total():
+            warn(
+                f"{self.name} gives other rows in each epoch, so held-out rows may be trained on. Give an eval_dataset."
+            )
 
 
 def _digest(row: Row, kind: Kind | None) -> int:

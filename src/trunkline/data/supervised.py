@@ -30,6 +30,13 @@ class Recipe:
 
 
 def encode(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
+    encoded, unknown = _within_limit(row, renderer, recipe), renderer.unknown_id
+    if unknown is not None and any(unknown in sample.target_ids for example in encoded.items for sample in example):
+        return replace(encoded, unknown=True)
+    return encoded
+
+
+def _within_limit(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
     whole = _render(row.values, renderer, recipe)
     length = max(map(_length, whole), default=0)
     whole = [sample for sample in whole if len(sample.targets)]

@@ -31,6 +31,7 @@ class Encoded(Generic[T]):
     items: list[T]  # none if the row is dropped
     length: int  # in tokens, before any cut
     outcome: Outcome = Outcome.WHOLE
+    unknown: bool = False  # a target is the tokenizer's unknown token
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Tally:
     lengths: array = field(default_factory=lambda: array("i"))
     outcomes: array = field(default_factory=lambda: array("b"))
     causes: dict[int, str] = field(default_factory=dict)  # of the first bad rows, by number
+    unknown: array = field(default_factory=lambda: array("q"))  # numbers of the rows with an unknown target
 
     def encode(self, data: Data, rows: Iterable[Row], encoder: Callable[[Row], Encoded[T]]) -> Iterator[T]:
         unused = 0
@@ -49,6 +51,8 @@ class Tally:
                 encoded = Encoded([], 0, Outcome.BAD)
                 if len(self.causes) < 10 * LISTED:
                     self.causes[len(self.lengths)] = str(error)
+            if encoded.unknown:
+                self.unknown.append(len(self.lengths))
             self.lengths.append(encoded.length)
             self.outcomes.append(encoded.outcome)
             unused = 0 if encoded.items else unused + 1
@@ -103,6 +107,7 @@ def _counts(tally: Tally, limit: str) -> dict[str, np.ndarray]:
         f"split at {limit}": tally.rows_with(Outcome.SPLIT),
         f"dropped as too long for {limit}": tally.rows_with(Outcome.TOO_LONG),
         "dropped, with no token to train": tally.rows_with(Outcome.NO_TARGET),
+        "with targets that the vocabulary lacks, trained as its unknown token": np.array(tally.unknown),
     }
 
 

@@ -36,7 +36,7 @@ class OnlineTrainer(Trainer):
         for note in notes:
             notice(note)
         streaming, seed = prompts.survey.data.streaming, args.order_seed if shuffle_passes else None
-        feed = self._setup.feed(prompts.__iter__ if streaming else prompts.items, shape.prompts, args.shuffle_dataset)
+        feed = self._setup.feed(prompts.in_epoch if streaming else prompts.items, shape.prompts, args.shuffle_dataset)
         return Replay(feed, shape, None if streaming else ListFeed(prompts.items, args.order_seed + 1), seed)
 
     def _load_for_sampling(self, *, reference: bool) -> tuple[Policy, Rollouts]:

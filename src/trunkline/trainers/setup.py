@@ -91,8 +91,8 @@ class Setup:
         if not has_data and (self.args.eval_strategy != "no" or self.args.eval_on_start):
             raise TrunklineError("eval_strategy and eval_on_start need an eval_dataset, or an eval_fraction.")
 
-    def feed(self, items: Sequence[T] | Callable[[], Iterator[T]], batch: int, shuffle: bool) -> Feed[T]:
-        """Over a sequence, or over a function that starts a stream."""
+    def feed(self, items: Sequence[T] | Callable[[int], Iterator[T]], batch: int, shuffle: bool) -> Feed[T]:
+        """Over a sequence, or over a function that starts an epoch's pass over a stream."""
         args = self.args
         if callable(items):
             return StreamFeed(items, args.dataloader_drop_last)

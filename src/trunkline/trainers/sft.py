@@ -97,11 +97,15 @@ class SFTTrainer(SupervisedTrainer):
     def _feed(self, corpus: Corpus[Example]) -> Feed[Example]:
         args, examples = self.args, corpus.items
         limit, in_order = args.max_length or 0, args.packing_strategy == "wrapped"
-        items: Sequence[Example] | Callable[[], Iterator[Example]] = examples
+        items: Sequence[Example] | Callable[[int], Iterator[Example]] = examples
         if not isinstance(examples, Examples):
             if args.shuffle_dataset:
                 raise TrunklineError("shuffle_dataset cannot shuffle a stream. Call its own shuffle() first.")
-            items = partial(pack_stream, corpus, limit, in_order) if args.packing else corpus.__iter__
+
+            def packs(epoch: int) -> Iterator[Example]:
+                return pack_stream(corpus.in_epoch(epoch), limit, in_order)
+
+            items = packs if args.packing else corpus.in_epoch
         elif args.packing:
             order = np.arange(len(examples))
             if args.shuffle_dataset:

@@ -27,13 +27,18 @@ Fixes = frozenset[Fix]
 
 
 def default_template(*, bos: bool, encoder_decoder: bool) -> str:
-    """A labelled line, the text and EOS for each turn. An encoder's input ends at an EOS, and the reply is bare."""
+    """A labelled line, the text and EOS for each turn.
+
+    An encoder's input ends at an EOS. The reply is bare, and so is a lone user turn, like a prompt given as text.
+    """
     start = "{{- bos_token }}\n" if bos else ""
     label = "{{- message.role | capitalize }}:\n{{ message.content }}"
     prompt = "{%- if add_generation_prompt %}Assistant:\n{% endif %}"
     if encoder_decoder:
         reply = "loop.last and message.role == 'assistant' and not add_generation_prompt"
-        label, prompt = "{%- if " + reply + " %}{{ message.content }}{% else %}" + label + "{% endif %}", ""
+        answered = "loop.length == 2 and messages[1].role == 'assistant' and not add_generation_prompt"
+        bare = f"({reply}) or (loop.first and message.role == 'user' and (loop.last or ({answered})))"
+        label, prompt = "{%- if " + bare + " %}{{ message.content }}{% else %}" + label + "{% endif %}", ""
     return start + "{%- for message in messages %}\n" + label + "{{ eos_token }}\n{%- endfor %}\n" + prompt
 
 

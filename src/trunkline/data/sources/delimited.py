@@ -23,15 +23,22 @@ class Dialect:
     spaced: bool = False  # a space follows each separator, and is no part of the cell
     known: int = 0  # how many of the header's names a layout reads
     width: int = 0  # of the header, if the lines below it agree
+    above: int = 0  # the lines with content before the header
+    below: int = 0  # and after it, as far as they were looked at
 
 
 def sniff(file: TextFile, reading: Reading, usual: str) -> Dialect:
-    """The separator that gives the most known names, then the most columns. `usual` wins a tie."""
+    """The separator that gives the first sound table, then the most known names, then columns. `usual` wins a tie."""
     head = file.head()
     declared = _DECLARED.match(head)
     separators = declared[1] if declared else dict.fromkeys(usual + ",\t;|")
     trials = [_trial(file, head, separator, reading) for separator in separators]
-    return max(trials, key=lambda dialect: (dialect.known, dialect.width))
+    return max(trials, key=_merit)
+
+
+def _merit(dialect: Dialect) -> tuple[int, ...]:
+    sound = bool(dialect.known and dialect.width)
+    return sound, -dialect.above * sound, dialect.known, dialect.width
 
 
 def _trial(file: TextFile, head: str, separator: str, reading: Reading) -> Dialect:
@@ -46,7 +53,8 @@ def _trial(file: TextFile, head: str, separator: str, reading: Reading) -> Diale
     even = below and all(len(line.cells) == len(header.cells) for line in below) and header.filled > 1
     spaced = header.filled > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     spaced = spaced and all(cell[:1] in ("", " ") for line in below[:1] for cell in line.cells[1:2])
-    return Dialect(separator, spaced, header.known(reading), len(header.cells) if even else 0)
+    above = sum(bool(line.filled) for line in lines[:at])
+    return Dialect(separator, spaced, header.known(reading), len(header.cells) if even else 0, above, len(below))
 
 
 def split(file: TextFile, texts: Iterable[str], dialect: Dialect) -> Iterator[Line]:
@@ -71,10 +79,28 @@ def split(file: TextFile, texts: Iterable[str], dialect: Dialect) -> Iterator[Li
             return
         except csv.Error:
             line = _misquoted(file, taken, where, dialect)
+        if dialect.separator == "\t" and _could_be_rows(taken, len(line.cells)):
+            raise TrunklineError(
+                f"{where}: a quote makes {len(taken)} lines one row, yet each has all the columns of a row of its own. "
+                'If they are rows, put quotes round each cell that has one, and write it as "". If not, save the file '
+                "as CSV or JSON Lines."
+            )
         if number > 1 or not _DECLARED.match(taken[0]):
             yield line
         number, size = number + len(taken), 0
         taken.clear()
+
+
+def _could_be_rows(taken: list[str], width: int) -> bool:
+    """Many programs write TSV with no quoting. A line that starts with a tab is taken for indented text."""
+    if len(taken) == 1 or width < 2:
+        return False
+    lines = [text for text in taken if text.strip()]
+    return len(lines) > 1 and all(text.count("\t") == width - 1 for text in lines) and _unindented(lines[1:])
+
+
+def _unindented(lines: list[str]) -> bool:
+    return any(text.lstrip('"')[:1] != "\t" for text in lines)
 
 
 def _misquoted(file: TextFile, taken: list[str], where: str, dialect: Dialect) -> Line:

@@ -90,7 +90,9 @@ def _reader(path: Path, name: str, reading: Reading) -> Reader:
 
 def _is_table(file: TextFile, dialect: Dialect) -> bool:
     """Whether a file with no telling name is a spreadsheet's export rather than prose."""
-    if dialect.known >= 2 or (dialect.width >= 2 and dialect.separator == "\t"):
+    signs = (dialect.known >= 2) + (dialect.separator == "\t" and max(dialect.width, dialect.known) >= 2)
+    mostly_rows = not dialect.above or (dialect.width >= 2 and dialect.below > dialect.above)
+    if signs == 2 or (signs and mostly_rows):
         return True
     first = file.head().lstrip().partition("\n")[0]
     return any(cell.strip(' "').lower() in ("text", "prompt") for cell in first.split("\t"))

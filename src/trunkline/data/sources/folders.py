@@ -8,7 +8,7 @@ from pathlib import Path
 from trunkline.data.sources.files import SUFFIXES, suffix_of
 from trunkline.data.sources.record import Reading, listing
 from trunkline.errors import TrunklineError
-from trunkline.notices import notice
+from trunkline.notices import notice, warn
 
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 _NOT_DATA = re.compile(
@@ -25,9 +25,12 @@ def in_folder(folder: Path, subset: str | None, reading: Reading) -> list[Path]:
             others = sorted(path.name for path in folder.iterdir() if path.is_dir())
             raise TrunklineError(f"{folder} has no subset {subset!r}. Its folders are {listing(others)}.")
         folder = folder / subset
-    files = _in_order(path for path in folder.rglob("*") if _is_data(path, folder))
+    visible = _in_order(path for path in folder.rglob("*") if _is_visible(path, folder))
+    files = [path for path in visible if suffix_of(path.name) in SUFFIXES]
     if not files:
         raise TrunklineError(f"{folder} holds no data files. Their names must end in {', '.join(sorted(SUFFIXES))}.")
+    if unread := [path.relative_to(folder) for path in visible if suffix_of(path.name) not in SUFFIXES]:
+        warn(f"{folder}: not reading {listing(unread, 5)}. Unpack any that hold data, or save them as CSV or JSON.")
     for split in reading.splits:
         if chosen := [path for path in files if _in_split(path.relative_to(folder), split)]:
             if left := [path.relative_to(folder) for path in files if path not in chosen]:
@@ -46,9 +49,9 @@ def matching(pattern: str) -> list[Path]:
     return _in_order(path for path in map(Path, glob.glob(pattern, recursive=True)) if path.is_file())
 
 
-def _is_data(path: Path, folder: Path) -> bool:
+def _is_visible(path: Path, folder: Path) -> bool:
     hidden = any(_NOT_DATA.fullmatch(part) for part in path.relative_to(folder).parts)
-    return not hidden and suffix_of(path.name) in SUFFIXES and not path.is_dir()
+    return not hidden and not path.is_dir()
 
 
 def _in_split(path: Path, split: str) -> bool:

@@ -24,7 +24,7 @@ class Holdout:
         self.total = len(keys)
         self.size = min(max(round(self.total * fraction), 1), self.total - 1)
         self._held, self.straddles = _choose(keys, self.size)
-        self.digests = np.unique(keys[self._held])
+        self.digests = keys[self._held]  # one for each held row
 
     def holds(self, index: int) -> bool:
         return index < self.total and bool(self._held[index])

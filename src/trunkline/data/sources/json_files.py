@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, count, islice
 from typing import IO, Any
 
+from trunkline.data.sources.frames import saved_frame
 from trunkline.data.sources.json_values import Decoder, complaint
 from trunkline.data.sources.record import MAX_ROW_CHARS, TOO_LONG, BadRow, Reading, Record
 from trunkline.data.sources.text import TextFile
@@ -22,7 +23,7 @@ def starts_with_json(head: str) -> bool:
 def read_json(file: TextFile, reading: Reading) -> Iterator[Record]:
     records = _lines(file) if _a_row_per_line(file.head()) else _documents(file)
     first = list(islice(records, 2))
-    if len(first) == 1 and (rows := _wrapped(first[0].values, reading)):
+    if len(first) == 1 and (rows := saved_frame(first[0].values, reading) or _wrapped(first[0].values, reading)):
         yield from (Record(row, f"{file.name}, row {number}") for number, row in enumerate(rows, 1))
     else:
         yield from chain(first, records)

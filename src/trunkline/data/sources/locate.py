@@ -34,8 +34,8 @@ def locate(data: Any, name: str, reading: Reading) -> Source:
 
 
 def first(source: Source, count: int | None) -> Source:
-    """At most `count` records. A stream with an end is still a stream, since its length is unknown."""
-    return source if count is None else replace(source, records=lambda: islice(source.records(), count))
+    """At most `count` records, the same in every epoch. A stream with an end is still one: its length is unknown."""
+    return source if count is None else replace(source, records=lambda: islice(source.records(), count), reordered=None)
 
 
 def _is_source(item: Any) -> bool:
@@ -106,7 +106,7 @@ def _exactly(source: Source, count: int) -> Source:
         while head := list(islice(records := source.records(), 1)):
             yield from chain(head, records)
 
-    return replace(source, records=lambda: islice(endless(), count), streaming=False)
+    return replace(source, records=lambda: islice(endless(), count), streaming=False, reordered=None)
 
 
 def _mixed(sources: Sequence[Source], reading: Reading, *, limited: bool = False) -> Source:
@@ -116,17 +116,18 @@ def _mixed(sources: Sequence[Source], reading: Reading, *, limited: bool = False
     streaming = any(source.streaming for source in sources)
     in_turns = streaming or limited or (reading.options.max_rows is not None and not reading.evaluation)
 
-    def records() -> Iterator[Record]:
-        passes = [_not_empty(source) for source in sources]
+    def records(epoch: int = 0) -> Iterator[Record]:
+        passes = [_not_empty(source, epoch) for source in sources]
         while in_turns and (turn := [record for each in passes for record in islice(each, 1)]):
             yield from turn
         yield from chain(*passes)
 
-    return Source(", ".join(source.name for source in sources), records, streaming)
+    reordered = records if any(source.reordered for source in sources) else None
+    return Source(", ".join(source.name for source in sources), records, streaming, reordered=reordered)
 
 
-def _not_empty(source: Source) -> Iterator[Record]:
-    records = source.records()
+def _not_empty(source: Source, epoch: int) -> Iterator[Record]:
+    records = source.in_epoch(epoch)
     if (record := next(records, None)) is None:
         raise TrunklineError(f"{source.name} has no rows.")
     yield record

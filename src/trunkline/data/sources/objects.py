@@ -1,10 +1,12 @@
 """Python objects as sources: lists, data sets, frames and generators. Rows count from 0, as they are indexed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from trunkline.data.sources.arrow import rows_of
+from trunkline.data.sources.frames import frame_rows
 from trunkline.data.sources.hub import choose_split
 from trunkline.data.sources.record import Reading, Record, Source, listing
 from trunkline.data.sources.spool import Spool
@@ -14,12 +16,24 @@ _END = object()
 
 
 def object_source(data: Any, name: str, reading: Reading) -> Source:
+    source = _by_type(data, name, reading)
+    if not (source.streaming and hasattr(data, "set_epoch")):
+        return source
+
+    def in_epoch(epoch: int) -> Iterator[Record]:
+        data.set_epoch(epoch)
+        yield from source.records()
+
+    return replace(source, records=lambda: in_epoch(0), reordered=in_epoch)
+
+
+def _by_type(data: Any, name: str, reading: Reading) -> Source:
     if isinstance(data, Mapping):
         if data and all(hasattr(split, "column_names") for split in data.values()):
             return object_source(choose_split(data, name, reading), name, reading)
         raise TrunklineError(f"{name} is a mapping with keys {listing(data, 5)}. Pass one split, or a list of rows.")
     if hasattr(data, "itertuples"):
-        return _source(lambda: _frame_rows(data), name, padded=True)
+        return _source(lambda: frame_rows(data), name, padded=True)
     if hasattr(data, "iter_rows"):  # Polars
         return _source(lambda: data.iter_rows(named=True), name, padded=True)
     if hasattr(data, "to_pylist") and hasattr(data, "num_rows"):
@@ -38,7 +52,7 @@ def object_source(data: Any, name: str, reading: Reading) -> Source:
     raise TrunklineError(f"{name} must be a Dataset, a list of dicts or a file, and is {type(data).__name__}.")
 
 
-def _source(rows: Callable[[], Iterable[Any]], name: str, *, padded: bool = False, **traits: bool) -> Source:
+def _source(rows: Callable[[], Iterable[Any]], name: str, *, padded: bool = False, **traits: Any) -> Source:
     def records() -> Iterator[Record]:
         index = 0
         try:
@@ -51,14 +65,6 @@ def _source(rows: Callable[[], Iterable[Any]], name: str, *, padded: bool = Fals
             raise TrunklineError(f"{name}, row {index}: getting the row raised {first_line(error)}.") from error
 
     return Source(name, records, **traits)
-
-
-def _frame_rows(frame: Any) -> Iterator[dict[Any, Any]]:
-    if frame.columns.has_duplicates:
-        raise ValueError(f"several columns are named {listing(frame.columns[frame.columns.duplicated()])}")
-    for start in range(0, len(frame), 1024):
-        part = frame.iloc[start : start + 1024].astype(object)
-        yield from part.where(part.notna(), None).to_dict("records")
 
 
 def _refuse_media(dataset: Any, name: str) -> None:

@@ -31,6 +31,10 @@ class Source:
     records: Callable[[], Iterator[Record]]  # starts a pass
     streaming: bool = False
     in_memory: bool = False
+    reordered: Callable[[int], Iterator[Record]] | None = None  # starts a pass, if each epoch has its own order
+
+    def in_epoch(self, epoch: int) -> Iterator[Record]:
+        return self.reordered(epoch) if self.reordered else self.records()
 
 
 @dataclass(frozen=True)

@@ -29,14 +29,21 @@ class Line:
 def find_header(head: Sequence[Line], reading: Reading) -> int | None:
     """The index of the header among a table's first lines, below any title and notes."""
     filled = [line.filled for line in head]
-    for at, line in enumerate(head):
-        if line.known(reading) >= 2:
-            return at
-    for at, line in enumerate(head):
-        if line.known(reading) and (at == 0 or not filled[at - 1] or max(filled[:at]) < filled[at]):
+    known = [line.known(reading) for line in head]
+    found = [at for at in range(len(head)) if known[at] and _stands_out(filled, at, sure=known[at] >= 2)]
+    for at in found:
+        below = next((later for later in range(at + 1, len(head)) if filled[later]), None)
+        # A title may hold a known name too. The real header is then the next line: wider, or set apart and fuller.
+        if below not in found or not (filled[below] > filled[at] or (below > at + 1 and known[below] > known[at])):
             return at
     usual = Counter(width for width in filled if width).most_common(1)
     return next((at for at, width in enumerate(filled) if width >= min(usual[0][0], 2)), None) if usual else None
+
+
+def _stands_out(filled: list[int], at: int, *, sure: bool) -> bool:
+    """Whether a line could start a table, as opposed to being a row of one that starts above it."""
+    as_wide = sum(width >= filled[at] for width in filled[:at])
+    return as_wide <= sure or not filled[at - 1]
 
 
 def read_table(lines: Iterable[Line], reading: Reading, *, ragged: bool, told: set[str]) -> Iterator[Record]:
