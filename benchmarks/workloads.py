@@ -39,6 +39,14 @@ def _stem(gsm8k: Rows) -> Rows:
     return [SYSTEM, *(turn(row) for row in gsm8k[:2] for turn in (_question, _answer))]
 
 
+def _pairs(gsm8k: Rows) -> Rows:
+    """The rejected answer is that of another question."""
+    return [
+        {"prompt": [*_stem(gsm8k), _question(row)], "chosen": [_answer(row)], "rejected": [_answer(other)]}
+        for row, other in zip(gsm8k[8:16], gsm8k[16:24], strict=True)
+    ]
+
+
 def finishes_briefly(completions: list[Rows], **_: Any) -> list[float]:
     """The length term keeps any group from being tied."""
     return [("####" in chat[-1]["content"]) - len(chat[-1]["content"]) / 1000 for chat in completions]
@@ -51,6 +59,7 @@ WORKLOADS = {
     "sft": Workload(
         "SFT", lambda g: [{"prompt": [_question(r)], "completion": [_answer(r)]} for r in g[:16]], 16, 2, {}
     ),
+    "dpo": Workload("DPO", _pairs, 8, 1, {"beta": 0.1}),
 }
 
 

@@ -41,7 +41,7 @@ def main(model="distilbert/distilgpt2", judge="distilbert/distilbert-base-uncase
         return [next(one["score"] for one in verdict if one["label"] == "POSITIVE") for verdict in verdicts]
 
     settings = {
-        "max_steps": 96,
+        "max_steps": 168,
         "per_device_train_batch_size": 16,
         "num_rollouts": 64,
         "ppo_epochs": 2,
@@ -62,9 +62,8 @@ def main(model="distilbert/distilgpt2", judge="distilbert/distilbert-base-uncase
     trainer.save_model()
     for entry in trainer.state.log_history:
         if "eval_reward" in entry:
-            print(
-                f"step {entry['step']:>3}: held-out positive {entry['eval_reward']:.3f}, KL {entry['eval_policy/kl']:.2f}"
-            )
+            score, kl = entry["eval_reward"], entry["eval_policy/kl"]
+            print(f"step {entry['step']:>3}: held-out positive {score:.3f}, KL {kl:.2f}")
     prompts = [row["prompt"] for row in rows[:3]]
     for prompt, reply in zip(prompts, trainer.generate(prompts), strict=True):
         print(repr(prompt + reply))

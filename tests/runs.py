@@ -5,6 +5,7 @@ from pathlib import Path
 
 from transformers import TrainerCallback
 
+import trunkline
 from tests import naive, tiny
 from trunkline import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
@@ -87,3 +88,21 @@ def first_gradient(trainer):
     trainer.add_callback(gradients := Gradients())
     trainer.train()
     return gradients.seen[0]
+
+
+PAIRS = [
+    {"prompt": "Is rain wet?", "chosen": " Yes, it is.", "rejected": " No"},
+    {"prompt": "Is rain dry?", "chosen": " No.", "rejected": " Yes, very dry indeed."},
+    {"prompt": "Count:", "chosen": " one two three", "rejected": " one one"},
+    {"prompt": "Why?", "chosen": " Because.", "rejected": " Go away"},
+]
+PREFERENCE_OPTIONS = {"max_steps": 3, "optim": "sgd", "learning_rate": 0.02, "logging_steps": 1, "use_cpu": True}
+
+
+def preference(method, rows=PAIRS, model=None, arguments=None, **options):
+    model = tiny.model() if model is None else model
+    config = getattr(trunkline, f"{method}Config")(
+        **{"output_dir": "out", "save_strategy": "no"} | PREFERENCE_OPTIONS | options
+    )
+    arguments = {"processing_class": None if isinstance(model, str | Path) else tiny.tokenizer()} | (arguments or {})
+    return getattr(trunkline, f"{method}Trainer")(model, args=config, train_dataset=rows, **arguments)

@@ -9,37 +9,49 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "DPOConfig": "config.preference",
+    "DPOTrainer": "trainers.dpo",
     "GRPOConfig": "config.grpo",
     "GRPOTrainer": "trainers.grpo",
     "ILQLConfig": "config.ilql",
     "ILQLTrainer": "trainers.ilql",
     "IterativeSFTConfig": "config.sft",
     "IterativeSFTTrainer": "trainers.iterative",
+    "KTOConfig": "config.preference",
+    "KTOTrainer": "trainers.dpo",
     "PPOConfig": "config.ppo",
     "PPOTrainer": "trainers.ppo",
     "RFTConfig": "config.rft",
     "RFTTrainer": "trainers.rft",
     "RLOOConfig": "config.grpo",
     "RLOOTrainer": "trainers.grpo",
+    "RewardConfig": "config.preference",
     "RewardError": "errors",
+    "RewardTrainer": "trainers.reward",
     "SFTConfig": "config.sft",
     "SFTTrainer": "trainers.sft",
     "TrunklineError": "errors",
 }
 __all__ = [
+    "DPOConfig",
+    "DPOTrainer",
     "GRPOConfig",
     "GRPOTrainer",
     "ILQLConfig",
     "ILQLTrainer",
     "IterativeSFTConfig",
     "IterativeSFTTrainer",
+    "KTOConfig",
+    "KTOTrainer",
     "PPOConfig",
     "PPOTrainer",
     "RFTConfig",
     "RFTTrainer",
     "RLOOConfig",
     "RLOOTrainer",
+    "RewardConfig",
     "RewardError",
+    "RewardTrainer",
     "SFTConfig",
     "SFTTrainer",
     "TrunklineError",
@@ -49,13 +61,16 @@ if TYPE_CHECKING:
     from trunkline.config.grpo import GRPOConfig, RLOOConfig
     from trunkline.config.ilql import ILQLConfig
     from trunkline.config.ppo import PPOConfig
+    from trunkline.config.preference import DPOConfig, KTOConfig, RewardConfig
     from trunkline.config.rft import RFTConfig
     from trunkline.config.sft import IterativeSFTConfig, SFTConfig
     from trunkline.errors import RewardError, TrunklineError
+    from trunkline.trainers.dpo import DPOTrainer, KTOTrainer
     from trunkline.trainers.grpo import GRPOTrainer, RLOOTrainer
     from trunkline.trainers.ilql import ILQLTrainer
     from trunkline.trainers.iterative import IterativeSFTTrainer
     from trunkline.trainers.ppo import PPOTrainer
+    from trunkline.trainers.reward import RewardTrainer
     from trunkline.trainers.rft import RFTTrainer
     from trunkline.trainers.sft import SFTTrainer
 

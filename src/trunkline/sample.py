@@ -29,6 +29,8 @@ class Sample:
     policy_version: int | None = None  # updates made before it was sampled
     source_ids: Ints | None = None
     labels: Ints | None = None  # [length]; what to predict at each target, where that is not `ids`
+    preferred: bool | None = None  # in preference data: chosen or desirable, or not
+    margin: float = 0.0  # by which a reward model should set its pair apart
 
     def __post_init__(self) -> None:
         assert len(self.ids) == len(self.weights) > 0 and self.weights[0] == 0

@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,9 @@ ROWS = [
 def encoded(monkeypatch):
     """The rows that have been tokenised."""
     seen, encode = [], supervised.encode
-    monkeypatch.setattr(supervised, "encode", lambda row, **rest: seen.append(row) or encode(row, **rest))
+    monkeypatch.setattr(
+        supervised, "encode", wraps(encode)(lambda row, **rest: seen.append(row) or encode(row, **rest))
+    )
     return seen
 
 

@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 from examples import iterative_sft
 from tests import naive, tiny
 from tests.runs import Gradients, lines
-from trunkline import IterativeSFTConfig, IterativeSFTTrainer
+from trunkline import IterativeSFTConfig, IterativeSFTTrainer, TrunklineError
 
 IDS = [[5, 6, 7, 8, 9], [5, 6, 10]]
 

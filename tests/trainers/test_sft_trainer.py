@@ -123,7 +123,7 @@ def test_lora_and_qlora_lower_the_loss(quantised):
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_a_base_model_learns_to_answer_and_stop_under_the_exported_template(family):
     trainer = sft(
-        CHAT, tiny.model(family), tiny.tokenizer(template=None), max_steps=80, learning_rate=1e-2, logging_steps=99
+        CHAT, tiny.model(family), tiny.tokenizer(template=None), max_steps=160, learning_rate=1e-2, logging_steps=99
     )
     trainer.train()
     trainer.save_model()

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
+import trunkline
 from trunkline.cli.flags import parse
 from trunkline.cli.grpo import RewardInputs
 from trunkline.cli.inputs import Inputs
@@ -13,6 +15,7 @@ from trunkline.config.grpo import GRPOConfig, RLOOConfig
 from trunkline.config.ilql import ILQLConfig
 from trunkline.config.options import Natural, Options, option
 from trunkline.config.ppo import PPOConfig
+from trunkline.config.preference import DPOConfig, KTOConfig, RewardConfig
 from trunkline.config.rft import RFTConfig
 from trunkline.config.sft import SFTConfig
 from trunkline.errors import TrunklineError, suggest
@@ -54,10 +57,10 @@ def run(argv: Sequence[str], summary: str) -> None:
 
 
 def _sft(setup: "Setup", inputs: SFTInputs) -> tuple["Prepared[Any]", Iterator[str]]:
-    from trunkline.trainers.sft import formatted, prepare
+    from trunkline.trainers.sft import SFTTrainer, formatted
 
-    transform = formatted(inputs.formatter(), setup.args.dataset_text_field)
-    data = prepare(setup, inputs.dataset, inputs.eval_dataset, transform)
+    transform = formatted(inputs.formatter(), setup.args.dataset_text_field or "text")
+    data = SFTTrainer.prepare(setup, inputs.dataset, inputs.eval_dataset, transform)
     return data, (_example(example, setup.renderer) for example in data.train.items)
 
 
@@ -71,15 +74,25 @@ def _ilql(setup: "Setup", inputs: Inputs) -> tuple["Prepared[Any]", Iterator[str
     )
 
 
+def _preferences(method: str, setup: "Setup", inputs: Inputs) -> tuple["Prepared[Any]", Iterator[str]]:
+    data = getattr(trunkline, f"{method}Trainer").prepare(setup, inputs.dataset, inputs.eval_dataset)
+    names = ("undesirable", "desirable") if method == "KTO" else ("rejected", "chosen")
+    return data, (
+        "\n".join(f"- {names[sample.preferred]} -\n{_marked(sample, setup.renderer)}" for sample in example)
+        for example in data.train.items
+    )
+
+
 def _grpo(setup: "Setup", inputs: RewardInputs) -> tuple["Prepared[Any]", Iterator[str]]:
     from transformers import TrainerState
 
     from trunkline.trainers.task import Task
 
-    task = Task(setup, inputs.rewards(setup.args) or (lambda completions: [None] * len(completions)))
+    rewards = inputs.rewards(setup.args)
+    task = Task(setup, rewards or (lambda completions: [None] * len(completions)), **inputs.turns())
     task.rewards.per_token = isinstance(setup.args, PPOConfig)
     data = task.prepare(inputs.dataset, inputs.eval_dataset)
-    if inputs.reward_funcs:
+    if rewards:
         task.rewards.trainer_state, first = TrainerState(max_steps=max(setup.args.max_steps, 1)), data.train.items[0]
         results = [f"    {name}: {result}" for name, result in task.rehearse(first).items()]
         data.train.notes += [f"  Each reward, on {first.where} with its solution or a stand-in as the reply:", *results]
@@ -94,6 +107,9 @@ OPEN, CLOSE = "⟦", "⟧"
 METHODS: dict[str, tuple[list[type[Options]], Callable[..., tuple["Prepared[Any]", Iterator[str]]]]] = {
     "sft": ([SFTInputs, SFTConfig], _sft),
     "grpo": ([RewardInputs, GRPOConfig], _grpo),
+    "dpo": ([Inputs, DPOConfig], partial(_preferences, "DPO")),
+    "kto": ([Inputs, KTOConfig], partial(_preferences, "KTO")),
+    "reward": ([Inputs, RewardConfig], partial(_preferences, "Reward")),
     "ppo": ([RewardInputs, PPOConfig], _grpo),
     "rft": ([RewardInputs, RFTConfig], _grpo),
     "ilql": ([Inputs, ILQLConfig], _ilql),

@@ -15,18 +15,24 @@ Truncation = Literal["keep_start", "keep_end"]
 
 
 @dataclass(kw_only=True)
-class SupervisedConfig(TrainingConfig):
-    """Tokens and loss"""
+class OfflineConfig(TrainingConfig):
+    """Order and tokens"""
 
     aliases: ClassVar[dict[str, str]] = {"max_seq_length": "max_length"}
     foreign: ClassVar[dict[str, Foreign]] = TRAINING | OFFLINE
 
-    loss_type: Literal["nll", "chunked_nll", "dft"] = option("nll", "dft weights each token by its own probability.")
     train_sampling_strategy: Literal["random", "sequential"] = option("random", "The order of rows in an epoch.")
     chat_template_path: PathText | None = option(None, "A Jinja file, or a tokenizer whose template to take.")
     chat_template_kwargs: Keywords = option(None, "Variables for the chat template, such as enable_thinking.")
     eos_token: str | None = option(None, "The token that ends a text, in place of the tokenizer's.")
     pad_token: str | None = option(None, "The pad token of the saved tokenizer. Training uses none.")
+
+
+@dataclass(kw_only=True)
+class SupervisedConfig(OfflineConfig):
+    """Supervised loss"""
+
+    loss_type: Literal["nll", "chunked_nll", "dft"] = option("nll", "dft weights each token by its own probability.")
 
 
 @dataclass(kw_only=True)

@@ -23,6 +23,7 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.notices import notice, warn
 
 T = TypeVar("T")
+Encode = Callable[..., Encoded[supervised.Example]]  # (row, renderer, recipe)
 FORMAT = 2  # of a cache entry; raise it when rendering or storage changes
 
 
@@ -89,14 +90,19 @@ class _OnDemand(Sequence[T]):
 
 
 def tokenised(
-    survey: Survey, renderer: Renderer, recipe: supervised.Recipe, cache: TokenCache, skip_bad_rows: bool
+    survey: Survey,
+    renderer: Renderer,
+    recipe: supervised.Recipe,
+    cache: TokenCache,
+    skip_bad_rows: bool,
+    encode: Encode,
 ) -> Corpus[supervised.Example]:
     """Through the cache. The key holds the rows as they come out of any `formatting_func`, so none can be stale."""
-    encoder, limit = partial(supervised.encode, renderer=renderer, recipe=recipe), f"max_length={recipe.max_length}"
+    encoder, limit = partial(encode, renderer=renderer, recipe=recipe), f"max_length={recipe.max_length}"
     if survey.data.streaming:
         return Corpus.of(survey, encoder, limit)
     parts = [FORMAT, __version__, survey.fingerprint, renderer.fingerprint, renderer.specimen, asdict(recipe)]
-    key = xxhash.xxh3_128_hexdigest(json.dumps([*parts, skip_bad_rows]).encode())
+    key = xxhash.xxh3_128_hexdigest(json.dumps([*parts, skip_bad_rows, encode.__name__]).encode())
     about = {"data": survey.data.name, "tokenizer": renderer.tokenizer.name_or_path, "max_length": recipe.max_length}
 
     def write(folder: Path) -> dict[str, Any]:

@@ -73,6 +73,10 @@ class Renderer:
                 return self._fitted.template.prompt(messages)
         return ""
 
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        return dict(self._template_kwargs)
+
     def adapt(self, needs: Needs) -> None:
         """Gives the tokenizer a chat template that shows all of `needs`, unless it has one."""
         self._widen(needs.features, late=False)

@@ -16,8 +16,9 @@ from trunkline.sample import Sample, shared_prefix
 
 DATA, INDEX = "examples.bin", "index.bin"
 # An example is 32-bit words: its number of samples, and for each the lengths of its ids, source ids and labels,
-# then those three, then its weights.
+# then those three, then its weights, whether it is preferred (NaN for neither), and its margin.
 WORD, WEIGHT, OFFSET = np.dtype("<i4"), np.dtype("<f4"), np.dtype("<i8")
+_PREFERRED = {None: np.nan, False: 0.0, True: 1.0}
 
 
 def distinct_tokens(example: Example) -> int:
@@ -35,7 +36,9 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> None:
                     sample.ids[:0] if ids is None else ids for ids in (sample.ids, sample.source_ids, sample.labels)
                 ]
                 file.write(np.concatenate([[len(part) for part in parts], *parts]).astype(WORD).tobytes())
-                file.write(sample.weights.astype(WEIGHT).tobytes())
+                file.write(
+                    np.append(sample.weights, [_PREFERRED[sample.preferred], sample.margin]).astype(WEIGHT).tobytes()
+                )
             index.extend((file.tell(), distinct_tokens(example)))
     (folder / INDEX).write_bytes(np.array(index, OFFSET).tobytes())
 
@@ -60,8 +63,15 @@ class Examples(Sequence[Example]):
         for _ in range(words[0]):
             cuts = np.cumsum([at + 3, *words[at : at + 3], words[at]])
             ids, source, labels = (words[a:b].astype(np.int64) for a, b in pairwise(cuts[:4]))
-            weights, at = words[cuts[3] : cuts[4]].view(WEIGHT).astype(np.float32), cuts[4]
+            floats, at = words[cuts[3] : cuts[4] + 2].view(WEIGHT).astype(np.float32), cuts[4] + 2
             example.append(
-                Sample(ids, weights, source_ids=source if len(source) else None, labels=labels if len(labels) else None)
+                Sample(
+                    ids,
+                    floats[:-2],
+                    source_ids=source if len(source) else None,
+                    labels=labels if len(labels) else None,
+                    preferred=None if np.isnan(floats[-2]) else bool(floats[-2]),
+                    margin=float(floats[-1]),
+                )
             )
         return example

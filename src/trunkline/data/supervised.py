@@ -38,26 +38,30 @@ def encode(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
 
 def _within_limit(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
     whole = _render(row.values, renderer, recipe)
-    length = max(map(_length, whole), default=0)
+    length = max(map(length_of, whole), default=0)
     whole = [sample for sample in whole if len(sample.targets)]
     if not whole:
         return Encoded([], length, Outcome.NO_TARGET)
-    if recipe.context and min(length, recipe.max_length or length) > recipe.context:
-        raise TrunklineError(
-            f"it has {length} tokens, and the model's context is {recipe.context}. Set "
-            f"max_length to {recipe.context} or less"
-        )
-    for sample in whole:
-        parts = (sample.ids, sample.source_ids, sample.labels)
-        check_vocabulary(max(int(ids.max()) for ids in parts if ids is not None), recipe.vocabulary)
+    check_fit(whole, length, recipe)
     if recipe.max_length is None or length <= recipe.max_length:
         return Encoded([whole], length)
     if recipe.split and renderer.decoder_start is None:
         pieces = [piece for sample in whole for piece in _pieces(sample, recipe.max_length) if len(piece.targets)]
         return Encoded([[piece] for piece in pieces], length, Outcome.SPLIT)
-    cut = [_cut(sample, recipe.max_length, recipe.keep_end) for sample in whole]
+    cut = [cut_sample(sample, recipe.max_length, recipe.keep_end) for sample in whole]
     cut = [sample for sample in cut if len(sample.targets)]
     return Encoded([cut], length, Outcome.CUT) if cut else Encoded([], length, Outcome.TOO_LONG)
+
+
+def check_fit(samples: list[Sample], length: int, recipe: Recipe) -> None:
+    if recipe.context and min(length, recipe.max_length or length) > recipe.context:
+        raise TrunklineError(
+            f"it has {length} tokens, and the model's context is {recipe.context}. Set "
+            f"max_length to {recipe.context} or less"
+        )
+    for sample in samples:
+        parts = (sample.ids, sample.source_ids, sample.labels)
+        check_vocabulary(max(int(ids.max()) for ids in parts if ids is not None), recipe.vocabulary)
 
 
 def check_vocabulary(token: int, vocabulary: int | None) -> None:
@@ -147,26 +151,26 @@ def _integers(values: dict[str, Any], name: str) -> Ints:
     return column
 
 
-def _length(sample: Sample) -> int:
+def length_of(sample: Sample) -> int:
     return len(sample.ids) if sample.source_ids is None else max(len(sample.source_ids), len(sample.ids) - 1)
 
 
-def _cut(sample: Sample, limit: int, keep_end: bool) -> Sample:
+def cut_sample(sample: Sample, limit: int, keep_end: bool) -> Sample:
     if sample.source_ids is None:
-        return _part(sample, slice(-limit, None) if keep_end else slice(limit))
+        return part_of(sample, slice(-limit, None) if keep_end else slice(limit))
     # A decoder cannot start in the middle, and an encoder expects its closing token.
     source = sample.source_ids
     if len(source) > limit:
         source = source[-limit:] if keep_end else np.append(source[: limit - 1], source[-1])
-    return replace(_part(sample, slice(limit + 1)), source_ids=source)
+    return replace(part_of(sample, slice(limit + 1)), source_ids=source)
 
 
 def _pieces(sample: Sample, limit: int) -> list[Sample]:
     """Each piece begins with the last token of the one before, so that every target keeps a predecessor."""
-    return [_part(sample, slice(start, start + limit)) for start in range(0, len(sample.ids) - 1, limit - 1)]
+    return [part_of(sample, slice(start, start + limit)) for start in range(0, len(sample.ids) - 1, limit - 1)]
 
 
-def _part(sample: Sample, span: slice) -> Sample:
+def part_of(sample: Sample, span: slice) -> Sample:
     weights = sample.weights[span].copy()
     weights[0] = 0
     return replace(

@@ -24,6 +24,7 @@ class Outcome(IntEnum):
     NO_TARGET = 3
     TOO_LONG = 4
     BAD = 5
+    EQUAL = 6
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ def _counts(tally: Tally, limit: str) -> dict[str, np.ndarray]:
         f"cut to {limit}": tally.rows_with(Outcome.CUT),
         f"split at {limit}": tally.rows_with(Outcome.SPLIT),
         f"dropped as too long for {limit}": tally.rows_with(Outcome.TOO_LONG),
+        "dropped, as the two sides are equal, or are so once cut": tally.rows_with(Outcome.EQUAL),
         "dropped, with no token to train": tally.rows_with(Outcome.NO_TARGET),
         "with targets that the vocabulary lacks, trained as its unknown token": np.array(tally.unknown),
     }

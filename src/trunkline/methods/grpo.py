@@ -69,7 +69,7 @@ class GRPO:
         reference, penalty = old, np.zeros(len(samples))
         with timed(fresh.metrics, "reference"):
             # The sampler's own log-probs serve, unless its rounding would show in a ratio or is what gets measured.
-            exact = self.policy.dtype == torch.float32 and not config.rollout_importance_sampling_mode
+            exact = self.policy.rounding == torch.float32 and not config.rollout_importance_sampling_mode
             if self.reference and config.kl_in_reward:
                 both = self.policy.score(samples, self.temperature, self.reference.installed)
                 old, reference = [scored.logprobs for scored in both], [scored.reference for scored in both]

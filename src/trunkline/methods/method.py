@@ -1,7 +1,7 @@
 """What the loop asks of a method. A method knows no device, rank, file or progress bar."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -29,7 +29,7 @@ class Update:
     count: float
     temperature: float = 1.0
     reference: Swap | None = None  # asks for `Scores.reference`
-    together: int = 1  # runs of this many samples share a micro-batch
+    together: int | Sequence[int] = 1  # lengths of the runs of samples that must share a micro-batch
     tokens: int = 0  # newly seen, counted row by row
     no_signal: str | None = None  # why nothing can be learned from it, if so
     stats: Stats = field(default_factory=dict)  # merged with the loss's

@@ -1,36 +1,23 @@
 """Supervised fine-tuning: the targets' negative log-likelihood, as a mean over all the targets of an update."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
-from math import ceil
-from typing import Any
 
-from trunkline.data.feed import Cursor, Feed
+from trunkline.data.feed import Feed
 from trunkline.data.supervised import Example
 from trunkline.maths.stats import mean
 from trunkline.methods.method import Loss, Update
+from trunkline.methods.offline import Offline
 from trunkline.model.scores import Scores
 from trunkline.sample import Floats
 
 
-class SFT:
+class SFT(Offline):
     dropout = True
 
     def __init__(self, feed: Feed[Example], batch: int, loss_type: str) -> None:
-        self.feed, self.batch, self.loss_type = feed, batch, loss_type
-        self._asked = batch
-
-    @property
-    def steps_per_epoch(self) -> int | None:
-        return self.feed.per_epoch and ceil(self.feed.per_epoch / self.batch)
-
-    @property
-    def epoch(self) -> float:
-        return self.feed.epoch
-
-    def collect(self, step: int) -> Update:
-        return self.update(self.feed.take(self.batch))
+        super().__init__(feed, batch)
+        self.loss_type = loss_type
 
     def update(self, examples: Sequence[Example]) -> Update:
         samples = [sample for example in examples for sample in example]
@@ -44,9 +31,3 @@ class SFT:
         if self.loss_type == "dft":  # Wu et al., 2025, eq. 9
             loss = loss * scores.logprobs.detach().exp()
         return Loss(loss.sum(), {"entropy": mean(scores.entropy), "mean_token_accuracy": mean(scores.likeliest)})
-
-    def state(self) -> dict[str, Any]:
-        return {"cursor": asdict(self.feed.cursor), "batch": self.batch}
-
-    def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
-        self.feed.cursor, self.batch = (Cursor(**state["cursor"]), state["batch"]) if data else (Cursor(), self._asked)

@@ -33,7 +33,7 @@ class Classifier(Policy):
                 self.fallback = None
                 self.fallback = tree_objection(self, probe_samples(self), self._compare)
 
-    def batches(self, samples: Sequence[Sample], together: int = 1) -> list[Batch]:
+    def batches(self, samples: Sequence[Sample], together: int | Sequence[int] = 1) -> list[Batch]:
         return pack(samples, self.budget, tree=self.fallback is None, together=together, whole=True)
 
     def forward(self, batch: Batch, temperature: float = 1.0, reference: Any = None) -> Scores:
@@ -57,5 +57,5 @@ class Classifier(Policy):
                 ours = self.hidden_states(batch)[batch.last].float()
             with self.autocast():
                 stock = torch.stack([self._trunk(input_ids=samples[row].ids[None])[-1] for row in batch.rows]).float()
-            if not (gap := float((ours - stock).norm() / stock.norm())) <= TOLERANCE[self.dtype]:
+            if not (gap := float((ours - stock).norm() / stock.norm())) <= TOLERANCE[self.rounding]:
                 raise Unsupported(f"its hidden states differ from the stock forward by {gap:.1e}")

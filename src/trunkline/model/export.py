@@ -1,7 +1,8 @@
 """Writing a model as a plain Hugging Face folder, and reading such a folder back in place."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +22,55 @@ def save_model(model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: Path
     """
     folder.mkdir(parents=True, exist_ok=True)
     base = base_of(model)
-    own = base.generation_config
-    base.generation_config = _with_stop_ids(own, stop_ids)
-    try:
-        if is_peft(model):
-            model.save_pretrained(str(folder))
-            base.generation_config.save_pretrained(folder)
-        else:
+    with _true_to_the_weights(base, stop_ids):
+        if not is_peft(model):
             model.save_pretrained(folder, save_original_format=not resumable)
-    finally:
-        base.generation_config = own
+        else:
+            model.save_pretrained(str(folder))
+            if base.can_generate():
+                base.generation_config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def merged(model: Any) -> Any:
+    """The plain model with the adapter folded in, checked to give the same outputs. `model` is used up."""
+    base = base_of(model.eval())
+    ids = torch.arange(5, 12, device=base.device)[None]
+    inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if base.config.is_encoder_decoder else {})
+    output, embedding = base.get_output_embeddings(), base.get_input_embeddings()
+    if output is not None and output.weight is embedding.weight and any(map(_is_adapted, (output, embedding))):
+        layer = output.get_base_layer() if _is_adapted(output) else output
+        layer.weight = torch.nn.Parameter(layer.weight.detach().clone())  # or each would get the other's change
+    with torch.no_grad():
+        before = model(**inputs).logits.float()
+        plain = model.merge_and_unload()
+        gap = float((plain(**inputs).logits.float() - before).norm() / before.norm().clamp(min=1))
+    if not gap <= (1e-3 if plain.dtype == torch.float32 else 0.1):
+        raise TrunklineError(f"This adapter cannot be folded in: the outputs would change by {gap:.1%}.")
+    vars(plain).pop("peft_config", None)
+    return plain
+
+
+def _is_adapted(layer: Any) -> bool:
+    return hasattr(layer, "get_base_layer")
+
+
+@contextmanager
+def _true_to_the_weights(base: Any, stop_ids: Sequence[int]) -> Iterator[None]:
+    """While open, the configs hold the stop ids, and claim no tie between weights that have parted."""
+    generation, tied = getattr(base, "generation_config", None), getattr(base.config, "tie_word_embeddings", False)
+    output = base.get_output_embeddings()
+    try:
+        if base.can_generate():
+            base.generation_config = _with_stop_ids(generation, stop_ids)
+        if tied and output is not None and output.weight.data_ptr() != base.get_input_embeddings().weight.data_ptr():
+            base.config.tie_word_embeddings = False
+        yield
+    finally:
+        if base.can_generate():
+            base.generation_config = generation
+        if tied:
+            base.config.tie_word_embeddings = True
 
 
 def remove_other_kind(model: Any, folder: Path, source: str) -> None:

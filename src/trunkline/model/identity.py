@@ -21,3 +21,11 @@ def identity(model: Any) -> dict[str, str]:
     settings = {name: getattr(config, name, None) for name in _ADAPTER_SETTINGS}
     plain = {name: f"{value:g}" if isinstance(value, int | float) else str(value) for name, value in settings.items()}
     return {"frozen weights": digest.hexdigest(), **plain}
+
+
+def weights_checksum(model: Any) -> str:
+    digest = xxhash.xxh3_128()
+    for name, weight in model.named_parameters():
+        digest.update(name.encode())
+        digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return digest.hexdigest() + repr(identity(model))

@@ -4,6 +4,7 @@
 and the data show before any weights are read.
 """
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -44,11 +45,16 @@ class ModelSource:
         self.name: str = str(model) if self.given is None else base_of(model).name_or_path
         self.init_kwargs = {"trust_remote_code": trust_remote_code, **(init_kwargs or {})}
         self.grow_to: int | None = None  # the vocabulary, after a template has brought tokens of its own
+        self.loader: Any = None  # an Auto class, if not that of a language model
         self._hub = {name: value for name, value in self.init_kwargs.items() if name in _HUB_OPTIONS}
 
     @cached_property
     def adapter_base(self) -> str | None:
         """The model that this one adapts, if the name is that of a saved adapter."""
+        return self._adapter_config and str(self._adapter_config.base_model_name_or_path)
+
+    @cached_property
+    def _adapter_config(self) -> Any:
         from peft import PeftConfig
 
         if self.given is not None:
@@ -56,7 +62,7 @@ class ModelSource:
         hub = {name: value for name, value in self._hub.items() if name != "trust_remote_code"}
         with self._reading("model"):
             if transformers.utils.find_adapter_config_file(self.name, **hub):
-                return str(PeftConfig.from_pretrained(self.name, **hub).base_model_name_or_path)
+                return PeftConfig.from_pretrained(self.name, **hub)
         return None
 
     @cached_property
@@ -84,14 +90,16 @@ class ModelSource:
             )
             return length
         lengths = (getattr(config, field, None) for field in _CONTEXT_FIELDS)
-        return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+        length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
+        return length and length - 2 * ("roberta" in config.model_type)  # whose positions start after the pad id
 
     @cached_property
     def generation_config(self) -> Any:
         if self.given is not None:
             return getattr(base_of(self.given), "generation_config", None)
-        with suppress(OSError):
-            return transformers.GenerationConfig.from_pretrained(self.adapter_base or self.name, **self._hub)
+        for name in filter(None, (self.name, self.adapter_base)):
+            with suppress(OSError):
+                return transformers.GenerationConfig.from_pretrained(name, **self._hub)
         return None
 
     @property
@@ -114,6 +122,8 @@ class ModelSource:
     @property
     def vocabulary(self) -> int | None:
         size = getattr(self.config.get_text_config(), "vocab_size", None)
+        if size and self.adapter_base and (tokenizer := self.tokenizer_if_any()):
+            size = max(size, len(tokenizer))
         return size and max(size, self.grow_to or 0)
 
     @property
@@ -150,20 +160,20 @@ class ModelSource:
             raise TrunklineError(f"{self.name!r} holds no tokenizer. Save one there, or pass processing_class.")
         return tokenizer
 
-    def load(self, device: torch.device, peft_config: Any = None, loader: Any = None) -> Any:
+    def load(self, device: torch.device, peft_config: Any = None) -> Any:
         """The model on `device`, with its adapter, and with fp32 master weights for whatever is trained."""
         import peft
 
         if peft_config is not None and (self.adapter_base or is_peft(self.given)):
             raise TrunklineError("peft_config was given for a model that has an adapter. Drop it, or merge first.")
-        model = self.given if self.given is not None else self._read_weights(device, loader)
+        model = self._grown(self.given) if self.given is not None else self._read_weights(device)
         if getattr(base_of(model), "is_quantized", False) and not (peft_config or self.adapter_base or is_peft(model)):
             raise TrunklineError("A quantised model's own weights cannot be trained. Give a peft_config.")
-        if self.grow_to and self.grow_to > model.get_input_embeddings().weight.shape[0]:
-            model.resize_token_embeddings(self.grow_to)
         if self.adapter_base:
             model = peft.PeftModel.from_pretrained(model, self.name, is_trainable=True)
         elif peft_config is not None:
+            if type(model).__name__.endswith("ForSequenceClassification") and peft_config.task_type != "SEQ_CLS":
+                peft_config = dataclasses.replace(peft_config, task_type="SEQ_CLS")  # or its head would stay random
             try:
                 model = peft.get_peft_model(model, peft_config)
             except ValueError as error:
@@ -185,27 +195,37 @@ class ModelSource:
                 weight.data = weight.data.float()
         return model
 
-    def load_frozen(self, device: torch.device, loader: Any = None, **options: Any) -> Any:
+    def load_frozen(self, device: torch.device, **options: Any) -> Any:
         """For a model that only scores. One that was handed in keeps its flags."""
         import peft
 
         if self.given is not None:
             return self.given if getattr(base_of(self.given), "is_quantized", False) else self.given.to(device)
-        model = self._read_weights(device, loader, **options)
+        model = self._read_weights(device, **options)
         return (peft.PeftModel.from_pretrained(model, self.name) if self.adapter_base else model).to(device).eval()
 
-    def _read_weights(self, device: torch.device, loader: Any = None, **more: Any) -> Any:
+    def _read_weights(self, device: torch.device, **more: Any) -> Any:
         options = self.init_kwargs | more
         options.setdefault("dtype", options.pop("torch_dtype", None) or torch.float32)
         if "quantization_config" in options:
             options.setdefault("device_map", {"": device})
         seq2seq = self.config.is_encoder_decoder
-        loader = loader or (transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM)
+        if self.loader is None and self.adapter_base and self._adapter_config.task_type == "SEQ_CLS":
+            self.loader, options = transformers.AutoModelForSequenceClassification, {"num_labels": 1} | options
+        loader = self.loader or (transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM)
         with self._reading("model"):
             try:
-                return loader.from_pretrained(self.adapter_base or self.name, **options)
+                model = loader.from_pretrained(self.adapter_base or self.name, **options)
             except (TypeError, AttributeError, ImportError) as error:
                 raise TrunklineError(f"model_init_kwargs were refused ({first_line(error)}).") from error
+        if self.adapter_base and (tokenizer := self.tokenizer_if_any()):  # it may have been trained with added tokens
+            self.grow_to = max(self.grow_to or 0, len(tokenizer))
+        return self._grown(model)
+
+    def _grown(self, model: Any) -> Any:
+        if self.grow_to and self.grow_to > model.get_input_embeddings().weight.shape[0]:
+            model.resize_token_embeddings(self.grow_to)
+        return model
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:

@@ -51,13 +51,18 @@ class Policy(nn.Module):
         self.device: torch.device = model.get_input_embeddings().weight.device
 
     @property
+    def rounding(self) -> torch.dtype:
+        """The precision that its results are good to. 8-bit layers round each row by what else is in the batch."""
+        return torch.bfloat16 if getattr(base_of(self.model), "is_loaded_in_8bit", False) else self.dtype
+
+    @property
     def width(self) -> int:
         """Of the hidden states that a head reads."""
         if self.head.layer is None:
             raise TrunklineError("This model computes its logits in a way of its own, so no head can be put on it.")
         return int(getattr(self.head.layer, "in_features", None) or self.text_config.hidden_size)
 
-    def batches(self, samples: Sequence[Sample], together: int = 1) -> list[Batch]:
+    def batches(self, samples: Sequence[Sample], together: int | Sequence[int] = 1) -> list[Batch]:
         return pack(samples, self.budget, tree=self.fallback is None, together=together)
 
     @contextmanager

@@ -125,7 +125,7 @@ def check_against_stock(policy: Policy, samples: Sequence[Sample], logprobs: Seq
         stock = stock_logits(policy, sample).log_softmax(-1).cpu().numpy()
         gaps.append(np.abs(stock[sample.targets - 1, sample.ids[sample.targets]] - ours))
     gap = float(np.concatenate(gaps).mean())
-    if not gap <= TOLERANCE[policy.dtype]:
+    if not gap <= TOLERANCE[policy.rounding]:
         raise Unsupported(f"its log-probs differ from the stock forward by {gap:.1e}")
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from trunkline.errors import TrunklineError
 from trunkline.model.policy import Policy, Scored
 from trunkline.sample import Sample
 
@@ -17,9 +19,16 @@ class Reference:
     earlier is part of the reference. With a frozen trunk it costs the top blocks.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, model: Any = None) -> None:
+        """With a `model`, `weights` are that model's own, so that moving them moves it."""
         self._policy, self._live = policy, policy.trainable()
-        self.weights = {name: weight.detach().clone() for name, weight in self._live.items()}
+        if model is None:
+            self.weights = {name: weight.detach().clone() for name, weight in self._live.items()}
+            return
+        theirs = dict(model.named_parameters())
+        if any(name not in theirs or theirs[name].shape != weight.shape for name, weight in self._live.items()):
+            raise TrunklineError("sync_ref_model needs a ref_model with the policy's architecture and adapter.")
+        self.weights = {name: theirs[name].data for name in self._live}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -38,7 +47,7 @@ class Reference:
     def move_towards_policy(self, share: float) -> None:
         """reference <- share * policy + (1 - share) * reference (Gorbatovski et al., 2024)."""
         for name, weight in self._live.items():
-            self.weights[name].lerp_(weight, share)
+            self.weights[name].lerp_(weight.to(self.weights[name].dtype), share)
 
     def load(self, weights: dict[str, Tensor]) -> None:
         for name, weight in self.weights.items():

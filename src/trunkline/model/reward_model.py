@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 
+from trunkline.data.scored import CLOSED, classifier_ids
 from trunkline.errors import TrunklineError
 from trunkline.model.loading import ModelSource
 from trunkline.model.modes import training_mode
@@ -38,8 +39,8 @@ class RewardModel:
         self.model: Any = None
 
     def load(self, device: torch.device) -> None:
-        classifier = transformers.AutoModelForSequenceClassification
-        self.model = self._source.load_frozen(device, classifier, num_labels=1)
+        self._source.loader = transformers.AutoModelForSequenceClassification
+        self.model = self._source.load_frozen(device, num_labels=1)
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
         rows = [self.encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
@@ -55,13 +56,7 @@ class RewardModel:
         return scores.tolist()
 
     def encode(self, prompt: Any, completion: Any) -> Ints:
-        plain = isinstance(prompt, str)
-        if not (plain or self.tokenizer.chat_template):
-            raise TrunklineError(f"the prompts are chats, and the tokenizer of {self.__name__} has no chat template")
-        text = prompt + completion if plain else self.tokenizer.apply_chat_template(prompt + completion, tokenize=False)
-        # TRL adds no special tokens, but an encoder such as BERT reads its score from one.
-        special = plain and self.tokenizer.cls_token is not None
-        return np.array(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"], dtype=np.int64)
+        return classifier_ids(self.tokenizer, prompt, completion, getattr(self._source.config, CLOSED, False))
 
     def _score(self, rows: list[Ints]) -> list[float]:
         batch = Rectangle.of(rows)

@@ -137,7 +137,7 @@ class Loop:
             state.max_steps = state.global_step
         self.tell("on_step_end")
         self._act()
-        check_gap(metrics, self.policy.dtype)
+        check_gap(metrics, self.policy.rounding)
         self.health.check(update.no_signal, getattr(self.args, "max_steps_without_signal", None))
         return metrics
 

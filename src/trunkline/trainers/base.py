@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState, set_seed
 from transformers.trainer_callback import CallbackHandler
@@ -161,7 +162,7 @@ class Trainer:
         set_seed(args.seed)
         self.model = model = self._setup.source.load(self._setup.device, self._setup.peft_config)
         dtype = pick_dtype(model, self._setup.device, args.bf16, args.fp16)
-        policy = build_policy(model, dtype)
+        policy = self._policy(model, dtype)
         if args.num_layers_unfrozen >= 0:
             freeze_trunk(policy, args.num_layers_unfrozen)
         asked = True if args.gradient_checkpointing is None and is_checkpointing(model) else args.gradient_checkpointing
@@ -176,6 +177,12 @@ class Trainer:
             notice(f"{name}'s router balancing loss is off, because it would depend on how batches are split.")
         self._generator = Generator(self._setup, policy)
         return policy
+
+    def _policy(self, model: Any, dtype: torch.dtype) -> Policy:
+        return build_policy(model, dtype)
+
+    def _exported(self, resumable: bool) -> Any:
+        return self.model
 
     def _add_heads(self, heads: dict[str, nn.Module]) -> None:
         """They start from those saved beside the model, if it has the same ones."""
@@ -204,8 +211,9 @@ class Trainer:
         self._loop.tell("on_init_end")
 
     def _export(self, folder: Path, *, resumable: bool = False) -> None:
-        export.remove_other_kind(self.model, folder, self._setup.source.name)
-        export.save_model(self.model, self.processing_class, self._setup.renderer.stop_ids, folder, resumable=resumable)
+        model = self._exported(resumable)
+        export.remove_other_kind(model, folder, self._setup.source.name)
+        export.save_model(model, self.processing_class, self._setup.renderer.stop_ids, folder, resumable=resumable)
         save_heads(self._generator.policy.heads, folder)
 
     def _description(self) -> dict[str, Any]:

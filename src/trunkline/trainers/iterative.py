@@ -20,15 +20,15 @@ from trunkline.notices import notice, warn
 from trunkline.run.journal import summarise
 from trunkline.run.optim import check_optimizer
 from trunkline.trainers.guards import refuse
-from trunkline.trainers.sft import SupervisedTrainer, recipe_of
+from trunkline.trainers.offline import OfflineTrainer, recipe_of
 
 PLANNED_LENGTH = 1024  # memory is planned for rows this long, unless max_length says otherwise
 
 
-class IterativeSFTTrainer(SupervisedTrainer):
+class IterativeSFTTrainer(OfflineTrainer):
     """Has no training set. The optimizer and its schedule carry over from one `step` to the next."""
 
-    config_class = IterativeSFTConfig
+    config_class, kind = IterativeSFTConfig, "sft"
     args: IterativeSFTConfig
 
     def __init__(

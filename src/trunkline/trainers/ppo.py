@@ -47,7 +47,7 @@ class PPOTrainer(OnlineTrainer):
         value_model: Any = None,
     ) -> None:
         setup = self._open(model, args, processing_class, quantization_config, peft_config)
-        args, critic = self.args, self._value_source(value_model)
+        args, critic = self.args, setup.companion("value_model", value_model)
         task = Task(setup, reward_funcs, reward_processing_classes, tools, environment_factory)
         task.rewards.per_token = True
         self._read(task, train_dataset, eval_dataset)
@@ -56,32 +56,9 @@ class PPOTrainer(OnlineTrainer):
         self._add_heads({"value": self._value_model(critic, policy) if critic else ValueHead(policy.width)})
         self._start(PPO(args, policy, rollouts, replay), callbacks, optimizers)
 
-    def _value_source(self, given: Any) -> ModelSource | None:
-        if given is not None and self.args.value_model:
-            raise TrunklineError("value_model is given both as an argument and in the config. Give one.")
-        if given is None and not self.args.value_model:
-            return None
-        source = ModelSource(self.args.value_model or given, trust_remote_code=self.args.trust_remote_code)
-        policy = self._setup.source
-        if source.given is not None and source.given is policy.given:
-            raise TrunklineError("value_model is the policy itself. Leave it out to share the trunk.")
-        if source.config.is_encoder_decoder != policy.config.is_encoder_decoder or (
-            (source.vocabulary or 0) < min(policy.vocabulary or 0, len(self.processing_class))
-        ):
-            raise TrunklineError("value_model must be the same kind of model as the policy, with the same tokenizer.")
-        if (
-            source.given is None
-            and (own := source.tokenizer_if_any())
-            and own.get_vocab() != self.processing_class.get_vocab()
-        ):
-            raise TrunklineError(
-                f"value_model {source.name!r} reads the policy's token ids, and has another tokenizer."
-            )
-        return source
-
     def _value_model(self, source: ModelSource, policy: Policy) -> nn.Module:
-        loader = transformers.AutoModelForSequenceClassification if source.is_classifier else None
-        self.value_model = model = source.load(policy.device, loader=loader)
+        source.loader = transformers.AutoModelForSequenceClassification if source.is_classifier else None
+        self.value_model = model = source.load(policy.device)
         backbone = Classifier(model, policy.dtype) if source.is_classifier else build_policy(model, policy.dtype)
         if backbone.head.layer is None or (source.is_classifier and source.config.num_labels != 1):
             raise TrunklineError("value_model must be a language model, or a causal classifier with one label.")

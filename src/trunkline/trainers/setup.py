@@ -78,6 +78,25 @@ class Setup:
             raise TrunklineError("\n".join(["No row has a target left to train on.", *empty.report()]))
         return corpora
 
+    def companion(self, name: str, given: Any) -> ModelSource | None:
+        """A second model that reads the policy's token ids, from the argument or the option called `name`."""
+        option, policy = getattr(self.args, name), self.source
+        if given is not None and option:
+            raise TrunklineError(f"{name} is given both as an argument and in the config. Give one.")
+        if given is None and not option:
+            return None
+        source = ModelSource(option or given, trust_remote_code=self.args.trust_remote_code)
+        if source.given is not None and source.given is policy.given:
+            raise TrunklineError(f"{name} is the policy itself. Leave it out, or pass a copy.")
+        own = source.tokenizer_if_any() if source.given is None else None
+        if (
+            source.config.is_encoder_decoder != policy.config.is_encoder_decoder
+            or (source.vocabulary or 0) < min(policy.vocabulary or 0, len(self.tokenizer))
+            or (own is not None and own.get_vocab() != self.tokenizer.get_vocab())
+        ):
+            raise TrunklineError(f"{name} must be the same kind of model as the policy, with the same tokenizer.")
+        return source
+
     @contextmanager
     def template_kept(self) -> Iterator[None]:
         """Rows that are only evaluated may need more of the template, but must not change the one that is exported."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -50,18 +51,21 @@ class PaddedBatch(Batch):
     encoder: Rectangle | None
 
 
-def pack(samples: Sequence[Sample], budget: int, *, tree: bool, together: int = 1, whole: bool = False) -> list[Batch]:
-    """Micro-batches of at most `budget` tokens, with each run of `together` samples kept in one.
+def pack(
+    samples: Sequence[Sample], budget: int, *, tree: bool, together: int | Sequence[int] = 1, whole: bool = False
+) -> list[Batch]:
+    """Micro-batches of at most `budget` tokens. `together` gives the lengths of runs that must stay in one.
 
     The last target and what follows it predict nothing, and are fed only if `whole` asks for them.
     """
     fed = [sample.ids if whole else sample.ids[: sample.targets.max(initial=1)] for sample in samples]
-    units = [range(start, start + together) for start in range(0, len(samples), together)]
+    sizes = [together] * (len(samples) // together) if isinstance(together, int) else together
+    units = [range(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
     if tree:
         parts = split_tree([[fed[row] for row in unit] for unit in units], budget)
     else:
         lengths = [len(ids) + len(_source(sample)) for ids, sample in zip(fed, samples, strict=True)]
-        parts = split_padded([max(lengths[row] for row in unit) for unit in units], together, budget)
+        parts = split_padded([max(lengths[row] for row in unit) for unit in units], max(sizes, default=1), budget)
     batches = [_lay_out(samples, fed, [row for unit in part for row in units[unit]], tree) for part in parts]
     # Largest first, so that each one's tensors fit the holes that the one before left in memory.
     return sorted(batches, key=lambda batch: -batch.size)

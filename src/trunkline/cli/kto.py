@@ -1,0 +1,7 @@
+"""`trunkline kto`"""
+
+from functools import partial
+
+from trunkline.cli import preference
+
+run = partial(preference.run, method="KTO")

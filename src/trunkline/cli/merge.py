@@ -1,0 +1,45 @@
+"""`trunkline merge`"""
+
+import argparse
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from trunkline.errors import TrunklineError, first_line
+from trunkline.notices import notice
+
+
+def run(argv: Sequence[str], summary: str) -> None:
+    parser = argparse.ArgumentParser(prog="trunkline merge", description=summary, allow_abbrev=False)
+    parser.add_argument("adapter", nargs="?", help="The adapter's folder or Hub name.")
+    parser.add_argument("output", nargs="?", help="A new or empty folder for the plain model.")
+    parser.add_argument("--model", "--adapter", help="The first, as a flag.")
+    parser.add_argument("--output_dir", "--output-dir", help="The second, as a flag.")
+    parser.add_argument("--base_model", "--base-model", help="Where its base model is, if that has moved.")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="Of the result.")
+    parser.add_argument("--trust_remote_code", "--trust-remote-code", action="store_true")
+    options = parser.parse_args(argv)
+    adapter, output = options.model or options.adapter, options.output_dir or options.output
+    if not (adapter and output):
+        raise TrunklineError("merge needs an adapter and an output folder: trunkline merge ADAPTER OUTPUT.")
+    if Path(output).exists() and (Path(output).is_file() or any(Path(output).iterdir())):
+        raise TrunklineError(f"{output} is not empty. Choose a new folder.")
+
+    import torch
+
+    from trunkline.model import export, heads
+    from trunkline.model.loading import ModelSource
+
+    source = ModelSource(adapter, trust_remote_code=options.trust_remote_code)
+    if not source.adapter_base:
+        raise TrunklineError(f"{adapter} holds no adapter_config.json, so there is nothing to merge.")
+    source.adapter_base = options.base_model or source.adapter_base
+    tokenizer = source.tokenizer()
+    model = export.merged(source.load_frozen(torch.device("cpu"))).to(getattr(torch, options.dtype))
+    try:
+        export.save_model(model, tokenizer, source.stop_ids, Path(output))
+        if (Path(adapter) / heads.FILE).is_file():
+            shutil.copy(Path(adapter) / heads.FILE, output)
+    except OSError as error:
+        raise TrunklineError(f"Cannot write the model to {output} ({first_line(error)}).") from error
+    notice(f"The merged model is in {output}.")

@@ -1,0 +1,140 @@
+"""Options of the methods that learn from preferences. Names and defaults are TRL 1.16's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from trunkline.config.foreign import OFFLINE, TRAINING, no_effect, refused
+from trunkline.config.options import Foreign, Fraction, NonNegative, OneOrMore, PathText, Positive, option
+from trunkline.config.reference import ReferenceOptions
+from trunkline.config.sft import Length, OfflineConfig, Truncation
+
+PairLoss = Literal[
+    "sigmoid",
+    "hinge",
+    "ipo",
+    "sigmoid_norm",
+    "robust",
+    "apo_zero",
+    "apo_down",
+    "bco_pair",
+    "exo_pair",
+    "nca_pair",
+    "sppo_hard",
+    "discopop",
+    "sft",
+    "orpo",
+    "simpo",
+]
+Divergence = Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"]
+_SMOOTHED = {"sigmoid", "sigmoid_norm", "robust", "exo_pair", "simpo"}
+_OF_A_DIVERGENCE = {"sigmoid", "hinge", "ipo", "sigmoid_norm", "robust", "exo_pair", "discopop"}
+
+
+@dataclass(kw_only=True)
+class PreferenceConfig(OfflineConfig):
+    """Preference data"""
+
+    max_length: Length | None = option(1024, "Most tokens in a prompt and one reply. None sets no limit.")
+    disable_dropout: bool = option(True, "Dropout is always off.")
+    token_cache_dir: PathText | None = option(None, "By default $TRUNKLINE_CACHE, or else the user's cache folder.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if not self.disable_dropout:
+            yield "disable_dropout=False cannot be honoured: the two sides of a comparison must see one model."
+
+
+@dataclass(kw_only=True)
+class RewardConfig(PreferenceConfig):
+    """Reward models"""
+
+    learning_rate: NonNegative = option(1e-4, "Peak learning rate.")
+    center_rewards_coefficient: NonNegative | None = option(None, "Weight of a penalty on each pair's summed scores.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.num_layers_unfrozen >= 0:
+            yield "num_layers_unfrozen is for language models. Freeze a classifier's weights before passing it."
+
+
+@dataclass(kw_only=True)
+class AnchoredConfig(ReferenceOptions, PreferenceConfig):
+    """Learning against a reference"""
+
+    foreign: ClassVar[dict[str, Foreign]] = (
+        TRAINING
+        | OFFLINE
+        | no_effect(precompute_ref_batch_size=None)
+        | refused("WPO's weights are not computed", use_weighting=False)
+    )
+
+    learning_rate: NonNegative = option(1e-6, "Peak learning rate.")
+    beta: Positive = option(0.1, "Scales the log-ratios. The higher, the closer the policy stays to the reference.")
+    truncation_mode: Truncation = option("keep_start", "Which end of a long row to keep.")
+    ref_model: PathText | None = option(None, "Another reference than the starting policy, with the same tokenizer.")
+    precompute_ref_log_probs: bool = option(False, "Score the reference once, into the cache, and keep no copy of it.")
+
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.precompute_ref_log_probs and self.sync_ref_model:
+            yield "precompute_ref_log_probs and sync_ref_model are both set, and a stored reference cannot move."
+        if not self.needs_reference and (self.precompute_ref_log_probs or self.sync_ref_model or self.ref_model):
+            yield "This loss_type has no reference for ref_model, sync_ref_model or precompute_ref_log_probs."
+
+
+@dataclass(kw_only=True)
+class DPOConfig(AnchoredConfig):
+    """DPO"""
+
+    loss_type: OneOrMore[PairLoss] = option(("sigmoid",), "One loss, or several to add up.")
+    loss_weights: OneOrMore[float] | None = option(None, "One for each loss_type. By default all 1.")
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = option(
+        0.0, "The chance that a pair is the wrong way round."
+    )
+    ld_alpha: Fraction | None = option(None, "Weight of the tokens by which one side is longer than the other.")
+    f_divergence_type: Divergence = option("reverse_kl", "The divergence that holds the policy to the reference.")
+    f_alpha_divergence_coef: float = option(0.5, "The alpha of alpha_divergence.")
+    discopop_tau: Positive = option(0.05, "DiscoPOP's temperature.")
+    simpo_gamma: NonNegative = option(0.5, "SimPO's target margin.")
+    orpo_prompt_loss: bool = option(True, "ORPO's likelihood term covers the prompt too, on a causal model.")
+
+    @property
+    def needs_reference(self) -> bool:
+        losses = set(self.loss_type)
+        return not (losses & {"orpo", "simpo"} and losses <= {"orpo", "simpo", "sft"})
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        losses = set(self.loss_type)
+        if not losses or (self.loss_weights is not None and len(self.loss_weights) != len(self.loss_type)):
+            yield f"loss_weights={self.loss_weights} must hold one weight for each of loss_type={self.loss_type}."
+        if self.label_smoothing and not losses & _SMOOTHED:
+            yield f"label_smoothing applies only to loss_type {', '.join(sorted(_SMOOTHED))}."
+        if "exo_pair" in losses and not self.label_smoothing:
+            yield "loss_type='exo_pair' needs label_smoothing above 0, such as 1e-3."
+        if self.f_divergence_type != "reverse_kl" and not losses & _OF_A_DIVERGENCE:
+            yield f"f_divergence_type applies only to loss_type {', '.join(sorted(_OF_A_DIVERGENCE))}."
+
+
+@dataclass(kw_only=True)
+class KTOConfig(AnchoredConfig):
+    """KTO"""
+
+    loss_type: Literal["kto", "apo_zero_unpaired"] = option("kto", "The second has no baseline.")
+    desirable_weight: NonNegative = option(1.0, "Weight of the rows labelled true.")
+    undesirable_weight: NonNegative = option(1.0, "Weight of the others.")
+    train_sampling_strategy: Literal["random", "sequential"] = option("sequential", "The order of rows in an epoch.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.loss_type == "kto" and self.rows_per_update < 2:
+            yield "KTO's baseline mismatches the rows of an update, so per_device_train_batch_size must be 2 or more."
+        if self.loss_type == "kto" and self.precompute_ref_log_probs and self.train_sampling_strategy == "random":
+            yield "precompute_ref_log_probs needs train_sampling_strategy='sequential', to know the mismatched rows."

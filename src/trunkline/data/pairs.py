@@ -1,0 +1,79 @@
+"""One preference row to samples. A pair is cut or dropped as a unit, and its sides always share their prompt."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trunkline.data.render import Renderer
+from trunkline.data.rows import Row
+from trunkline.data.scored import classifier_ids
+from trunkline.data.supervised import Example, Recipe, check_fit, cut_sample, length_of, part_of
+from trunkline.data.tally import Encoded, Outcome
+from trunkline.errors import TrunklineError
+from trunkline.sample import Sample
+
+
+def encode_replies(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
+    """For DPO and KTO: the chosen samples and then the rejected, or those of one labelled completion."""
+    values = row.values
+    replies = [("chosen", True), ("rejected", False)] if "chosen" in values else [("completion", values["label"])]
+    sides = [[replace(s, preferred=liked) for s in _reply(values, name, renderer)] for name, liked in replies]
+    length = max((length_of(sample) for side in sides for sample in side), default=0)
+    if not all(sides):
+        return Encoded([], length, Outcome.NO_TARGET)
+    check_fit([sample for side in sides for sample in side], length, recipe)
+    outcome = Outcome.WHOLE
+    if recipe.max_length and length > recipe.max_length:
+        sides, outcome = _cut(sides, length, recipe.max_length, recipe.keep_end), Outcome.CUT
+        if not all(sides):
+            return Encoded([], length, Outcome.TOO_LONG)
+    if len(sides) == 2 and _same(*sides):
+        return Encoded([], length, Outcome.EQUAL)
+    return Encoded([[sample for side in sides for sample in side]], length, outcome)
+
+
+def encode_scored(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
+    """For a reward model, which reads each side whole. A cut one would lose the end that it is scored at."""
+    values, sides = row.values, []
+    for name in ("chosen", "rejected"):
+        options = values.get("tools"), renderer.template_kwargs | (values.get("chat_template_kwargs") or {})
+        ids = classifier_ids(renderer.tokenizer, values["prompt"], values[name], True, *options)
+        sides.append(Sample(ids, np.zeros(len(ids), np.float32), preferred=name == "chosen", margin=_margin(values)))
+    length = max(len(side.ids) for side in sides)
+    if recipe.max_length and length > recipe.max_length:
+        return Encoded([], length, Outcome.TOO_LONG)
+    check_fit(sides, length, recipe)
+    return Encoded([], length, Outcome.EQUAL) if _same(sides[:1], sides[1:]) else Encoded([sides], length)
+
+
+def _reply(values: dict[str, Any], name: str, renderer: Renderer) -> list[Sample]:
+    prompt, reply = values["prompt"], values[name]
+    if isinstance(prompt, str):
+        samples = [renderer.continuation(prompt, reply)]
+    else:
+        options = {"tools": values.get("tools"), "template_kwargs": values.get("chat_template_kwargs")}
+        samples = renderer.chat(prompt + reply, start=len(prompt), train="assistant", **options)
+    return [sample for sample in samples if len(sample.targets)]
+
+
+def _cut(sides: list[list[Sample]], length: int, limit: int, keep_end: bool) -> list[list[Sample]]:
+    if keep_end and sides[0][0].source_ids is None:
+        # Every side loses the same start of the prompt. If that is not enough, the replies lose their ends.
+        lost = min(length - limit, min(int(sample.targets[0]) for side in sides for sample in side) - 1)
+        sides, keep_end = [[part_of(sample, slice(lost, None)) for sample in side] for side in sides], False
+    cut = [[cut_sample(sample, limit, keep_end) for sample in side] for side in sides]
+    return [[sample for sample in side if len(sample.targets)] for side in cut]
+
+
+def _same(chosen: list[Sample], rejected: list[Sample]) -> bool:
+    return [sample.ids.tolist() for sample in chosen] == [sample.ids.tolist() for sample in rejected]
+
+
+def _margin(values: dict[str, Any]) -> float:
+    try:
+        if np.isfinite(margin := float(values.get("margin") or 0)):
+            return margin
+    except (TypeError, ValueError):
+        pass
+    raise TrunklineError(f"margin must be a number, and is {values['margin']!r:.40}")

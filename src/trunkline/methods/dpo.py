@@ -1,0 +1,120 @@
+"""DPO (Rafailov et al., 2023) and its relatives: raise the chosen reply's likelihood over the rejected one's.
+
+A pair is a tree with two leaves, so its prompt is computed once. The formulas are in `maths/preferences.py`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline.config.preference import DPOConfig
+from trunkline.data.supervised import Example
+from trunkline.maths.preferences import LOSSES, Pairs, divergence_scores, log_odds_ratio
+from trunkline.maths.stats import mean
+from trunkline.methods.method import Loss, Update
+from trunkline.methods.offline import Anchored
+from trunkline.model.scores import Scores
+from trunkline.sample import Floats, Ints, Sample
+
+CHOSEN, REJECTED, PROMPT = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """For each sample of an update. A side is several samples where a template rewrites history."""
+
+    pair: Ints
+    part: Ints
+    weights: list[Floats]  # [targets], in its side's log-prob
+    pairs_per_token: dict[str, float]  # turns a likelihood term's sum into a mean, once divided by the pairs
+
+
+class DPO(Anchored):
+    config: DPOConfig
+
+    def update(self, examples: Sequence[Example]) -> Update:
+        config, units = self.config, self._units(examples)
+        samples = [sample for unit in units for sample in unit]
+        part = np.array([PROMPT if s.preferred is None else CHOSEN if s.preferred else REJECTED for s in samples])
+        tokens = np.bincount(part, [len(sample.targets) for sample in samples], 3)
+        layout = _Layout(
+            np.repeat(np.arange(len(units)), [len(unit) for unit in units]),
+            part,
+            [weights for unit in units for weights in _token_weights(unit, config.ld_alpha)],
+            {"sft": len(units) / tokens[CHOSEN], "orpo": len(units) / (tokens[CHOSEN] + tokens[PROMPT])},
+        )
+        return Update(
+            samples,
+            partial(self._loss, layout, self.anchor.for_loss(samples)),
+            len(units),
+            reference=self.anchor.swap,
+            together=[len(unit) for unit in units],
+            tokens=sum(sample.size for example in examples for sample in example),
+        )
+
+    def reference_samples(self, examples: Sequence[Example]) -> list[Sample]:
+        return super().reference_samples(self._units(examples))
+
+    def _units(self, examples: Sequence[Example]) -> list[Example]:
+        whole = "orpo" in self.config.loss_type and self.config.orpo_prompt_loss
+        return [[*example, *(_prompt(example[0]) if whole else ())] for example in examples]
+
+    def _loss(self, layout: _Layout, reference_of: Callable[[Scores], Tensor | None], scores: Scores) -> Loss:
+        config, weights, reference = self.config, scores.per_token(layout.weights), reference_of(scores)
+        present, pair = np.unique(layout.pair[scores.rows], return_inverse=True)
+        cell = torch.as_tensor(layout.part[scores.rows] * len(present) + pair, device=weights.device)[scores.sample]
+
+        def by_part(values: Tensor) -> Tensor:
+            """[targets] to [chosen, rejected and prompt, pairs]"""
+            return values.new_zeros(3 * len(present)).index_add(0, cell, values).view(3, -1)
+
+        logprobs, lengths = by_part(scores.logprobs * weights)[:2], by_part(torch.ones_like(weights))[:2]
+        ratios = logprobs / lengths if reference is None else by_part((scores.logprobs - reference) * weights)[:2]
+        divergences = divergence_scores(ratios, config.f_divergence_type, config.f_alpha_divergence_coef)
+        settings = config.beta, config.label_smoothing, config.discopop_tau, config.simpo_gamma
+        pairs, likelihood = Pairs(logprobs, ratios, divergences, lengths, *settings), by_part(scores.logprobs).sum(1)
+
+        total = logprobs.new_zeros(())
+        for name, weight in zip(config.loss_type, config.loss_weights or [1.0] * len(config.loss_type), strict=True):
+            if name in LOSSES:
+                total = total + weight * LOSSES[name](pairs).sum()
+            if name in layout.pairs_per_token:
+                covered = likelihood[CHOSEN] + (likelihood[PROMPT] if name == "orpo" else 0)
+                total = total - weight * layout.pairs_per_token[name] * covered
+
+        part, rewards = cell // len(present), pairs.rewards
+        means = {
+            "rewards/chosen": rewards[CHOSEN],
+            "rewards/rejected": rewards[REJECTED],
+            "rewards/margins": rewards[CHOSEN] - rewards[REJECTED],
+            "rewards/accuracies": rewards[CHOSEN] > rewards[REJECTED],
+            "logps/chosen": logprobs[CHOSEN],
+            "logps/rejected": logprobs[REJECTED],
+            "entropy": scores.entropy[part != PROMPT],
+            "mean_token_accuracy": scores.likeliest[part == CHOSEN],
+            **({"log_odds_chosen": log_odds_ratio(pairs)} if "orpo" in config.loss_type else {}),
+        }
+        return Loss(total, {name: mean(values) for name, values in means.items()})
+
+
+def _prompt(sample: Sample) -> list[Sample]:
+    """The prompt as a sample of its own, which costs nothing more on a tree."""
+    ids = sample.ids[: sample.targets[0]]
+    return [Sample.of(ids[:1], ids[1:])] if len(ids) > 1 and sample.source_ids is None else []
+
+
+def _token_weights(unit: Example, ld_alpha: float | None) -> list[Floats]:
+    """LD-DPO (Liu et al., 2024) discounts the tokens by which one side is longer."""
+    weights = [sample.weights[sample.targets] for sample in unit]
+    if ld_alpha is not None:
+        shared = min(sum(len(s.targets) for s in unit if s.preferred is side) for side in (True, False))
+        for side in (True, False):
+            left = shared
+            for own in (own for own, sample in zip(weights, unit, strict=True) if sample.preferred is side):
+                own[max(left, 0) :] *= ld_alpha
+                left -= len(own)
+    return weights

@@ -1,0 +1,91 @@
+"""KTO (Ethayarajh et al., 2024): learn from single replies, each labelled desirable or not.
+
+The baseline is taken over the whole update, in a pass without gradients, so no micro-batching changes it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline.config.preference import KTOConfig
+from trunkline.data.supervised import Example, part_of
+from trunkline.maths.stats import Stat, mean
+from trunkline.methods.method import Loss, Update
+from trunkline.methods.offline import Anchored
+from trunkline.model.scores import Scores
+from trunkline.sample import Ints, Sample
+
+
+class KTO(Anchored):
+    config: KTOConfig
+
+    def update(self, examples: Sequence[Example]) -> Update:
+        samples = [sample for example in examples for sample in example]
+        row = np.repeat(np.arange(len(examples)), [len(example) for example in examples])
+        ratios = self.anchor.log_ratios(self.policy, mismatched(examples, self.config))
+        baseline = max(0.0, float(np.mean(ratios))) if ratios else 0.0  # the paper's z0, an estimate of the KL
+        return Update(
+            samples,
+            partial(self._loss, samples, row, baseline, self.anchor.for_loss(samples)),
+            len(examples),
+            reference=self.anchor.swap,
+            together=[len(example) for example in examples],
+            tokens=sum(sample.size for sample in samples),
+            stats={"kl": Stat("mean", baseline)},
+        )
+
+    def reference_samples(self, examples: Sequence[Example]) -> list[Sample]:
+        return super().reference_samples(examples) + mismatched(examples, self.config)
+
+    def _loss(
+        self,
+        samples: list[Sample],
+        row: Ints,
+        baseline: float,
+        reference_of: Callable[[Scores], Tensor | None],
+        scores: Scores,
+    ) -> Loss:
+        config, reference = self.config, reference_of(scores)
+        assert reference is not None
+        _, first, own = np.unique(row[scores.rows], return_index=True, return_inverse=True)
+        index = torch.as_tensor(own, device=reference.device)[scores.sample]
+        weights = scores.per_token([sample.weights[sample.targets] for sample in samples])
+        logprobs, ratios = (  # [rows]
+            weights.new_zeros(len(first)).index_add(0, index, values * weights)
+            for values in (scores.logprobs, scores.logprobs - reference)
+        )
+        liked = scores.per_sample(np.array([sample.preferred for sample in samples]))[first] > 0
+
+        gain = config.beta * (ratios - baseline)
+        losses = torch.where(
+            liked, config.desirable_weight * (-gain).sigmoid(), config.undesirable_weight * gain.sigmoid()
+        )
+        stats = {"entropy": mean(scores.entropy)}
+        for name, side in (("chosen", liked), ("rejected", ~liked)):
+            stats |= {f"rewards/{name}": mean(config.beta * ratios[side]), f"logps/{name}": mean(logprobs[side])}
+        share = np.mean([samples[at].preferred for at in np.unique(row, return_index=True)[1]])
+        if 0 < share < 1:  # the difference of the two means, as a mean over all the rows
+            stats["rewards/margins"] = mean(config.beta * ratios * torch.where(liked, 1 / share, -1 / (1 - share)))
+        return Loss(losses.sum(), stats)
+
+
+def mismatched(examples: Sequence[Example], config: KTOConfig) -> list[Sample]:
+    """Each prompt with the reply of the nearest earlier row that has another, going round the update."""
+    firsts = [example[0] for example in examples] if config.loss_type == "kto" else []
+    prompts = [(s.ids[: s.targets[0]] if s.source_ids is None else s.source_ids).tobytes() for s in firsts]
+    crossed = []
+    for at, own in enumerate(firsts):
+        other = next((firsts[at - back] for back in range(1, len(firsts)) if prompts[at - back] != prompts[at]), None)
+        if other is not None:
+            end, start = own.targets[0], other.targets[0]
+            ids, weights = (
+                np.append(own.ids[:end], other.ids[start:]),
+                np.append(own.weights[:end], other.weights[start:]),
+            )
+            joined = replace(own, ids=ids, weights=weights)
+            crossed.append(joined if own.source_ids is not None else part_of(joined, slice(config.max_length)))
+    return crossed

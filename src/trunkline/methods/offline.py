@@ -1,0 +1,94 @@
+"""What the methods that train on fixed rows share: a feed, a batch size, and for some a reference."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from math import ceil
+from typing import Any
+
+from torch import Tensor
+
+from trunkline.config.preference import AnchoredConfig
+from trunkline.data.feed import Cursor, Feed
+from trunkline.data.supervised import Example
+from trunkline.methods.method import Update
+from trunkline.model.policy import Policy, Swap
+from trunkline.model.reference import Reference
+from trunkline.model.scores import Scores
+from trunkline.sample import Floats, Sample
+
+
+class Offline(ABC):
+    """A subclass turns examples into an update. Evaluation calls that too."""
+
+    dropout = False
+
+    def __init__(self, feed: Feed[Example], batch: int) -> None:
+        self.feed, self.batch, self._asked = feed, batch, batch
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return self.feed.per_epoch and ceil(self.feed.per_epoch / self.batch)
+
+    @property
+    def epoch(self) -> float:
+        return self.feed.epoch
+
+    def collect(self, step: int) -> Update:
+        return self.update(self.feed.take(self.batch))
+
+    @abstractmethod
+    def update(self, examples: Sequence[Example]) -> Update: ...
+
+    def state(self) -> dict[str, Any]:
+        return {"cursor": asdict(self.feed.cursor), "batch": self.batch}
+
+    def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
+        self.feed.cursor, self.batch = (Cursor(**state["cursor"]), state["batch"]) if data else (Cursor(), self._asked)
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """Where reference log-probs come from: a `swap` within the policy's own pass, or a `lookup` ahead of it."""
+
+    swap: Swap | None = None
+    lookup: Callable[[Sequence[Sample]], list[Floats]] | None = None
+    live: Reference | None = None  # its weights, if a resume or a sync needs them
+
+    def for_loss(self, samples: Sequence[Sample]) -> Callable[[Scores], Tensor | None]:
+        if self.lookup is None:
+            return lambda scores: scores.reference
+        known = self.lookup(samples)
+        return lambda scores: scores.per_token(known)
+
+    def log_ratios(self, policy: Policy, samples: Sequence[Sample]) -> list[float]:
+        """Of each whole sample, without gradients."""
+        scored = policy.score(samples, reference=self.swap)
+        theirs: list[Any] = self.lookup(samples) if self.lookup else [one.reference for one in scored]
+        return [float((mine.logprobs - other).sum()) for mine, other in zip(scored, theirs, strict=True)]
+
+
+class Anchored(Offline):
+    def __init__(self, config: AnchoredConfig, policy: Policy, feed: Feed[Example], anchor: Anchor) -> None:
+        super().__init__(feed, config.rows_per_update)
+        self.config: Any = config
+        self.policy, self.anchor = policy, anchor
+
+    def reference_samples(self, examples: Sequence[Example]) -> list[Sample]:
+        """All that an update of these examples will ask the reference about."""
+        return [sample for example in examples for sample in example]
+
+    def collect(self, step: int) -> Update:
+        def sync(_: dict[str, float]) -> None:
+            if self.anchor.live and self.config.syncs_after(step + 1):
+                self.anchor.live.move_towards_policy(self.config.ref_model_mixup_alpha)
+
+        return replace(super().collect(step), after=sync)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"reference": self.anchor.live.weights if self.anchor.live else None}
+
+    def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
+        super().restore(state, data=data)
+        if self.anchor.live and state["reference"]:
+            self.anchor.live.load(state["reference"])

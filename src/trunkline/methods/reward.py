@@ -1,0 +1,34 @@
+"""A reward model by the Bradley-Terry loss (Ouyang et al., 2022), with Llama 2's margin and a pull towards mean 0."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from torch.nn.functional import logsigmoid
+
+from trunkline.data.feed import Feed
+from trunkline.data.supervised import Example
+from trunkline.maths.stats import largest, mean, smallest
+from trunkline.methods.method import Loss, Update
+from trunkline.methods.offline import Offline
+from trunkline.model.scores import Scores
+from trunkline.sample import Floats
+
+
+class BradleyTerry(Offline):
+    def __init__(self, feed: Feed[Example], batch: int, centring: float | None) -> None:
+        super().__init__(feed, batch)
+        self.centring = centring or 0.0
+
+    def update(self, examples: Sequence[Example]) -> Update:
+        samples = [sample for example in examples for sample in example]  # chosen, rejected, chosen, ...
+        loss = partial(self._loss, np.array([sample.margin for sample in samples]))
+        return Update(samples, loss, len(examples), together=2, tokens=sum(sample.size for sample in samples))
+
+    def _loss(self, margins: Floats, scores: Scores) -> Loss:
+        rewards = scores.heads["score"]  # [samples]
+        chosen, rejected = rewards[::2], rewards[1::2]
+        losses = -logsigmoid(chosen - rejected - scores.per_sample(margins)[::2])
+        losses = losses + self.centring * (chosen + rejected) ** 2  # Eisenstein et al., 2023
+        stats = {"accuracy": mean(chosen > rejected), "margin": mean(chosen - rejected), "mean_reward": mean(rewards)}
+        return Loss(losses.sum(), stats | {"min_reward": smallest(rewards), "max_reward": largest(rewards)})

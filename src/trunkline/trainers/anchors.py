@@ -1,0 +1,87 @@
+"""The reference of DPO and KTO: a copy of the trained weights, another model, or log-probs stored in the cache."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from trunkline.config.preference import AnchoredConfig
+from trunkline.data.cache import TokenCache
+from trunkline.errors import TrunklineError, first_line
+from trunkline.methods.offline import Anchor
+from trunkline.model.identity import weights_checksum
+from trunkline.model.loading import ModelSource
+from trunkline.model.policy import Policy
+from trunkline.model.probe import build_policy
+from trunkline.model.reference import Reference
+from trunkline.notices import notice
+from trunkline.sample import Floats, Sample
+
+FORMAT = 1
+Chunks = Callable[[], Iterable[Sequence[Sample]]]  # every sample that the run will ask about
+
+
+def build_anchor(config: AnchoredConfig, policy: Policy, given: ModelSource | None, chunks: Chunks) -> Anchor:
+    if not config.needs_reference:
+        return Anchor()
+    if given is None and not config.precompute_ref_log_probs:
+        reference = Reference(policy)
+        return Anchor(swap=reference.installed, live=reference)
+    scorer = policy if given is None else build_policy(given.load_frozen(policy.device), policy.dtype)
+    scorer.budget = policy.budget
+    if config.precompute_ref_log_probs:
+        return Anchor(lookup=_precomputed(scorer, chunks, TokenCache(config.token_cache_dir)))
+    live = Reference(policy, scorer.model) if config.sync_ref_model else None
+    return Anchor(lookup=lambda samples: [scored.logprobs for scored in scorer.score(samples)], live=live)
+
+
+def _precomputed(scorer: Policy, chunks: Chunks, cache: TokenCache) -> "_Stored":
+    """Keyed by the reference's weights and config, the precision, and the samples."""
+    config = {name: value for name, value in scorer.config.to_dict().items() if not name.startswith("_")}
+    digest = xxhash.xxh3_128(repr([FORMAT, weights_checksum(scorer.model), config, scorer.dtype]).encode())
+    for chunk in chunks():
+        digest.update(_keys(chunk).tobytes())
+
+    def write(folder: Path) -> dict[str, Any]:
+        notice("Scoring the rows with the reference.")
+        keys, counts = [], []
+        with (folder / "logprobs.bin").open("wb") as file:
+            for chunk in chunks():
+                keys.append(_keys(chunk))
+                counts.append([len(sample.targets) for sample in chunk])
+                file.writelines(scored.logprobs.astype("<f4").tobytes() for scored in scorer.score(chunk))
+        np.concatenate(keys).astype("<u8").tofile(folder / "keys.bin")
+        np.cumsum(np.concatenate([[0], *counts])).astype("<i8").tofile(folder / "starts.bin")
+        return {"reference": scorer.config.name_or_path, "samples": sum(map(len, keys))}
+
+    try:
+        return cache.get(digest.hexdigest(), write, _Stored)
+    except OSError as error:
+        raise TrunklineError(
+            f"precompute_ref_log_probs cannot write to {cache.folder} ({first_line(error)}). Set token_cache_dir."
+        ) from error
+
+
+class _Stored:
+    def __init__(self, folder: Path) -> None:
+        self._keys, first = np.unique(np.fromfile(folder / "keys.bin", "<u8"), return_index=True)
+        self._starts = np.fromfile(folder / "starts.bin", "<i8")[first]
+        self._logprobs = np.memmap(folder / "logprobs.bin", "<f4", "r")
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Floats]:
+        keys = _keys(samples)
+        places = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+        if (self._keys[places] != keys).any():
+            raise TrunklineError(
+                "With precompute_ref_log_probs no reference is kept, and these rows were not scored. Give them as "
+                "eval_dataset when the trainer is built, and keep the batch size of the run."
+            )
+        starts = self._starts[places].tolist()
+        return [np.array(self._logprobs[at : at + len(s.targets)]) for at, s in zip(starts, samples, strict=True)]
+
+
+def _keys(samples: Sequence[Sample]) -> np.ndarray:
+    parts = ((s.ids, s.targets, s.ids[:0] if s.source_ids is None else s.source_ids) for s in samples)
+    return np.array([xxhash.xxh3_64_intdigest(b"|".join(a.tobytes() for a in part)) for part in parts], dtype=np.uint64)

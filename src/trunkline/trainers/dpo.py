@@ -1,0 +1,92 @@
+"""`DPOTrainer` and `KTOTrainer`, with TRL's constructor."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from trunkline.config.preference import DPOConfig, KTOConfig
+from trunkline.data.pairs import encode_replies
+from trunkline.data.supervised import Example
+from trunkline.errors import TrunklineError
+from trunkline.methods.dpo import DPO
+from trunkline.methods.kto import KTO
+from trunkline.methods.offline import Anchor, Anchored
+from trunkline.notices import warn
+from trunkline.sample import Sample
+from trunkline.trainers.anchors import build_anchor
+from trunkline.trainers.guards import refuse
+from trunkline.trainers.offline import EVAL_ROWS, OfflineTrainer, batched
+from trunkline.trainers.setup import Prepared
+
+
+class AnchoredTrainer(OfflineTrainer):
+    encode = encode_replies
+    method_class: ClassVar[type[Anchored]]
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        refuse(type(self).__name__, data_collator=data_collator, compute_metrics=compute_metrics)
+        setup = self._open(model, args, processing_class, quantization_config, peft_config)
+        args, given = self.args, setup.companion("ref_model", ref_model)
+        if given is not None and not args.needs_reference:
+            raise TrunklineError(f"loss_type={args.loss_type} has no reference. Leave ref_model out.")
+        data = self._read(train_dataset, eval_dataset)
+        if args.precompute_ref_log_probs and data.train.survey.data.streaming:
+            raise TrunklineError(
+                "precompute_ref_log_probs needs all the rows beforehand, and train_dataset is a stream."
+            )
+        feed = self._feed(data.train)
+        policy = self._load(
+            2 * self._longest(data), reference=args.needs_reference and not args.precompute_ref_log_probs
+        )
+        self._method = self.method_class(args, policy, feed, Anchor())
+        self._method.anchor = build_anchor(args, policy, given, partial(self._every_sample, data))
+        self._start(data, callbacks, optimizers)
+
+    def _every_sample(self, data: Prepared[Example]) -> Iterator[Sequence[Sample]]:
+        for corpus, size in [
+            (data.train, self.args.rows_per_update),
+            *((one, EVAL_ROWS) for one in data.eval.values()),
+        ]:
+            yield from map(self._method.reference_samples, batched(corpus, size))
+
+
+class DPOTrainer(AnchoredTrainer):
+    """Trains `model` on pairs of a chosen and a rejected reply. By default the reference is the starting policy."""
+
+    config_class, kind, method_class = DPOConfig, "preference", DPO
+    args: DPOConfig
+
+
+class KTOTrainer(AnchoredTrainer):
+    """Trains `model` on replies with a true or false `label`. A pair gives one of each."""
+
+    config_class, kind, method_class = KTOConfig, "unpaired", KTO
+    args: KTOConfig
+
+    def _read(self, train_dataset: Any, eval_dataset: Any) -> Prepared[Example]:
+        data = super()._read(train_dataset, eval_dataset)
+        labels = [bool(example[0].preferred) for example in data.train.items]
+        changes = sum(a != b for a, b in zip(labels, labels[1:], strict=False))  # noqa: RUF007
+        if not changes:
+            warn(f"Every row is labelled {str(labels[0]).lower()}. KTO needs both kinds to tell them apart.")
+        elif (
+            changes == 1
+            and len(labels) > 2 * self.args.rows_per_update
+            and self.args.train_sampling_strategy != "random"
+        ):
+            warn("The rows are sorted by label and are taken in order. Set train_sampling_strategy='random'.")
+        return data

@@ -1,0 +1,102 @@
+"""What the trainers of fixed rows share: the token cache, the feed and evaluation."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar
+
+from trunkline.data import supervised
+from trunkline.data.cache import TokenCache
+from trunkline.data.corpus import Corpus, Encode, tokenised
+from trunkline.data.feed import Feed
+from trunkline.data.rows import Data, open_splits
+from trunkline.data.supervised import Example, Recipe
+from trunkline.data.survey import Survey
+from trunkline.errors import TrunklineError
+from trunkline.methods.method import Update
+from trunkline.notices import notice
+from trunkline.run.optim import decay_groups
+from trunkline.trainers.base import Trainer
+from trunkline.trainers.setup import Prepared, Setup
+
+EVAL_ROWS = 256  # laid out at once
+
+
+class OfflineTrainer(Trainer):
+    encode: ClassVar[Encode | None] = None  # by default, as for SFT
+    _method: Any
+
+    @classmethod
+    def prepare(
+        cls, setup: Setup, train_dataset: Any, eval_dataset: Any = None, transform: Any = None
+    ) -> Prepared[Example]:
+        """All that the constructor does with the data. It needs no weights."""
+        splits = open_splits(train_dataset, eval_dataset, setup.args, cls.kind, transform=transform)
+        return setup.prepare(splits, partial(cls._corpus, setup))
+
+    @classmethod
+    def _corpus(cls, setup: Setup, survey: Survey) -> Corpus[Example]:
+        return corpus_of(setup, survey, cls.encode)
+
+    def _read(self, train_dataset: Any, eval_dataset: Any) -> Prepared[Example]:
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        data = self.prepare(self._setup, train_dataset, eval_dataset, self._transform)
+        notice("\n".join(data.report()))
+        return data
+
+    def _feed(self, corpus: Corpus[Example]) -> Feed[Example]:
+        items = corpus.in_epoch if corpus.survey.data.streaming else corpus.items
+        return self._setup.feed(items, self.args.rows_per_update, self.args.train_sampling_strategy == "random")
+
+    def _longest(self, data: Prepared[Example]) -> int:
+        return min(data.train.longest, self.args.max_length or data.train.longest)
+
+    def _start(self, data: Prepared[Example], callbacks: Any, optimizers: Any, optimizer_class: Any = None) -> None:
+        """`optimizer_class` is TRL's `optimizer_cls_and_kwargs`."""
+        if optimizer_class is not None:
+            if any(part is not None for part in optimizers):
+                raise TrunklineError("optimizers and optimizer_cls_and_kwargs are both given. Give one.")
+            optimizers = (
+                optimizer_class[0](decay_groups(self.model, self.args.weight_decay), **optimizer_class[1]),
+                None,
+            )
+        eval_sets = {prefix: partial(self._updates, corpus) for prefix, corpus in data.eval.items()}
+        self._assemble(self._method, data.train, eval_sets, callbacks, optimizers)
+
+    def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
+        [corpus] = self._setup.corpora([data], partial(self._corpus, self._setup))
+        notice("\n".join(corpus.report()))
+        return partial(self._updates, corpus)
+
+    def _updates(self, corpus: Corpus[Example], step: int) -> Iterator[Update]:
+        return map(self._method.update, batched(corpus, EVAL_ROWS))
+
+
+def batched(corpus: Corpus[Example], size: int) -> Iterator[list[Example]]:
+    examples = iter(corpus)
+    while some := list(islice(examples, size)):
+        yield some
+
+
+def corpus_of(setup: Setup, survey: Survey, encode: Encode | None = None) -> Corpus[Example]:
+    cache = TokenCache(getattr(setup.args, "token_cache_dir", None))
+    return tokenised(
+        survey, setup.renderer, recipe_of(setup), cache, setup.args.skip_bad_rows, encode or supervised.encode
+    )
+
+
+def recipe_of(setup: Setup) -> Recipe:
+    args: Any = setup.args
+    if setup.source.decoder_start is not None and getattr(args, "completion_only_loss", None) is False:
+        raise TrunklineError("completion_only_loss=False cannot be honoured: an encoder-decoder only reads its prompt.")
+    packing = getattr(args, "packing", False)
+    given_as_is = (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
+    return Recipe(
+        None if given_as_is else args.max_length,
+        keep_end=getattr(args, "truncation_mode", None) == "keep_end",
+        split=packing and args.packing_strategy != "bfd",
+        completion_only=getattr(args, "completion_only_loss", None),
+        assistant_only=getattr(args, "assistant_only_loss", False),
+        context=setup.source.context if setup.source.decoder_start is None else None,
+        vocabulary=setup.source.vocabulary,
+    )

@@ -1,0 +1,117 @@
+"""`RewardTrainer`, with TRL's constructor."""
+
+import copy
+from typing import Any, NoReturn
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from trunkline.config.preference import RewardConfig
+from trunkline.data.pairs import encode_scored
+from trunkline.data.scored import CLOSED
+from trunkline.data.supervised import Example
+from trunkline.errors import TrunklineError
+from trunkline.methods.reward import BradleyTerry
+from trunkline.model.classifier import Classifier
+from trunkline.model.export import merged
+from trunkline.model.loading import base_of, is_peft
+from trunkline.model.policy import Policy
+from trunkline.notices import notice
+from trunkline.trainers.guards import refuse
+from trunkline.trainers.offline import OfflineTrainer
+from trunkline.trainers.setup import Prepared, Setup
+
+PAD = "<|reward_pad|>"
+
+
+class RewardTrainer(OfflineTrainer):
+    """Trains a one-label sequence classifier to score the chosen reply above the rejected one.
+
+    `model` is such a classifier, or the name or folder of any causal or encoder-only model, which gets a new head.
+    """
+
+    config_class, kind, encode = RewardConfig, "preference", encode_scored
+    args: RewardConfig
+
+    def __init__(
+        self,
+        model: Any,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: Any = None,
+        preprocess_logits_for_metrics: Any = None,
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        refuse(
+            "RewardTrainer",
+            data_collator=data_collator,
+            compute_metrics=compute_metrics,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+        )
+        self._open(model, args, processing_class, quantization_config, peft_config)
+        data = self._read(train_dataset, eval_dataset)
+        self._method = BradleyTerry(
+            self._feed(data.train), self.args.rows_per_update, self.args.center_rewards_coefficient
+        )
+        self._load(2 * self._longest(data))
+        config = base_of(self.model).config
+        config.get_text_config().pad_token_id = self.processing_class.pad_token_id
+        setattr(config, CLOSED, True)
+        self._start(data, callbacks, optimizers, optimizer_cls_and_kwargs)
+
+    @classmethod
+    def prepare(
+        cls, setup: Setup, train_dataset: Any, eval_dataset: Any = None, transform: Any = None
+    ) -> Prepared[Example]:
+        source = setup.source
+        if source.config.is_encoder_decoder:
+            raise TrunklineError("A reward model must be a causal or an encoder-only model, not an encoder-decoder.")
+        if source.given is not None and not (source.is_classifier and source.config.num_labels == 1):
+            raise TrunklineError("model must be a sequence classifier with num_labels=1. Or pass its name or folder.")
+        source.loader = AutoModelForSequenceClassification
+        if source.given is None:
+            source.init_kwargs |= {"num_labels": 1, "ignore_mismatched_sizes": source.is_classifier}
+        _choose_pad(setup)
+        return super().prepare(setup, train_dataset, eval_dataset, transform)
+
+    def generate(self, *_: Any, **__: Any) -> NoReturn:
+        raise TrunklineError("A reward model scores text and writes none.")
+
+    def _policy(self, model: Any, dtype: torch.dtype) -> Policy:
+        return Classifier(model, dtype)
+
+    def _exported(self, resumable: bool) -> Any:
+        """An adapter has no config to say which id pads, so the finished model is saved with it folded in."""
+        if resumable or not is_peft(self.model) or getattr(base_of(self.model), "is_quantized", False):
+            return self.model
+        return merged(copy.deepcopy(self.model))
+
+
+def _choose_pad(setup: Setup) -> None:
+    """Stock pooling takes the last token that is not the pad id, so no text may end in that."""
+    tokenizer = setup.tokenizer
+    if tokenizer.cls_token is not None:
+        tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token  # which closes the default template's turns
+        return
+    stops = setup.renderer.stop_ids
+    if tokenizer.pad_token_id is not None and tokenizer.pad_token_id not in stops:
+        return
+    if getattr(setup.args, "pad_token", None):
+        raise TrunklineError(
+            f"pad_token={tokenizer.pad_token!r} ends a text, so a padded batch would be scored too early."
+        )
+    spare = [
+        t
+        for t in tokenizer.all_special_tokens
+        if t != tokenizer.unk_token and tokenizer.convert_tokens_to_ids(t) not in stops
+    ]
+    tokenizer.add_special_tokens({"pad_token": spare[0] if spare else PAD})
+    setup.source.grow_to = len(tokenizer)
+    notice(f"The reward model's pad token is {tokenizer.pad_token}, because it must not be one that ends a text.")
