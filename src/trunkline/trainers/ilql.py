@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,15 @@ from trunkline.data.survey import Survey
 from trunkline.errors import TrunklineError
 from trunkline.methods.ilql import ILQL, RewardScale
 from trunkline.methods.method import Update
+from trunkline.model.hardware import plan_memory
+from trunkline.model.modes import is_checkpointing
+from trunkline.model.policy import Policy
 from trunkline.model.q_heads import guided_scores, ilql_heads
 from trunkline.notices import notice, warn
 from trunkline.trainers import guidance
 from trunkline.trainers.base import Trainer
 from trunkline.trainers.setup import Prepared, Setup
-from trunkline.trainers.sft import EVAL_ROWS, recipe_of
+from trunkline.trainers.offline import EVAL_ROWS, recipe_of
 
 
 class ILQLTrainer(Trainer):
@@ -73,6 +77,7 @@ class ILQLTrainer(Trainer):
         longest = train.longest if train else self.args.max_completion_length
         policy = self._load(min(longest, self.args.max_length or longest))
         self._add_heads(ilql_heads(policy, self.args.two_qs))
+        policy.budget = self.args.max_tokens_per_microbatch or _budget(policy, longest)
         self._method = ILQL(self.args, policy, self._feed(train) if train else feed, scale)
         self._assemble(self._method, train, eval_sets, callbacks, optimizers)
 
@@ -85,7 +90,7 @@ class ILQLTrainer(Trainer):
         return self._generator(prompts, num_return_sequences, self.state.global_step, own | options, hook)
 
     def _feed(self, corpus: Corpus[Rewarded]) -> Feed[Rewarded]:
-        items = corpus.__iter__ if corpus.survey.data.streaming else corpus.items
+        items = corpus.in_epoch if corpus.survey.data.streaming else corpus.items
         return self._setup.feed(items, self.args.rows_per_update, self.args.train_sampling_strategy == "random")
 
     def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
@@ -122,6 +127,12 @@ def prepare(setup: Setup, train_dataset: Any, eval_dataset: Any = None) -> tuple
         f"  Rewards are standardised by a mean of {scale.mean:.4g} and a spread of {scale.std:.4g}."
     )
     return data, scale
+
+
+def _budget(policy: Policy, longest: int) -> int:
+    """Planned again, since the Q heads' gradients and moments can outweigh the model's, and dwarf an adapter's."""
+    whole, own = (sum(w.numel() for w in part.parameters() if w.requires_grad) for part in (policy, policy.model))
+    return plan_memory(policy.model, policy.dtype, longest, is_checkpointing(policy.model), ceil(3 * whole / own))[0]
 
 
 def _corpus(setup: Setup, seen: dict[Data, list[float]], survey: Survey) -> Corpus[Rewarded]:
