@@ -1,0 +1,1 @@
+"""trlX's configs, under the module names that its programs import."""

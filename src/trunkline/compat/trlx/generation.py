@@ -1,0 +1,60 @@
+"""Token ids in and token ids out, on the trainer's own sampler."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from trunkline.compat.trlx import gen_kwargs
+from trunkline.data.supervised import check_vocabulary
+from trunkline.errors import TrunklineError
+from trunkline.model.q_heads import guided_scores
+from trunkline.rollout.sampler import Request
+
+
+def continue_ids(
+    native: Any,
+    method: str,
+    prompts: Sequence[Sequence[int]],
+    setting: Mapping[str, Any],
+    key: tuple[int, ...],
+    stop_sequences: Sequence[str] = (),
+) -> list[list[int]]:
+    """One output for each prompt. The draws follow from the seed and `key`, so training's are left alone."""
+    spec, beta = gen_kwargs.sampling(method, setting, "generate")
+    source, renderer = native._setup.source, native._setup.renderer
+    longest = max(map(len, prompts)) + (spec.max_new_tokens if renderer.decoder_start is None else 0)
+    if source.context and longest > source.context:
+        raise TrunklineError(
+            f"A prompt of {max(map(len, prompts))} tokens with max_new_tokens={spec.max_new_tokens} is over the "
+            f"model's context of {source.context}."
+        )
+    check_vocabulary(max(map(max, prompts)), source.vocabulary)
+    spec = replace(
+        spec, stop_ids=(*renderer.stop_ids, *spec.stop_ids), stop_strings=(*stop_sequences, *spec.stop_strings)
+    )
+    requests = [Request(tuple(ids), 1, (native.args.seed, *key, at)) for at, ids in enumerate(prompts)]
+    hook = None if beta is None else partial(guided_scores, native._generator.policy.heads, beta)
+    groups = native._generator.sampler.sample(requests, spec, native.state.global_step, hook)
+    return [sample.target_ids for (sample,) in groups]
+
+
+def unpadded(input_ids: torch.Tensor, attention_mask: Any, pad: int | None) -> list[list[int]]:
+    """Without a mask, `pad` marks the padding."""
+    if input_ids.ndim != 2 or not input_ids.numel():
+        raise TrunklineError(f"input_ids must be [rows, tokens], and has the shape {list(input_ids.shape)}.")
+    if attention_mask is None:
+        real = input_ids != pad if pad is not None else torch.ones_like(input_ids, dtype=torch.bool)
+    else:
+        real = torch.as_tensor(attention_mask, device=input_ids.device).bool()
+    if real.shape != input_ids.shape or not real.any(1).all():
+        raise TrunklineError("attention_mask must have the shape of input_ids, and leave a token in each row.")
+    return [row[kept].tolist() for row, kept in zip(input_ids, real, strict=True)]
+
+
+def padded(starts: torch.Tensor, outputs: Sequence[Sequence[int]], pad: int) -> torch.Tensor:
+    """[rows, start + longest output]"""
+    width = max(map(len, outputs))
+    return torch.cat([starts, starts.new_tensor([[*ids, *[pad] * (width - len(ids))] for ids in outputs])], dim=1)

@@ -1,0 +1,70 @@
+"""trlX's `model` and `tokenizer` sections, to what a trainer's constructor takes."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+
+from trunkline.compat.trlx.data.configs import ModelConfig, TokenizerConfig
+from trunkline.errors import TrunklineError, first_line
+from trunkline.model.loading import ModelSource
+
+
+def open_model(config: ModelConfig, seed: int, trust_remote_code: bool = False) -> ModelSource:
+    """No weights are read. A transformers config in place of a path gives random ones."""
+    model = config.model_path
+    if isinstance(model, transformers.PretrainedConfig):
+        transformers.set_seed(seed)
+        seq2seq = model.is_encoder_decoder
+        model = (transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM).from_config(
+            model
+        )
+    source = ModelSource(model, config.model_extra_configs, trust_remote_code)
+    kind = "seq2seq" if source.config.is_encoder_decoder else "causal"
+    if config.model_arch_type != kind:
+        raise TrunklineError(f"model.model_arch_type is {config.model_arch_type!r}, and this model is {kind!r}.")
+    return source
+
+
+def within_blocks(unfrozen: int, source: ModelSource) -> int:
+    """In trlX, more unfrozen layers than the model has means all of them."""
+    config = source.config.get_text_config()
+    counts = (getattr(config, name, None) for name in ("num_decoder_layers", "decoder_layers", "num_hidden_layers"))
+    return min(unfrozen, next(filter(None, counts), unfrozen))
+
+
+def open_tokenizer(config: TokenizerConfig) -> Any:
+    try:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+            config.tokenizer_path, **config.tokenizer_extra_configs or {}
+        )
+    except (OSError, ValueError) as error:
+        raise TrunklineError(
+            f"Cannot load tokenizer.tokenizer_path={config.tokenizer_path!r}, which does not follow model_path "
+            f"({first_line(error)})."
+        ) from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers builds when it finds no files
+        raise TrunklineError(f"tokenizer.tokenizer_path={config.tokenizer_path!r} holds no tokenizer.")
+    tokenizer.padding_side, tokenizer.truncation_side = config.padding_side, config.truncation_side
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
+
+
+def adapter_config(config: ModelConfig) -> Any:
+    import peft
+
+    given = config.peft_config or None
+    if isinstance(given, Mapping):
+        kinds: Mapping[Any, Any] = peft.PEFT_TYPE_TO_CONFIG_MAPPING
+        if given.get("peft_type") not in kinds:
+            raise TrunklineError(
+                f"model.peft_config needs a peft_type such as 'LORA', and has {given.get('peft_type')!r}."
+            )
+        kind = kinds[given["peft_type"]]
+        if unknown := sorted(given.keys() - inspect.signature(kind).parameters.keys() - {"peft_type"}):
+            raise TrunklineError(f"model.peft_config: {kind.__name__} has no {', '.join(unknown)}.")
+        given = kind(**{name: value for name, value in given.items() if name != "peft_type"})
+    if given is not None and given.is_prompt_learning:
+        raise TrunklineError("model.peft_config: prompt and prefix tuning are not supported. Use LoRA or its like.")
+    return given

@@ -1,0 +1,1 @@
+"""Where trlX programs import the PPO and ILQL configs from."""

@@ -1,0 +1,116 @@
+"""trlX's lists of prompts and samples, to rows and token ids."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from trunkline.data.chat.encoder import Encoder
+from trunkline.data.prompts import PromptEncoder
+from trunkline.data.render import Renderer
+from trunkline.data.rows import Row
+from trunkline.data.supervised import IGNORED
+from trunkline.data.tally import Encoded, Outcome
+from trunkline.errors import TrunklineError
+from trunkline.notices import notice
+
+
+class Prompts:
+    """Strings, or dicts with a `prompt`. Metadata stays here, so it may hold any object under any name."""
+
+    def __init__(self, given: Iterable[Any], name: str, encoder: PromptEncoder) -> None:
+        self.name, self._encoder = name, encoder
+        self._items = [item if isinstance(item, Mapping) else {"prompt": item} for item in listed(given, name)]
+        for at, item in enumerate(self._items):
+            if not isinstance(item.get("prompt"), str):
+                raise TrunklineError(f"{name}[{at}] must be a string, or a dict with a string under 'prompt'.")
+        self._keys = list(dict.fromkeys(key for item in self._items for key in item if key != "prompt"))
+        if taken := [key for key in self._keys if key in ("samples", "prompts", "outputs", "tokenizer")]:
+            raise TrunklineError(f"{name} has the key {taken[0]!r}, which reward_fn already gets. Rename it.")
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [{"prompt": item["prompt"], "number": at} for at, item in enumerate(self._items)]
+
+    def metadata(self, numbers: Sequence[int]) -> dict[str, list[Any]]:
+        return {key: [self._items[at].get(key) for at in numbers] for key in self._keys}
+
+    def ids(self, at: int) -> tuple[int, ...]:
+        return tuple(self._encoded(at).items[0].ids)
+
+    def text(self, at: int) -> str:
+        """What the model saw: cut to length, and without special tokens."""
+        return self._encoder.renderer.text(self.ids(at))
+
+    def check(self) -> None:
+        """Encodes each, and says how many are cut."""
+        if cut := sum(self._encoded(at).outcome is Outcome.CUT for at in range(len(self))):
+            notice(f"{cut:,} of {len(self):,} {self.name} are cut to {self._encoder.room[1]}.")
+
+    def _encoded(self, at: int) -> Encoded[Any]:
+        where = f"{self.name}[{at}]"
+        try:
+            return self._encoder(Row({"prompt": self._items[at]["prompt"]}, where))
+        except TrunklineError as error:
+            raise TrunklineError(f"{where}: {str(error).rstrip('.')}.") from error
+
+
+def listed(given: Any, name: str) -> list[Any]:
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise TrunklineError(f"{name} must be a list, and is {given!r:.60}.")
+    return list(given)
+
+
+def opening(renderer: Renderer) -> str:
+    """The prompt of an output that has none."""
+    tokenizer = renderer.tokenizer
+    return str(tokenizer.bos_token or tokenizer.eos_token or "")
+
+
+def sample_rows(samples: Iterable[Any], rewards: Iterable[Any] | None, renderer: Renderer) -> list[dict[str, Any]]:
+    rows = []
+    for at, sample in enumerate(listed(samples, "samples")):
+        try:
+            rows.append(_tokenised(_turns(sample, renderer), renderer))
+        except TrunklineError as error:
+            raise TrunklineError(f"samples[{at}]: {str(error).rstrip('.')}.") from error
+    if rewards is None:
+        return rows
+    if len(rewards := listed(rewards, "rewards")) != len(rows):
+        raise TrunklineError(f"There are {len(rows)} samples and {len(rewards)} rewards. Give one for each.")
+    return [row | {"reward": _reward(reward, at)} for at, (row, reward) in enumerate(zip(rows, rewards, strict=True))]
+
+
+def _turns(sample: Any, renderer: Renderer) -> list[str]:
+    turns = [opening(renderer), sample] if isinstance(sample, str) else listed(sample, "a sample that is no string")
+    if not turns or len(turns) % 2 or not all(isinstance(turn, str) for turn in turns):
+        raise TrunklineError("a sample is a string, or an even number of strings that alternate prompt and output")
+    if len(turns) > 2 and renderer.decoder_start is not None:
+        raise TrunklineError("a seq2seq model takes one prompt and one output")
+    return turns
+
+
+def _tokenised(turns: list[str], renderer: Renderer) -> dict[str, Any]:
+    """Only outputs are trained, and EOS closes the last."""
+    first = renderer.continuation(turns[0], turns[1], eos=len(turns) == 2)
+    if first.source_ids is not None:
+        return {"input_ids": first.source_ids.tolist(), "labels": first.target_ids}
+    ids = first.ids.tolist()
+    labels = [token if weight else IGNORED for token, weight in zip(ids, first.weights, strict=True)]
+    for at in range(2, len(turns)):
+        if at == len(turns) - 1:
+            more = renderer.continuation(turns[at - 1] or opening(renderer), turns[at]).target_ids
+        else:
+            more = Encoder(renderer.tokenizer).after(turns[at - 1], turns[at])
+        ids, labels = ids + more, labels + (more if at % 2 else [IGNORED] * len(more))
+    return {"input_ids": ids, "labels": labels}
+
+
+def _reward(value: Any, at: int) -> float:
+    try:
+        if math.isfinite(value):
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise TrunklineError(f"rewards[{at}] must be a finite number, and is {value!r:.60}.")

@@ -1,0 +1,102 @@
+"""Calls `reward_fn` and `metric_fn` as trlX does."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trunkline.compat.trlx.rows import Prompts
+from trunkline.data.render import Renderer
+from trunkline.errors import RewardError, TrunklineError
+
+SEPARATOR = "<sep>"  # between a seq2seq model's prompt and output
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Texts:
+    renderer: Renderer
+    stop_sequences: Sequence[str]
+
+    def output(self, ids: Sequence[int]) -> str:
+        text = self.renderer.text(ids[:-1] if ids and ids[-1] in self.renderer.stop_ids else ids)
+        for stop in self.stop_sequences:
+            if stop in text:
+                text = text[: text.index(stop)].rstrip()
+        return text
+
+    def keywords(self, prompts: Prompts, numbers: Sequence[int], ids: Sequence[Sequence[int]]) -> dict[str, Any]:
+        """For the outputs `ids` of the prompts with those `numbers`."""
+        asked, outputs = [prompts.text(at) for at in numbers], [self.output(one) for one in ids]
+        between = "" if self.renderer.decoder_start is None else SEPARATOR
+        samples = [prompt + between + output for prompt, output in zip(asked, outputs, strict=True)]
+        return {"samples": samples, "prompts": asked, "outputs": outputs, **prompts.metadata(numbers)}
+
+    def scores(self, reward_fn: Function, keywords: dict[str, Any]) -> list[Any]:
+        """For each sample a number, or a list of them."""
+        scores = _plain(call(reward_fn, keywords | {"tokenizer": self.renderer.tokenizer}))
+        if not isinstance(scores, list | tuple) or len(scores) != len(keywords["samples"]):
+            raise RewardError(
+                f"reward_fn must return a score for each of {len(keywords['samples'])} samples, and returned "
+                f"{scores!r:.80}."
+            )
+        return [_plain(score) for score in scores]
+
+
+class Reward:
+    """`reward_fn` as a reward function of trunkline's. It sees at most `chunk` samples at a time."""
+
+    __name__ = "reward_fn"
+
+    def __init__(self, reward_fn: Function, prompts: Prompts, texts: Texts, chunk: int, *, per_token: bool) -> None:
+        self._function, self._prompts, self._texts = reward_fn, prompts, texts
+        self._chunk, self._per_token = chunk, per_token
+
+    def __call__(self, number: list[int], completion_ids: list[list[int]]) -> list[Any]:
+        scores = []
+        for start in range(0, len(number), self._chunk):
+            part = slice(start, start + self._chunk)
+            keywords = self._texts.keywords(self._prompts, number[part], completion_ids[part])
+            scores += self._texts.scores(self._function, keywords)
+        if not self._per_token or all(len(score) == 1 for score in scores if isinstance(score, list | tuple)):
+            return [total(score) for score in scores]
+        return [_folded(score, len(ids)) for score, ids in zip(scores, completion_ids, strict=True)]
+
+
+def total(score: Any) -> Any:
+    return sum(map(float, score)) if isinstance(score, list | tuple) else score
+
+
+def call(function: Function, keywords: Mapping[str, Any]) -> Any:
+    """A function without `**kwargs` gets only the keywords that it names."""
+    return function(**_accepted(function, keywords))
+
+
+def check_callable(name: str, function: Any, prompts: Prompts, *more: str) -> None:
+    """Refuses a function that needs a keyword which it will not get."""
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise TrunklineError(f"{name} must be a plain function, and is {function!r:.60}.")
+    offered = ["samples", "prompts", "outputs", *more, *prompts.metadata([])]
+    try:
+        inspect.signature(function).bind(**_accepted(function, dict.fromkeys(offered)))
+    except TypeError as error:
+        raise TrunklineError(
+            f"{name} cannot be called on {prompts.name}: {error}. It is offered these keywords: {', '.join(offered)}."
+        ) from error
+
+
+def _accepted(function: Function, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_all or name in parameters}
+
+
+def _folded(score: Any, tokens: int) -> Any:
+    """Text that is tokenised again can come out longer than it was sampled. The surplus goes to the last token."""
+    if isinstance(score, list | tuple) and len(score) > tokens:
+        return [*score[: tokens - 1], total(score[tokens - 1 :])]
+    return score
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,82 @@
+"""trlX's trackers. transformers' own would put `train/` before every name, and know no entity, group or tags."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from trunkline.compat.trlx.data.configs import TRLConfig
+from trunkline.config.options import _plain
+from trunkline.errors import TrunklineError
+from trunkline.notices import notice
+
+
+class _Tracker(TrainerCallback):
+    def __init__(self, config: TRLConfig) -> None:
+        self._config, self._train = config, config.train
+        self._sink: Any = None
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._sink is not None:
+            self._write(kwargs["logs"], state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._sink = None
+
+    def _write(self, logs: dict[str, float], step: int) -> None:
+        raise NotImplementedError
+
+
+class _WandB(_Tracker):
+    """The run stays open after training, as in trlX, for programs that add to it."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        train = self._train
+        self._sink = importlib.import_module("wandb").init(
+            project=train.project_name,
+            name=train.run_name,
+            entity=train.entity_name,
+            group=train.group_name,
+            tags=train.tags,
+            dir=train.logging_dir,
+            config=_plain(self._config.to_dict()),
+        )
+
+    def _write(self, logs: dict[str, float], step: int) -> None:
+        self._sink.log(logs, step=step)
+
+
+class _TensorBoard(_Tracker):
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        root = self._train.logging_dir or Path(self._train.checkpoint_dir) / "logs"
+        self._sink = SummaryWriter(str(Path(root) / self._train.project_name))
+
+    def close(self) -> None:
+        self._sink.close()
+        super().close()
+
+    def _write(self, logs: dict[str, float], step: int) -> None:
+        for name, value in logs.items():
+            self._sink.add_scalar(name, value, step)
+        self._sink.flush()
+
+
+def trackers(config: TRLConfig) -> list[TrainerCallback]:
+    name, known = config.train.tracker, {"wandb": _WandB, "tensorboard": _TensorBoard}
+    if name is None:
+        return []
+    if name not in known:
+        raise TrunklineError(f"train.tracker={name!r} must be 'wandb', 'tensorboard' or None.")
+    if importlib.util.find_spec(name):
+        return [known[name](config)]
+    if name != "wandb":  # which is the default, and so may never have been asked for
+        raise TrunklineError(f"train.tracker={name!r} needs: pip install {name}")
+    metrics = Path(config.train.checkpoint_dir) / "metrics.jsonl"
+    notice(f"train.tracker is 'wandb', which is not installed. Training goes on, and the metrics are in {metrics}.")
+    return []

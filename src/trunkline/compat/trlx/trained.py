@@ -1,0 +1,71 @@
+"""What `train` returns."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trunkline.compat.trlx import gen_kwargs
+from trunkline.compat.trlx.data.configs import TRLConfig
+from trunkline.compat.trlx.evaluation import Evaluation
+from trunkline.compat.trlx.exports import MODEL
+from trunkline.compat.trlx.generation import continue_ids, padded, unpadded
+from trunkline.compat.trlx.options import rollout_kwargs
+from trunkline.errors import TrunklineError
+from trunkline.methods.rollouts import GENERATING
+
+
+class Trainer:
+    """trlX's methods on `native`, the trunkline trainer that did the work."""
+
+    def __init__(self, native: Any, config: TRLConfig, evaluation: Evaluation) -> None:
+        self.native, self.config, self._evaluation = native, config, evaluation
+        self.model, self.tokenizer = native.model, native.processing_class
+        self.reward_fn, self.metric_fn = evaluation.reward_fn, evaluation.metric_fn
+        self._calls = 0
+
+    @property
+    def iter_count(self) -> int:
+        return int(self.native.state.global_step)
+
+    @property
+    def accelerator(self) -> Any:
+        return self.native.accelerator
+
+    def save_pretrained(self, directory: str | os.PathLike[str] | None = None, **kwargs: Any) -> None:
+        """The model or its adapter, its heads and the tokenizer. By default to `hf_model` in `checkpoint_dir`."""
+        if refused := [name for name, value in kwargs.items() if (name, value) != ("safe_serialization", True)]:
+            raise TrunklineError(f"save_pretrained cannot honour {', '.join(refused)}. Use trainer.model's own.")
+        folder = Path(directory or Path(self.config.train.checkpoint_dir) / MODEL)
+        self.native.save_model(folder)
+
+    def evaluate(self) -> dict[str, float]:
+        return self._evaluation(self.native)
+
+    def generate(self, input_ids: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
+        """Samples as training did. Ids give a tensor laid out as transformers' is, and strings give the outputs."""
+        return self._generate(input_ids, attention_mask, rollout_kwargs(self.config)[0] | kwargs)
+
+    def generate_eval(self, input_ids: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
+        """The same with `gen_kwargs`, even where there are `gen_experience_kwargs`."""
+        return self._generate(input_ids, attention_mask, gen_kwargs.unswept(self.config.method.gen_kwargs) | kwargs)
+
+    def _generate(self, given: Any, attention_mask: Any, setting: dict[str, Any]) -> Any:
+        texts, tokenizer, count = self._evaluation.texts, self.tokenizer, setting.pop("num_return_sequences", 1)
+        if isinstance(given, str) or not isinstance(count, int) or count < 1:
+            raise TrunklineError(
+                "generate takes input_ids or a list of strings, and num_return_sequences of 1 or more."
+            )
+        if isinstance(given, list | tuple) and all(isinstance(prompt, str) for prompt in given):
+            prompts = [texts.renderer.prompt(prompt) for prompt in given]
+            return [texts.output(ids) for ids in self._sample(prompts, count, setting)] if prompts else []
+        input_ids, pad, start = torch.as_tensor(given), tokenizer.pad_token_id, texts.renderer.decoder_start
+        prompts = unpadded(input_ids, attention_mask, None if pad == tokenizer.eos_token_id else pad)
+        starts = input_ids if start is None else input_ids.new_full((len(input_ids), 1), start)
+        return padded(starts.repeat_interleave(count, 0), self._sample(prompts, count, setting), pad or 0)
+
+    def _sample(self, prompts: list[list[int]], count: int, setting: dict[str, Any]) -> list[list[int]]:
+        self._calls += 1
+        repeated, key = [ids for ids in prompts for _ in range(count)], (GENERATING, self.iter_count, self._calls)
+        return continue_ids(self.native, self._evaluation.method, repeated, setting, key)

@@ -1,0 +1,1 @@
+"""Where trlX programs import the SFT and RFT configs from."""

@@ -1,0 +1,5 @@
+"""`SFTConfig`, where trlX keeps it."""
+
+from trunkline.compat.trlx.data.method_configs import SFTConfig
+
+__all__ = ["SFTConfig"]
