@@ -1,7 +1,10 @@
 """One row with a reward to the samples that offline RL sees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from trunkline.data import supervised
 from trunkline.data.layouts.columns import MASKS
@@ -11,6 +14,7 @@ from trunkline.data.rows import Row
 from trunkline.data.sources.record import BadRow
 from trunkline.data.tally import Encoded
 from trunkline.errors import TrunklineError
+from trunkline.sample import Sample
 
 TRAINED = ("messages", "prompt", "completion", "text", "tools", "chat_template_kwargs", "input_ids", *MASKS, "reward")
 
@@ -31,7 +35,17 @@ def encode(row: Row, renderer: Renderer, recipe: supervised.Recipe) -> Encoded[R
     encoded = supervised.encode(Row(values, row.where), renderer, replace(recipe, assistant_only=chat))
     if any(sample.labels is not None for samples in encoded.items for sample in samples):
         raise TrunklineError("an action is the token that comes next, so each of labels must be its input id or -100")
-    return Encoded([Rewarded(samples, reward) for samples in encoded.items], encoded.length, encoded.outcome)
+    items = [[_as_sampled(one, renderer.stop_ids) if chat else one for one in samples] for samples in encoded.items]
+    return Encoded([Rewarded(samples, reward) for samples in items], encoded.length, encoded.outcome)
+
+
+def _as_sampled(sample: Sample, stop_ids: Sequence[int]) -> Sample:
+    """What a template writes after a turn's stop token, such as a newline, is never sampled, and so is no action."""
+    weights, targets = sample.weights.copy(), sample.targets
+    for turn in np.split(targets, np.flatnonzero(np.diff(targets) > 1) + 1):
+        if len(stops := np.flatnonzero(np.isin(sample.ids[turn], stop_ids))):
+            weights[turn[stops[-1] + 1 :]] = 0
+    return replace(sample, weights=weights)
 
 
 def _reward(values: dict[str, Any]) -> float:

@@ -121,7 +121,7 @@ def skipped_stats(config: GRPOConfig, skipped: Sequence[Experience]) -> Stats:
     """What completions with no advantage would have added to the metrics: their entropy, and no clipping."""
     if not skipped:
         return {}
-    entropy = torch.from_numpy(np.concatenate([item.sample.sampler_entropy for item in skipped]))  # type: ignore[misc]
+    entropy = torch.from_numpy(np.concatenate([item.sample.sampler_entropy for item in skipped]))
     zeros, stats = torch.zeros_like(entropy), {"entropy": mean(entropy)}
     if config.loss_type == "cispo":
         stats["cispo_clip_ratio"] = mean(zeros)

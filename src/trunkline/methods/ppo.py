@@ -75,7 +75,7 @@ class PPO:
         fresh.metrics, fresh.records = dict(rollout.metrics), rollout.records
         fresh.tokens = sum(sample.size for sample in samples)
         with timed(fresh.metrics, "reference"):
-            scored = self.policy.score(samples, self.temperature, self.reference and self.reference.installed)
+            scored = self.policy.score(samples, self.temperature, self.reference.installed if self.reference else None)
         log_ratios = [np.zeros(len(s.logprobs)) if s.reference is None else s.logprobs - s.reference for s in scored]
         rewards, control = self._scaled(rollout, fresh.metrics)
 
@@ -86,9 +86,8 @@ class PPO:
             batch.append(Experience(sample, advantages, old.logprobs, values=values))
 
         kl = objectives.kl_estimate(torch.from_numpy(np.concatenate(log_ratios)), torch.zeros(())).double()
-        gap = np.abs(
-            np.concatenate([old.logprobs - s.sampler_logprobs for old, s in zip(scored, samples, strict=True)])
-        )
+        drawn: list[Any] = [sample.sampler_logprobs for sample in samples]
+        gap = np.abs(np.concatenate([old.logprobs for old in scored]) - np.concatenate(drawn))
         gaps, by_completion = (
             {f"{GAP}/mean": float(gap.mean()), f"{GAP}/max": float(gap.max())},
             float(kl.sum()) / len(samples),

@@ -9,7 +9,8 @@ import numpy as np
 from trunkline.data.prompts import Prompt
 from trunkline.maths.advantages import centre
 from trunkline.methods.method import timed
-from trunkline.rewards.calling import Completion, Judged, Rewards
+from trunkline.rewards.calling import Completion, Rewards
+from trunkline.rewards.judged import Judged
 from trunkline.rollout.episodes import Episode, Player, episode_metrics
 from trunkline.sample import Sample, SamplingSpec
 
@@ -79,8 +80,8 @@ class Rollouts:
         return Rollout(
             [episodes[row].sample for row in rows],
             judged.take(rows),
-            [_record(completions[row], judged, row) for row in rows],
-            [_record(completions[row], judged, row) | {"discarded": True} for row in others],
+            [_record(completions[row], judged, row) for row in rows.tolist()],
+            [_record(completions[row], judged, row) | {"discarded": True} for row in others.tolist()],
             judged.metrics | _length_metrics([e.sample for e in episodes]) | episode_metrics(episodes) | metrics,
         )
 

@@ -90,8 +90,8 @@ class ModelSource:
             )
             return length
         lengths = (getattr(config, field, None) for field in _CONTEXT_FIELDS)
-        length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
-        return length and length - 2 * ("roberta" in config.model_type)  # whose positions start after the pad id
+        stated = next((length for length in lengths if isinstance(length, int) and length > 0), None)
+        return stated and stated - 2 * ("roberta" in config.model_type)  # whose positions start after the pad id
 
     @cached_property
     def generation_config(self) -> Any:

@@ -13,15 +13,15 @@ import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trunkline.errors import RewardError, TrunklineError, first_line
-from trunkline.maths.advantages import spread
-from trunkline.sample import Floats, Ints
+from trunkline.rewards.judged import Judged
+from trunkline.sample import Floats
 
 RewardFunction = Callable[..., Any]
 RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -41,64 +41,6 @@ class Completion:
     environment: Any = None
     environment_reward: float | None = None
     infos: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Judged:
-    names: list[str]
-    weights: Floats  # [functions]
-    table: Floats  # [functions, completions], NaN where a function gave no score
-    applied: np.ndarray  # the same shape; false where it gave None
-    logged: dict[str, list[float]]  # through `log_metric`
-    extras: dict[str, list[Any]]  # through `log_extra`, each [completions]
-    by_position: dict[tuple[int, int], Floats] = field(default_factory=dict)  # (function, completion) -> a list given
-
-    @classmethod
-    def join(cls, parts: Sequence["Judged"]) -> "Judged":
-        logged = {name: [v for p in parts for v in p.logged.get(name, ())] for part in parts for name in part.logged}
-        names = dict.fromkeys(name for part in parts for name in part.extras)
-        extras = {name: [v for p in parts for v in p.extras.get(name, [None] * len(p.totals))] for name in names}
-        table, applied = np.hstack([part.table for part in parts]), np.hstack([part.applied for part in parts])
-        assert not any(part.by_position for part in parts)
-        return cls(parts[0].names, parts[0].weights, table, applied, logged, extras)
-
-    def take(self, rows: Ints) -> "Judged":
-        extras = {name: [column[row] for row in rows] for name, column in self.extras.items()}
-        places = {int(row): at for at, row in enumerate(rows)}
-        lists = {(f, places[row]): values for (f, row), values in self.by_position.items() if row in places}
-        return replace(self, table=self.table[:, rows], applied=self.applied[:, rows], extras=extras, by_position=lists)
-
-    def by_token(self, lengths: Sequence[int]) -> list[Floats]:
-        """Each completion's [targets] rewards. A single score falls on the last token, and no total makes all NaN."""
-        rewards = [np.full(length, total * 0.0) for length, total in zip(lengths, self.totals, strict=True)]
-        for (function, row), score in np.ndenumerate(self.table):
-            if (values := self.by_position.get((function, row))) is not None:
-                rewards[row][: len(values)] += self.weights[function] * np.nan_to_num(values)
-            elif not np.isnan(score):
-                rewards[row][-1] += self.weights[function] * score
-        return rewards
-
-    @functools.cached_property
-    def totals(self) -> Floats:
-        """[completions], NaN where a function failed or none applied."""
-        counted, totals = self.weights != 0, self.weights @ np.nan_to_num(self.table)
-        totals[(self.applied & np.isnan(self.table))[counted].any(0) | ~self.applied[counted].any(0)] = np.nan
-        return totals
-
-    @property
-    def scores(self) -> dict[str, Floats]:
-        return dict(zip(self.names, self.table, strict=True))
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        metrics = {name: float(np.mean(numbers)) for name, numbers in self.logged.items()}
-        metrics |= _summary("reward", "reward_std", self.totals)
-        metrics["rewards/unscored"] = float(np.isnan(self.totals).sum())
-        for name, scores, applied in zip(self.names, self.table, self.applied, strict=True):
-            metrics |= _summary(f"rewards/{name}/mean", f"rewards/{name}/std", scores)
-            metrics[f"rewards/{name}/none"] = float((~applied).sum())
-            metrics[f"rewards/{name}/failed"] = float((applied & np.isnan(scores)).sum())
-        return metrics
 
 
 class Rewards:
@@ -280,10 +222,6 @@ def _scores(name: str, output: Any, completions: Sequence[Completion]) -> tuple[
             ) from error
     values[~np.isfinite(values)] = np.nan
     return values, np.array([value is not None for value in output])
-
-
-def _summary(mean: str, std: str, values: Floats) -> dict[str, float]:
-    return {} if np.isnan(values).all() else {mean: float(np.nanmean(values)), std: spread(values).item()}
 
 
 def _batch(completions: Sequence[Completion]) -> str:

@@ -100,8 +100,8 @@ class Task:
     def _corpus(self, survey: Survey) -> Corpus[Prompt]:
         columns = [] if self.args.remove_unused_columns else [name for name in survey.columns if name != "prompt"]
         self.rewards.check_signatures(columns)
-        checks = {name: _row_check(function) for name, function in self.rewards.functions.items()}
-        unscorable = {name: _Unscorable(name) for name, check in checks.items() if check}
+        checks = {name: check for name, f in self.rewards.functions.items() if (check := _row_check(f))}
+        unscorable = {name: _Unscorable(name) for name in checks}
 
         if self.environments.schemas:
             call_format(self.setup.renderer)  # refuses a template whose calls cannot be read back
@@ -173,10 +173,10 @@ class _EnvironmentReward:
         return [completion.environment_reward for completion in details]
 
 
-def _row_check(function: Any) -> Callable[[dict[str, Any]], Any]:
+def _row_check(function: Any) -> Callable[[dict[str, Any]], Any] | None:
     while isinstance(function, functools.partial) and not hasattr(function, "check_row"):
         function = function.func
-    return getattr(function, "check_row", None)  # type: ignore[return-value]
+    return getattr(function, "check_row", None)
 
 
 def _exists(package: str) -> bool:
