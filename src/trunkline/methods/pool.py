@@ -1,9 +1,7 @@
 """Every scored completion so far, in a few flat arrays that are never written to, so a checkpoint takes them as is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import xxhash
@@ -12,18 +10,19 @@ from numpy.typing import NDArray
 from trunkline.sample import Floats, Ints, Sample
 
 
-def _empty(dtype: type, *shape: int) -> Any:
-    return field(default_factory=partial(np.zeros, shape or 0, dtype))
-
-
 @dataclass(frozen=True, eq=False)
 class Pool:
-    scores: Floats = _empty(np.float64)  # [completions]
-    prompts: Ints = _empty(np.int64)  # [completions] a hash of the ids before each
-    contents: Ints = _empty(np.int64)  # [completions] a hash of all its ids
-    spans: Ints = _empty(np.int64, 0, 3)  # [completions, 3] in `ids`: where its source starts and ends, and its end
-    ids: NDArray[np.int32] = _empty(np.int32)  # [tokens]
-    weights: Floats = _empty(np.float32)  # [tokens]
+    scores: Floats  # [completions]
+    prompts: Ints  # [completions] a hash of the ids before each
+    contents: Ints  # [completions] a hash of all its ids
+    spans: Ints  # [completions, 3] in `ids`: where its source starts and ends, and its end
+    ids: NDArray[np.int32]  # [tokens]
+    weights: Floats  # [tokens]
+
+    @classmethod
+    def empty(cls) -> "Pool":
+        none = np.zeros(0, np.int64)
+        return cls(np.zeros(0), none, none, none.reshape(0, 3), none.astype(np.int32), none.astype(np.float32))
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -98,7 +98,7 @@ class RFT:
 
     def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
         state = state if data else {}
-        self.pool = Pool(**state.get("pool", {}))
+        self.pool = Pool(**state["pool"]) if data else Pool.empty()
         self.kept: Ints = state.get("kept", np.zeros(0, np.int64))
         self.stage: int = state.get("stage", 0)
         self.served: int = state.get("served", 0)  # how many of `kept` have been trained on
