@@ -123,6 +123,12 @@ def test_with_part_of_the_model_frozen(more):
     check(ilql(model, **more), episodes_of(model), [reward for *_, reward in PAIRS])
 
 
+def test_bf16_stays_near_fp32():
+    half, full = (ilql(bf16=bf16, max_steps=1) for bf16 in (True, False))
+    assert half.train().training_loss == pytest.approx(full.train().training_loss, 0.01)
+    assert len(half.generate(["Go:"], 2)) == 2
+
+
 def test_no_table_of_actions_by_vocabulary_exists(monkeypatch):
     class Shapes(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):

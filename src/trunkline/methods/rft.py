@@ -41,7 +41,12 @@ class RFT:
 
     def __init__(self, config: RFTConfig, rollouts: Rollouts, prompts: Sequence[Prompt]) -> None:
         self.config, self.rollouts, self.prompts = config, rollouts, prompts
-        self.restore({}, data=False)
+        self._start()
+
+    def _start(self) -> None:
+        self.pool, self.batch, self.stage = Pool.empty(), self.config.rows_per_update, 0
+        self.kept: Ints = np.zeros(0, np.int64)  # this stage's completions, by their place in the pool
+        self.served = 0  # how many of them have been trained on
 
     @property
     def epoch(self) -> float:
@@ -97,12 +102,10 @@ class RFT:
         return {"pool": dict(vars(self.pool)), "kept": self.kept, **place}
 
     def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
-        state = state if data else {}
-        self.pool = Pool(**state["pool"]) if data else Pool.empty()
-        self.kept: Ints = state.get("kept", np.zeros(0, np.int64))
-        self.stage: int = state.get("stage", 0)
-        self.served: int = state.get("served", 0)  # how many of `kept` have been trained on
-        self.batch: int = state.get("batch", self.config.rows_per_update)
+        self._start()
+        if data:
+            self.pool, self.kept = Pool(**state["pool"]), state["kept"]
+            self.stage, self.served, self.batch = state["stage"], state["served"], state["batch"]
 
 
 def _loss(weights: Sequence[Floats], scores: Scores) -> Loss:

@@ -26,10 +26,11 @@ from trunkline.model.modes import is_checkpointing
 from trunkline.model.policy import Policy
 from trunkline.model.q_heads import guided_scores, ilql_heads
 from trunkline.notices import notice, warn
+from trunkline.run.evaluation import EvalSets
 from trunkline.trainers import guidance
 from trunkline.trainers.base import Trainer
-from trunkline.trainers.setup import Prepared, Setup
 from trunkline.trainers.offline import EVAL_ROWS, recipe_of
+from trunkline.trainers.setup import Prepared, Setup
 
 
 class ILQLTrainer(Trainer):
@@ -56,29 +57,31 @@ class ILQLTrainer(Trainer):
         peft_config: Any = None,
     ) -> None:
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        saved = guidance.read(model) if isinstance(model, str | os.PathLike) else None
+        saved = guidance.read(Path(model)) if isinstance(model, str | os.PathLike) else None
         if saved and args is None:
             args = ILQLConfig(**saved.sampling.to_dict(), two_qs=saved.two_qs)
         setup = self._open(model, args, processing_class, quantization_config, peft_config)
         if saved and saved.two_qs != self.args.two_qs:
             raise TrunklineError(f"two_qs={self.args.two_qs}, and the heads in {model} were trained with the opposite.")
 
-        train, feed = None, ListFeed[Rewarded]([], None)
+        eval_sets: EvalSets
         if train_dataset is not None:
             data, scale = prepare(setup, train_dataset, eval_dataset)
             notice("\n".join(data.report()))
             train, eval_sets = data.train, {prefix: partial(self._updates, held) for prefix, held in data.eval.items()}
         elif saved:
             held_out = {} if eval_dataset is None else self._open_eval(eval_dataset)
-            scale, eval_sets = saved.scale, {prefix: self._eval_set(data) for prefix, data in held_out.items()}
+            train, scale = None, saved.scale
+            eval_sets = {prefix: self._eval_set(data) for prefix, data in held_out.items()}
         else:
             raise TrunklineError("ILQLTrainer needs a train_dataset, or as its model a folder that it has saved.")
 
+        feed = self._feed(train) if train else ListFeed[Rewarded]([], None)
         longest = train.longest if train else self.args.max_completion_length
         policy = self._load(min(longest, self.args.max_length or longest))
         self._add_heads(ilql_heads(policy, self.args.two_qs))
         policy.budget = self.args.max_tokens_per_microbatch or _budget(policy, longest)
-        self._method = ILQL(self.args, policy, self._feed(train) if train else feed, scale)
+        self._method = ILQL(self.args, policy, feed, scale)
         self._assemble(self._method, train, eval_sets, callbacks, optimizers)
 
     def generate(self, prompts: Sequence[str | Chat], num_return_sequences: int = 1, **options: Any) -> list[str]:
