@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trunkline import TrunklineError
-from trunkline.rewards import accuracy
+from trunkline.rewards import accuracy, accuracy_reward
 from trunkline.rewards.answers import verifier
 
 # gold: (completions that equal it, completions that do not)
@@ -38,6 +38,15 @@ CORPUS = {
             "她有42个苹果。", "It takes about 42 minutes.", "The answer is 42, not 41.", "<think>41?</think>42",
             "41?</think>\n\nIt is 42.", "We get 42, so the answer is 42.", "42 is the answer.",
             "The answer is 42!\n#### 42", "42 ✅",
+            r"First \boxed{41}. Actually it is \boxed{42}", r"There are \boxed{6} bags, so \boxed{42} eggs.",
+            "1. The bags: \\boxed{6}\n2. The eggs: \\boxed{42}", r"It is \boxed{42}, not \boxed{41}.",
+            "\\boxed{41}\nWait, let me redo it. Final answer: 42", r"\boxed{41} is wrong. It is 42.",
+            r"\boxed{42}. Wait, let me check: 42 / 6 = 7. Yes.", r"\boxed{42}. Alternatively, 6 * 7 gives the same.",
+            r"The candidates are \boxed{41} and \boxed{42}. Only one is even: \boxed{42}.",
+            "\\boxed{42}\nThe final answer is in the box above.", "She has to pay $42 for the 16 glasses.",
+            "She has 42 eggs.\n\nNote: a dozen is 12.", "She has 42 eggs.\n**Check:** 42 / 6 = 7",
+            "It is 42.\n\nExplanation:\nThere are 6 bags.\nEach holds 7.\n\nNote: 1 is torn.",
+            "She has 6 bags.\nNote: each holds 7.\nSo she has 42.", "Let me work it out.\n\nExplanation: 6 * 7 = 42",
         ],
         [
             "", "41", "420", "142", "4.2", "-42", "−42", "42.01", "41.9999999", "42,000", "4,2", "4 2", "40 2", "42/5",
@@ -58,6 +67,15 @@ CORPUS = {
             "She has 42 eggs. She eats 2, leaving 40.", "After 42 days she has 7.", "She has 42 cats and 7 dogs.",
             "42 - 2 = 40", "Step 42: add them.\nI cannot tell.", r"\boxed{42)(7}", r"\boxed{(42) ] 7}", "forty one two",
             "The answer is 42. Wait, that is wrong. It is 43.",
+            "The possible answers are:\n1. \\boxed{40}\n2. \\boxed{41}\n3. \\boxed{42}",
+            "Possible answers:\n- \\boxed{41} if odd\n- \\boxed{42} if even", "(a) \\boxed{41}\n(b) \\boxed{42}",
+            "Option 1: \\boxed{41}\nOption 2: \\boxed{42}", r"Either \boxed{41}, or else \boxed{42}.",
+            r"\boxed{41} (alternatively \boxed{42})", r"The answer is \boxed{42}, or alternatively 43.",
+            r"\boxed{41} if she rounds down, or \boxed{42}.", r"\boxed{42}. Another possibility is 43.",
+            "The answer is 42. It could also be 43.", "She has 41. It could also be 42.",
+            r"The answer is not \boxed{42}.", r"It can't be $\boxed{42}$.", r"\boxed{42} is wrong.",
+            "\\boxed{42}\nWait, let me redo it. Final answer: 43", r"\boxed{42}. Actually, it is 43.",
+            "\\boxed{42}\nFinal answer: 43", "She has 41 eggs.\n\nNote: Tom has 42.",
         ],
     ),
     "1,234,567": (
@@ -102,10 +120,32 @@ CORPUS = {
     "B": (
         [
             "b", "(B)", "B) Paris", "The answer is (B).", "Answer: B. Paris", "The correct choice is option B",
-            r"\boxed{\text{(B)}}",
+            r"\boxed{\text{(B)}}", "Option B is correct.", "B is the correct answer.", "Answer: B - Paris",
+            "The answer is B, Paris.", "So (B) is the best choice.", "Answer: B (Paris)", "A) 1\nB) 2\nC) 3\n\nB) 2",
         ],
         ["A", "A or B", "B, C", "(B) or (C)", "B) Paris C) Rome", "Because"],
     ),
+    "D": (
+        ["A) 1\nB) 2\nC) 3\nD) 4\nAnswer: D"],
+        [
+            "A) 1\nB) 2\nC) 3\nD) 4", "A. 1\nD. 4", "C\nD", "Answer:\nD) 4\nC) 3", r"\boxed{D} or C",
+            "D is not correct.",
+            "C or D is correct.", "D, Paris or C, Rome", "D - wrong", "The answer is D. It could also be C.",
+        ],
+    ),
+    "64": (["Therefore, Kylar needs to pay $64 for the 16 glasses."], ["He needs to pay $16 for the 64 glasses."]),
+    "5": (["She needs to buy 5 boxes for 30 guests."], ["She needs to buy 30 boxes for 5 guests."]),
+    "$18": (["Answer: She makes $18 every day at the market.\n\nExplanation: she sells 9 eggs at $2 each."], ["$2"]),
+    "4210_{5}": (["4210_5", r"\boxed{4210_{\text{five}}}"], [r"\boxed{4210_{7}}", "4210"]),
+    "52_8": ([r"\boxed{52_{8}}", "(52)_8"], [r"\boxed{52}", "53_8"]),
+    "N2O": (["N_2O", "N₂O", "The gas is N2O."], ["NO2", "2NO"]),
+    "C4H": (["C_{4}H"], ["CH4"]),
+    "20% increase": (["20%", "a 20% rise", "It increased by 20%."], ["20% decrease", "It fell by 20%."]),
+    "$5 profit": (["$5", "$5 gain"], ["$5 loss", "He made a loss of $5."]),
+    "5 April": (["5th April"], ["5 March"]),
+    "5 miles south": (["5 miles", "5 mi south"], ["5 miles north", "5 miles southeast"]),
+    "556-1235": (["Call 556-1235."], ["555-1234", "-679"]),
+    ("12",): (["12"], ["13"]),
     "3:45 pm": (["3:45 PM", "She arrives at 3:45 p.m."], ["3:45 am", "1:15 pm"]),
     "2024-01-05": (["It fell on 2024-01-05."], ["2024-05-01", "2018"]),
     r"2\sqrt{2}": (
@@ -184,6 +224,11 @@ def test_unreadable_gold_is_reported_and_not_scored(gold):
 
 def test_readable_gold_is_not_reported():
     assert [gold for gold in CORPUS if accuracy.check_row({"solution": gold})] == []
+
+
+def test_a_list_of_one_is_its_answer():
+    assert accuracy(["7", "7", "Rome"], [["7"], [8], ["rome"]]) == [1, 0, 1]
+    assert accuracy_reward([r"\boxed{7}"], [["$7$"]]) == [1]
 
 
 def test_lists_must_pair_up():

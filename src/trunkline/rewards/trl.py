@@ -7,6 +7,7 @@ from typing import Any
 
 from trunkline.errors import TrunklineError
 from trunkline.rewards.answers import verifier
+from trunkline.rewards.answers.gold import unwrapped
 from trunkline.rewards.correctness import check_solution_text, checks_rows, paired
 from trunkline.rewards.length import Ids, along_cosine, repeat_penalty, require_positive, token_counts
 from trunkline.rewards.replies import Reply, whole_text
@@ -114,6 +115,7 @@ def _soft_overlong(_limit: int, _cache: int, completion_ids: Ids, **kwargs: Any)
 def _verify(text: str, gold: Any, seconds: float) -> _Reading:
     if check_solution_text({"solution": gold}):
         return None, "[unparseable]", "[skipped]"
+    gold = unwrapped(gold)
     try:
         verdict, expected, given = verifier.ask(
             "trl", whole_text(gold) if isinstance(gold, list) else str(gold), text, seconds

@@ -6,9 +6,11 @@ import unicodedata
 from trunkline.rewards.answers import verifier
 from trunkline.rewards.answers.finding import final_answers
 from trunkline.rewards.answers.gold import MAX_CHARACTERS, Gold, Symbolic, Words, right_side
+from trunkline.rewards.answers.literals import is_literal, literals
 from trunkline.rewards.answers.notation import as_latex, listed, plain
 from trunkline.rewards.answers.prose import chosen_letter, is_prose, stated_value, stated_words
 from trunkline.rewards.answers.quantities import UNITS, Quantity, read_quantity
+from trunkline.rewards.answers.senses import contradicts
 
 # Work left undone. Accepting it would reward copying "123 * 456" from the question.
 _UNFINISHED = re.compile(r"[\w)}!]\s*[-+*]|\d\s*x\s*\d|\\(?:times|cdot|div|int|sum|prod|lim|binom|[bp]?mod)(?![a-z])")
@@ -27,6 +29,8 @@ def is_correct(text: str, gold: Gold, seconds: float) -> bool:
         return False
     if isinstance(gold, Symbolic):
         return _same_maths(", ".join(dict.fromkeys(values)), gold.text, seconds)
+    if any(contradicts(answer, gold.senses) for answer in answers):
+        return False
     members = [part for value in values for part in ([value] if read_quantity(value) else listed(value))]
     return bool(members) and all(_same_number(member, gold, seconds) for member in members)
 
@@ -61,6 +65,8 @@ def _same_maths(value: str, gold: str, seconds: float) -> bool:
     value, gold = _UNIT.sub("", value), _UNIT.sub("", gold)
     if _compact(value) == _compact(gold):
         return True
+    if is_literal(value) and is_literal(gold):
+        return literals(value) == literals(gold)
     return not is_prose(value) and _verified(value, gold, seconds)
 
 
@@ -71,4 +77,4 @@ def _compact(text: str) -> str:
 def _verified(value: str, gold: str, seconds: float) -> bool:
     if re.search(r"(?<![\^_])\d \d", value):  # the parser would add "40 2" up, as it does a mixed number
         return False
-    return bool(verifier.ask("equal", as_latex(gold), as_latex(value), seconds))
+    return literals(value) == literals(gold) and bool(verifier.ask("equal", as_latex(gold), as_latex(value), seconds))

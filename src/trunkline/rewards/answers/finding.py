@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from trunkline.rewards.answers import stance
 from trunkline.rewards.answers.notation import braced, plain
+from trunkline.rewards.answers.prose import chosen_letter
 from trunkline.rewards.answers.quantities import read_quantity
 from trunkline.rewards.replies import tagged_answers
 
@@ -25,14 +27,17 @@ _STATEMENT = re.compile(
     re.I | re.M,
 )
 _LEAD = re.compile(r"(?:[*_]+(?=\s)|[\s:])+")
-_FILLER = r"or|and|maybe|perhaps|possibly|also|the|final|answer|is|it|could|might|be|text|q?quad|[a-z](?:_\d)?\s*="
-_ONLY_FILLER = re.compile(rf"(?:\W|\b(?:{_FILLER})(?![a-z]))*+", re.I)
-_ALTERNATIVE = re.compile(r"[\s$*,.()\\\]]*(?:or|maybe|perhaps)\b(?: maybe| perhaps)?[\s$\\(]*(-?\d[\d.,/]*%?)", re.I)
 _SECOND_THOUGHT = re.compile(
     r"(?:^|[.!?]\s)\W{0,4}(?:wait|actually|no,|or|maybe|perhaps|correction)(?!\w)", re.I | re.M
 )
 _OPENING = re.compile(r"(?:let|first|we|to|step|i)\b", re.I)
 _COURTESY = re.compile(r"\W*(?:(?:i )?hope|let me know|feel free|thank|please|if you|would you|do you|is there)", re.I)
+_REMARK = re.compile(
+    r"\n[ \t*_#(]*(?:note|n\.?b\.?|p\.?s\.?|(?:double[- ]|sanity |quick )?check|verification|explanation|justification"
+    r"|reason(?:ing)?)[*_]*:",
+    re.I,
+)
+_CONCLUSION = re.compile(r"\n\W*(?:so|thus|therefore|hence)\b.*\d", re.I)
 _MARKER = re.compile(r"^[ \t]*(?:(?:[-*•]|\d{1,2}[.)]|#+)[ \t]+(?=\S)|\**step \d+\W{1,4})", re.I | re.M)
 _DISPLAY = re.compile(r"\s?(\$\$[^$]{1,1000}\$\$|\\\[(?:(?!\\\[).){1,1000}?\\\])", re.S)
 _SENTENCE_END = re.compile(
@@ -57,23 +62,58 @@ def final_answers(text: str) -> list[str]:
 def _untagged(text: str) -> list[str]:
     text = _END_TOKEN.sub(" ", _CALCULATOR.sub("", text)).strip()
     if marks := list(_boxes(text)) or list(_hash_lines(text)) or list(_json_fields(text)):
-        return _last_run(text, marks)
+        return _marked(text, marks[-MAX_STATEMENTS:])
     text = _ALIGNMENT.sub("", text).strip()
     text = _DISPLAY.sub(lambda match: " " + " ".join(match[1].split()), text)
     text = _MARKER.sub("", text) if "\n" in text else text
     marks = list(_statements(text))
     if marks and not _SECOND_THOUGHT.search(text, marks[-1].end - 1):
         return _last_run(text, marks)
-    return _closing(text)
+    return _closing(_without_remarks(text))
+
+
+def _marked(text: str, marks: list[_Mark]) -> list[str]:
+    """What the boxes, or other such marks, come to once the words around them are heard."""
+    standing: list[_Mark] = []
+    for mark in marks:
+        if stance.is_denied(_before(text, mark), text[mark.end : mark.end + stance.REACH]):
+            standing = [other for other in standing if other.text != mark.text]
+        else:
+            standing.append(mark)
+    after = text[marks[-1].end :]
+    if not standing:
+        return _untagged(after[stop.end() :]) if (stop := _SENTENCE_END.search(after)) else []
+    if stance.retracts(after):
+        return _untagged(after)
+    later = list(_statements(after))
+    if later and _replaces(after, later[-1], standing[-1]):
+        return _last_run(after, later)
+    return _last_run(text, standing)
+
+
+def _replaces(after: str, statement: _Mark, mark: _Mark) -> bool:
+    """Whether a later "the answer is" gives a new answer, and does not merely describe or round the marked one."""
+    said, marked = plain(statement.text), plain(mark.text)
+    if stance.rethinks(after[: statement.start]):
+        return bool(_has_number(said) or chosen_letter(said) or said.istitle())
+    is_number = re.match(r"[-$\d]", said) and read_quantity(said) and re.fullmatch(r"-?[\d,]+", marked)
+    is_letter = chosen_letter(said) and chosen_letter(marked)
+    return after[statement.start :].lower().startswith("final") and bool(is_number or is_letter)
 
 
 def _last_run(text: str, marks: list[_Mark]) -> list[str]:
-    """The last mark with all that stand right beside it. With reasoning in between, it replaces the earlier ones."""
-    first = len(marks) - 1
-    while first and _ONLY_FILLER.fullmatch(text, marks[first - 1].end, marks[first].start):
+    """The last mark with all that are offered beside it. With reasoning in between, it replaces the earlier ones."""
+    first, lead = len(marks) - 1, _before(text, marks[0])
+    while first and stance.side_by_side(lead, text[marks[first - 1].end : marks[first].start]):
         first -= 1
-    alternative = _ALTERNATIVE.match(text, marks[-1].end)
-    return [mark.text for mark in marks[first:]] + ([alternative[1]] if alternative else [])
+    after = text[marks[-1].end :]
+    lines = [marks[-1].text, *after.split("\n")[1:2]]
+    choices = lines[1:] if all(chosen_letter(plain(line)) for line in lines) else []  # the head of a list of choices
+    return [*(mark.text for mark in marks[first:]), *stance.other_offers(after), *choices]
+
+
+def _before(text: str, mark: _Mark) -> str:
+    return text[max(mark.start - stance.REACH, 0) : mark.start]
 
 
 def _boxes(text: str) -> Iterator[_Mark]:
@@ -108,11 +148,32 @@ def _statements(text: str) -> Iterator[_Mark]:
         stop = _SENTENCE_END.search(text, start)
         end = stop.start() if stop else len(text)
         said = text[start:end].strip()
-        is_certain = match["final"] or match["verb"] or match["chinese"] or end == len(text)
+        is_last = end == len(text) or (_REMARK.match("\n" + text[end:].lstrip()) and not _OPENING.match(said))
+        is_certain = match["final"] or match["verb"] or match["chinese"] or is_last
         is_verdict = re.match(r"(?:correct|right|wrong|incorrect|reasonable|consistent)\b", said)
         opens_reasoning = len(said.split()) > 4 or _OPENING.match(said) or "=" in said or said.endswith(":")
         if said and not is_verdict and (is_certain or not opens_reasoning):
             yield _Mark(match.start(), end, said)
+
+
+def _without_remarks(text: str) -> str:
+    """Drops each closing "Note:" or "Check:" paragraph, unless the answer is in it and not before it."""
+    for match in reversed(list(_REMARK.finditer(text))[-MAX_STATEMENTS:]):
+        head, remark = text[: match.start()].rstrip(), text[match.end() :].strip()
+        line = head.rpartition("\n")[2]
+        is_paragraph = text[len(head) : match.end()].count("\n") > 1
+        goes_on = ("\n\n" if is_paragraph else "\n") in remark or _CONCLUSION.search(remark)
+        leads_in = line.endswith((":", "?")) or (
+            len(line.split()) > 2 and not _has_number(line) and _OPENING.match(line)
+        )
+        if goes_on or leads_in or not head or stance.rethinks(remark):
+            break
+        text = head
+    return text
+
+
+def _has_number(text: str) -> bool:
+    return bool(re.search(r"\d", text))
 
 
 def _closing(text: str) -> list[str]:
@@ -122,6 +183,12 @@ def _closing(text: str) -> list[str]:
     if not sentences or re.match(r"\W*or\b", sentences[-1], re.I):
         return []
     run = [sentences.pop()]
+    while sentences and chosen_letter(plain(run[0])) and chosen_letter(plain(sentences[-1])):
+        run.insert(0, sentences.pop())
+    if chosen_letter(plain(run[-1])) in (chosen_letter(plain(line)) for line in run[:-1]):
+        return run[-1:]  # the choices, and then the one that is chosen
+    if len(run) == 1 and sentences and (offers := stance.other_offers(run[0])) and _has_number(sentences[-1]):
+        return [sentences[-1], *offers]
     while sentences and read_quantity(plain(run[0])) and read_quantity(plain(sentences[-1])):
         run.insert(0, sentences.pop())  # bare numbers, one after another
     return run

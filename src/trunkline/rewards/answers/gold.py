@@ -5,7 +5,7 @@ import math
 import numbers
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -13,12 +13,14 @@ from trunkline.rewards.answers.finding import final_answers
 from trunkline.rewards.answers.notation import FUNCTIONS, braced, plain
 from trunkline.rewards.answers.prose import is_prose, stated_value, stated_words
 from trunkline.rewards.answers.quantities import Quantity, read_quantity
+from trunkline.rewards.answers.senses import senses
 from trunkline.rewards.replies import spoken_text
 
 MAX_CHARACTERS = 1000  # of one answer
 MAX_WORDS = 12
 
-_CODE = re.compile(r"\d{1,2}:\d\d(?::\d\d)?(?: ?[ap]\.?m)?|\d+([-/.])\d+(?:\1\d+)+", re.I)  # a time, date or version
+# A time, date, version, range or telephone number.
+_CODE = re.compile(r"\d{1,2}:\d\d(?::\d\d)?(?: ?[ap]\.?m)?|\d+([-/.])\d+(?:\1\d+)+|(?:\(\d+\) ?)?\d+-\d+", re.I)
 _SYMBOLIC = re.compile(rf"[\d\\=^<>+*/_]|\b(?:{FUNCTIONS})\b|(?:^|\b[a-z] ?)- ?[a-z]\b")
 
 
@@ -39,8 +41,16 @@ class Symbolic:
 Gold = Quantity | Words | Symbolic
 
 
+def unwrapped(solution: Any) -> Any:
+    """The answer in a list of one, as some data sets keep it. A list of one message is a chat."""
+    solution = solution.tolist() if getattr(solution, "ndim", 0) else solution
+    is_wrapped = isinstance(solution, list | tuple) and len(solution) == 1 and not isinstance(solution[0], Mapping)
+    return solution[0] if is_wrapped else solution
+
+
 def gold_text(solution: Any) -> str:
     """A cell of the `solution` column, which may hold text, a number or messages."""
+    solution = unwrapped(solution)
     if isinstance(solution, numbers.Real | Decimal):
         solution = "" if isinstance(solution, float) and not math.isfinite(solution) else str(solution)
     is_chat = isinstance(solution, list) and all(isinstance(m, Mapping) and "content" in m for m in solution)
@@ -62,7 +72,7 @@ def read_gold(text: str) -> Gold:
         raise Unreadable("has a brace without its partner")
     golds = list(dict.fromkeys(map(_classify, answers)))
     if len(golds) == 1:
-        return golds[0]
+        return replace(golds[0], senses=senses(answers[-1])) if isinstance(golds[0], Quantity) else golds[0]
     if "\\boxed" not in text or "<answer>" in text:
         raise Unreadable("has several final answers that differ")
     return Symbolic(", ".join(map(plain, answers)))  # boxes side by side are the parts of one answer

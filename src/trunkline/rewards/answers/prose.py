@@ -34,7 +34,17 @@ _DOUBT = re.compile(
 )
 _ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly)\b|或")
 _NEW_PHRASE = {"or", "and", "not", "to", "over", *SMALL_NUMBERS}
-_CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\(([A-Ja-j])\)|([A-Ja-j])(?:[).:]|$))(?: (.*))?")
+_OBLIGATION = re.compile(r"\b(?:needs?|needed|has|have|had|going|able|expects?|wants?|required) to \w+$", re.I)
+_CHOICE = re.compile(
+    r"(?:(?i:option|choice) )?(?:\(([A-Ja-j])\),?|([A-Ja-j])(?:[).:]|$|(?<=[A-J])(?: ?,| -|(?= \())))(?: (.*))?"
+)
+_NO_ONE_CHOICE = re.compile(
+    r"\b[A-J][).]|\b[A-J]$|^(?:or|and)\b|\b[A-J](?:,| -| and| or| are) |\b(?:or|maybe|perhaps) \(?[A-J]\b"
+    r"|(?:^|\bis )(?:wrong|incorrect|not correct)$"
+)
+_APPROVAL = re.compile(
+    r" is (?:correct|right|(?:the|my) (?:(?:correct|right|best|final) )?(?:answer|choice|option|one))$"
+)
 
 
 class _Atom(NamedTuple):
@@ -63,6 +73,7 @@ def stated_value(sentence: str) -> str | None:
         lambda atom: "=" in atom.text,
         lambda atom: not _SETTING.search(atom.before),
         lambda atom: re.search(rf"(?:\b(?:{_COPULA}|total of)|:)$", atom.before),
+        lambda atom: _OBLIGATION.search(atom.before),
     ):
         atoms = [atom for atom in atoms if likelier(atom)] or atoms
     atoms = atoms[-1:] if atoms and "=" in atoms[-1].text else atoms  # the last step of a calculation
@@ -81,6 +92,8 @@ def stated_words(sentence: str) -> list[str]:
     if verdict := re.match(r"(yes|no|true|false)[,:!] (?!.*\b(?:yes|no|true|false)$)", text, re.I):
         return [*phrases, verdict[1]]
     phrases += [text, plain(re.split(rf"\b(?:{_COPULA}) |: ", text, flags=re.I)[-1])]
+    if approval := _APPROVAL.search(text):
+        phrases.append(text[: approval.start()])
     bold = _BOLD.findall(sentence)
     if len(bold) == 1 and not re.search(r"\bnot\b|n't|, \*\*|\*\*,", sentence):
         phrases.append(plain(bold[0]))
@@ -90,7 +103,7 @@ def stated_words(sentence: str) -> list[str]:
 def chosen_letter(phrase: str) -> str | None:
     """The letter of "B", "(B)", "option B" or "B) Paris", unless another choice follows it."""
     match = _CHOICE.fullmatch(phrase)
-    if not match or re.search(r"\b[A-J][).]|\b[A-J]$|^(?:or|and)\b", match[3] or ""):
+    if not match or _NO_ONE_CHOICE.search(match[3] or ""):
         return None
     return (match[1] or match[2]).lower()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from trunkline.rewards.answers.notation import FUNCTIONS
+from trunkline.rewards.answers.senses import Senses
 
 _UNIT_NAMES = """
     $ usd dollar | € eur euro | £ gbp | ¥ yen yuan | ₹ rupee | ¢ cent | % percent pct | ° deg degree | rad radian
@@ -67,6 +68,7 @@ class Quantity:
     value: Fraction
     unit: str | None = None  # only those of UNITS; any other noun is dropped
     is_rounded: bool = False  # written to a float's full precision
+    senses: Senses = frozenset()  # of a gold answer
 
     def equals(self, other: "Quantity") -> bool:
         """A unit may be left out, but not changed. So 50% is both 50 and 0.5."""
