@@ -10,8 +10,11 @@ import pytest
 import trl.rewards
 
 from trunkline import TrunklineError, rewards
+from trunkline.compat import swift
+from trunkline.compat.swift_plugins import as_reward
 from trunkline.config.rewards import RewardOptions
 from trunkline.rewards import shape
+from trunkline.rewards.calling import Completion, Rewards
 from trunkline.rewards.registry import NAMES, by_name
 
 PERSON = {
@@ -160,3 +163,14 @@ def test_importing_loads_nothing_heavy():
     heavy = {"torch", "sympy", "httpx", "jsonschema"}
     code = f"import sys, trunkline.rewards.registry; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "score"),
+    [("cosine", {"cosine_max_len": 12}, 0.75), ("soft_overlong", {"soft_max_length": 8, "soft_cache_length": 4}, -0.5)],
+)
+def test_length_is_that_of_the_sampled_ids(name, options, score):
+    episode = Completion("Q", "7", [0] * 50, {"solution": "7", "details": "x"}, "row 1", turn_ids=[[0] * 2, [0] * 4])
+    orm = swift.orms[name](**options)
+    judged = Rewards([by_name(name, RewardOptions(**options), 99), orm, as_reward(orm)])([episode])
+    assert judged.table[:, 0].tolist() == pytest.approx([score] * 3)

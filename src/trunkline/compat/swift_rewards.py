@@ -67,6 +67,7 @@ class Format(_BuiltIn):
 
 class CosineReward(MathAccuracy):
     name = "cosine"
+    takes_details = True
     options = (  # type: ignore[assignment]
         "accuracy_timeout",
         "cosine_max_len",
@@ -84,7 +85,7 @@ class CosineReward(MathAccuracy):
         scores, given = self.accuracy_orm(completions, solution, **kwargs), self._settings
         return length.along_cosine(
             [score if score is None or score != score else float(score >= 1) for score in scores],
-            length.token_counts(kwargs.get("completion_ids"), kwargs.get("response_token_ids")),
+            length.token_counts(kwargs.get("completion_ids"), kwargs.get("response_token_ids"), kwargs.get("details")),
             given.cosine_max_len or given.max_completion_length,
             (given.cosine_min_len_value_correct, given.cosine_max_len_value_correct),
             (given.cosine_min_len_value_wrong, given.cosine_max_len_value_wrong),
@@ -97,6 +98,7 @@ class RepetitionPenalty(_BuiltIn):
 
 class SoftOverlong(_BuiltIn):
     name, options = "soft_overlong", ("soft_max_length", "soft_cache_length")
+    takes_details = True
 
 
 class ReActFormat(ORM):

@@ -5,12 +5,19 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from trunkline.errors import TrunklineError
-from trunkline.rewards.correctness import accuracy, check_solution, checks_rows
+from trunkline.rewards.correctness import F, accuracy, check_solution, checks_rows
 from trunkline.rewards.replies import Reply, whole_text
 
 Ids = Sequence[Sequence[Any]]  # for each completion, its ids or one list of ids for each turn
 
 
+def _takes_details(function: F) -> F:
+    """Asks a run for the ids of each turn, since its `completion_ids` hold what tools and templates wrote too."""
+    vars(function)["takes_details"] = True
+    return function
+
+
+@_takes_details
 @checks_rows(check_solution)
 def cosine(
     completions: Sequence[Reply],
@@ -23,13 +30,14 @@ def cosine(
     cosine_min_len_value_wrong: float = -0.5,
     cosine_max_len_value_wrong: float = 0.0,
     response_token_ids: Ids | None = None,
+    details: Sequence[Any] | None = None,
     **kwargs: Any,
 ) -> list[float | None]:
     """Favours short correct answers and long wrong ones (arXiv:2502.03373)."""
     correct = (cosine_min_len_value_correct, cosine_max_len_value_correct)
     wrong = (cosine_min_len_value_wrong, cosine_max_len_value_wrong)
     require_positive(cosine_max_len=cosine_max_len)
-    lengths = token_counts(completion_ids, response_token_ids)
+    lengths = token_counts(completion_ids, response_token_ids, details)
     return along_cosine(accuracy(completions, solution, **kwargs), lengths, cosine_max_len, correct, wrong)
 
 
@@ -44,6 +52,7 @@ def repetition(
     return [repeat_penalty(words, repetition_n_grams, repetition_max_penalty) for words in texts]
 
 
+@_takes_details
 def soft_overlong(
     completions: Sequence[Reply] | None = None,
     completion_ids: Ids | None = None,
@@ -51,12 +60,14 @@ def soft_overlong(
     soft_max_length: int,
     soft_cache_length: int,
     response_token_ids: Ids | None = None,
+    details: Sequence[Any] | None = None,
     **kwargs: Any,
 ) -> list[float]:
     """0 until `soft_cache_length` before the limit, then a line through -1 at the limit (arXiv:2503.14476, eq. 13)."""
     check_soft_lengths(soft_max_length, soft_cache_length)
     free = soft_max_length - soft_cache_length
-    return [min(0.0, (free - n) / soft_cache_length) for n in token_counts(completion_ids, response_token_ids)]
+    lengths = token_counts(completion_ids, response_token_ids, details)
+    return [min(0.0, (free - n) / soft_cache_length) for n in lengths]
 
 
 def along_cosine(
@@ -83,8 +94,13 @@ def repeat_penalty(items: Sequence[Hashable], n: int, penalty: float) -> float:
     return penalty * (1 - distinct / total) if distinct < total else 0.0
 
 
-def token_counts(completion_ids: Ids | None, response_token_ids: Ids | None = None) -> list[int]:
-    rows = response_token_ids if completion_ids is None else completion_ids
+def token_counts(
+    completion_ids: Ids | None, response_token_ids: Ids | None = None, details: Sequence[Any] | None = None
+) -> list[int]:
+    """Of sampled ids, where the caller tells them from the rest."""
+    rows = completion_ids if response_token_ids is None else response_token_ids
+    if details and hasattr(details[0], "turn_ids"):  # a column of the data may have the same name
+        rows = [one.turn_ids or one.ids for one in details]
     if rows is None:
         raise TrunklineError("This reward counts tokens. Give completion_ids, with a list of ids for each completion.")
     return [sum(map(len, ids)) if len(ids) and isinstance(ids[0], Sequence) else len(ids) for ids in rows]
