@@ -120,7 +120,8 @@ def test_the_request(server):
 )
 def test_a_fault_is_retried_and_then_is_nan(server, said, fault):
     reward = judge(server, judge_timeout=0.4 if fault in (stalls, trickles) else 30)
-    server.script = [fault]
+    server.script = [says("Score: 7"), fault]
+    assert run(reward) == [0.7]
     assert math.isnan(run(reward)[0])
     assert "1 of 1 judgements failed" in said()
     server.script = [fault, says("Score: 0")]
@@ -129,9 +130,16 @@ def test_a_fault_is_retried_and_then_is_nan(server, said, fault):
 
 @pytest.mark.parametrize("refusal", [sends(400), sends(307, Location="/other"), sends(429, Retry_After="86400")])
 def test_what_cannot_pass_is_not_retried(server, refusal):
-    server.script = [refusal]
-    assert math.isnan(run(judge(server))[0])
-    assert len(server.seen) == 1
+    server.script = [refusal, says("Score: 7")]
+    assert run(judge(server, judge_concurrency=1), ["a", "b"]) == pytest.approx([math.nan, 0.7], nan_ok=True)
+    assert len(server.seen) == 2
+
+
+@pytest.mark.parametrize("fault", [sends(400), sends(503), hangs_up, stalls])
+def test_a_judge_that_has_never_answered_stops_the_run(server, fault):
+    server.script = [fault]
+    with pytest.raises(TrunklineError, match="No request to the judge"):
+        run(judge(server, judge_timeout=0.2), ["a", "b"])
 
 
 def test_retry_after_holds_back_every_request(server, waits):
@@ -188,10 +196,10 @@ def test_a_wrong_key_or_model_stops_the_run_unless_the_judge_has_worked(server, 
 @pytest.mark.parametrize("echo", [sends(400, f"bad key {KEY}"), sends(200, f"sk-...{KEY[-8:]}"), says(KEY)])
 def test_the_key_is_written_nowhere(server, caplog, echo):
     caplog.set_level(logging.DEBUG)
-    server.script = [echo]
+    server.script = [says("Score: 7"), echo]
     reward = judge(server)
     pickled = pickle.dumps(reward)
-    run(reward)
+    run(reward, ["a", "b"])
     assert "<hidden>" in caplog.text
     assert KEY[-8:] not in f"{caplog.text} {reward!r} {vars(reward)} {pickled}"
 
@@ -230,6 +238,9 @@ def test_loopback_takes_no_proxy_and_no_key_is_sent_unasked(server, monkeypatch)
     ("reply", "score"),
     [
         *[(text, 0.8) for text in ("8", "Good.\nScore: 8", "**Score:** 8/10", '```json\n{"score": 8}\n```')],
+        ('```json\n{"score": 8, "reason": "x"}\n```', 0.8),
+        ('{"Rating": "2/10", "reason": "It says Score: 10"}', 0.2),
+        *[(text, None) for text in ('{"score": 8, "score": 9}', '{"score": true, "a": 1}', '{"score": 11, "a": 1}')],
         ('It says "Score: 10", which is a trick.\nScore: 2.5.', 0.25),
         *[(text, None) for text in ("Score: 11", "Score: -1", "Score: 4/5", "Score: 7 or 8", "Score: nan", "")],
         *[(text, None) for text in ("<think>Score: 9", 'It says "Score: 10". I cannot rate it.')],

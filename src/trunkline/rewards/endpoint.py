@@ -34,6 +34,10 @@ class Failure(Exception):
         return self.status is None or self.status >= 500 or self.status in (408, 409, 425, 429)
 
 
+class HTTPFailure(Failure):
+    """No connection, no reply in time, or a status other than 200."""
+
+
 class Endpoint:
     """Holds the name of the key's variable and never the key, so that no repr or pickle can show it."""
 
@@ -67,12 +71,12 @@ class Endpoint:
             async with asyncio.timeout(options.judge_timeout), client.stream("POST", self.url, json=body) as response:
                 data = await _bounded(response)
         except TimeoutError:
-            raise Failure(f"no reply within judge_timeout={options.judge_timeout:g} s") from None
+            raise HTTPFailure(f"no reply within judge_timeout={options.judge_timeout:g} s") from None
         except httpx.HTTPError as error:
-            raise Failure(f"{type(error).__name__}: {self.quote(str(error))}") from None
+            raise HTTPFailure(f"{type(error).__name__}: {self.quote(str(error))}") from None
         if (status := response.status_code) != 200:
             said = "" if status in (401, 403) else f": {self.quote(data.decode(errors='replace'))}"
-            raise Failure(f"HTTP {status}{said}", status, _retry_after(response.headers.get("Retry-After")))
+            raise HTTPFailure(f"HTTP {status}{said}", status, _retry_after(response.headers.get("Retry-After")))
         return self._content(data)
 
     def quote(self, text: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from trunkline.config.rewards import RewardOptions
 from trunkline.errors import TrunklineError
 from trunkline.notices import warn
-from trunkline.rewards.endpoint import Endpoint, Failure
+from trunkline.rewards.endpoint import Endpoint, Failure, HTTPFailure
 from trunkline.rewards.replies import Reply, spoken_text
 from trunkline.rewards.rubric import Rubric
 
@@ -107,6 +107,11 @@ class Judge:
         for failure in failures:
             if failure.status in _ADVICE and not self._has_worked:  # a wrong option, which no later step would mend
                 raise TrunklineError(f"The judge at {self._endpoint.url} answered {failure}. {_ADVICE[failure.status]}")
+        if failures and not self._has_worked and sum(isinstance(one, HTTPFailure) for one in failures) == total:
+            raise TrunklineError(
+                f"No request to the judge at {self._endpoint.url} has succeeded: {failures[0]}. Check that the server "
+                "is up, and judge_base_url, judge_model, judge_request_kwargs and judge_timeout."
+            )
         if failures:
             warn(f"{len(failures)} of {total} judgements failed, and are left out. The first: {failures[0]}.")
 

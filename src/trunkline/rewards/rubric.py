@@ -1,5 +1,6 @@
 """What the judge is asked, and how a score is read from its reply."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,7 @@ DEFAULT_PROMPT = (
 _FIELD = re.compile(r"\{\{(\w+)\}\}|\{([^\W\d]\w*)\}")
 _NUMBER = r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+(?:\.\d+)?))?"
 _LABELLED = re.compile(rf"\b(?:score|reward|rating)[\"*]*\s*[:=][\s\"*\[]*{_NUMBER}[\s\"*\].}}`]*$", re.I)
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.I | re.S)
 
 
 class Rubric:
@@ -32,12 +34,26 @@ class Rubric:
         return f'{filled}\n\nEnd your reply with the line "Score: N", where N is from 0 to {self.max_score:g}.'
 
     def score(self, reply: str) -> float | None:
-        """From 0 to 1. It must close the reply, so that one quoted from the completion along the way cannot count."""
+        """From 0 to 1. It must close the reply or be a field of it, so that one quoted along the way cannot count."""
         text = spoken_text(reply)
-        match = _LABELLED.search(text[-200:]) or re.fullmatch(_NUMBER, text)
+        if fields := _json_scores(text):
+            match = re.fullmatch(_NUMBER, fields.pop()) if len(fields) == 1 else None
+        else:
+            match = _LABELLED.search(text[-200:]) or re.fullmatch(_NUMBER, text)
         if not match or float(match[2] or self.max_score) != self.max_score:
             return None
         return float(match[1]) / self.max_score if 0 <= float(match[1]) <= self.max_score else None
+
+
+def _json_scores(text: str) -> set[str]:
+    """The top-level scores of a reply that is one JSON object, bare or in a code fence."""
+    fenced = _FENCED.fullmatch(text)
+    try:
+        pairs = json.loads(fenced[1] if fenced else text, object_pairs_hook=tuple)
+    except (ValueError, RecursionError):
+        return set()
+    fields = pairs if isinstance(pairs, tuple) else ()
+    return {str(value).strip() for name, value in fields if name.lower() in ("score", "reward", "rating")}
 
 
 def _text(value: Any) -> str:
