@@ -134,12 +134,31 @@ def test_greedy_is_the_stock_models(sample):
 
 
 def test_best_of_n_is_the_best_of_the_same_draws(sample):
-    every, best = sample(), sample("--num_generations", "1", "--best_of", "4")
+    every, best = sample(), sample("--best_of", "4")
     assert best == [
         max((row for row in every if row["prompt"] == one["prompt"]), key=lambda r: r["reward"]) for one in ROWS
     ]
     kept = [row for row in every if row["reward"] >= 0.3 and row["finish_reason"] == "stop"]
     assert sample("--min_reward", "0.3", "--drop_truncated") == kept and 0 < len(kept) < len(every)
+
+
+def test_the_command_line_says_how_many_of_the_best_to_keep(sample):
+    assert len(sample("--best_of", "4", "--num_generations", "2")) == 2 * len(ROWS)
+
+
+def test_eval_prefers_the_files_count_for_evaluation(evaluate, said):
+    Path("run.yaml").write_text(json.dumps(json.loads(Path("run.yaml").read_text()) | {"num_generations_eval": 2}))
+    assert evaluate()["num_generations"] == 2 and "num_generations_eval" not in said()
+    assert evaluate("--num_generations", "3")["num_generations"] == 3
+
+
+def test_system_opens_the_rows_that_have_none(sample, evaluate):
+    chats = [[{"role": "system", "content": text}, {"role": "user", "content": "Hi"}] for text in ("Brief.", "Own.")]
+    write("bare.jsonl", [{"prompt": chats[0][1:]}, {"prompt": chats[1]}])
+    write("full.jsonl", [{"prompt": chat} for chat in chats])
+    rows = sample("--dataset", "bare.jsonl", "--system", "Brief.", "--best_of", "4")
+    assert [row["prompt"] for row in rows] == chats and rows[1]["row"] == "bare.jsonl, line 2"
+    assert evaluate("--dataset", "bare.jsonl", "--system", "Brief.") == evaluate("--dataset", "full.jsonl")
 
 
 def test_chunks_do_not_repeat_their_random_numbers(sample, monkeypatch):
@@ -182,7 +201,8 @@ def test_a_file_is_replaced_only_when_asked_and_only_by_results(flags, capsys):
         ("eval --reward_funcs accuracy", "solution"),
         ("eval --reward_funcs format --baseline ./lost", "Cannot load model './lost'"),
         ("sample --best_of 8", "--best_of chooses by reward"),
-        ("sample --best_of 2", "best_of=2 is under"),
+        ("sample --best_of 2 --num_generations 2", "best_of=2 chooses nothing"),
+        ("sample --system lost.txt", "--system lost.txt cannot be read"),
         ("sample --output lost/a.jsonl", "--output lost/a.jsonl"),
         ("sample --temperature -1", "temperature"),
     ],
@@ -203,4 +223,4 @@ def test_the_gsm8k_recipe(model_folder, capsys):
     assert logged["dynamic_sample/resampled"] > 0 and logged["eval_rewards/accuracy/none"] == 0
     capsys.readouterr()
     assert main(["eval", *flags, "--model", "runs/gsm8k", "--baseline", str(model_folder), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["difference"]["metrics"]["pass@8"]["prompts"] == 2
+    assert json.loads(capsys.readouterr().out)["difference"]["metrics"]["pass@1"]["prompts"] == 2

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from trunkline.cli.flags import parse
-from trunkline.cli.scoring import Output, ScoringInputs, to_json
+from trunkline.cli.scoring import Output, ScoringInputs, layers, to_json
 from trunkline.config.options import PathText, option
 from trunkline.config.scoring import EvalConfig
 from trunkline.errors import TrunklineError
@@ -31,6 +31,8 @@ class EvalInputs(ScoringInputs):
 
 
 def run(argv: Sequence[str], summary: str) -> None:
+    if "num_generations" in layers(argv)[1]:  # the flag outranks the file's count for evaluation
+        argv = ["--num_generations_eval=None", *argv]
     inputs, config = parse(argv, "eval", summary, [EvalInputs, EvalConfig])
     inputs.name_unused(config)
     output = Output(config)
@@ -53,7 +55,7 @@ def _scores(inputs: EvalInputs, config: EvalConfig) -> list["Scores"]:
     if not scorers[0].has_rewards:
         raise TrunklineError("--reward_funcs is required, since the environment has no get_reward.")
     check_pass_reward(scorers[0], config.pass_reward)
-    corpora = [scorer.task.held_out(_data(inputs, config)) for scorer in scorers]
+    corpora = [scorer.task.held_out(inputs.with_system(_data(inputs, config))) for scorer in scorers]
     notice("\n".join(corpora[0].report()))
     scores = []
     for corpus, items in zip(corpora, shared_rows(corpora), strict=True):

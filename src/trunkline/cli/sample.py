@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trunkline.cli.flags import parse
-from trunkline.cli.scoring import Output, ScoringInputs, to_json
+from trunkline.cli.scoring import Output, ScoringInputs, layers, to_json
 from trunkline.config.scoring import SampleConfig
 from trunkline.errors import TrunklineError
 from trunkline.notices import notice
@@ -20,6 +20,9 @@ WRITTEN = "written"
 
 
 def run(argv: Sequence[str], summary: str) -> None:
+    from_file, flags = layers(argv)
+    if (from_file | flags).get("best_of"):  # a file's num_generations is a group to train on, and no number to keep
+        argv = ["--num_generations=1", *argv]
     inputs, config = parse(argv, "sample", summary, [ScoringInputs, SampleConfig])
     if not inputs.dataset:
         raise TrunklineError("--dataset is required.")
@@ -33,7 +36,7 @@ def run(argv: Sequence[str], summary: str) -> None:
         for name in ("best_of", "min_reward"):
             if getattr(config, name) is not None and not scorer.has_rewards:
                 raise TrunklineError(f"--{name} chooses by reward, so it needs --reward_funcs.")
-        corpus = scorer.task.held_out(open_splits(inputs.dataset, None, config, "prompt")[0])
+        corpus = scorer.task.held_out(inputs.with_system(open_splits(inputs.dataset, None, config, "prompt")[0]))
         notice("\n".join(corpus.report()))
         counts, done = Counter({WRITTEN: 0}), 0
         for prompts, rollout in scorer.chunks(corpus):

@@ -5,20 +5,23 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 
+from trunkline.cli.flags import given
 from trunkline.cli.grpo import RewardFlags
 from trunkline.cli.inputs import AdapterInputs, Inputs
+from trunkline.compat.swift_options import read_system
 from trunkline.config.options import Foreign, OneOrMore, PathText, option
 from trunkline.config.scoring import ScoringConfig
 from trunkline.errors import TrunklineError
 from trunkline.notices import notice
 
 if TYPE_CHECKING:
+    from trunkline.data.rows import Data
     from trunkline.trainers.scoring import Scorer
 
 # JSON leaves these as they are, and a terminal or a reader of lines would act on them.
@@ -35,6 +38,7 @@ class ScoringInputs(RewardFlags):
     model: PathText | None = option(None, "A Hub name, or the folder of a model, checkpoint or adapter. Required.")
     dataset: OneOrMore[PathText] | None = option(None, "Files, folders, globs or Hub names, mixed.")
     eval_dataset: OneOrMore[PathText] | None = option(None, "The same. eval takes it in place of dataset.")
+    system: str | None = option(None, "A system message for rows that have none, or a .txt file that holds it.")
     dtype: str | None = option(None, "The precision that weights load in. By default float32.")
     attn_implementation: str | None = option(None, "The attention of a model that cannot take the tree.")
     model_revision: str | None = option(None, "A branch, tag or commit of that model on the Hub.")
@@ -55,15 +59,28 @@ class ScoringInputs(RewardFlags):
         from trunkline.trainers.setup import Setup
 
         args, quantization = config.online(), None
-        given = {"dtype": self.dtype, "attn_implementation": self.attn_implementation, "revision": revision}
-        args.model_init_kwargs = (args.model_init_kwargs or {}) | {name: v for name, v in given.items() if v}
+        loading = {"dtype": self.dtype, "attn_implementation": self.attn_implementation, "revision": revision}
+        args.model_init_kwargs = (args.model_init_kwargs or {}) | {name: v for name, v in loading.items() if v}
         if self.load_in_4bit or self.load_in_8bit:
             quantization = BitsAndBytesConfig(self.load_in_8bit, self.load_in_4bit, bnb_4bit_quant_type="nf4")
         return Scorer(Setup(model, args, quantization=quantization), config, rewards, **self.turns())
 
+    def with_system(self, data: "Data") -> "Data":
+        from trunkline.compat.swift_data import WithSystem
+
+        return data if (system := read_system(self.system)) is None else WithSystem(data, system)
+
     def name_unused(self, config: ScoringConfig, *more: str) -> None:
         if unused := [*more, *(name for name in vars(self) if name in self.foreign), *config.unused()]:
             notice(f"These options are for training, and do nothing here: {', '.join(unused)}.")
+
+
+def layers(argv: Sequence[str]) -> list[dict[str, Any]]:
+    """The options of `--config`, and those of the flags. A line that cannot be read is left for `parse` to report."""
+    try:
+        return given(argv)
+    except TrunklineError:
+        return [{}, {}]
 
 
 class Output:

@@ -7,7 +7,7 @@ from typing import Any
 
 from trunkline.config.data import DataOptions
 from trunkline.data.layouts.columns import SYSTEMS, fold
-from trunkline.data.rows import Data, open_splits
+from trunkline.data.rows import Data, Row, open_splits
 from trunkline.data.survey import known_rows
 from trunkline.notices import notice, warn
 
@@ -29,6 +29,23 @@ class _CountedChats(_Chats):
 
     def __len__(self) -> int:
         return self.count
+
+
+class WithSystem(Data):
+    """`data` as chats under a system message. Rows keep their places, and `data` keeps the counts."""
+
+    def __init__(self, data: Data, system: str) -> None:
+        self._data, self._system = data, system
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_data"), name)
+
+    def in_epoch(self, epoch: int) -> Iterator[Row]:
+        for row in self._data.in_epoch(epoch):
+            yield Row(row.values | {"prompt": _chat(row.values, self._system)}, row.where)
+
+    def reject(self, where: str, cause: str) -> None:
+        self._data.reject(where, cause)
 
 
 def as_chats(train: Any, held_out: Any, config: DataOptions, system: str | None) -> dict[str, Any]:

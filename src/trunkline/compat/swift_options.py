@@ -116,12 +116,7 @@ class SwiftOptions(TunerOptions):
             yield f"--ref_adapters {self.ref_adapters} {start}."
 
     def system_text(self) -> str | None:
-        if self.system is None or not self.system.endswith(".txt"):
-            return self.system and self.system.replace("\\n", "\n")
-        try:
-            return Path(self.system).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise TrunklineError(f"--system {self.system} cannot be read ({first_line(error)}).") from error
+        return read_system(self.system)
 
     def output_folder(self, given: str | None) -> str:
         folder = Path(given or Path("output", Path(self.model or self.adapters or "").name))
@@ -133,3 +128,13 @@ class SwiftOptions(TunerOptions):
 
 def same_model(one: str, other: str | None) -> bool:
     return other is not None and Path(one).resolve() == Path(other).resolve()
+
+
+def read_system(system: str | None) -> str | None:
+    """The message that `--system` gives, as text or as the name of a .txt file."""
+    if system is None or not system.endswith(".txt"):
+        return system and system.replace("\\n", "\n")
+    try:
+        return Path(system).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise TrunklineError(f"--system {system} cannot be read ({first_line(error)}).") from error

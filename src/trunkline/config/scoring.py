@@ -68,8 +68,9 @@ _FOREIGN = {name: entry for name, entry in (GRPOConfig.foreign | _TRAINING_ONLY)
 class EvalConfig(ScoringConfig):
     """Statistics"""
 
-    foreign: ClassVar[dict[str, Foreign]] = _FOREIGN
+    foreign: ClassVar[dict[str, Foreign]] = {k: v for k, v in _FOREIGN.items() if k != "num_generations_eval"}
 
+    num_generations_eval: Count | None = option(None, "Takes the place of num_generations, as in a training run.")
     pass_at: OneOrMore[Count] | None = option(None, "Each k of pass@k. By default 1, 2, 4, ... and num_generations.")
     pass_threshold: float = option(1.0, "A completion passes with a score of at least this.")
     pass_reward: str | None = option(None, "The reward function whose score decides that. By default the total.")
@@ -80,8 +81,13 @@ class EvalConfig(ScoringConfig):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if (k := max(self.ks)) > self.group:
-            cause = "greedy decoding gives one" if self.greedy else f"num_generations is {self.num_generations}"
+            name = "num_generations_eval" if self.num_generations_eval else "num_generations"
+            cause = "greedy decoding gives one" if self.greedy else f"{name} is {self.group}"
             yield f"pass_at={k} needs at least {k} completions of each prompt, and {cause}."
+
+    @property
+    def group(self) -> int:
+        return 1 if self.greedy else self.num_generations_eval or self.num_generations
 
     @property
     def ks(self) -> list[int]:
@@ -94,7 +100,7 @@ class SampleConfig(ScoringConfig):
 
     foreign: ClassVar[dict[str, Foreign]] = _FOREIGN
 
-    best_of: Count | None = option(None, "Draw this many, and keep the num_generations with the highest reward.")
+    best_of: Count | None = option(None, "Draw this many, and keep the best one, or the best --num_generations.")
     min_reward: float | None = option(None, "Keep only completions with at least this total reward.")
     drop_truncated: bool = option(False, "Keep no completion that hit the length limit.")
 
@@ -102,8 +108,11 @@ class SampleConfig(ScoringConfig):
         yield from super().conflicts()
         if self.best_of and self.greedy:
             yield "best_of has nothing to choose from, since greedy decoding gives one completion. Give one of them."
-        elif self.best_of and self.best_of < self.num_generations:
-            yield f"best_of={self.best_of} is under num_generations={self.num_generations}, the number to keep."
+        elif self.best_of and self.best_of <= self.num_generations:
+            yield (
+                f"best_of={self.best_of} chooses nothing, since num_generations={self.num_generations} is the number "
+                "to keep. Draw more, or keep fewer."
+            )
 
     @property
     def group(self) -> int:
