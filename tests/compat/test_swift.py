@@ -86,6 +86,13 @@ def translated(line):
     return translate(given(shlex.split(line)), SwiftRewardFlags)[2:]
 
 
+def test_data_that_is_never_evaluated_is_named(said):
+    translated(BASE + "--val_dataset v --save_strategy no --eval_strategy steps")
+    assert "never evaluated" not in said()
+    translated(BASE + "--val_dataset v --save_strategy no")
+    assert "--val_dataset is never evaluated" in said()
+
+
 def test_the_calling_convention(flags):
     assert rlhf(flags, "--reward_funcs spread later older format --system 'Be\\nbrief.' --max_steps 1") == 0
     seen, [logged] = json.loads(Path("seen.json").read_text()), lines("out/metrics.jsonl")

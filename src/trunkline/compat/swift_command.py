@@ -9,6 +9,7 @@ from trunkline.compat.swift_options import SwiftOptions, same_model
 from trunkline.config.grpo import GRPOConfig
 from trunkline.config.options import Options
 from trunkline.errors import TrunklineError, suggest
+from trunkline.notices import warn
 
 Values = dict[str, Any]
 _OFF: tuple[Any, ...] = (None, False, "", [], {})
@@ -56,6 +57,7 @@ def translate(layers: Sequence[Values], rewards: type[Options]) -> tuple[Method,
     if faults:
         raise TrunklineError("\n  ".join(["This command line cannot be run as it is:", *faults]))
     _apply(options, config, given)
+    _warn_if_never_evaluated(config, given)
     return method, inputs, options, config
 
 
@@ -132,6 +134,14 @@ def _apply(options: SwiftOptions, config: GRPOConfig, given: Values) -> None:
         config.chat_template_kwargs = {"enable_thinking": options.enable_thinking} | (config.chat_template_kwargs or {})
     if options.torch_dtype and config.bf16 is None and "fp16" not in given:
         config.bf16, config.fp16 = options.torch_dtype == "bfloat16", options.torch_dtype == "float16"
+
+
+def _warn_if_never_evaluated(config: GRPOConfig, given: Values) -> None:
+    has_data = given.get("val_dataset") or not _means_default(given.get("eval_fraction"), 0)
+    if has_data and config.eval_strategy == "no":
+        flag = "--val_dataset" if given.get("val_dataset") else "--split_dataset_ratio"
+        cause = "--eval_strategy is no" if given.get("eval_strategy") else "--eval_strategy follows --save_strategy no"
+        warn(f"{flag} is never evaluated during training, since {cause}. Give --eval_strategy steps or epoch.")
 
 
 def trainer_arguments(options: SwiftOptions, config: GRPOConfig) -> Values:
