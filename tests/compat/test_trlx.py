@@ -263,7 +263,7 @@ def test_lora_from_a_dict_trains_and_is_saved_as_an_adapter(config):
 def test_more_unfrozen_layers_than_blocks_trains_them_all(config):
     trainer = trlx.train(samples=PAIRS, config=config("sft", {"model.num_layers_unfrozen": 9}))
     frozen = [name for name, weight in trainer.model.named_parameters() if not weight.requires_grad]
-    assert frozen == ["model.embed_tokens.weight"]
+    assert frozen == ["base_model.model.embed_tokens.weight"]
 
 
 def test_without_a_config_the_arguments_choose_the_method_and_the_model_gives_the_tokenizer(folders):

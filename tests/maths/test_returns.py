@@ -37,3 +37,7 @@ def test_the_losses_worked_by_hand():
     values, old, returns = torch.tensor([0.9, -0.5]), torch.zeros(2), torch.ones(2)
     assert clipped_value(values, old, returns, 0.2).tolist() == pytest.approx([0.32, 1.125])
     assert clipped_value(values, old, returns, None).tolist() == pytest.approx([0.005, 1.125])
+
+
+def test_tied_scores_have_no_spread_to_divide_by():
+    assert Moments().including(np.full(128, -0.1)).including(np.array([sum([-0.1 / 7] * 7)])).std == 0

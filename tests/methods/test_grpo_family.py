@@ -18,6 +18,12 @@ def odd_rows_are_tied(number, **keywords):
     return [1.0 if n % 2 else score for n, score in zip(number, spread_reward(**keywords), strict=True)]
 
 
+def by_group(calls):
+    """Groups that finish together are judged in one call."""
+    lists = ("prompts", "completion_ids", "rewards", "number")
+    return [{k: call[k][at : at + 4] for k in lists} for call in calls for at in range(0, len(call["rewards"]), 4)]
+
+
 def tokens_trained(trainer):
     counts = []
     embedding = trainer.model.get_input_embeddings()
@@ -62,8 +68,9 @@ def test_dynamic_sampling_trains_on_full_batches_of_untied_groups(cache):
     options = {"prompts_per_step": 4, "shuffle_dataset": False, "max_steps": 1, "max_grad_norm": 0}
     trainer = grpo(None, recorder, MANY, [gradients], dynamic_sample=True, max_cache_tokens=cache, **options)
     trainer.train()
+    recorder.calls = by_group(recorder.calls)
     good = [call for call in recorder.calls if call["number"][0] % 2 == 0]
-    spares = np.random.default_rng([43, 0]).permutation(12).tolist()
+    spares = [row for row in np.random.default_rng([43, 0]).permutation(12).tolist() if row > 3]
     assert [call["number"][0] for call in recorder.calls] == [0, 1, 2, 3, *spares[: len(recorder.calls) - 4]]
     expected = naive_gradient(tiny.model(), [row for call in good for row in rows_of(call)])
     assert len(good) == 4 and naive.relative_error(gradients.seen[0], expected) < 1e-4
@@ -73,15 +80,24 @@ def test_dynamic_sampling_trains_on_full_batches_of_untied_groups(cache):
 
 
 def test_the_good_groups_are_kept_when_the_tries_run_out():
-    def only_row_0(number, trainer_state, **keywords):
-        return spread_reward(**keywords) if not seen and not seen.append(1) else [0.0] * len(number)
+    def only_row_0(number, **keywords):
+        return [score * (n == 0) for n, score in zip(number, spread_reward(**keywords), strict=True)]
 
-    seen, recorder = [], Recorder(only_row_0)
-    trainer = grpo(None, recorder, MANY, dynamic_sample=True, max_resample_times=2, prompts_per_step=3, max_steps=1)
-    gradient = first_gradient(trainer)
+    recorder, options = Recorder(only_row_0), {"prompts_per_step": 3, "max_steps": 1, "shuffle_dataset": False}
+    trainer = grpo(None, recorder, MANY, dynamic_sample=True, max_resample_times=2, **options)
+    gradient, recorder.calls = first_gradient(trainer), by_group(recorder.calls)
     assert len(recorder.calls) == 9 and trainer.state.log_history[0]["dynamic_sample/tied"] == 2
     rows = [row for call in (recorder.calls[0], *recorder.calls[-2:]) for row in rows_of(call)]
     assert naive.relative_error(gradient, naive_gradient(tiny.model(), rows)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "options", [{"reward_clip_range": (-2, -1)}, {"mask_truncated_completions": True, "min_new_tokens": 10}], ids=str
+)
+def test_a_group_that_clipping_or_masks_leave_with_no_signal_is_replaced_too(options):
+    trainer = grpo(rows=MANY, dynamic_sample=True, max_steps=1, **options)
+    trainer.train()
+    assert trainer.state.log_history[0]["dynamic_sample/resampled"] == 6
 
 
 def test_a_run_with_dynamic_sampling_resumes_exactly():

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -165,3 +166,10 @@ def test_the_commands(model_folder, capsys):
     assert main(["check", "rft", *flags]) == 0 and "2 of 2 rows used" in capsys.readouterr().out
     assert main(["rft", *flags, "--output_dir", "saved"]) == 0 and Path("saved/checkpoint-2").is_dir()
     assert not torch.equal(naive.weights(AutoModelForCausalLM.from_pretrained("saved")), naive.weights(tiny.model()))
+
+
+def test_rare_successes_are_not_drowned_in_failures():
+    scores = np.zeros(64)
+    scores[[3, 40]] = 1
+    pool = SimpleNamespace(prompts=np.arange(64) // 32, scores=scores, contents=np.arange(64))
+    assert select(pool, 0.7)[0].tolist() == [3, 40]

@@ -80,3 +80,11 @@ def test_grpo_shares_the_trunk_with_its_reference():
 def test_more_blocks_than_there_are():
     with pytest.raises(TrunklineError, match="num_layers_unfrozen=3, and the model has 2"):
         freeze_trunk(build_policy(tiny.model()), 3)
+
+
+def test_the_next_trainer_does_not_inherit_the_freezing():
+    model = four_layers("llama")
+    model.model.norm.requires_grad_(False)
+    watch(model, num_layers_unfrozen=1, max_steps=1)
+    watch(model, max_steps=1)
+    assert [name for name, weight in model.named_parameters() if not weight.requires_grad] == ["model.norm.weight"]

@@ -10,7 +10,6 @@ import torch
 
 from tests import tiny
 from tests.rollout.stage import PATIENCE, RANDOM, SCRIPTED, Stage, add, call, encode, observations, script
-from trunkline import TrunklineError
 from trunkline.data.prompts import Prompt
 from trunkline.model import linear
 from trunkline.rollout.engine import TreeSampler
@@ -217,8 +216,3 @@ def test_ctrl_c_ends_a_wait_for_tools_and_restores_the_model(monkeypatch):
     finally:
         released.set()
         signal.signal(signal.SIGINT, before)
-
-
-def test_an_encoder_decoder_is_refused_more_turns():
-    with pytest.raises(TrunklineError, match="one turn only"):
-        Stage("t5", scheduler=Echo)

@@ -11,6 +11,7 @@ import pytest
 from tests.rollout.stage import PATIENCE, Stage, add, call, observations, script
 from trunkline import TrunklineError
 from trunkline.config.turns import TurnOptions
+from trunkline.data.prompts import PromptEncoder
 from trunkline.data.truncate import cut_chat
 from trunkline.rollout.episodes import Environments, episode_metrics
 
@@ -153,6 +154,8 @@ def test_a_cut_prompt_stays_cut_after_reset(monkeypatch):
     prompt = stage.prompt("Count. " * 30, start=4)
     limit = len(prompt.ids) - 100
     cut = cut_chat(prompt.content, limit, partial(stage.renderer.prompt, tools=prompt.tools))
+    encoder = PromptEncoder(stage.renderer, 1, None, max_length=limit, strategy="left")
+    stage.player = replace(stage.player, encoder=encoder)
     [episode] = stage.play(replace(prompt, ids=tuple(cut)))
     assert episode.sample.targets[0] <= limit and "It is 4." in stage.renderer.text(episode.sample.ids)
 
@@ -191,7 +194,7 @@ def test_a_fault_in_the_environment_stops_the_run_and_names_the_row(monkeypatch)
 
     stage = Stage(factory=Wordy)
     script(monkeypatch, ["ok"])
-    with pytest.raises(TrunklineError, match=r"row Go: Wordy.reset raised TypeError.*'start'"):
+    with pytest.raises(TrunklineError, match=r"row Go: Wordy.reset needs start"):
         stage.play("Go")
     with pytest.raises(TrunklineError, match=r"row Go: Wordy.get_reward must return a finite number"):
         stage.play(stage.prompt("Go", start=0))

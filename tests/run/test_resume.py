@@ -144,3 +144,9 @@ def test_an_adapter_resumes_only_on_its_own_base_and_settings(seed, alpha, messa
     grpo(peft_config=LoraConfig(lora_alpha=4), **SAVING).train()
     with pytest.raises(TrunklineError, match=message):
         grpo(tiny.model(seed=seed), peft_config=LoraConfig(lora_alpha=alpha)).train(True)
+
+
+def test_a_held_rollout_cannot_change_its_temperature():
+    grpo(num_iterations=2, **SAVING).train()
+    with pytest.raises(TrunklineError, match="holds a rollout from before temperature"):
+        grpo(num_iterations=2, temperature=0.5).train("out/checkpoint-1")

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Bert
 
 from tests import naive, tiny
 from tests.runs import PAIRS, first_gradient, grpo, lines, preference
-from trunkline import TrunklineError
+from trunkline import PPOConfig, PPOTrainer, TrunklineError
 from trunkline.cli.main import main
 from trunkline.model.policy import Policy
 from trunkline.sample import Sample
@@ -127,7 +127,7 @@ def test_a_pair_is_cut_as_a_unit(mode, prompt, said):
     assert len(rejected.ids) == 24 and chosen.target_ids == [*ids("A"), tiny.EOS] and "1 cut" in said()
 
 
-@pytest.mark.parametrize(("method", "equal", "long"), [("DPO", 2, 1), ("Reward", 1, 2)])
+@pytest.mark.parametrize(("method", "equal", "long"), [("DPO", 2, 1), ("KTO", 2, 1), ("Reward", 1, 2)])
 def test_equal_and_over_long_pairs_are_reported(method, equal, long, model_folder, said):
     odd = [("Same", "a", "a"), ("Late", "x" * 40 + "a", "x" * 40 + "b"), ("y" * 40, "a", "b")]
     preference(method, PAIRS + [dict(zip(PAIRS[0], row, strict=True)) for row in odd], model_folder, max_length=40)
@@ -148,13 +148,13 @@ def test_labels_as_people_write_them(said):
 
 
 def backbone(kind):
-    tokenizer = tiny.tokenizer(pad_token="<|end|>")
+    tokenizer = tiny.tokenizer(pad_token="<|end|>", padding_side="left")
     if kind == "bert":
         tokenizer = tiny.tokenizer(bos=True, cls_token="<s>", template=None)
         sizes = {"hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 16, "initializer_range": 0.2}
         model = BertForMaskedLM(BertConfig(vocab_size=tiny.VOCABULARY, **sizes))
     elif kind == "no spare token":
-        tokenizer = tiny.tokenizer(pad_token=None, bos_token="<|end|>")
+        tokenizer = tiny.tokenizer(pad_token=None, bos_token="<|end|>", padding_side="left")
         tokenizer.extra_special_tokens = []
         model = tiny.model("gpt2", vocab_size=len(tokenizer), pad_token_id=None)
     else:
@@ -169,7 +169,14 @@ def backbone(kind):
 def test_a_saved_reward_model_scores_the_same_in_transformers_and_as_a_reward(kind, lora, said):
     arguments = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
     trainer = preference(
-        "Reward", PAIRS, backbone(kind), arguments, optim="adamw_torch", learning_rate=1e-2, max_steps=20
+        "Reward",
+        PAIRS,
+        backbone(kind),
+        arguments,
+        optim="adamw_torch",
+        learning_rate=1e-2,
+        max_steps=20,
+        save_strategy="steps",
     )
     trainer.train()
     trainer.save_model("rm")
@@ -183,10 +190,18 @@ def test_a_saved_reward_model_scores_the_same_in_transformers_and_as_a_reward(ki
     assert torch.allclose(model(**tokenizer(texts, padding=True, return_tensors="pt")).logits[:, 0], alone, atol=1e-4)
     assert float((alone[::2] - alone[1::2]).mean()) == pytest.approx(measured["eval_margin"], 1e-4)
 
-    grpo(rewards="rm", max_steps=1, output_dir="rl", suppress_tokens=[0, 1, 3]).train()
+    folders = ["rm", "out/checkpoint-20"]
+    if lora:
+        assert main(["merge", "--adapter", folders[1], "merged"]) == 0
+        folders.append("merged")
+    grpo(rewards=folders, max_steps=1, output_dir="rl", suppress_tokens=[0, 1, 3]).train()
     for line in lines("rl/completions.jsonl"):
         expected = model(**tokenizer(line["prompt"] + line["completion"] + end, return_tensors="pt")).logits.item()
-        assert line["reward"] == pytest.approx(expected, abs=1e-4)
+        assert list(line["rewards"].values()) == pytest.approx([expected] * len(folders), abs=1e-4)
+    if kind != "bert":
+        for critic in folders:
+            config = PPOConfig("ppo", max_steps=1, max_completion_length=4, value_model=critic, save_strategy="no")
+            assert PPOTrainer("backbone", "rm", config, [{"prompt": "Why?"}]).train().global_step == 1
 
 
 @pytest.mark.parametrize("command", ["dpo", "kto", "reward"])
@@ -221,3 +236,29 @@ def test_the_commands_and_their_checks(command, model_folder, capsys, monkeypatc
 def test_what_cannot_be_honoured_is_refused(method, options, message):
     with pytest.raises(TrunklineError, match=message):
         preference(method, **options)
+
+
+def test_an_implicit_prompt_ends_between_words():
+    trainer = preference("DPO", [{"chosen": "Bot: That is so", "rejected": "Bot: This is not"}])
+    assert trainer._method.feed.take(1)[0][0].target_ids == [*ids(" That is so"), tiny.EOS]
+
+
+def test_a_resume_cannot_change_the_reference():
+    preference("DPO", precompute_ref_log_probs=True, save_strategy="steps", save_steps=1).train()
+    with pytest.raises(TrunklineError, match="The reference is not the one"):
+        preference("DPO", model="out/checkpoint-1", precompute_ref_log_probs=True).train("out/checkpoint-1")
+
+
+def test_a_language_models_adapter_is_neither_a_reward_model_nor_the_start_of_one(model_folder):
+    preference("DPO", model=model_folder, arguments={"peft_config": LoraConfig()}).save_model("adapter")
+    with pytest.raises(TrunklineError, match="trunkline merge first"):
+        preference("Reward", model="adapter")
+    with pytest.raises(TrunklineError, match="not a sequence classifier"):
+        grpo(rewards="adapter")
+    tiny.model(num_hidden_layers=1).save_pretrained("shallow")
+    assert main(["merge", "adapter", "plain", "--base_model", "shallow"]) == 2
+
+
+def test_ktos_mismatched_rows_fit_the_context():
+    rows = [{"prompt": "p" * a, "completion": "c" * b, "label": a > b} for a, b in ((50, 2), (1, 50))]
+    assert preference("KTO", rows, tiny.model("gpt2", max_position_embeddings=64)).train().global_step == 3

@@ -162,3 +162,48 @@ def test_a_reply_cut_off_inside_a_think_block_that_the_prompt_opened_is_marked_a
     tokenizer.save_pretrained("thinker")
     grpo("thinker", rows=[{"prompt": chat("Why?")}], max_steps=1).train()
     assert all(line["completion"].startswith("<think>") for line in lines("out/completions.jsonl"))
+    grpo(rows=[{"prompt": "Why? <think>"}], max_steps=1).train()
+    assert all(line["completion"].startswith("<think>") for line in lines("out/completions.jsonl"))
+
+    def add(a: int) -> int:
+        """Adds.
+
+        Args:
+            a: A number.
+        """
+
+    options = {"arguments": {"tools": [add]}, "model_init_kwargs": {"max_position_embeddings": 4096}}
+    grpo("thinker", rows=[{"prompt": chat("Why?")}], max_steps=1, **options).train()
+    assert all(line["completion"].startswith("<think>") for line in lines("out/completions.jsonl"))
+
+
+class Wordy:
+    def reset(self, topic, **_):
+        return topic * 100
+
+    def get_reward(self):
+        return 0.0
+
+
+def test_what_an_environment_adds_is_held_to_the_prompts_limit():
+    options = {
+        "rows": [{"prompt": chat("Go"), "topic": "abc"}],
+        "arguments": {"environment_factory": Wordy},
+        "max_steps": 1,
+    }
+    trainer = grpo(max_prompt_length=50, **options)
+    assert len(prompts_fed(trainer)) == 50 and trainer.state.log_history[0]["prompts_cut"] == 4
+    with pytest.raises(TrunklineError, match="over max_prompt_length=50"):
+        grpo(max_prompt_length=50, truncation_strategy="raise", **options).train()
+    with pytest.raises(TrunklineError, match="row 0: Wordy.reset needs topic"):
+        grpo(**options | {"rows": [{"prompt": chat("Go")}]})
+
+
+def test_an_encoder_decoder_is_refused_more_turns():
+    with pytest.raises(TrunklineError, match="one turn only"):
+        grpo(tiny.model("t5"), arguments={"environment_factory": Wordy})
+
+
+def test_data_that_no_reward_can_score_is_refused():
+    with pytest.raises(TrunklineError, match="No reward can score any row"):
+        grpo(rewards="accuracy", rows=[{"prompt": "Two?", "solution": ""}])

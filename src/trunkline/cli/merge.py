@@ -19,7 +19,8 @@ def run(argv: Sequence[str], summary: str) -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="Of the result.")
     parser.add_argument("--trust_remote_code", "--trust-remote-code", action="store_true")
     options = parser.parse_args(argv)
-    adapter, output = options.model or options.adapter, options.output_dir or options.output
+    words = iter([options.adapter, options.output])
+    adapter, output = options.model or next(words), options.output_dir or next(words)
     if not (adapter and output):
         raise TrunklineError("merge needs an adapter and an output folder: trunkline merge ADAPTER OUTPUT.")
     if Path(output).exists() and (Path(output).is_file() or any(Path(output).iterdir())):

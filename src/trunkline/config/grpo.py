@@ -67,6 +67,8 @@ class AdvantageOptions(Options):
         yield from super().conflicts()
         if self.reward_clip_range and self.reward_clip_range[0] >= self.reward_clip_range[1]:
             yield f"reward_clip_range={self.reward_clip_range} must be (low, high)."
+        if self.normalises_each_reward and self.scale_rewards in ("none", "batch"):
+            yield f"normalize_then_sum scales within each group, so scale_rewards={self.scale_rewards!r} cannot apply."
         if self.normalises_each_reward and (
             self.advantage_estimator != "grpo" or self.kl_in_reward or self.reward_clip_range
         ):

@@ -48,6 +48,8 @@ class PPOConfig(ReferenceOptions, OnlineConfig):
         yield from super().conflicts()
         if not self.init_kl_coef and (self.target_kl or self.sync_ref_model):
             yield "target_kl and sync_ref_model need a reference, and init_kl_coef=0 keeps none."
+        if self.target_kl and 5 * self.horizon <= (size := self.rollout_shape()[0].prompts * self.num_generations):
+            yield f"horizon={self.horizon} is so short that one update of {size} would take the KL weight below 0."
         if self.ref_std and self.scale_reward != "ref":
             yield "ref_std is used only with scale_reward='ref'."
 

@@ -117,6 +117,15 @@ class DPOConfig(AnchoredConfig):
             yield f"loss_weights={self.loss_weights} must hold one weight for each of loss_type={self.loss_type}."
         if self.label_smoothing and not losses & _SMOOTHED:
             yield f"label_smoothing applies only to loss_type {', '.join(sorted(_SMOOTHED))}."
+        for name, used in (
+            ("simpo_gamma", "simpo" in losses),
+            ("discopop_tau", "discopop" in losses),
+            ("orpo_prompt_loss", "orpo" in losses),
+            ("f_alpha_divergence_coef", self.f_divergence_type == "alpha_divergence"),
+            ("ld_alpha", losses != {"sft"}),
+        ):
+            if not used and getattr(self, name) != getattr(DPOConfig, name):
+                yield f"{name} is set, and neither loss_type={self.loss_type} nor f_divergence_type uses it."
         if "exo_pair" in losses and not self.label_smoothing:
             yield "loss_type='exo_pair' needs label_smoothing above 0, such as 1e-3."
         if self.f_divergence_type != "reverse_kl" and not losses & _OF_A_DIVERGENCE:

@@ -33,6 +33,15 @@ def encode_replies(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Exam
     return Encoded([[sample for side in sides for sample in side]], length, outcome)
 
 
+def encode_labelled(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
+    """For KTO. A pair is cut or dropped as a unit, and then gives an example for each side."""
+    if "chosen" not in row.values and not (isinstance(row.values.get("label"), bool) and "completion" in row.values):
+        raise TrunklineError("KTO needs a reply with a true or false label, or a chosen and a rejected one")
+    encoded = encode_replies(row, renderer, recipe)
+    sides = ([s for s in example if s.preferred is liked] for example in encoded.items for liked in (True, False))
+    return replace(encoded, items=[side for side in sides if side])
+
+
 def encode_scored(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
     """For a reward model, which reads each side whole. A cut one would lose the end that it is scored at."""
     values, sides = row.values, []

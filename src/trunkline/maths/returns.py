@@ -41,7 +41,9 @@ class Moments:
 
     @property
     def std(self) -> float:
-        return math.sqrt(self.squares / max(self.count - 1, 1))
+        """Exactly 0 for tied values, whose spread would otherwise be rounding noise to divide by."""
+        std = math.sqrt(self.squares / max(self.count - 1, 1))
+        return std if std > 1e-9 * abs(self.mean) else 0.0
 
     def including(self, values: Floats) -> "Moments":
         if not len(values):

@@ -20,10 +20,10 @@ from trunkline.methods.entropy import EntropyBonus, most_uncertain
 from trunkline.methods.method import Fresh, Update, timed
 from trunkline.methods.policy_loss import CHOSEN_ENTROPY, PolicyLoss, skipped_stats
 from trunkline.methods.replay import Experience, Replay
-from trunkline.methods.rollouts import GAP, Rollout, Rollouts
+from trunkline.methods.rollouts import GAP, Refill, Rollout, Rollouts
 from trunkline.model.policy import Policy
 from trunkline.model.reference import Reference
-from trunkline.sample import Floats
+from trunkline.sample import Floats, Sample
 
 
 class GRPO:
@@ -47,11 +47,10 @@ class GRPO:
         config, fresh = self.config, Fresh()
 
         def roll_out(prompts: Sequence[Prompt]) -> list[Experience]:
-            refill, refills = (
-                self.replay.spare if config.dynamic_sample else None,
-                len(prompts) * config.max_resample_times,
+            refill = Refill(self.replay.spare, len(prompts) * config.max_resample_times, self._useless)
+            rollout = self.rollouts(
+                prompts, self.replay.shape.group, step, refill=refill if config.dynamic_sample else None
             )
-            rollout = self.rollouts(prompts, self.replay.shape.group, step, refill=refill, refills=refills)
             return self._experience(rollout, len(prompts), fresh, self.replay.reuses)
 
         batch = self.replay.next(roll_out)
@@ -97,7 +96,7 @@ class GRPO:
         if config.normalises_each_reward:
             each = np.where(np.isnan(judged.totals), np.nan, judged.table).reshape(len(judged.table), groups, -1)
             return baselines.normalise_then_sum(each, judged.weights, 1e-8 if config.scale_rewards == "gdpo" else 1e-4)
-        rewards = np.clip(judged.totals, *config.reward_clip_range or (-np.inf, np.inf)) - penalty
+        rewards = self._clipped(judged.totals) - penalty
         estimate = baselines.ESTIMATORS[config.advantage_estimator]
         advantages = estimate(rewards.reshape(groups, -1), config.scale_rewards)
         return baselines.standardise(advantages, rewards) if config.normalize_advantages else advantages
@@ -129,6 +128,14 @@ class GRPO:
             records=fresh.records,
             tokens=fresh.tokens,
         )
+
+    def _clipped(self, totals: Floats) -> Floats:
+        return np.clip(totals, *self.config.reward_clip_range or (-np.inf, np.inf))
+
+    def _useless(self, totals: Floats, samples: Sequence[Sample]) -> bool:
+        """Whether no completion of a group that would be trained stands out from it."""
+        stands_out = baselines.centre(self._clipped(totals)) != 0
+        return not any(on and not self._masked(s.finish_reason) for on, s in zip(stands_out, samples, strict=True))
 
     def _masked(self, finish_reason: str | None) -> bool:
         return finish_reason == "length" and (self.config.mask_truncated_completions or self.config.overlong_filter)

@@ -5,19 +5,18 @@ so what a user or a tool writes in between is part of the transition.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
-from math import ceil
-from typing import Any
 
 import numpy as np
 import torch
 
 from trunkline.config.ilql import ILQLConfig
-from trunkline.data.feed import Cursor, Feed
+from trunkline.data.feed import Feed
 from trunkline.data.rewarded import Rewarded
 from trunkline.maths.stats import largest, mean, smallest
 from trunkline.methods.method import Loss, Update
+from trunkline.methods.offline import Offline
 from trunkline.model.policy import Policy
 from trunkline.model.q_heads import QHeads
 from trunkline.model.scores import Scores
@@ -33,20 +32,10 @@ class RewardScale:
         return (reward - self.mean) / self.std
 
 
-class ILQL:
-    dropout = False
-
+class ILQL(Offline[Rewarded]):
     def __init__(self, config: ILQLConfig, policy: Policy, feed: Feed[Rewarded], scale: RewardScale) -> None:
-        self.config, self.policy, self.feed, self.scale = config, policy, feed, scale
-        self.batch = config.rows_per_update
-
-    @property
-    def steps_per_epoch(self) -> int | None:
-        return self.feed.per_epoch and ceil(self.feed.per_epoch / self.batch)
-
-    @property
-    def epoch(self) -> float:
-        return self.feed.epoch
+        super().__init__(feed, config.rows_per_update)
+        self.config, self.policy, self.scale = config, policy, scale
 
     def collect(self, step: int) -> Update:
         return self.update(self.feed.take(self.batch), sync=(step + 1) % self.config.steps_for_target_q_sync == 0)
@@ -94,10 +83,3 @@ class ILQL:
         heads = self.policy.heads["q"]
         assert isinstance(heads, QHeads)
         heads.sync(self.config.alpha)
-
-    def state(self) -> dict[str, Any]:
-        return {"cursor": asdict(self.feed.cursor), "batch": self.batch}
-
-    def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
-        self.feed.cursor = Cursor(**state["cursor"]) if data else Cursor()
-        self.batch = state["batch"] if data else self.config.rows_per_update

@@ -26,7 +26,7 @@ class KTO(Anchored):
     def update(self, examples: Sequence[Example]) -> Update:
         samples = [sample for example in examples for sample in example]
         row = np.repeat(np.arange(len(examples)), [len(example) for example in examples])
-        ratios = self.anchor.log_ratios(self.policy, mismatched(examples, self.config))
+        ratios = self.anchor.log_ratios(self.policy, self._mismatched(examples))
         baseline = max(0.0, float(np.mean(ratios))) if ratios else 0.0  # the paper's z0, an estimate of the KL
         return Update(
             samples,
@@ -39,7 +39,11 @@ class KTO(Anchored):
         )
 
     def reference_samples(self, examples: Sequence[Example]) -> list[Sample]:
-        return super().reference_samples(examples) + mismatched(examples, self.config)
+        return super().reference_samples(examples) + self._mismatched(examples)
+
+    def _mismatched(self, examples: Sequence[Example]) -> list[Sample]:
+        limit = min(filter(None, (self.config.max_length, self.context)), default=None)
+        return mismatched([example[0] for example in examples], limit) if self.config.loss_type == "kto" else []
 
     def _loss(
         self,
@@ -73,9 +77,8 @@ class KTO(Anchored):
         return Loss(losses.sum(), stats)
 
 
-def mismatched(examples: Sequence[Example], config: KTOConfig) -> list[Sample]:
+def mismatched(firsts: Sequence[Sample], limit: int | None) -> list[Sample]:
     """Each prompt with the reply of the nearest earlier row that has another, going round the update."""
-    firsts = [example[0] for example in examples] if config.loss_type == "kto" else []
     prompts = [(s.ids[: s.targets[0]] if s.source_ids is None else s.source_ids).tobytes() for s in firsts]
     crossed = []
     for at, own in enumerate(firsts):
@@ -87,5 +90,5 @@ def mismatched(examples: Sequence[Example], config: KTOConfig) -> list[Sample]:
                 np.append(own.weights[:end], other.weights[start:]),
             )
             joined = replace(own, ids=ids, weights=weights)
-            crossed.append(joined if own.source_ids is not None else part_of(joined, slice(config.max_length)))
+            crossed.append(joined if own.source_ids is not None else part_of(joined, slice(limit)))
     return crossed

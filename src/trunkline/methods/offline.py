@@ -4,26 +4,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from math import ceil
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from trunkline.config.preference import AnchoredConfig
 from trunkline.data.feed import Cursor, Feed
 from trunkline.data.supervised import Example
+from trunkline.errors import TrunklineError
 from trunkline.methods.method import Update
 from trunkline.model.policy import Policy, Swap
 from trunkline.model.reference import Reference
 from trunkline.model.scores import Scores
 from trunkline.sample import Floats, Sample
 
+T = TypeVar("T")
 
-class Offline(ABC):
+
+class Offline(ABC, Generic[T]):
     """A subclass turns examples into an update. Evaluation calls that too."""
 
     dropout = False
 
-    def __init__(self, feed: Feed[Example], batch: int) -> None:
+    def __init__(self, feed: Feed[T], batch: int) -> None:
         self.feed, self.batch, self._asked = feed, batch, batch
 
     @property
@@ -38,7 +41,7 @@ class Offline(ABC):
         return self.update(self.feed.take(self.batch))
 
     @abstractmethod
-    def update(self, examples: Sequence[Example]) -> Update: ...
+    def update(self, examples: Sequence[T]) -> Update: ...
 
     def state(self) -> dict[str, Any]:
         return {"cursor": asdict(self.feed.cursor), "batch": self.batch}
@@ -54,6 +57,7 @@ class Anchor:
     swap: Swap | None = None
     lookup: Callable[[Sequence[Sample]], list[Floats]] | None = None
     live: Reference | None = None  # its weights, if a resume or a sync needs them
+    checksum: str | None = None  # of a reference that a checkpoint does not hold
 
     def for_loss(self, samples: Sequence[Sample]) -> Callable[[Scores], Tensor | None]:
         if self.lookup is None:
@@ -68,11 +72,12 @@ class Anchor:
         return [float((mine.logprobs - other).sum()) for mine, other in zip(scored, theirs, strict=True)]
 
 
-class Anchored(Offline):
+class Anchored(Offline[Example]):
     def __init__(self, config: AnchoredConfig, policy: Policy, feed: Feed[Example], anchor: Anchor) -> None:
         super().__init__(feed, config.rows_per_update)
         self.config: Any = config
         self.policy, self.anchor = policy, anchor
+        self.context: int | None = None  # the most tokens that the policy and the reference both read
 
     def reference_samples(self, examples: Sequence[Example]) -> list[Sample]:
         """All that an update of these examples will ask the reference about."""
@@ -86,9 +91,17 @@ class Anchored(Offline):
         return replace(super().collect(step), after=sync)
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"reference": self.anchor.live.weights if self.anchor.live else None}
+        return super().state() | {
+            "reference": self.anchor.live.weights if self.anchor.live else None,
+            "anchor": self.anchor.checksum,
+        }
 
     def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
+        if state["anchor"] != self.anchor.checksum:
+            raise TrunklineError(
+                "The reference is not the one that this run began with. Resume with the same model, ref_model and "
+                "precompute_ref_log_probs."
+            )
         super().restore(state, data=data)
         if self.anchor.live and state["reference"]:
             self.anchor.live.load(state["reference"])

@@ -15,7 +15,7 @@ from trunkline.model.scores import Scores
 from trunkline.sample import Floats
 
 
-class BradleyTerry(Offline):
+class BradleyTerry(Offline[Example]):
     def __init__(self, feed: Feed[Example], batch: int, centring: float | None) -> None:
         super().__init__(feed, batch)
         self.centring = centring or 0.0

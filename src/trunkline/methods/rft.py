@@ -31,7 +31,9 @@ def select(pool: Pool, percentile: float) -> tuple[Ints, Floats]:
     by_prompt = np.split(pool.scores[np.argsort(prompt_of)], np.cumsum(sizes)[:-1])
     thresholds = np.array([np.quantile(scores, percentile) for scores in by_prompt])
     thresholds = np.minimum(np.maximum(thresholds, thresholds.min() + MARGIN), thresholds.max() - MARGIN)
-    passed = np.flatnonzero(pool.scores >= thresholds[prompt_of])
+    # With rare successes every quantile is the lowest score, and trlX's rule alone would keep all the failures.
+    lowest = pool.scores.min() if np.ptp(pool.scores) else -np.inf
+    passed = np.flatnonzero((pool.scores >= thresholds[prompt_of]) & (pool.scores > lowest))
     return np.sort(passed[np.unique(pool.contents[passed], return_index=True)[1]]), thresholds
 
 

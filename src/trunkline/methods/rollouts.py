@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from trunkline.data.prompts import Prompt
-from trunkline.maths.advantages import centre
 from trunkline.methods.method import timed
 from trunkline.rewards.calling import Completion, Rewards
 from trunkline.rewards.judged import Judged
 from trunkline.rollout.episodes import Episode, Player, episode_metrics
-from trunkline.sample import Sample, SamplingSpec
+from trunkline.sample import Floats, Sample, SamplingSpec
 
 GAP = "sampling/sampling_logp_difference"  # between the log-probs of sampler and trainer
 TRAINING, GENERATING, EVALUATING = 0, 1, 2  # separate streams of random numbers
@@ -25,6 +24,20 @@ class Rollout:
     records: list[dict[str, Any]]  # one for each of them
     discarded: list[dict[str, Any]]  # and for each that dynamic sampling left out
     metrics: dict[str, float]  # of both together, or the filter would hide how the policy is doing
+
+
+@dataclass(frozen=True)
+class Refill:
+    """DAPO's dynamic sampling (Yu et al., 2025): up to `most` useless groups are replaced while the rest decode."""
+
+    spare: Callable[[], Prompt]
+    most: int
+    useless: Callable[[Floats, Sequence[Sample]], bool]  # given a group's totals and samples
+
+    def new_prompt(self, asked: Sequence[Prompt]) -> Prompt:
+        """One that this rollout has not seen, if the data has one."""
+        seen = {prompt.where for prompt in asked}
+        return next((p for p in (self.spare() for _ in seen) if p.where not in seen), None) or self.spare()
 
 
 @dataclass(frozen=True)
@@ -41,36 +54,39 @@ class Rollouts:
         step: int,
         *,
         evaluating: bool = False,
-        refill: Callable[[], Prompt] | None = None,
-        refills: int = 0,
+        refill: Refill | None = None,
     ) -> Rollout:
-        """DAPO's dynamic sampling (Yu et al., 2025) replaces up to `refills` tied groups while the rest still decode.
+        """Groups are judged in the order of asking, so which prompts are drawn does not depend on scheduling.
 
-        Groups are judged in the order of asking, so which prompts are drawn does not depend on scheduling. Every
-        evaluation uses the same random numbers, so that two differ by the policy alone.
+        Every evaluation uses the same random numbers, so that two differ by the policy alone.
         """
         key = (self.seed, EVALUATING, 0) if evaluating else (self.seed, TRAINING, step)
         asked, episodes, completions, verdicts = list(prompts), list[Episode](), list[Completion](), list[Judged]()
-        metrics = {"time/reward": 0.0}
+        metrics, useless = {"time/reward": 0.0}, list[bool]()
         with timed(metrics, "sample"), self.player.open(self.spec, step) as play:
             for number, prompt in enumerate(asked):
                 play.submit(prompt, group, (*key, number))
             for number, prompt in enumerate(asked):  # which grows
                 episodes += play.next_group()
                 completions += [_completion(prompt, number, episode) for episode in episodes[-group:]]
-                if refill:
+                if refill and not play.has_finished_group:  # all that are ready are judged in one call
+                    start = len(useless) * group
                     with timed(metrics, "reward"):
-                        verdicts.append(self.rewards(completions[-group:]))
-                    if _tied(verdicts[-1]) and len(asked) < len(prompts) + refills:
-                        asked.append(refill())
-                        play.submit(asked[-1], group, (*key, len(asked) - 1))
+                        verdicts.append(self.rewards(completions[start:]))
+                    for at, totals in enumerate(verdicts[-1].totals.reshape(-1, group)):
+                        useless.append(
+                            refill.useless(totals, [e.sample for e in episodes[start + at * group :][:group]])
+                        )
+                        if useless[-1] and len(asked) < len(prompts) + refill.most:
+                            asked.append(refill.new_prompt(asked))
+                            play.submit(asked[-1], group, (*key, len(asked) - 1))
         metrics["time/sample"] -= metrics["time/reward"]
         with timed(metrics, "reward"):
             judged = Judged.join(verdicts) if refill else self.rewards(completions)
 
         kept = np.ones(len(asked), dtype=bool)
         if refill:  # the good groups, and tied ones only for the places that stayed empty
-            tied = np.array([_tied(verdict) for verdict in verdicts])
+            tied = np.array(useless)
             kept[np.flatnonzero(tied)[: len(asked) - len(prompts)]] = False
             metrics |= {
                 "dynamic_sample/resampled": float((~kept).sum()),
@@ -84,10 +100,6 @@ class Rollouts:
             [_record(completions[row], judged, row) | {"discarded": True} for row in others.tolist()],
             judged.metrics | _length_metrics([e.sample for e in episodes]) | episode_metrics(episodes) | metrics,
         )
-
-
-def _tied(judged: Judged) -> bool:
-    return not centre(judged.totals).any()
 
 
 def _completion(prompt: Prompt, group: int, episode: Episode) -> Completion:

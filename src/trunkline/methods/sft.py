@@ -12,7 +12,7 @@ from trunkline.model.scores import Scores
 from trunkline.sample import Floats
 
 
-class SFT(Offline):
+class SFT(Offline[Example]):
     dropout = True
 
     def __init__(self, feed: Feed[Example], batch: int, loss_type: str) -> None:

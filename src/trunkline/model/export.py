@@ -1,6 +1,7 @@
 """Writing a model as a plain Hugging Face folder, and reading such a folder back in place."""
 
 import copy
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +12,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import GenerationConfig
 
+from trunkline.data.scored import CLOSED
 from trunkline.errors import TrunklineError
-from trunkline.model.loading import base_of, is_peft
+from trunkline.model.loading import CONFIG_CHANGES, base_of, is_peft
 
 
 def save_model(model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: Path, *, resumable: bool = False) -> None:
@@ -29,6 +31,9 @@ def save_model(model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: Path
             model.save_pretrained(str(folder))
             if base.can_generate():
                 base.generation_config.save_pretrained(folder)
+            elif getattr(base.config, CLOSED, False):
+                changes = {CLOSED: True, "pad_token_id": base.config.get_text_config().pad_token_id}
+                (folder / CONFIG_CHANGES).write_text(json.dumps(changes, indent=2))
     tokenizer.save_pretrained(folder)
 
 

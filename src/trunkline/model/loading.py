@@ -5,6 +5,7 @@ and the data show before any weights are read.
 """
 
 import dataclasses
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,8 +19,10 @@ from safetensors import SafetensorError
 from torch import nn
 
 from trunkline.errors import TrunklineError, first_line
+from trunkline.model.trunk import thaw
 from trunkline.notices import notice
 
+CONFIG_CHANGES = "base_config_changes.json"
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 
@@ -46,6 +49,7 @@ class ModelSource:
         self.init_kwargs = {"trust_remote_code": trust_remote_code, **(init_kwargs or {})}
         self.grow_to: int | None = None  # the vocabulary, after a template has brought tokens of its own
         self.loader: Any = None  # an Auto class, if not that of a language model
+        self._new_modules: list[str] = []  # whose weights the files lacked
         self._hub = {name: value for name, value in self.init_kwargs.items() if name in _HUB_OPTIONS}
 
     @cached_property
@@ -66,12 +70,19 @@ class ModelSource:
         return None
 
     @cached_property
+    def _config_changes(self) -> dict[str, Any]:
+        """What an adapter's folder says of its base's config, having no config of its own."""
+        path = Path(self.name) / CONFIG_CHANGES
+        return json.loads(path.read_text()) if self.adapter_base and path.is_file() else {}
+
+    @cached_property
     def config(self) -> Any:
         if self.given is not None:
             return base_of(self.given).config
         name = self.adapter_base or self.name
-        with self._reading("model"):
+        with self._reading(f"{name!r}, the base model of" if self.adapter_base else "model"):
             config = transformers.AutoConfig.from_pretrained(name, **self._hub)
+        config.update(self._config_changes)
         for field in _CONTEXT_FIELDS:
             if field in self.init_kwargs:
                 setattr(config, field, self.init_kwargs[field])
@@ -128,6 +139,8 @@ class ModelSource:
 
     @property
     def is_classifier(self) -> bool:
+        if self.adapter_base:
+            return bool(self._adapter_config.task_type == "SEQ_CLS")
         names = self.config.architectures or () if self.given is None else [type(base_of(self.given)).__name__]
         return any(name.endswith("ForSequenceClassification") for name in names)
 
@@ -167,13 +180,15 @@ class ModelSource:
         if peft_config is not None and (self.adapter_base or is_peft(self.given)):
             raise TrunklineError("peft_config was given for a model that has an adapter. Drop it, or merge first.")
         model = self._grown(self.given) if self.given is not None else self._read_weights(device)
+        thaw(model)
         if getattr(base_of(model), "is_quantized", False) and not (peft_config or self.adapter_base or is_peft(model)):
             raise TrunklineError("A quantised model's own weights cannot be trained. Give a peft_config.")
         if self.adapter_base:
-            model = peft.PeftModel.from_pretrained(model, self.name, is_trainable=True)
+            model = self._with_adapter(model, trainable=True)
         elif peft_config is not None:
-            if type(model).__name__.endswith("ForSequenceClassification") and peft_config.task_type != "SEQ_CLS":
-                peft_config = dataclasses.replace(peft_config, task_type="SEQ_CLS")  # or its head would stay random
+            if type(model).__name__.endswith("ForSequenceClassification"):  # its head, and any pooler, start random
+                whole = list(dict.fromkeys([*(peft_config.modules_to_save or ()), *self._new_modules]))
+                peft_config = dataclasses.replace(peft_config, task_type="SEQ_CLS", modules_to_save=whole or None)
             try:
                 model = peft.get_peft_model(model, peft_config)
             except ValueError as error:
@@ -197,12 +212,10 @@ class ModelSource:
 
     def load_frozen(self, device: torch.device, **options: Any) -> Any:
         """For a model that only scores. One that was handed in keeps its flags."""
-        import peft
-
         if self.given is not None:
             return self.given if getattr(base_of(self.given), "is_quantized", False) else self.given.to(device)
         model = self._read_weights(device, **options)
-        return (peft.PeftModel.from_pretrained(model, self.name) if self.adapter_base else model).to(device).eval()
+        return (self._with_adapter(model, trainable=False) if self.adapter_base else model).to(device).eval()
 
     def _read_weights(self, device: torch.device, **more: Any) -> Any:
         options = self.init_kwargs | more
@@ -210,17 +223,38 @@ class ModelSource:
         if "quantization_config" in options:
             options.setdefault("device_map", {"": device})
         seq2seq = self.config.is_encoder_decoder
-        if self.loader is None and self.adapter_base and self._adapter_config.task_type == "SEQ_CLS":
+        if self.adapter_base and self.is_classifier:
             self.loader, options = transformers.AutoModelForSequenceClassification, {"num_labels": 1} | options
         loader = self.loader or (transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM)
         with self._reading("model"):
             try:
-                model = loader.from_pretrained(self.adapter_base or self.name, **options)
+                model, report = loader.from_pretrained(
+                    self.adapter_base or self.name, output_loading_info=True, **options
+                )
             except (TypeError, AttributeError, ImportError) as error:
                 raise TrunklineError(f"model_init_kwargs were refused ({first_line(error)}).") from error
+        model.config.update(self._config_changes)
+        self._new_modules = sorted({key.rpartition(".")[0] for key in report["missing_keys"]})
         if self.adapter_base and (tokenizer := self.tokenizer_if_any()):  # it may have been trained with added tokens
             self.grow_to = max(self.grow_to or 0, len(tokenizer))
         return self._grown(model)
+
+    def _with_adapter(self, model: Any, *, trainable: bool) -> Any:
+        import peft
+
+        try:
+            model = peft.PeftModel.from_pretrained(model, self.name, is_trainable=trainable)
+            unused = (
+                peft.load_peft_weights(self.name, "cpu").keys()
+                - peft.get_peft_model_state_dict(model, save_embedding_layers=True).keys()
+            )
+            if unused := [name for name in unused if "lora_" in name]:
+                raise ValueError(f"the model has no place for {min(unused)}")
+        except (ValueError, RuntimeError) as error:
+            raise TrunklineError(
+                f"The adapter {self.name!r} does not fit {self.adapter_base!r} ({first_line(error)})."
+            ) from error
+        return model
 
     def _grown(self, model: Any) -> Any:
         if self.grow_to and self.grow_to > model.get_input_embeddings().weight.shape[0]:

@@ -30,7 +30,8 @@ class RewardModel:
         self._source = source = ModelSource(model, trust_remote_code=trust_remote_code)
         self.__name__ = PurePath(source.name).name or "reward_model"
         heads = [type(model).__name__] if source.given is not None else source.config.architectures or []
-        if not source.adapter_base and (source.config.num_labels != 1 or any("CausalLM" in head for head in heads)):
+        plain = source.config.num_labels == 1 and not any("CausalLM" in head for head in heads)
+        if not (source.is_classifier if source.adapter_base else plain):
             raise TrunklineError(
                 f"reward_funcs: {source.name or heads[0]!r} is not a sequence classifier with one label. Wrap any "
                 "other model in a function that returns the scores."
@@ -42,8 +43,11 @@ class RewardModel:
         self._source.loader = transformers.AutoModelForSequenceClassification
         self.model = self._source.load_frozen(device, num_labels=1)
 
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
-        rows = [self.encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+    def __call__(
+        self, prompts: Sequence[Any], completions: Sequence[Any], tools: Sequence[Any] | None = None
+    ) -> list[float]:
+        """`tools` is the data's column of that name, if it has one."""
+        rows = list(map(self.encode, prompts, completions, tools or [None] * len(prompts)))
         limit = min(self._source.context or math.inf, self.tokenizer.model_max_length)
         fitting = [at for at, ids in enumerate(rows) if 0 < len(ids) <= limit]
         if len(fitting) < len(rows):
@@ -55,8 +59,8 @@ class RewardModel:
                 scores[members] = self._score([rows[at] for at in members])
         return scores.tolist()
 
-    def encode(self, prompt: Any, completion: Any) -> Ints:
-        return classifier_ids(self.tokenizer, prompt, completion, getattr(self._source.config, CLOSED, False))
+    def encode(self, prompt: Any, completion: Any, tools: Any = None) -> Ints:
+        return classifier_ids(self.tokenizer, prompt, completion, getattr(self._source.config, CLOSED, False), tools)
 
     def _score(self, rows: list[Ints]) -> list[float]:
         batch = Rectangle.of(rows)

@@ -13,6 +13,14 @@ from torch import nn
 
 from trunkline.errors import TrunklineError
 
+_FROZEN = "_frozen_by_trunkline"
+
+
+def thaw(model: Any) -> None:
+    """Undoes what an earlier trainer's `num_layers_unfrozen` did to this model, and nothing that its owner did."""
+    for name in vars(model).pop(_FROZEN, ()):
+        model.get_parameter(name).requires_grad_(True)
+
 
 class FrozenTrunk:
     """Freezes `model` below its top `unfrozen` blocks. `run` makes one forward of it."""
@@ -25,9 +33,11 @@ class FrozenTrunk:
         frozen, top = blocks[: len(blocks) - unfrozen], blocks[len(blocks) - unfrozen :]
         early, late = _weights_around(model, top[0] if top else blocks[-1], bool(top), run)
         late |= {id(weight) for block in top for weight in block.parameters()}
-        for weight in model.parameters():
-            if id(weight) in early or id(weight) not in late:  # a head tied to the embedding is both, and stays frozen
-                weight.requires_grad_(False)
+        # A head that is tied to the embedding is both early and late, and stays frozen.
+        below = {n: w for n, w in model.named_parameters() if w.requires_grad and (id(w) in early or id(w) not in late)}
+        for weight in below.values():
+            weight.requires_grad_(False)
+        vars(model)[_FROZEN] = list(below)
         if not any(weight.requires_grad for weight in model.parameters()):
             raise TrunklineError(f"num_layers_unfrozen={unfrozen} leaves this model nothing to train.")
         self._runs = [run for run in ([model.get_encoder()] if model.config.is_encoder_decoder else [], frozen) if run]

@@ -26,6 +26,8 @@ from trunkline.sample import Floats
 RewardFunction = Callable[..., Any]
 RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 MAX_ROWS_RETRIED = 256
+_LOGGED_BY_TRAINING = ("step", "epoch", "loss", "grad_norm", "learning_rate", "entropy", "kl", "reward", "reward_std")
+_PACKAGE = str(Path(__file__).parent.parent)
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,9 @@ class Rewards:
         logged: dict[str, list[float]],
         extras: dict[str, list[Any]],
     ) -> dict[str, Any]:
+        def log_metric(name: str, value: float) -> None:
+            logged.setdefault(f"logged/{name}" if name in _LOGGED_BY_TRAINING else name, []).append(float(value))
+
         def log_extra(column: str, values: Sequence[Any]) -> None:
             if len(values) != len(completions):
                 raise ValueError(f"log_extra({column!r}) got {len(values)} values for {len(completions)} completions")
@@ -123,7 +128,7 @@ class Rewards:
             "completions": [copy.deepcopy(c.reply) for c in completions],
             "completion_ids": [list(c.ids) for c in completions],
             "trainer_state": self.trainer_state,
-            "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
+            "log_metric": log_metric,
             "log_extra": log_extra,
         }
         return _accepted(function, keywords | self._optional(function, completions))
@@ -145,7 +150,9 @@ class Rewards:
             if isinstance(again, BaseException) and type(again) is type(error):
                 error, where = again, f"{completion.where} (completion {completion.reply!r:.200})"
                 break
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PACKAGE)
+        ]
         line = f" at {Path(frames[0].filename).name}, line {frames[0].lineno}," if frames else ""
         return RewardError(f"Reward function {name!r} raised {first_line(error)}{line} on {where}.")
 

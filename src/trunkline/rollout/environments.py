@@ -1,5 +1,6 @@
 """What the user asked to answer the model, checked before any weights load."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -24,7 +25,8 @@ class _Pool:
             raise TrunklineError(f"environment_factory must be a class or a function, and it is {factory!r:.80}.")
         self._factory, self._tools, self._hidden = factory, tools, hidden
         first = self._build()
-        self.kind, self.schemas = type(first), schemas_of([*tools, *methods_of(first)])
+        self.kind: Any = type(first)
+        self.schemas = schemas_of([*tools, *methods_of(first)])
         self._free = [first]
         self._lent: list[ToolEnvironment] = []
 
@@ -94,6 +96,17 @@ class Environments:
                 f"the column {ROUTE!r} is {name!r}, and environment_factory has only {', '.join(self._pools)}."
                 + suggest(str(name), self._pools)
             )
+
+        if self._pools:
+            kind, offered = self._pool(prompt).kind, {"prompt", *prompt.columns}
+            parameters = list(inspect.signature(kind.reset).parameters.values())[1:] if hasattr(kind, "reset") else []
+            needed = [
+                p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+            ]
+            if missing := [name for name in needed if name not in offered]:
+                raise TrunklineError(
+                    f"{kind.__name__}.reset needs {', '.join(missing)}, and the row has no such column"
+                )
 
     def tools_for(self, prompt: Prompt) -> list[Any] | None:
         """The definitions that an episode sees: the prompt's, less those of the environments that it is not in."""

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from trunkline.data.prompts import Prompt
+from trunkline.data.prompts import Prompt, PromptEncoder
 from trunkline.data.render import Chat, Renderer
-from trunkline.data.truncate import cut_chat
+from trunkline.data.rows import Row as DataRow
 from trunkline.errors import TrunklineError
 from trunkline.rollout.calls import Caller, Inbox
 from trunkline.rollout.environment import Environment, Outcome, Response, Scene
@@ -51,7 +51,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         metrics["tools/timeout_frequency"] = totals["timeouts"] / max(totals["calls"], 1)
     elif "timeouts" in totals:
         metrics["scheduler/timeout_frequency"] = totals["timeouts"] / len(episodes)
-    return metrics
+    return metrics | ({"prompts_cut": totals["cut"]} if "cut" in totals else {})
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Player:
     environments: Environments
     context: int | None
     waiting: Callable[[], AbstractContextManager[Any]] = nullcontext  # is open while only tools are at work
+    encoder: PromptEncoder | None = None  # holds what an environment adds to the limit on prompts
 
     @contextmanager
     def open(self, spec: SamplingSpec, version: int, hook: LogitsHook | None = None) -> Iterator["Play"]:
@@ -99,6 +100,7 @@ class Play:
         self._group_of: dict[Row, _Group] = {}
         self._environments: dict[Row, Environment] = {}
         self._transcripts: dict[Row, Transcript] = {}
+        self._cut: set[Row] = set()
 
     def submit(self, prompt: Prompt, count: int, key: tuple[int, ...]) -> None:
         """Adds `count` episodes of `prompt`. Their draws follow from `key` and each one's number."""
@@ -110,6 +112,11 @@ class Play:
             self._stream.submit(group.rows)
         self._groups.append(group)
         self._group_of.update(dict.fromkeys(group.rows, group))
+
+    @property
+    def has_finished_group(self) -> bool:
+        """Whether `next_group` would return at once."""
+        return bool(self._groups) and self._groups[0].finished
 
     def next_group(self) -> list[Episode]:
         """Samples every episode until the oldest group is finished, and returns that one."""
@@ -147,11 +154,20 @@ class Play:
         for one in group.rows:
             chat = group.openings[one]
             if chat != prompt.content or tools != prompt.tools:
-                one.prompt = _rendered(chat, tools, prompt, renderer)
+                one.prompt = self._rendered(one, chat, tools, prompt)
             self._transcripts[one] = Transcript(one, chat, renderer, self._limits, tools, prompt.template_kwargs)
             siblings.setdefault(one.prompt, []).append(one)
         for rows in siblings.values():
             self._stream.submit(rows)
+
+    def _rendered(self, row: Row, chat: Chat, tools: list[Any] | None, prompt: Prompt) -> tuple[int, ...]:
+        """The ids of what an environment made of `prompt`, within a prompt's limit. It is too late to delete it."""
+        encoder = self._player.encoder or PromptEncoder(self._player.renderer, 1, self._player.context)
+        encoder = replace(encoder, tools=(), strategy="raise" if encoder.strategy == "raise" else "left")
+        encoded = encoder(DataRow({"prompt": chat, "tools": tools, "chat_template_kwargs": prompt.template_kwargs}, ""))
+        if encoded.length > len(encoded.items[0].ids):
+            self._cut.add(row)
+        return encoded.items[0].ids
 
     def _end_turn(self, row: Row) -> None:
         prompt = self._group_of[row].prompt
@@ -160,13 +176,21 @@ class Play:
             self._after(prompt, self._environments[row].respond(turn), partial(self._answered, row))
         else:
             text = plain_text(row.tokens, self._player.renderer)
-            reply = text if isinstance(prompt.content, str) else [self._message(text, prompt)]
+            reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
             self._record(row, reply, [list(row.tokens)])
 
-    def _message(self, text: str, prompt: Prompt) -> dict[str, Any]:
-        """A reply that never closes the think block that its prompt opened is all thought, and must look like it."""
-        opened = self._player.renderer.text(prompt.ids[-12:], special=True).rstrip().endswith("<think>")
-        return {"role": "assistant", "content": f"<think>\n{text}" if opened and "</think>" not in text else text}
+    def _marking_thought(self, row: Row, reply: str | Chat) -> str | Chat:
+        """A last turn that never closes the think block that its prompt opened is all thought, and must look so."""
+        renderer, before = self._player.renderer, [*row.prompt, *row.tokens[: row.turn_start]]
+        opened = renderer.text(before[-12:], special=True).rstrip().endswith("<think>")
+        if not opened or "</think>" in renderer.text(row.tokens[row.turn_start :], special=True):
+            return reply
+        if isinstance(reply, str):
+            return f"<think>\n{reply}"
+        last = reply[-1]
+        return (
+            reply if last.get("reasoning_content") else [*reply[:-1], last | {"content": f"<think>\n{last['content']}"}]
+        )
 
     def _answered(self, row: Row, response: Response) -> None:
         if self._transcripts[row].take(response):
@@ -184,13 +208,15 @@ class Play:
             environment=outcome.environment,
             reward=outcome.reward,
             infos=outcome.infos,
-            counts={"turns": len(transcript.turn_ids), **outcome.counts},
+            counts={"turns": len(transcript.turn_ids), **outcome.counts} | ({"cut": 1} if row in self._cut else {}),
             prompt=transcript.prompt,
         )
 
     def _record(self, row: Row, reply: str | Chat, turn_ids: list[list[int]], **rest: Any) -> None:
         sample = row.to_sample(self._version, self._player.sampler.decoder_start)
-        self._group_of.pop(row).episodes[row] = Episode(sample, reply, row.tokens, turn_ids, **rest)
+        self._group_of.pop(row).episodes[row] = Episode(
+            sample, self._marking_thought(row, reply), row.tokens, turn_ids, **rest
+        )
 
     def _after(self, prompt: Prompt, work: Coroutine[Any, Any, T], then: Callable[[T], None]) -> None:
         def arrive(result: Callable[[], T]) -> None:
@@ -198,15 +224,6 @@ class Play:
                 then(result())
 
         self._inbox.start(work, arrive)
-
-
-def _rendered(chat: Chat, tools: list[Any] | None, prompt: Prompt, renderer: Renderer) -> tuple[int, ...]:
-    """The ids of what an environment made of `prompt`. If that was cut to a length, so is this."""
-    render = partial(renderer.prompt, tools=tools, template_kwargs=prompt.template_kwargs)
-    ids, length = render(chat), len(prompt.ids)
-    if len(ids) > length and len(render(prompt.content, tools=prompt.tools)) > length:
-        ids = cut_chat(chat, length, render)
-    return tuple(ids)
 
 
 @contextmanager

@@ -56,6 +56,9 @@ def check_same_run(args: TrainingConfig, fingerprint: str, stored: dict[str, Any
             )
         if moved := [changed[name] for name in _DATA_OPTIONS if name in changed]:
             raise TrunklineError(f"A resume cannot find its place after {', '.join(moved)}. Undo that, {afresh}.")
+        held = stored["progress"]["method"].get("replay", {}).get("held")
+        if held and (moved := [changed[name] for name in ("temperature", "generation_kwargs") if name in changed]):
+            raise TrunklineError(f"The checkpoint holds a rollout from before {', '.join(moved)}. Undo that, {afresh}.")
         if resized := [changed.pop(name) for name in _SIZE_OPTIONS if name in changed]:
             notice(f"An update keeps its stored size in spite of {', '.join(resized)}. ignore_data_skip applies it.")
     if others := [change for name, change in changed.items() if name not in ignored]:

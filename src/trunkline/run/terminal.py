@@ -13,7 +13,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from trunkline.config.training import TrainingConfig
 from trunkline.notices import printable
 
-_HEADLINE = ("loss", "reward", "kl", "entropy", "mean_token_accuracy", "completions/mean_length", "grad_norm")
+_HEADLINE = (
+    "loss",
+    "reward",
+    "kl",
+    "entropy",
+    "mean_token_accuracy",
+    "accuracy",
+    "rewards/accuracies",
+    "completions/mean_length",
+    "grad_norm",
+)
 
 
 class Terminal:

@@ -30,17 +30,21 @@ def build_anchor(config: AnchoredConfig, policy: Policy, given: ModelSource | No
         reference = Reference(policy)
         return Anchor(swap=reference.installed, live=reference)
     scorer = policy if given is None else build_policy(given.load_frozen(policy.device), policy.dtype)
-    scorer.budget = policy.budget
+    scorer.budget, checksum = policy.budget, weights_checksum(scorer.model)
     if config.precompute_ref_log_probs:
-        return Anchor(lookup=_precomputed(scorer, chunks, TokenCache(config.token_cache_dir)))
+        return Anchor(
+            lookup=_precomputed(scorer, checksum, chunks, TokenCache(config.token_cache_dir)), checksum=checksum
+        )
     live = Reference(policy, scorer.model) if config.sync_ref_model else None
-    return Anchor(lookup=lambda samples: [scored.logprobs for scored in scorer.score(samples)], live=live)
+    return Anchor(
+        lookup=lambda samples: [scored.logprobs for scored in scorer.score(samples)], live=live, checksum=checksum
+    )
 
 
-def _precomputed(scorer: Policy, chunks: Chunks, cache: TokenCache) -> "_Stored":
+def _precomputed(scorer: Policy, checksum: str, chunks: Chunks, cache: TokenCache) -> "_Stored":
     """Keyed by the reference's weights and config, the precision, and the samples."""
     config = {name: value for name, value in scorer.config.to_dict().items() if not name.startswith("_")}
-    digest = xxhash.xxh3_128(repr([FORMAT, weights_checksum(scorer.model), config, scorer.dtype]).encode())
+    digest = xxhash.xxh3_128(repr([FORMAT, checksum, config, scorer.dtype]).encode())
     for chunk in chunks():
         digest.update(_keys(chunk).tobytes())
 

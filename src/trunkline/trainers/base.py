@@ -23,12 +23,12 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.methods.method import Method, Update
 from trunkline.model import export
 from trunkline.model.hardware import pick_dtype, plan_memory
-from trunkline.model.heads import heads_fit, load_heads, save_heads
+from trunkline.model.heads import heads_fit, load_heads, save_heads, stored_heads
 from trunkline.model.loading import base_of
 from trunkline.model.modes import is_checkpointing, set_checkpointing
 from trunkline.model.policy import Policy
 from trunkline.model.probe import build_policy, freeze_trunk
-from trunkline.notices import notice
+from trunkline.notices import notice, warn
 from trunkline.run.evaluation import EvalSets
 from trunkline.run.learner import Learner
 from trunkline.run.loop import Loop
@@ -42,7 +42,7 @@ class Trainer:
     """A subclass's constructor calls `_open`, checks its data, calls `_load`, and hands a method to `_assemble`."""
 
     config_class: ClassVar[type[TrainingConfig]]
-    kind: ClassVar[Kind]  # of the rows that it trains on
+    kind: ClassVar[Kind | None]  # of the rows that it trains on
     _transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
     def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
@@ -191,6 +191,8 @@ class Trainer:
         if self._setup.source.given is None and heads_fit(policy.heads, name):
             load_heads(policy.heads, name)
             notice(f"The heads go on from those in {name}.")
+        elif self._setup.source.given is None and stored_heads(name):
+            warn(f"The heads in {name} are not the ones that these options ask for, so new ones start from scratch.")
 
     def _assemble(
         self, method: Method, data: Corpus[Any] | None, eval_sets: EvalSets, callbacks: Any, optimizers: Any

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from trunkline.config.preference import DPOConfig, KTOConfig
-from trunkline.data.pairs import encode_replies
+from trunkline.data.pairs import encode_labelled, encode_replies
 from trunkline.data.supervised import Example
 from trunkline.errors import TrunklineError
 from trunkline.methods.dpo import DPO
@@ -53,6 +53,7 @@ class AnchoredTrainer(OfflineTrainer):
             2 * self._longest(data), reference=args.needs_reference and not args.precompute_ref_log_probs
         )
         self._method = self.method_class(args, policy, feed, Anchor())
+        self._method.context = setup.source.context
         self._method.anchor = build_anchor(args, policy, given, partial(self._every_sample, data))
         self._start(data, callbacks, optimizers)
 
@@ -74,7 +75,8 @@ class DPOTrainer(AnchoredTrainer):
 class KTOTrainer(AnchoredTrainer):
     """Trains `model` on replies with a true or false `label`. A pair gives one of each."""
 
-    config_class, kind, method_class = KTOConfig, "unpaired", KTO
+    config_class, kind, method_class = KTOConfig, None, KTO  # rows as they are, so that a pair is cut as a unit
+    encode = encode_labelled
     args: KTOConfig
 
     def _read(self, train_dataset: Any, eval_dataset: Any) -> Prepared[Example]:

@@ -1,9 +1,8 @@
 """`ILQLTrainer`: offline RL from rows and their rewards, and sampling that the learned advantages guide."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import islice
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from trunkline.config.ilql import GuidanceOptions, ILQLConfig
 from trunkline.data import rewarded
 from trunkline.data.corpus import Corpus
-from trunkline.data.feed import Feed, ListFeed
+from trunkline.data.feed import ListFeed
 from trunkline.data.render import Chat
 from trunkline.data.rewarded import Rewarded
 from trunkline.data.rows import Data, open_splits
@@ -28,12 +27,11 @@ from trunkline.model.q_heads import guided_scores, ilql_heads
 from trunkline.notices import notice, warn
 from trunkline.run.evaluation import EvalSets
 from trunkline.trainers import guidance
-from trunkline.trainers.base import Trainer
-from trunkline.trainers.offline import EVAL_ROWS, recipe_of
+from trunkline.trainers.offline import OfflineTrainer, recipe_of
 from trunkline.trainers.setup import Prepared, Setup
 
 
-class ILQLTrainer(Trainer):
+class ILQLTrainer(OfflineTrainer):
     """Learns from rows in any of SFT's layouts that also have a `reward`.
 
     Without a `train_dataset` it only generates and evaluates, from a folder that `save_model` wrote. Without `args`, it
@@ -86,25 +84,18 @@ class ILQLTrainer(Trainer):
 
     def generate(self, prompts: Sequence[str | Chat], num_return_sequences: int = 1, **options: Any) -> list[str]:
         """Guided replies. `options` are `advantage_beta` and those of `generation_kwargs`, and override the config."""
+        if "beta" in options:
+            raise TrunklineError("generate has no beta, which belongs to the loss. The guidance's is advantage_beta.")
         args = self.args
         beta = GuidanceOptions(advantage_beta=options.pop("advantage_beta", args.advantage_beta)).advantage_beta
         own = {"top_k": args.top_k, "temperature": args.temperature, "max_new_tokens": args.max_completion_length}
         hook = partial(guided_scores, self._generator.policy.heads, beta)
         return self._generator(prompts, num_return_sequences, self.state.global_step, own | options, hook)
 
-    def _feed(self, corpus: Corpus[Rewarded]) -> Feed[Rewarded]:
-        items = corpus.in_epoch if corpus.survey.data.streaming else corpus.items
-        return self._setup.feed(items, self.args.rows_per_update, self.args.train_sampling_strategy == "random")
-
     def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
         [corpus] = self._setup.corpora([data], partial(_corpus, self._setup, {}), rewarded.TRAINED)
         notice("\n".join(corpus.report()))
         return partial(self._updates, corpus)
-
-    def _updates(self, corpus: Corpus[Rewarded], step: int) -> Iterator[Update]:
-        rows = iter(corpus)
-        while some := list(islice(rows, EVAL_ROWS)):
-            yield self._method.update(some)
 
     def _check_before_training(self) -> None:
         if self._data is None:

@@ -44,7 +44,7 @@ class OfflineTrainer(Trainer):
         notice("\n".join(data.report()))
         return data
 
-    def _feed(self, corpus: Corpus[Example]) -> Feed[Example]:
+    def _feed(self, corpus: Corpus[Any]) -> Feed[Any]:
         items = corpus.in_epoch if corpus.survey.data.streaming else corpus.items
         return self._setup.feed(items, self.args.rows_per_update, self.args.train_sampling_strategy == "random")
 
@@ -68,7 +68,7 @@ class OfflineTrainer(Trainer):
         notice("\n".join(corpus.report()))
         return partial(self._updates, corpus)
 
-    def _updates(self, corpus: Corpus[Example], step: int) -> Iterator[Update]:
+    def _updates(self, corpus: Corpus[Any], step: int) -> Iterator[Update]:
         return map(self._method.update, batched(corpus, EVAL_ROWS))
 
 

@@ -55,7 +55,7 @@ class RewardTrainer(OfflineTrainer):
             compute_metrics=compute_metrics,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
-        self._open(model, args, processing_class, quantization_config, peft_config)
+        self._open(model, args, copy.deepcopy(processing_class), quantization_config, peft_config)
         data = self._read(train_dataset, eval_dataset)
         self._method = BradleyTerry(
             self._feed(data.train), self.args.rows_per_update, self.args.center_rewards_coefficient
@@ -75,6 +75,8 @@ class RewardTrainer(OfflineTrainer):
             raise TrunklineError("A reward model must be a causal or an encoder-only model, not an encoder-decoder.")
         if source.given is not None and not (source.is_classifier and source.config.num_labels == 1):
             raise TrunklineError("model must be a sequence classifier with num_labels=1. Or pass its name or folder.")
+        if source.adapter_base and not source.is_classifier:
+            raise TrunklineError(f"{source.name} is a language model's adapter. Fold it in with trunkline merge first.")
         source.loader = AutoModelForSequenceClassification
         if source.given is None:
             source.init_kwargs |= {"num_labels": 1, "ignore_mismatched_sizes": source.is_classifier}
@@ -89,7 +91,10 @@ class RewardTrainer(OfflineTrainer):
 
     def _exported(self, resumable: bool) -> Any:
         """An adapter has no config to say which id pads, so the finished model is saved with it folded in."""
-        if resumable or not is_peft(self.model) or getattr(base_of(self.model), "is_quantized", False):
+        if resumable or not is_peft(self.model):
+            return self.model
+        if getattr(base_of(self.model), "is_quantized", False):
+            notice("The adapter is saved alone. For plain transformers to score with it, run trunkline merge on it.")
             return self.model
         return merged(copy.deepcopy(self.model))
 
@@ -97,6 +102,8 @@ class RewardTrainer(OfflineTrainer):
 def _choose_pad(setup: Setup) -> None:
     """Stock pooling takes the last token that is not the pad id, so no text may end in that."""
     tokenizer = setup.tokenizer
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"  # on the left, positions would shift
+    setup.source.grow_to = max(setup.source.grow_to or 0, (tokenizer.pad_token_id or 0) + 1)
     if tokenizer.cls_token is not None:
         tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token  # which closes the default template's turns
         return

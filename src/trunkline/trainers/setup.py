@@ -21,6 +21,7 @@ from trunkline.notices import notice
 from trunkline.run.optim import check_optimizer
 
 T = TypeVar("T")
+_HOW_TO_LOAD = ("dtype", "torch_dtype", "quantization_config", "token", "cache_dir", "local_files_only")
 
 
 @dataclass(frozen=True)
@@ -86,15 +87,19 @@ class Setup:
         if given is None and not option:
             return None
         source = ModelSource(option or given, trust_remote_code=self.args.trust_remote_code)
+        if source.given is None:  # loaded as the policy is, but from its own place
+            same = {n: v for n, v in policy.init_kwargs.items() if source.name == policy.name or n in _HOW_TO_LOAD}
+            source = ModelSource(source.name, same if name == "ref_model" else {}, self.args.trust_remote_code)
         if source.given is not None and source.given is policy.given:
             raise TrunklineError(f"{name} is the policy itself. Leave it out, or pass a copy.")
         own = source.tokenizer_if_any() if source.given is None else None
         if (
             source.config.is_encoder_decoder != policy.config.is_encoder_decoder
             or (source.vocabulary or 0) < min(policy.vocabulary or 0, len(self.tokenizer))
-            or (own is not None and own.get_vocab() != self.tokenizer.get_vocab())
+            or (own is not None and not own.get_vocab().items() >= self.tokenizer.get_vocab().items())
         ):
             raise TrunklineError(f"{name} must be the same kind of model as the policy, with the same tokenizer.")
+        policy.context = min(filter(None, (policy.context, source.context)), default=None)  # rows must fit both
         return source
 
     @contextmanager

@@ -15,9 +15,10 @@ from trunkline.data.corpus import Corpus
 from trunkline.data.prompts import RENDERED, Prompt, PromptEncoder
 from trunkline.data.rows import Data, open_splits
 from trunkline.data.survey import Survey
-from trunkline.errors import TrunklineError, suggest
+from trunkline.errors import RewardError, TrunklineError, suggest
 from trunkline.methods.rollouts import Rollouts
 from trunkline.model.reward_model import RewardModel
+from trunkline.notices import notice
 from trunkline.rewards.calling import Completion, Rewards
 from trunkline.rewards.registry import NAMES, by_name
 from trunkline.rollout.episodes import Environments, Player
@@ -49,6 +50,10 @@ class Task:
         setup.needs.features |= self.environments.needs.features
         if self.environments.multi_turn and setup.source.decoder_start is not None:
             raise TrunklineError("An encoder-decoder takes one turn only, so it cannot use tools or a scheduler.")
+        if args.turn_limit and not self.environments.multi_turn:
+            notice(
+                "max_turns and max_tool_calling_iterations limit nothing without tools, an environment or a scheduler."
+            )
         self.rewards = self._rewards(reward_funcs, reward_tokenizers)
         self.rewards.offers_environments = environment_factory is not None
         self.encoder = PromptEncoder(
@@ -75,7 +80,7 @@ class Task:
         for function in self.rewards.functions.values():
             if isinstance(function, RewardModel):
                 function.load(setup.device)
-        player = Player(sampler, setup.renderer, self.environments, setup.source.context, waiting)
+        player = Player(sampler, setup.renderer, self.environments, setup.source.context, waiting, self.encoder)
         return Rollouts(player, self.args.sampling_spec(setup.renderer.stop_ids), self.rewards, self.args.seed)
 
     def rehearse(self, prompt: Prompt) -> dict[str, Any]:
@@ -88,14 +93,21 @@ class Task:
         for name, function in self.rewards.functions.items():
             if isinstance(function, RewardModel):
                 results[name] = f"a reward model, which would read {len(function.encode(prompt.content, reply))} tokens"
-            elif self.rewards.offers_environments:
-                results[name] = "not called, since it may need an episode's environment"
             else:
-                alone = Rewards(function)
-                alone.trainer_state, alone.per_token = self.rewards.trainer_state, self.rewards.per_token
-                score = float(alone([completion]).table[0, 0])
-                results[name] = score if score == score else "no score"
+                results[name] = self._rehearsed(function, completion)
         return results
+
+    def _rehearsed(self, function: Any, completion: Completion) -> float | str:
+        alone, rewards = Rewards(function), self.rewards
+        alone.trainer_state, alone.per_token = rewards.trainer_state, rewards.per_token
+        alone.offers_environments = rewards.offers_environments
+        try:
+            score = float(alone([completion]).table[0, 0])
+        except RewardError as error:
+            if not (rewards.offers_environments and "NoneType" in str(error)):
+                raise
+            return "not checked, since it reads an episode's environment"
+        return score if score == score else "no score"
 
     def _corpus(self, survey: Survey) -> Corpus[Prompt]:
         columns = [] if self.args.remove_unused_columns else [name for name in survey.columns if name != "prompt"]
@@ -117,6 +129,10 @@ class Task:
 
         corpus = Corpus.of(survey, replace(self.encoder, columns=columns), self.encoder.room[1], inspect)
         corpus.notes += [str(found) for found in unscorable.values() if found.count]
+        if all(
+            name in unscorable and unscorable[name].count == len(corpus.items) > 0 for name in self.rewards.functions
+        ):
+            raise TrunklineError("\n".join([f"No reward can score any row of {survey.data.name}.", *corpus.notes]))
         return corpus
 
     def _rewards(self, given: Any, tokenizers: Any) -> Rewards:

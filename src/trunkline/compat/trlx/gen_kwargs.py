@@ -40,6 +40,7 @@ def unswept(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
 def translated(method: str, gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """As trunkline's `generation_kwargs`, with ILQL's `beta` left in."""
     options = _DEFAULTS[method] | {name: value for name, value in gen_kwargs.items() if value is not None}
+    options["min_length"] = max(options.get("min_length", 0), 0)
     options = {name: value for name, value in options.items() if name not in _NO_EFFECT and value != _OFF.get(name)}
     if options.get("eos_token_id") == -1:  # how programs ask for outputs of full length
         del options["eos_token_id"]

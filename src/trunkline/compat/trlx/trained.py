@@ -16,12 +16,27 @@ from trunkline.errors import TrunklineError
 from trunkline.methods.rollouts import GENERATING
 
 
+class _Wrapper(torch.nn.Module):
+    """As in trlX, `base_model` is the whole language model. On the model itself that name is its headless trunk."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.base_model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.base_model(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        model = vars(self).get("_modules", {}).get("base_model")
+        return model if name == "base_model" else getattr(model, name)
+
+
 class Trainer:
     """trlX's methods on `native`, the trunkline trainer that did the work."""
 
     def __init__(self, native: Any, config: TRLConfig, evaluation: Evaluation) -> None:
         self.native, self.config, self._evaluation = native, config, evaluation
-        self.model, self.tokenizer = native.model, native.processing_class
+        self.model, self.tokenizer = _Wrapper(native.model), native.processing_class
         self.reward_fn, self.metric_fn = evaluation.reward_fn, evaluation.metric_fn
         self._calls = 0
 
@@ -45,11 +60,13 @@ class Trainer:
 
     def generate(self, input_ids: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
         """Samples as training did. Ids give a tensor laid out as transformers' is, and strings give the outputs."""
-        return self._generate(input_ids, attention_mask, rollout_kwargs(self.config)[0] | kwargs)
+        return self._generate(input_ids, attention_mask, rollout_kwargs(self.config)[0] | _checked(kwargs))
 
     def generate_eval(self, input_ids: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
         """The same with `gen_kwargs`, even where there are `gen_experience_kwargs`."""
-        return self._generate(input_ids, attention_mask, gen_kwargs.unswept(self.config.method.gen_kwargs) | kwargs)
+        return self._generate(
+            input_ids, attention_mask, gen_kwargs.unswept(self.config.method.gen_kwargs) | _checked(kwargs)
+        )
 
     def _generate(self, given: Any, attention_mask: Any, setting: dict[str, Any]) -> Any:
         texts, tokenizer, count = self._evaluation.texts, self.tokenizer, setting.pop("num_return_sequences", 1)
@@ -69,3 +86,9 @@ class Trainer:
         self._calls += 1
         repeated, key = [ids for ids in prompts for _ in range(count)], (GENERATING, self.iter_count, self._calls)
         return continue_ids(self.native, self._evaluation.method, repeated, setting, key)
+
+
+def _checked(kwargs: dict[str, Any]) -> dict[str, Any]:
+    if "max_length" in kwargs and "max_new_tokens" not in kwargs:
+        raise TrunklineError("generate cannot honour max_length, since max_new_tokens overrides it. Give that.")
+    return kwargs

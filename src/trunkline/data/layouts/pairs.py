@@ -1,6 +1,7 @@
 """Preference pairs, with the prompt that their sides share taken out."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from trunkline.data.layouts.chats import Chat
@@ -18,6 +19,8 @@ from trunkline.data.layouts.exchanges import (
     with_system,
 )
 from trunkline.data.sources.record import BadRow
+
+_PART_OF_A_WORD = re.compile(r"[^\W\u0e00-\U0010ffff]{0,40}")  # in the scripts that put spaces between words
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def _explicit(row: Columns, prompt: Part, chosen: Part, rejected: Part) -> Pair:
 
 def _implicit(row: Columns, chosen: Part, rejected: Part) -> Pair:
     if isinstance(chosen, str) and isinstance(rejected, str):
-        prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071 (texts, not paths)
+        prompt = _shared_words(chosen, rejected)
         return Pair(prompt, chosen[len(prompt) :], rejected[len(prompt) :], implicit=True)
     if isinstance(chosen, str) or isinstance(rejected, str):
         raise BadRow("one side of the pair is a conversation and the other is text. Give both in one form")
@@ -91,6 +94,14 @@ def _implicit(row: Columns, chosen: Part, rejected: Part) -> Pair:
     if not (shared := _shared(chosen, rejected)):
         raise BadRow("the two sides of the pair do not open with the same messages. Give them one prompt")
     return Pair(with_system(row, chosen[:shared]), chosen[shared:], rejected[shared:], implicit=True)
+
+
+def _shared_words(chosen: str, rejected: str) -> str:
+    """The common start, less a closing space or part of a word, which would be cut into tokens that no text has."""
+    start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (texts, not paths)
+    if any(side[len(start) : len(start) + 1].isalnum() for side in (chosen, rejected)):
+        start = start[: len(start) - len(_PART_OF_A_WORD.match(start[::-1])[0])]  # type: ignore[index]
+    return start.removesuffix(" ")
 
 
 def _shared(chosen: Chat, rejected: Chat) -> int:
