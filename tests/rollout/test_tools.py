@@ -198,7 +198,7 @@ def test_a_fault_in_the_environment_stops_the_run_and_names_the_row(monkeypatch)
         stage.play("Go")
     with pytest.raises(TrunklineError, match=r"row Go: Wordy.get_reward must return a finite number"):
         stage.play(stage.prompt("Go", start=0))
-    with pytest.raises(TrunklineError, match=r"row Go: .*leaves no room"):
+    with pytest.raises(TrunklineError, match=r"row Go: a prompt of 3330 tokens is over"):
         stage.play(stage.prompt("Go", start="9" * 3000))
     with pytest.raises(TrunklineError, match=r"row Go: .*need a chat"):
         stage.play(replace(stage.prompt("Go"), content="Go"))

@@ -59,11 +59,6 @@ class Transcript:
         self._outline = prompt[:-1] if is_prefill(prompt[-1]) else list(prompt)  # with a stand-in for each turn
         self._open = False  # whether the next turn continues the last message
         row.resumable, row.limit = True, limits.end(len(row.prompt), 0)
-        if row.limit < 1:
-            raise TrunklineError(
-                f"the prompt that the environment made has {len(row.prompt)} tokens, which leaves no room in the "
-                f"model's context of {limits.context}"
-            )
 
     def turn(self, calls: Format | None) -> Turn:
         """Notes the turn that has just been sampled."""

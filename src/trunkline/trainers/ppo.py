@@ -60,7 +60,7 @@ class PPOTrainer(OnlineTrainer):
         source.loader = transformers.AutoModelForSequenceClassification if source.is_classifier else None
         self.value_model = model = source.load(policy.device)
         backbone = Classifier(model, policy.dtype) if source.is_classifier else build_policy(model, policy.dtype)
-        if backbone.head.layer is None or (source.is_classifier and source.config.num_labels != 1):
+        if backbone.head.layer is None or (source.is_classifier and model.config.num_labels != 1):
             raise TrunklineError("value_model must be a language model, or a causal classifier with one label.")
         if backbone.fallback and not policy.fallback:
             notice(f"Training in padded batches, because of the value model: {backbone.fallback}.")
