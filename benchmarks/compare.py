@@ -39,7 +39,9 @@ def describe(library: str, result: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["fewshot"], help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument(
+        "workloads", nargs="*", default=["fewshot", "sft", "dpo"], help=f"any of {', '.join(WORKLOADS)}"
+    )
     parser.add_argument("--steps", type=int, default=2, help="steps to time; the first counts too")
     parser.add_argument("--gsm8k", help="GSM8K's train.jsonl; by default it is read from the Hub")
     parser.add_argument("--batch", type=int, help="another device batch to try for TRL")

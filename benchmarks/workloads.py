@@ -23,7 +23,7 @@ class Workload:
     method: str  # as in GRPOTrainer
     rows: Callable[[Rows], Rows]
     batch: int  # rows or completions in a step
-    trl_device_batch: int  # the fastest that was found for TRL
+    trl_device_batch: int
     options: dict[str, Any]
 
 

@@ -1,6 +1,7 @@
 """trlX's trackers. transformers' own would put `train/` before every name, and know no entity, group or tags."""
 
 import importlib.util
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from trunkline.errors import TrunklineError
 from trunkline.notices import notice
 
 
-class _Tracker(TrainerCallback):
+class _Tracker(TrainerCallback, ABC):
     def __init__(self, config: TRLConfig) -> None:
         self._config, self._train = config, config.train
         self._sink: Any = None
@@ -27,8 +28,8 @@ class _Tracker(TrainerCallback):
     def close(self) -> None:
         self._sink = None
 
-    def _write(self, logs: dict[str, float], step: int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _write(self, logs: dict[str, float], step: int) -> None: ...
 
 
 class _WandB(_Tracker):
