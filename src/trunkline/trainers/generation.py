@@ -16,6 +16,7 @@ from trunkline.methods.rollouts import GENERATING
 from trunkline.model.policy import Policy
 from trunkline.rollout.choose import build_sampler
 from trunkline.rollout.sampler import LogitsHook, Request, Sampler
+from trunkline.rollout.transcript import plain_text
 from trunkline.sample import SamplingSpec
 from trunkline.trainers.setup import Setup
 
@@ -54,7 +55,7 @@ class Generator:
         key = setup.args.seed, GENERATING, step, self._calls
         requests = [Request(prompt.ids, count, (*key, at)) for at, prompt in enumerate(corpus)]
         replies = [one.target_ids for group in self.sampler.sample(requests, spec, step, hook) for one in group]
-        return [setup.renderer.text(ids[:-1] if ids[-1] in setup.renderer.stop_ids else ids) for ids in replies]
+        return [plain_text(ids, setup.renderer) for ids in replies]
 
     def _spec(self, options: dict[str, Any]) -> SamplingSpec:
         args, context = self.setup.args, self.setup.source.context

@@ -8,6 +8,7 @@ from typing import Any
 from trunkline.compat.trlx.rows import Prompts
 from trunkline.data.render import Renderer
 from trunkline.errors import RewardError, TrunklineError
+from trunkline.rollout.transcript import plain_text
 
 SEPARATOR = "<sep>"  # between a seq2seq model's prompt and output
 Function = Callable[..., Any]
@@ -19,7 +20,7 @@ class Texts:
     stop_sequences: Sequence[str]
 
     def output(self, ids: Sequence[int]) -> str:
-        text = self.renderer.text(ids[:-1] if ids and ids[-1] in self.renderer.stop_ids else ids)
+        text = plain_text(ids, self.renderer)
         for stop in self.stop_sequences:
             if stop in text:
                 text = text[: text.index(stop)].rstrip()
