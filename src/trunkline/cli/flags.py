@@ -113,7 +113,7 @@ def _add_flags(parser: argparse.ArgumentParser, cls: type[Options], defaults: di
 def _shape(hint: Any) -> dict[str, Any]:
     kinds = {get_origin(kind) or kind for kind in (hint, *get_args(hint))}
     if kinds & {list, tuple}:
-        return {"nargs": "+", "action": "extend", "metavar": "X"}
+        return {"nargs": "*" if bool in kinds else "+", "action": "extend", "metavar": "X"}
     if bool in kinds:
         return {"nargs": "?", "const": "true", "metavar": "X" if str in kinds else "BOOL"}
     return {"metavar": "JSON" if dict in kinds else "N" if kinds & {int, float} else "X"}
@@ -131,7 +131,7 @@ def _with_underscores(word: str) -> str:
 
 def _value(text: str | list[str]) -> Any:
     if isinstance(text, list):
-        return None if text in (["None"], ["null"]) else text
+        return None if text in (["None"], ["null"]) else text or True
     return {"None": None, "null": None, "true": True, "True": True, "false": False, "False": False}.get(text, text)
 
 

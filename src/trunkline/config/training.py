@@ -9,6 +9,7 @@ from pydantic import Field
 
 from trunkline import ranks
 from trunkline.config.data import DataOptions
+from trunkline.config.engines import EngineOptions
 from trunkline.config.foreign import TRAINING
 from trunkline.config.options import (
     Count,
@@ -163,7 +164,7 @@ class EvaluationOptions(Options):
 
 
 @dataclass(kw_only=True)
-class TrainingConfig(EvaluationOptions, OutputOptions, HardwareOptions, OptimizerOptions, DataOptions):
+class TrainingConfig(EvaluationOptions, OutputOptions, EngineOptions, HardwareOptions, OptimizerOptions, DataOptions):
     """Length of the run and size of an update"""
 
     aliases: ClassVar[dict[str, str]] = {
@@ -204,7 +205,9 @@ class TrainingConfig(EvaluationOptions, OutputOptions, HardwareOptions, Optimize
     def process_index(self) -> int:
         return ranks.rank()
 
-    local_process_index = process_index
+    @property
+    def local_process_index(self) -> int:
+        return ranks.local_rank()
 
     @property
     def should_save(self) -> bool:
