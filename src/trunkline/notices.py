@@ -4,6 +4,8 @@ import logging
 import re
 import sys
 
+from trunkline import ranks
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -28,8 +30,11 @@ if _logger.level == logging.NOTSET:
 
 
 def notice(message: str) -> None:
-    _logger.info(printable(message))
+    if ranks.rank() == 0:
+        _logger.info(printable(message))
 
 
 def warn(message: str) -> None:
-    _logger.warning(printable(message))
+    """What every rank finds, the first alone says."""
+    if ranks.rank() == 0 or ranks.alone():
+        _logger.warning(printable(f"rank {ranks.rank()}: " * (ranks.rank() > 0) + message))

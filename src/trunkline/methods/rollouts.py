@@ -1,11 +1,13 @@
 """Prompts to scored groups of completions: the first half of every online method."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from trunkline import ranks
 from trunkline.data.prompts import Prompt
 from trunkline.methods.method import timed
 from trunkline.rewards.calling import Completion, Rewards
@@ -41,6 +43,23 @@ class Refill:
 
 
 @dataclass(frozen=True)
+class _Played:
+    """Whole groups, sampled and judged."""
+
+    episodes: list[Episode]
+    judged: Judged
+    records: list[dict[str, Any]]
+
+    @classmethod
+    def join(cls, parts: Sequence["_Played"]) -> "_Played":
+        """In the order of asking."""
+        episodes, records = [e for part in parts for e in part.episodes], [r for part in parts for r in part.records]
+        order = np.argsort([record["group"] for record in records], kind="stable")
+        judged = Judged.join([part.judged for part in parts]).take(order)
+        return cls([episodes[row] for row in order], judged, [records[row] for row in order])
+
+
+@dataclass(frozen=True)
 class Rollouts:
     player: Player
     spec: SamplingSpec
@@ -58,31 +77,39 @@ class Rollouts:
     ) -> Rollout:
         """Groups are judged in the order of asking, so which prompts are drawn does not depend on scheduling.
 
-        Every evaluation uses the same random numbers, so that two differ by the policy alone.
+        Each group is sampled and judged whole on one rank, and every rank gets the whole rollout. Every evaluation
+        uses the same random numbers, so that two differ by the policy alone.
         """
         key = (self.seed, EVALUATING, 0) if evaluating else (self.seed, TRAINING, step)
-        asked, episodes, completions, verdicts = list(prompts), list[Episode](), list[Completion](), list[Judged]()
-        metrics, useless = {"time/reward": 0.0}, list[bool]()
+        asked, parts, useless = list(prompts), list[_Played](), list[bool]()
+        metrics, mine, dealt = {"time/reward": 0.0}, deque[int](), 0
+        # Alone, a tied group is replaced while the rest decode. Several ranks first finish all that was asked.
+        eager = refill is not None and ranks.world_size() == 1
+
+        def play_on() -> _Played | None:
+            costs = [len(prompt.ids) + group * self.spec.max_new_tokens for prompt in asked[dealt:]]
+            for number, owner in enumerate(ranks.owners(costs), dealt):
+                if owner == ranks.rank():
+                    play.submit(asked[number], group, (*key, number))
+                    mine.append(number)
+            finished: dict[int, list[Episode]] = {}
+            while mine and not (eager and finished and not play.has_finished_group):
+                finished[mine.popleft()] = play.next_group()
+            with timed(metrics, "reward"):
+                return self._judge(asked, finished) if finished else None
+
         with timed(metrics, "sample"), self.player.open(self.spec, step) as play:
-            for number, prompt in enumerate(asked):
-                play.submit(prompt, group, (*key, number))
-            for number, prompt in enumerate(asked):  # which grows
-                episodes += play.next_group()
-                completions += [_completion(prompt, number, episode) for episode in episodes[-group:]]
-                if refill and not play.has_finished_group:  # all that are ready are judged in one call
-                    start = len(useless) * group
-                    with timed(metrics, "reward"):
-                        verdicts.append(self.rewards(completions[start:]))
-                    for at, totals in enumerate(verdicts[-1].totals.reshape(-1, group)):
-                        useless.append(
-                            refill.useless(totals, [e.sample for e in episodes[start + at * group :][:group]])
-                        )
-                        if useless[-1] and len(asked) < len(prompts) + refill.most:
-                            asked.append(refill.new_prompt(asked))
-                            play.submit(asked[-1], group, (*key, len(asked) - 1))
+            while len(useless) < len(asked):
+                parts.append(_Played.join([part for part in ranks.each(play_on) if part]))
+                dealt = len(asked)
+                for at, totals in enumerate(parts[-1].judged.totals.reshape(-1, group)):
+                    samples = [episode.sample for episode in parts[-1].episodes[at * group :][:group]]
+                    useless.append(refill is not None and refill.useless(totals, samples))
+                    if refill and useless[-1] and len(asked) < len(prompts) + refill.most:
+                        asked.append(refill.new_prompt(asked))
         metrics["time/sample"] -= metrics["time/reward"]
-        with timed(metrics, "reward"):
-            judged = Judged.join(verdicts) if refill else self.rewards(completions)
+        played = _Played.join(parts)
+        episodes, judged, records = played.episodes, played.judged, played.records
 
         kept = np.ones(len(asked), dtype=bool)
         if refill:  # the good groups, and tied ones only for the places that stayed empty
@@ -96,10 +123,17 @@ class Rollouts:
         return Rollout(
             [episodes[row].sample for row in rows],
             judged.take(rows),
-            [_record(completions[row], judged, row) for row in rows.tolist()],
-            [_record(completions[row], judged, row) | {"discarded": True} for row in others.tolist()],
+            [records[row] for row in rows],
+            [records[row] | {"discarded": True} for row in others],
             judged.metrics | _length_metrics([e.sample for e in episodes]) | episode_metrics(episodes) | metrics,
         )
+
+    def _judge(self, asked: Sequence[Prompt], groups: dict[int, list[Episode]]) -> _Played:
+        completions = [_completion(asked[number], number, one) for number, group in groups.items() for one in group]
+        judged = self.rewards(completions)
+        # The user's own objects stay on this rank.
+        episodes = [replace(one, environment=None, infos={}) for group in groups.values() for one in group]
+        return _Played(episodes, judged, [_record(one, judged, row) for row, one in enumerate(completions)])
 
 
 def _completion(prompt: Prompt, group: int, episode: Episode) -> Completion:

@@ -27,8 +27,9 @@ class Judged:
         names = dict.fromkeys(name for part in parts for name in part.extras)
         extras = {name: [v for p in parts for v in p.extras.get(name, [None] * len(p.totals))] for name in names}
         table, applied = np.hstack([part.table for part in parts]), np.hstack([part.applied for part in parts])
-        assert not any(part.by_position for part in parts)
-        return cls(parts[0].names, parts[0].weights, table, applied, logged, extras)
+        starts = np.cumsum([0, *(len(part.totals) for part in parts)]).tolist()
+        lists = {(f, starts[at] + row): v for at, part in enumerate(parts) for (f, row), v in part.by_position.items()}
+        return cls(parts[0].names, parts[0].weights, table, applied, logged, extras, lists)
 
     def take(self, rows: Ints) -> "Judged":
         extras = {name: [column[row] for row in rows] for name, column in self.extras.items()}
