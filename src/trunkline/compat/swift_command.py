@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from trunkline.compat import swift_flags as flags
+from trunkline.compat.swift_engines import engine_options, launch_faults
 from trunkline.compat.swift_options import SwiftOptions, same_model
 from trunkline.config.grpo import GRPOConfig
 from trunkline.config.options import Options
@@ -43,6 +44,12 @@ def translate(layers: Sequence[Values], rewards: type[Options]) -> tuple[Method,
     owners = {field.name: cls for cls in classes for field in fields(cls)}
     faults = [fault for name, value in given.items() if name not in owners for fault in _faults(name, value, owners)]
     faults += _missing_rewards(given.get("reward_funcs"), given.get("external_plugins"))
+    faults += launch_faults()
+    try:
+        given |= engine_options(given)
+    except TrunklineError as error:
+        faults.append(str(error))
+        given |= {"deepspeed": None, "fsdp": None, "fsdp_config": None}
 
     def build(cls: type[Options], values: Values) -> Any:
         try:

@@ -18,8 +18,9 @@ def read_object(name: str, given: dict[str, Any] | str | None) -> dict[str, Any]
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in pairs:
-            if values.setdefault(key, value) != value:
+            if key in values and values[key] != value:
                 raise TrunklineError(f"{where}: {key} is given twice. Keep one.")
+            values[key] = value
         return values
 
     try:

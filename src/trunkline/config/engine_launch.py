@@ -1,8 +1,10 @@
 """Whether the processes that were asked for were in fact started as ranks."""
 
 import os
+import re
 
 from trunkline.errors import TrunklineError
+from trunkline.notices import warn
 
 _LINE = "torchrun --nproc-per-node N script.py (for a command: torchrun --nproc-per-node N -m trunkline ...)"
 # SLURM_NTASKS would not do: a batch script has it too, and runs once.
@@ -29,11 +31,25 @@ def check_launch(engine: str | None) -> None:
                 f"{launcher} started {count} tasks ({variable}) and set no RANK, so each would train alone. Start one "
                 f"task a node, and let it run {_LINE}. For separate runs in separate folders, set RANK=0 WORLD_SIZE=1."
             )
-    # Only Accelerate's one-process launcher sets the first, and it adds the second when more were asked for.
-    if "ACCELERATE_USE_CPU" in os.environ and "MASTER_ADDR" in os.environ:
-        raise TrunklineError(
-            "accelerate launch was asked for several processes and started one, as it does on a CPU. "
-            f"Use {_LINE}. If one is meant, pass --num_processes 1 and leave MASTER_ADDR unset."
-        )
     if engine:
         raise TrunklineError(f"{engine} needs a launcher, and this process has no RANK. Start it with {_LINE}.")
+    # Only Accelerate's one-process launcher sets the first, and it adds the second when num_processes is above 1.
+    if "ACCELERATE_USE_CPU" in os.environ and "MASTER_ADDR" in os.environ:
+        found = f"accelerate launch was asked for several processes and started one. For several, use {_LINE}."
+        asked = _count_on_command_line()
+        if asked > 1 or (not asked and os.environ["ACCELERATE_USE_CPU"].lower() == "true"):
+            raise TrunklineError(f"{found} For one, pass --num_processes 1.")
+        if not asked:  # files for one GPU, TRL's among them, often keep a stray num_processes
+            warn(found)
+
+
+def _count_on_command_line() -> int:
+    """The --num_processes of the `accelerate launch` that started this process, or 0."""
+    import psutil
+
+    try:
+        words = psutil.Process(os.getppid()).cmdline()
+    except psutil.Error:
+        return 0
+    match = re.search(r" --num[_-]processes[ =](\d+)", " ".join(words))
+    return int(match[1]) if match else 0

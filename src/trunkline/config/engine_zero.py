@@ -46,6 +46,11 @@ def unfit(path: str, value: Any, wanted: str) -> str:
     return f"{path} is {value!r}, and must be {wanted}."
 
 
+def respelt(zero: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed takes the `stage3_` keys without that prefix too."""
+    return {f"stage3_{key}" if f"stage3_{key}" in (*PASSED_ON, *NO_EFFECT) else key: v for key, v in zero.items()}
+
+
 def faults(zero: dict[str, Any]) -> Iterator[str]:
     stage = zero.get("stage", 0)
     if stage == 0:
