@@ -172,8 +172,8 @@ def test_names_and_defaults():
 
 
 def test_one_error_names_every_flag(capsys):
-    bad = "--use_vllm true --deepspeed zero4 --loss_type fipo --train_type vera --lora_rnk 4 --max_length many"
-    bad += " --async_generate true --reward_funcs toolbench --reward_model r --reward_model_plugin genrm --use_hf false"
+    bad = "--use_lmdeploy true --deepspeed zero4 --loss_type fipo --train_type vera --lora_rnk 4 --max_length many"
+    bad += " --num_beams 2 --reward_funcs toolbench --reward_model r --reward_model_plugin genrm --use_hf false"
     assert main(["rlhf", *shlex.split(f"{BASE}{bad} --sleep_level 1")]) == 2
     error = capsys.readouterr().err
     assert all(word in error for word in bad.split() if word.startswith("--")) and "sleep_level" not in error

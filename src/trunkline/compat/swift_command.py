@@ -105,6 +105,9 @@ def _completed(method: Method, given: Values) -> Values:
     """With the defaults, of which some follow from other options."""
     values = method.defaults | {name: value for name, value in given.items() if value is not None}
     values.setdefault("learning_rate", flags.LEARNING_RATES["full" if given.get("tuner_type") == "full" else "lora"])
+    if given.get("vllm_server_host") or given.get("vllm_server_base_url"):
+        values.setdefault("vllm_mode", "server")
+    values.setdefault("vllm_importance_sampling_correction", not _means_default(given.get("async_generate"), False))
     if given.get("val_dataset") or values.get("eval_strategy") == "no":
         values.pop("eval_fraction", None)
     has_data = given.get("val_dataset") or not _means_default(values.get("eval_fraction"), 0)
@@ -135,6 +138,9 @@ def _conflicts(options: SwiftOptions, config: GRPOConfig) -> Iterator[str]:
 
 def _apply(options: SwiftOptions, config: GRPOConfig, given: Values) -> None:
     config.output_dir = options.output_folder(given.get("output_dir") and config.output_dir)
+    config.vllm_enable_sleep_mode |= options.sleep_level > 0
+    if options.vllm_server_group_port:
+        config.vllm_group_port = options.vllm_server_group_port[0]
     if options.strict is not None:
         config.skip_bad_rows = not options.strict
     if options.enable_thinking is not None:

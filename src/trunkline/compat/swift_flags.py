@@ -23,6 +23,7 @@ GRPO_DEFAULTS: dict[str, Any] = {
     "temperature": 0.9,
     "top_k": 50,
     "top_p": 0.9,
+    "vllm_gpu_memory_utilization": 0.9,
 }
 LEARNING_RATES = {"lora": 1e-4, "full": 1e-5}
 
@@ -35,29 +36,39 @@ RENAMED = {
     "train_dataloader_shuffle": "shuffle_dataset",
     "dataset_shuffle": "shuffle_dataset",
     "off_policy_sequence_mask_delta": "off_policy_mask_threshold",
+    "vllm_max_model_len": "vllm_max_model_length",
     "wandb_log_unique_prompts": "log_unique_prompts",
 }
 
 # These cannot change a result here.
 NO_EFFECT = (
-    *("sleep_level", "offload_model", "offload_optimizer", "move_model_batches", "gc_collect_after_offload"),
+    *("offload_model", "offload_optimizer", "move_model_batches", "gc_collect_after_offload"),
     *("enable_flattened_weight_sync", "dataset_num_proc", "load_from_cache_file", "lazy_tokenize", "download_mode"),
     *("padding_free", "padding_side", "use_logits_to_keep", "attn_impl", "experts_impl", "check_model"),
     *("log_entropy", "log_rollout_offpolicy_metrics", "val_dataset_shuffle", "acc_strategy", "ignore_args_error"),
     *("model_type", "ref_model_type", "reward_model_type", "model_author", "model_name", "logging_dir"),
     *("freeze_vit", "freeze_aligner", "vit_gradient_checkpointing", "vit_lr", "aligner_lr", "max_pixels"),
 )
-NO_EFFECT_PREFIXES = ("vllm_", "lmdeploy_", "swanlab_")
+NO_EFFECT += (  # tuning of the colocated engine, which keeps vLLM's own defaults
+    *("vllm_enable_prefix_caching", "vllm_enforce_eager", "vllm_max_num_seqs", "vllm_disable_custom_all_reduce"),
+    *("vllm_disable_cascade_attn", "vllm_limit_mm_per_prompt", "vllm_mm_processor_cache_gb", "vllm_use_async_engine"),
+    *("vllm_enable_lora", "vllm_max_lora_rank", "vllm_server_pass_dataset"),
+)
+NO_EFFECT_PREFIXES = ("lmdeploy_", "swanlab_")
 
 _TEMPLATE = "prompts are rendered by the model's own chat template"
+_SERVE = "give it to vllm serve, and use --vllm_mode server"
 # Each is accepted with the value given here, and with those that mean "off".
 REFUSED: dict[str, Foreign] = {
     **refused(_TEMPLATE, template=None, agent_template=None, reward_template=None, response_prefix=None),
     **refused(_TEMPLATE, template_backend="jinja"),
     **refused("for prompts as plain text, use trunkline grpo", use_chat_template=True),
     **refused("names are looked up on the Hugging Face Hub, never on ModelScope", use_hf=True),
-    **refused("only the built-in sampler is available", use_lmdeploy=False, structured_outputs_regex=None),
-    **refused("sampling always uses the current weights", async_generate=False),
+    **refused("sample with the built-in sampler or with vLLM", use_lmdeploy=False),
+    **refused("a grammar is not applied; use a format reward", structured_outputs_regex=None),
+    **refused(_SERVE, vllm_pipeline_parallel_size=1, vllm_data_parallel_size=1, vllm_enable_expert_parallel=False),
+    **refused(_SERVE, vllm_quantization=None, vllm_engine_kwargs=None, vllm_speculative_config=None),
+    **refused(_SERVE, vllm_reasoning_parser=None),
     **refused("completions are sampled", num_beams=1),
     **refused("only data is parallel", sequence_parallel_size=1, deepspeed_autotp_size=None),
     **refused("each rank has one device; shard with --deepspeed zero3 or --fsdp", device_map=None, max_memory=None),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from trunkline.config.options import Count, Fraction, OneOrMore, Options, PathText, Positive, option
+from trunkline.config.options import Count, Fraction, Natural, OneOrMore, Options, PathText, Positive, option
 from trunkline.errors import TrunklineError, first_line
 
 Precision = Literal["bfloat16", "float16", "float32"]
@@ -100,6 +100,8 @@ class SwiftOptions(TunerOptions):
     enable_thinking: bool | None = option(None, "Passed to the chat template.")
     strict: bool | None = option(None, "Stop at a bad row. By default such rows are counted and left out.")
     add_version: bool = option(False, "Write to a new folder v<number>-<time> inside output_dir.")
+    sleep_level: Natural = option(0, "Above 0, a colocated vLLM frees its weights and cache between rollouts.")
+    vllm_server_group_port: OneOrMore[Count] | None = option(None, "Consecutive ports for vLLM's native transfer.")
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -109,6 +111,8 @@ class SwiftOptions(TunerOptions):
             yield "--dataset is required."
         if self.adapters and self.tuner_type == "full":
             yield "--adapters needs --tuner_type lora."
+        if (ports := self.vllm_server_group_port) and ports != list(range(ports[0], ports[0] + len(ports))):
+            yield "--vllm_server_group_port must be consecutive ports."
         start = "cannot be honoured: the reference is the policy that training starts from"
         if self.ref_model and not same_model(self.ref_model, self.model):
             yield f"--ref_model {self.ref_model} {start}."

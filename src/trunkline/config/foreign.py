@@ -71,25 +71,15 @@ SAMPLING = {
     **no_effect(cache_implementation=None, use_transformers_paged=False, use_transformers_continuous_batching=False),
     **no_effect(transformers_continuous_batching_config=None),
     **no_effect(log_multimodal=True),
-    **no_effect(
-        vllm_mode="colocate",
-        vllm_model_impl="vllm",
-        vllm_enable_sleep_mode=False,
-        vllm_server_base_url=None,
-        vllm_server_host="0.0.0.0",
-        vllm_server_port=8000,
-        vllm_server_timeout=240.0,
-        vllm_group_port=51216,
-        vllm_gpu_memory_utilization=0.3,
-        vllm_max_model_length=None,
-        vllm_tensor_parallel_size=1,
-        vllm_importance_sampling_correction=True,
-        vllm_importance_sampling_mode="sequence_mask",
-        vllm_importance_sampling_clip_max=3.0,
-        vllm_importance_sampling_clip_min=None,
-        vllm_importance_sampling_cap=None,
-    ),
-    **refused("only the built-in sampler is available", use_vllm=False, vllm_structured_outputs_regex=None),
+    **refused("a grammar is not applied; use a format reward", vllm_structured_outputs_regex=None),
     **refused("with fp32 weights, bf16=False computes everything in fp32", cast_lm_head_to_fp32=False),
     **refused("completions are written to completions.jsonl", log_completions_hub_repo=None),
+}
+
+# RFT's loss has no ratio to correct.
+NO_RATIO = {
+    **no_effect(vllm_importance_sampling_correction=True, vllm_importance_sampling_mode="sequence_mask"),
+    **no_effect(vllm_importance_sampling_clip_max=3.0, vllm_importance_sampling_clip_min=None),
+    **no_effect(vllm_importance_sampling_cap=None),
+    **refused("a round of RFT samples from all that the last one learned", async_generate=False),
 }

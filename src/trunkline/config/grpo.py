@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from trunkline.config.online import OnlineConfig
 from trunkline.config.options import Count, Fraction, Natural, NonNegative, Options, Positive, option
 from trunkline.config.reference import ReferenceOptions
+from trunkline.config.vllm import Correction, CorrectionMode, OffPolicyOptions
 
 
 def _scaling(value: Any) -> Any:
@@ -22,7 +23,6 @@ Aggregation = Literal["sum_then_normalize", "normalize_then_sum"]
 LossType = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
 Normaliser = Literal["token", "sequence", "constant", "sum"]
 Level = Literal["token", "sequence", "sequence_token", "sequence_sum"]
-Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
 
 _DEFAULT_SCALING: dict[str, Any] = {"grpo": "group", "rloo": "none", "reinforce_plus_plus": "batch"}
 _NORMALISERS: dict[str, Normaliser] = {"grpo": "sequence", "sapo": "sequence", "dr_grpo": "constant", "luspo": "sum"}
@@ -100,7 +100,9 @@ class LossOptions(Options):
     mask_truncated_completions: bool = option(False, "Train no completion that hit the length limit.")
     overlong_filter: bool = option(False, "The same, but their tokens still count in the normaliser.")
     off_policy_mask_threshold: NonNegative | None = option(None, "Drop bad completions that have drifted this far.")
-    rollout_importance_sampling_mode: Correction | None = option(None, "Reweight by trainer over sampler probability.")
+    rollout_importance_sampling_mode: CorrectionMode | None = option(
+        None, "Reweight by trainer over sampler probability."
+    )
     rollout_importance_sampling_threshold: Positive = option(2.0, "The bound on that weight.")
 
     @property
@@ -129,7 +131,7 @@ class EntropyOptions(Options):
 
 
 @dataclass(kw_only=True)
-class GRPOConfig(AdvantageOptions, LossOptions, EntropyOptions, ReferenceOptions, OnlineConfig):
+class GRPOConfig(AdvantageOptions, LossOptions, EntropyOptions, ReferenceOptions, OffPolicyOptions, OnlineConfig):
     """GRPO"""
 
     learning_rate: NonNegative = option(1e-6, "Peak learning rate.")
@@ -147,6 +149,13 @@ class GRPOConfig(AdvantageOptions, LossOptions, EntropyOptions, ReferenceOptions
             yield "sync_ref_model needs a reference, and beta=0 keeps none."
         if self.steps_per_generation and self.generation_batch_size:
             yield "steps_per_generation and generation_batch_size are both set. Give one."
+
+    @property
+    def correction(self) -> Correction | None:
+        """ms-swift's options, where they are set, take the place of TRL's."""
+        if mode := self.rollout_importance_sampling_mode:
+            return Correction(mode, None, self.rollout_importance_sampling_threshold)
+        return super().correction
 
     def rollout_shape(self) -> tuple[RolloutShape, list[str]]:
         """Sizes in whole groups and whole updates, and a sentence for each that had to be rounded up."""

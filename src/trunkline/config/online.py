@@ -12,6 +12,7 @@ from trunkline.config.options import Count, Foreign, Fraction, Keywords, Natural
 from trunkline.config.rewards import RewardOptions
 from trunkline.config.training import TrainingConfig
 from trunkline.config.turns import TurnOptions
+from trunkline.config.vllm import VllmOptions
 from trunkline.errors import TrunklineError, suggest
 from trunkline.sample import SamplingSpec
 
@@ -88,7 +89,7 @@ class SamplingOptions(Options):
 
 
 @dataclass(kw_only=True)
-class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, TrainingConfig):
+class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, VllmOptions, TrainingConfig):
     """Prompts and rewards"""
 
     foreign: ClassVar[dict[str, Foreign]] = TRAINING | SAMPLING
@@ -112,6 +113,10 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, TrainingConfig):
     def conflicts(self) -> Iterator[str]:
         faults = list(super().conflicts())
         yield from faults
+        if self.use_vllm and not self.ds3_gather_for_generation:
+            yield "ds3_gather_for_generation=False does not go with use_vllm, which needs the weights whole."
+        if not faults and self.use_vllm and (temperature := self.sampling_spec().temperature) > 2:
+            yield f"temperature={temperature} does not go with use_vllm, since vLLM takes at most 2."
         if not faults and self.seq_length and self.seq_length <= (new := self.sampling_spec().max_new_tokens):
             yield (
                 f"seq_length={self.seq_length} with max_new_tokens={new} (max_completion_length) leaves no room for a "

@@ -9,10 +9,11 @@ from trunkline.config.grpo import RolloutShape
 from trunkline.config.online import OnlineConfig
 from trunkline.config.options import Count, Fraction, NonNegative, PathText, Positive, option
 from trunkline.config.reference import ReferenceOptions
+from trunkline.config.vllm import OffPolicyOptions
 
 
 @dataclass(kw_only=True)
-class PPOConfig(ReferenceOptions, OnlineConfig):
+class PPOConfig(ReferenceOptions, OffPolicyOptions, OnlineConfig):
     """PPO"""
 
     aliases: ClassVar[dict[str, str]] = {

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+from trunkline.config.foreign import NO_RATIO
 from trunkline.config.online import OnlineConfig
-from trunkline.config.options import Count, Fraction, NonNegative, Positive, option
+from trunkline.config.options import Count, Foreign, Fraction, NonNegative, Positive, option
 
 
 @dataclass(kw_only=True)
@@ -13,6 +14,7 @@ class RFTConfig(OnlineConfig):
     """RFT"""
 
     aliases: ClassVar[dict[str, str]] = {"num_generations": "n_generations_per_prompt"}
+    foreign: ClassVar[dict[str, Foreign]] = OnlineConfig.foreign | NO_RATIO
 
     learning_rate: NonNegative = option(2e-5, "Peak learning rate. Without max_steps it does not decay.")
     num_train_epochs: Positive = option(4.0, "Stages. Each is one pass over the completions that it keeps.")

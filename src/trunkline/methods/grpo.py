@@ -20,9 +20,10 @@ from trunkline.methods.entropy import EntropyBonus, most_uncertain
 from trunkline.methods.method import Fresh, Update, timed
 from trunkline.methods.policy_loss import CHOSEN_ENTROPY, PolicyLoss, skipped_stats
 from trunkline.methods.replay import Experience, Replay
-from trunkline.methods.rollouts import GAP, Refill, Rollout, Rollouts
+from trunkline.methods.rollouts import Refill, Rollout, Rollouts
 from trunkline.model.policy import Policy
 from trunkline.model.reference import Reference
+from trunkline.rollout.sampler import GAP
 from trunkline.sample import Floats, Sample
 
 
@@ -54,7 +55,9 @@ class GRPO:
             return self._experience(rollout, len(prompts), fresh, self.replay.reuses)
 
         batch = self.replay.next(roll_out)
-        return replace(self._update(batch, step, fresh), after=partial(self._after, step, batch))
+        if config.async_generate and (upcoming := self.replay.upcoming()):
+            self.rollouts.ahead(upcoming, self.replay.shape.group, step + 1)
+        return replace(self._update(batch, step, fresh), after=partial(self._after, step, bool(fresh.records)))
 
     def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
         group, fresh = self.config.num_generations_eval or self.replay.shape.group, Fresh()
@@ -68,7 +71,7 @@ class GRPO:
         reference, penalty = old, np.zeros(len(samples))
         with timed(fresh.metrics, "reference"):
             # The sampler's own log-probs serve, unless its rounding would show in a ratio or is what gets measured.
-            exact = self.policy.rounding == torch.float32 and not config.rollout_importance_sampling_mode
+            exact = self.policy.rounding == torch.float32 and not (config.use_vllm or config.correction)
             if self.reference and config.kl_in_reward:
                 both = self.policy.score(samples, self.temperature, self.reference.installed)
                 old, reference = [scored.logprobs for scored in both], [scored.reference for scored in both]
@@ -124,7 +127,7 @@ class GRPO:
             self.reference.installed if self.reference and batch[0].reference_logprobs is None else None,
             no_signal=None if any(item.advantage for item in items) else _TIED if items else _ALL_MASKED,
             stats=skipped_stats(config, [item for item in items if not (everything or item.advantage)]),
-            metrics=fresh.metrics | ({} if rows else self._spot_check(batch[0], step)),
+            metrics=({} if rows else self._spot_check(batch[0], step)) | fresh.metrics,
             records=fresh.records,
             tokens=fresh.tokens,
         )
@@ -142,7 +145,7 @@ class GRPO:
 
     def _uncertain(self, items: Sequence[Experience], step: int) -> list[Floats]:
         entropies: list[Any] = [item.sample.sampler_entropy for item in items]
-        if any(item.sample.policy_version != step for item in items):
+        if any(item.sample.policy_version != step or item.sample.sampler_entropy is None for item in items):
             entropies = [scored.entropy for scored in self.policy.score([i.sample for i in items], self.temperature)]
         return most_uncertain(entropies, self.config.top_entropy_quantile)
 
@@ -153,10 +156,10 @@ class GRPO:
         gap = np.abs(self.policy.score([item.sample], self.temperature)[0].logprobs - item.sample.sampler_logprobs)
         return {f"{GAP}/mean": float(gap.mean()), f"{GAP}/max": float(gap.max())}
 
-    def _after(self, step: int, batch: Sequence[Experience], metrics: dict[str, float]) -> None:
+    def _after(self, step: int, sampled: bool, metrics: dict[str, float]) -> None:
         config, entropy = self.config, metrics.pop(CHOSEN_ENTROPY, metrics.get("entropy"))
         # Sampler and trainer share their weights only in a rollout's first update, so later ones repeat its gap.
-        if batch[0].sample.policy_version == step:
+        if sampled:
             self._gap = {name: value for name, value in metrics.items() if name.startswith(GAP)}
         metrics |= self._gap
         if (config.entropy_coef or config.use_adaptive_entropy) and entropy is not None:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from trunkline.config.grpo import GRPOConfig
+from trunkline.config.vllm import Correction
 from trunkline.maths import objectives
 from trunkline.maths.stats import Stats, largest, mean, smallest
 from trunkline.methods.method import Loss
 from trunkline.methods.replay import Experience
-from trunkline.methods.rollouts import GAP
 from trunkline.model.scores import Scores
+from trunkline.rollout.sampler import GAP
 from trunkline.sample import Floats
 
 CISPO_CAP = 5.0  # ScaleRL's (Khatri et al., 2025)
@@ -37,7 +38,8 @@ class PolicyLoss:
         gap = (logprobs - sampler).abs()
         stats = {"entropy": mean(scores.entropy), f"{GAP}/mean": mean(gap), f"{GAP}/max": largest(gap)}
 
-        ratio, correction = self._ratio(logprobs - old, scores), self._correction(old - sampler, scores, stats)
+        ratio = self._ratio(logprobs - old, scores)
+        correction = importance_weight(config.correction, old - sampler, scores, stats)
         loss = self._objective(scores, logprobs - old, ratio, advantage, correction, stats)
         if config.off_policy_mask_threshold is not None:  # DeepSeek-V3.2
             drift = scores.mean_by_sample(sampler - logprobs.detach())[scores.sample]
@@ -67,17 +69,6 @@ class PolicyLoss:
                 log_ratio = scores.sum_by_sample(log_ratio)[scores.sample]
         return log_ratio.exp()
 
-    def _correction(self, log_ratio: Tensor, scores: Scores, stats: Stats) -> Tensor:
-        """For completions that came from a sampler whose arithmetic is not the trainer's."""
-        if (mode := self.config.rollout_importance_sampling_mode) is None:
-            return torch.ones_like(log_ratio)
-        by_sequence, bound = mode.startswith("sequence"), self.config.rollout_importance_sampling_threshold
-        weight = (scores.sum_by_sample(log_ratio) if by_sequence else log_ratio).exp()
-        weight = weight.clamp(max=bound) if mode.endswith("truncate") else weight.masked_fill(weight > bound, 0.0)
-        name = "sampling/importance_sampling_ratio"
-        stats |= {f"{name}/min": smallest(weight), f"{name}/mean": mean(weight), f"{name}/max": largest(weight)}
-        return weight[scores.sample] if by_sequence else weight
-
     def _objective(
         self, scores: Scores, log_ratio: Tensor, ratio: Tensor, advantage: Tensor, correction: Tensor, stats: Stats
     ) -> Tensor:
@@ -92,7 +83,7 @@ class PolicyLoss:
             )
         if config.loss_type == "vespo":
             log_weight = correction.clamp(min=1e-8).log()
-            by_sequence = (config.rollout_importance_sampling_mode or "").startswith("sequence")
+            by_sequence = config.correction and config.correction.by_sequence
             log_weight = scores.mean_by_sample(log_weight) if by_sequence else scores.sum_by_sample(log_weight)
             weight = objectives.vespo_weight(
                 scores.sum_by_sample(log_ratio.detach().clamp(-20, 20)) + log_weight,
@@ -107,6 +98,18 @@ class PolicyLoss:
         return objectives.clipped(ratio, advantage, low, high, config.delta) * correction
 
 
+def importance_weight(correction: Correction | None, log_ratio: Tensor, scores: Scores, stats: Stats) -> Tensor:
+    """[targets], for completions from a sampler whose arithmetic or weights are not the trainer's."""
+    if correction is None:
+        return torch.ones_like(log_ratio)
+    weight = (scores.sum_by_sample(log_ratio) if correction.by_sequence else log_ratio).exp()
+    bounded = weight.clamp(correction.low or 0.0, correction.high)
+    weight = bounded if correction.mode.endswith("truncate") else weight.masked_fill(weight != bounded, 0.0)
+    name = "sampling/importance_sampling_ratio"
+    stats |= {f"{name}/min": smallest(weight), f"{name}/mean": mean(weight), f"{name}/max": largest(weight)}
+    return weight[scores.sample] if correction.by_sequence else weight
+
+
 def clip_stats(scores: Scores, low: Tensor, high: Tensor) -> Stats:
     return {
         "clip_ratio/low_mean": mean(low),
@@ -118,11 +121,12 @@ def clip_stats(scores: Scores, low: Tensor, high: Tensor) -> Stats:
 
 
 def skipped_stats(config: GRPOConfig, skipped: Sequence[Experience]) -> Stats:
-    """What completions with no advantage would have added to the metrics: their entropy, and no clipping."""
+    """What completions with no advantage would have added to the metrics: any known entropy, and no clipping."""
     if not skipped:
         return {}
-    entropy = torch.from_numpy(np.concatenate([item.sample.sampler_entropy for item in skipped]))
-    zeros, stats = torch.zeros_like(entropy), {"entropy": mean(entropy)}
+    zeros, stats = torch.zeros(sum(len(item.sample.targets) for item in skipped)), Stats()
+    if known := [entropy for item in skipped if (entropy := item.sample.sampler_entropy) is not None]:
+        stats["entropy"] = mean(torch.from_numpy(np.concatenate(known)))
     if config.loss_type == "cispo":
         stats["cispo_clip_ratio"] = mean(zeros)
     elif config.loss_type not in ("sapo", "vespo"):

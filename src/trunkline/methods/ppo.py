@@ -15,13 +15,15 @@ from trunkline.config.ppo import PPOConfig
 from trunkline.data.prompts import Prompt
 from trunkline.maths import objectives
 from trunkline.maths.returns import Moments, adapt_kl, gae, whiten
-from trunkline.maths.stats import largest, mean, smallest
+from trunkline.maths.stats import Stats, largest, mean, smallest
 from trunkline.methods.method import Fresh, Loss, Update, timed
+from trunkline.methods.policy_loss import importance_weight
 from trunkline.methods.replay import Experience, Replay
-from trunkline.methods.rollouts import GAP, Rollout, Rollouts
+from trunkline.methods.rollouts import Rollout, Rollouts
 from trunkline.model.policy import Policy
 from trunkline.model.reference import Reference
 from trunkline.model.scores import Scores
+from trunkline.rollout.sampler import GAP
 from trunkline.sample import Floats
 
 
@@ -63,6 +65,8 @@ class PPO:
             return batch
 
         batch = self.replay.next(roll_out)
+        if self.config.async_generate and (upcoming := self.replay.upcoming()):
+            self.rollouts.ahead(upcoming, self.replay.shape.group, step + 1)
         fresh.metrics |= self.control.gap | {"kl_ctl_value": self.control.kl_coef}
         return replace(self._update(batch, fresh), after=partial(self._after, step))
 
@@ -88,10 +92,9 @@ class PPO:
         kl = objectives.kl_estimate(torch.from_numpy(np.concatenate(log_ratios)), torch.zeros(())).double()
         drawn: list[Any] = [sample.sampler_logprobs for sample in samples]
         gap = np.abs(np.concatenate([old.logprobs for old in scored]) - np.concatenate(drawn))
-        gaps, by_completion = (
-            {f"{GAP}/mean": float(gap.mean()), f"{GAP}/max": float(gap.max())},
-            float(kl.sum()) / len(samples),
-        )
+        gaps = {f"{GAP}/mean": float(gap.mean()), f"{GAP}/max": float(gap.max())}
+        gaps |= {name: value for name, value in rollout.metrics.items() if name.startswith(GAP)}
+        by_completion = float(kl.sum()) / len(samples)
         if self.reference:
             fresh.metrics |= {"kl": float(kl.mean()), "policy/kl": by_completion}
         return batch, replace(control, kl=by_completion, gap=gaps)
@@ -131,7 +134,11 @@ class PPO:
 
         policy_loss = objectives.clipped(ratio, advantage, config.cliprange, config.cliprange)
         value_loss = objectives.clipped_value(values, old_values, returns, config.cliprange_value)
-        total = policy_loss + config.vf_coef * value_loss
+        sampler, stats = scores.per_token([item.sample.sampler_logprobs for item in batch]), Stats()
+        total = (
+            policy_loss * importance_weight(config.correction, old - sampler, scores, stats)
+            + config.vf_coef * value_loss
+        )
         means = {
             "losses/total_loss": total,
             "losses/policy_loss": policy_loss,
@@ -145,7 +152,7 @@ class PPO:
             "values/clipfrac": value_loss > (values - returns) ** 2 / 2,
             "returns/mean": returns,
         }
-        stats = {name: mean(tensor) for name, tensor in means.items()}
+        stats |= {name: mean(tensor) for name, tensor in means.items()}
         for name, tensor in (("values", values), ("returns", returns)):
             stats |= {f"{name}/min": smallest(tensor), f"{name}/max": largest(tensor)}
         return Loss(total.sum(), stats)

@@ -25,6 +25,15 @@ class Experience:
     values: Floats | None = None
 
 
+@dataclass(frozen=True)
+class _Ahead:
+    """Prompts that were taken early. Until their rollout is held, a checkpoint counts them as not taken."""
+
+    cursor: Cursor  # before them
+    epoch: float
+    prompts: list[Prompt]
+
+
 class Replay:
     def __init__(
         self, feed: Feed[Prompt], shape: RolloutShape, spares: Feed[Prompt] | None = None, seed: int | None = None
@@ -37,6 +46,7 @@ class Replay:
         self.feed, self.shape, self._spares = feed, shape, spares or feed
         self._held: list[Experience] = []
         self._served = 0  # updates taken from `_held`
+        self._ahead: _Ahead | None = None
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -45,7 +55,8 @@ class Replay:
     @property
     def epoch(self) -> float:
         left = 1 - self._served / self._updates if self._held else 0.0
-        return max(0.0, self.feed.epoch - left * len(self._held) / self.shape.group / (self.feed.per_epoch or math.inf))
+        taken = (self._ahead or self.feed).epoch
+        return max(0.0, taken - left * len(self._held) / self.shape.group / (self.feed.per_epoch or math.inf))
 
     @property
     def reuses(self) -> bool:
@@ -58,7 +69,8 @@ class Replay:
     def next(self, roll_out: Callable[[Sequence[Prompt]], list[Experience]]) -> list[Experience]:
         """The next update's completions. `roll_out` is called when the last rollout is used up."""
         if not self._held:
-            self._held = roll_out(self.feed.take(self.shape.prompts * self.shape.updates))
+            self._held = roll_out(self._ahead.prompts if self._ahead else self._take())
+            self._ahead = None
         number, place = divmod(self._served, self._updates // self.shape.iterations)
         order = np.arange(len(self._held))
         if self._seed is not None:
@@ -69,13 +81,19 @@ class Replay:
             self._held, self._served = [], 0
         return update
 
+    def upcoming(self) -> list[Prompt] | None:
+        """The prompts that the next update will roll out, if it needs a new rollout."""
+        if not (self._held or self._ahead):
+            self._ahead = _Ahead(self.feed.cursor, self.feed.epoch, self._take())
+        return self._ahead.prompts if self._ahead else None
+
     def spare(self) -> Prompt:
         return self._spares.take(1)[0]
 
     def state(self) -> dict[str, Any]:
         return {
             "shape": dataclasses.asdict(self.shape),
-            "cursor": dataclasses.asdict(self.feed.cursor),
+            "cursor": dataclasses.asdict((self._ahead or self.feed).cursor),
             "spares": dataclasses.asdict(self._spares.cursor),
             "held": [_fields(item) | {"sample": _fields(item.sample)} for item in self._held],
             "served": self._served,
@@ -83,12 +101,15 @@ class Replay:
 
     def restore(self, state: dict[str, Any] | None) -> None:
         """None goes back to the start of the data."""
-        self.feed.cursor, self._held, self._served = Cursor(), [], 0
+        self.feed.cursor, self._held, self._served, self._ahead = Cursor(), [], 0, None
         self._spares.cursor = Cursor(**state["spares"]) if state else Cursor()
         if state is not None:
             self.shape, self.feed.cursor = RolloutShape(**state["shape"]), Cursor(**state["cursor"])
             self._held = [Experience(**item | {"sample": Sample(**item["sample"])}) for item in state["held"]]
             self._served = state["served"]
+
+    def _take(self) -> list[Prompt]:
+        return self.feed.take(self.shape.prompts * self.shape.updates)
 
     @property
     def _size(self) -> int:

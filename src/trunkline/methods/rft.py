@@ -4,6 +4,7 @@ A round adds completions to a pool that is never cleared. Each of its stages kee
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,7 +43,7 @@ class RFT:
     steps_per_epoch = None  # a stage's length depends on the scores
 
     def __init__(self, config: RFTConfig, rollouts: Rollouts, prompts: Sequence[Prompt]) -> None:
-        self.config, self.rollouts, self.prompts = config, rollouts, prompts
+        self.config, self.rollouts, self.prompts = config, replace(rollouts, needs_logprobs=False), prompts
         self._start()
 
     def _start(self) -> None:

@@ -13,9 +13,9 @@ from trunkline.methods.method import timed
 from trunkline.rewards.calling import Completion, Rewards
 from trunkline.rewards.judged import Judged
 from trunkline.rollout.episodes import Episode, Player, episode_metrics
+from trunkline.rollout.sampler import Request
 from trunkline.sample import Floats, Sample, SamplingSpec
 
-GAP = "sampling/sampling_logp_difference"  # between the log-probs of sampler and trainer
 TRAINING, GENERATING, EVALUATING = 0, 1, 2  # separate streams of random numbers
 
 
@@ -65,6 +65,7 @@ class Rollouts:
     spec: SamplingSpec
     rewards: Rewards
     seed: int
+    needs_logprobs: bool = True  # the sampler's, which may cost a pass over the rollout
 
     def __call__(
         self,
@@ -87,11 +88,9 @@ class Rollouts:
         eager = refill is not None and ranks.world_size() == 1
 
         def play_on() -> _Played | None:
-            costs = [len(prompt.ids) + group * self.spec.max_new_tokens for prompt in asked[dealt:]]
-            for number, owner in enumerate(ranks.owners(costs), dealt):
-                if owner == ranks.rank():
-                    play.submit(asked[number], group, (*key, number))
-                    mine.append(number)
+            for number in self._own(asked, group, dealt):
+                play.submit(asked[number], group, (*key, number))
+                mine.append(number)
             finished: dict[int, list[Episode]] = {}
             while mine and not (eager and finished and not play.has_finished_group):
                 finished[mine.popleft()] = play.next_group()
@@ -120,13 +119,29 @@ class Rollouts:
                 "dynamic_sample/tied": float(tied[kept].sum()),
             }
         rows, others = np.flatnonzero(kept.repeat(group)), np.flatnonzero(~kept.repeat(group))
+        samples = [episodes[row].sample for row in rows]
+        if self.needs_logprobs:
+            with timed(metrics, "sample"):
+                samples, measured = self.player.sampler.settle(samples, self.spec, step)
+            metrics |= measured
         return Rollout(
-            [episodes[row].sample for row in rows],
+            samples,
             judged.take(rows),
             [records[row] for row in rows],
             [records[row] | {"discarded": True} for row in others],
             judged.metrics | _length_metrics([e.sample for e in episodes]) | episode_metrics(episodes) | metrics,
         )
+
+    def ahead(self, prompts: Sequence[Prompt], group: int, step: int) -> None:
+        """Starts, on the weights of now, the rollout that will be asked for at `step`."""
+        key = self.seed, TRAINING, step
+        requests = [Request(prompts[number].ids, group, (*key, number)) for number in self._own(prompts, group)]
+        self.player.sampler.sample_ahead(requests, self.spec)
+
+    def _own(self, asked: Sequence[Prompt], group: int, start: int = 0) -> list[int]:
+        """This rank's groups, among those from `start` on."""
+        costs = [len(prompt.ids) + group * self.spec.max_new_tokens for prompt in asked[start:]]
+        return [number for number, owner in enumerate(ranks.owners(costs), start) if owner == ranks.rank()]
 
     def _judge(self, asked: Sequence[Prompt], groups: dict[int, list[Episode]]) -> _Played:
         completions = [_completion(asked[number], number, one) for number, group in groups.items() for one in group]

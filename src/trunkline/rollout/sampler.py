@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from trunkline.sample import FinishReason, Sample, SamplingSpec
+from trunkline.sample import FinishReason, Floats, Sample, SamplingSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+GAP = "sampling/sampling_logp_difference"  # between the log-probs of sampler and trainer
 Decode = Callable[[list[int]], str]
 # ([rows, hidden] states, [rows, vocabulary] logits) -> the logits to sample from
 LogitsHook = Callable[["Tensor", "Tensor"], "Tensor"]
@@ -28,7 +29,10 @@ class Request:
 
 @dataclass(eq=False)
 class Row:
-    """The four lists run in step, over all that follows the prompt. A token that was not sampled has weight 0."""
+    """The four lists run in step, over all that follows the prompt. A token that was not sampled has weight 0.
+
+    A log-prob or an entropy that the sampler cannot give is NaN.
+    """
 
     prompt: tuple[int, ...]
     random: np.random.Generator
@@ -40,6 +44,7 @@ class Row:
     turn_start: int = 0  # where that turn begins in `tokens`
     limit: int | None = None  # the length of `tokens` that ends it; by default `max_new_tokens`
     resumable: bool = False  # the stream keeps its KV after a turn, until it is resumed or released
+    lag: int = 0  # updates between its sampling and the rollout that it belongs to
 
     def append(self, token: int, logprob: float, entropy: float, spec: SamplingSpec, decode: Decode) -> None:
         self.tokens.append(token)
@@ -68,10 +73,10 @@ class Row:
         return Sample(
             np.array([*context, *self.tokens], dtype=np.int64),
             np.array([0.0] * len(context) + self.weights, dtype=np.float32),
-            sampler_logprobs=np.array(self.logprobs, dtype=np.float32)[trained],
-            sampler_entropy=np.array(self.entropy, dtype=np.float32)[trained],
+            sampler_logprobs=_if_known(np.array(self.logprobs, dtype=np.float32)[trained]),
+            sampler_entropy=_if_known(np.array(self.entropy, dtype=np.float32)[trained]),
             finish_reason=self.finish_reason,
-            policy_version=version,
+            policy_version=version - self.lag,
             source_ids=None if decoder_start is None else np.array(self.prompt, dtype=np.int64),
         )
 
@@ -82,6 +87,10 @@ class Row:
         reach = max(len(stop.encode()) for stop in spec.stop_strings) + 2
         tail = decode(self.tokens[-min(reach, self.turn_length) :])
         return any(stop in tail for stop in spec.stop_strings)
+
+
+def _if_known(values: Floats) -> Floats | None:
+    return None if np.isnan(values).any() else values
 
 
 class Stream(Protocol):
@@ -104,7 +113,7 @@ class Stream(Protocol):
         """Must be open around steps. Outside it, the model and torch are as the caller left them."""
 
     def step(self) -> list[Row]:
-        """Draws at least one token, and returns the rows whose turn ended."""
+        """Makes some progress, and returns the rows whose turn ended."""
 
 
 class Sampler(Protocol):
@@ -126,6 +135,13 @@ class Sampler(Protocol):
             while stream.ready:
                 stream.step()
         return [[row.to_sample(version, self.decoder_start) for row in group] for group in groups]
+
+    def sample_ahead(self, requests: Sequence[Request], spec: SamplingSpec) -> None:
+        """Collective. A hint that this rank will submit `requests` after the next update, and may start them now."""
+
+    def settle(self, samples: list[Sample], spec: SamplingSpec, version: int) -> tuple[list[Sample], dict[str, float]]:
+        """Collective. A whole rollout with any missing log-probs filled in, and the sampler's own metrics."""
+        return samples, {}
 
 
 def rows_of(request: Request) -> list[Row]:

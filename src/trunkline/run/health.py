@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from trunkline.errors import TrunklineError
-from trunkline.methods.rollouts import GAP
 from trunkline.notices import warn
+from trunkline.rollout.sampler import GAP
 
 MAX_SKIPPED_IN_A_ROW = 3
 WARN_WITHOUT_SIGNAL = 5
@@ -15,7 +15,13 @@ MAX_GAP = {torch.float32: 5e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # far 
 
 def check_gap(metrics: dict[str, float], dtype: torch.dtype) -> None:
     """The probe at load is short, and a model may part from it only on long rows."""
-    if (gap := metrics.get(f"{GAP}/mean", 0.0)) > MAX_GAP[dtype]:
+    gap, limit = metrics.get(f"{GAP}/mean", 0.0), metrics.get(f"{GAP}/limit")  # which vLLM's sampler states
+    if limit is not None and gap > limit:
+        raise TrunklineError(
+            f"vLLM and the trainer disagree: their log-probs differ by {gap:.2g} on average, and rounding explains at "
+            f"most {limit:g}. It sampled from other weights or a stale cache. vllm_max_logprob_gap sets this limit."
+        )
+    if limit is None and gap > MAX_GAP[dtype]:
         raise TrunklineError(
             f"Sampler and trainer disagree: their log-probs differ by {gap:.2g} on average, which rounding does not "
             "explain. This model's cached decoding does not match its forward pass, so its gradient would be biased."

@@ -1,6 +1,8 @@
 """What the trainers that sample and score share."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from trunkline.config.grpo import RolloutShape
@@ -13,14 +15,22 @@ from trunkline.methods.replay import Replay
 from trunkline.methods.rollouts import Rollouts
 from trunkline.model.policy import Policy
 from trunkline.notices import notice
+from trunkline.rollout.vllm.sampler import VllmSampler
 from trunkline.trainers.base import Trainer
+from trunkline.trainers.setup import Setup
 from trunkline.trainers.task import Task
+from trunkline.trainers.vllm import WeightWatcher, connect
 
 
 class OnlineTrainer(Trainer):
     """After `_open`, a subclass calls `_read`, then `_load_for_sampling`, and hands its method to `_start`."""
 
     kind = "prompt"
+
+    def _open(self, model: Any, args: Any, tokenizer: Any, quantization: Any = None, peft_config: Any = None) -> Setup:
+        setup = super()._open(model, args, tokenizer, quantization, peft_config)
+        self._vllm = connect(setup, self.args) if self.args.use_vllm else None
+        return setup
 
     def _read(self, task: Task, train_dataset: Any, eval_dataset: Any) -> Corpus[Prompt]:
         self.train_dataset, self.eval_dataset, self._task = train_dataset, eval_dataset, task
@@ -42,12 +52,20 @@ class OnlineTrainer(Trainer):
     def _load_for_sampling(self, *, reference: bool) -> tuple[Policy, Rollouts]:
         longest, encoder = self._prepared.train.longest, self._task.encoder
         policy = self._load(min(longest, encoder.room[0] or longest) + encoder.new_tokens, reference=reference)
-        return policy, self._task.rollouts(self._generator.sampler, lambda: self._loop.interrupts.at_once())
+        if self._vllm:
+            decode, max_gap = partial(self._setup.renderer.text, special=True), self.args.vllm_max_logprob_gap
+            self._generator.sampler = VllmSampler(self._vllm, policy, decode, max_gap, self._waiting)
+        return policy, self._task.rollouts(self._generator.sampler, self._waiting)
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        return self._loop.interrupts.at_once()
 
     def _start(self, method: Any, callbacks: Any, optimizers: Any) -> None:
         """`method` is a `Method` that also has `evaluation(prompts, step)`."""
         self._method, rewards = method, self._task.rewards
         eval_sets = {prefix: self._updates(corpus) for prefix, corpus in self._prepared.eval.items()}
+        if isinstance(sampler := self._generator.sampler, VllmSampler):
+            callbacks = [WeightWatcher(sampler), *(callbacks or ())]  # first, since a user's callback may sample
         self._assemble(method, self._prepared.train, eval_sets, callbacks, optimizers)
         rewards.trainer_state = self.state
 

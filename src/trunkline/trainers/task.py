@@ -50,6 +50,8 @@ class Task:
         setup.needs.features |= self.environments.needs.features
         if self.environments.multi_turn and setup.source.decoder_start is not None:
             raise TrunklineError("An encoder-decoder takes one turn only, so it cannot use tools or a scheduler.")
+        if self.environments.multi_turn and getattr(args, "async_generate", False):
+            raise TrunklineError("async_generate takes one turn only, so it cannot use tools or a scheduler.")
         if args.turn_limit and not self.environments.multi_turn:
             notice(
                 "max_turns and max_tool_calling_iterations limit nothing without tools, an environment or a scheduler."

@@ -1,0 +1,125 @@
+"""Options of sampling with vLLM. Names and defaults are TRL 1.16's, and ms-swift's where TRL has none."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+from urllib.parse import urlsplit
+
+from pydantic import Field
+
+from trunkline.config.options import Count, Natural, NonNegative, OneOrMore, Options, PathText, Positive, option
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Weights a token or a completion by trainer over sampler probability, truncated or masked outside the bounds."""
+
+    mode: CorrectionMode
+    low: float | None
+    high: float | None
+
+    @property
+    def by_sequence(self) -> bool:
+        return self.mode.startswith("sequence")
+
+
+@dataclass(kw_only=True)
+class VllmOptions(Options):
+    """vLLM"""
+
+    use_vllm: bool = option(False, "Sample with vLLM. The options below count only if so.")
+    vllm_mode: Literal["colocate", "server"] = option("colocate", "In this process, or through `vllm serve`.")
+    vllm_server_base_url: OneOrMore[str] | None = option(None, "One server or several, in place of host and port.")
+    vllm_server_host: OneOrMore[str] = option("0.0.0.0", "One or several. 0.0.0.0 means this machine.")
+    vllm_server_port: OneOrMore[Port] = option(8000, "One, or one for each host.")
+    vllm_server_timeout: NonNegative = option(240.0, "Seconds to wait for a server that is not up.")
+    vllm_request_timeout: Positive = option(1800.0, "Seconds to wait for one answer, its time in the queue included.")
+    vllm_server_retries: Natural = option(3, "Further tries of a request or a sync that failed.")
+    vllm_weight_sync: Literal["auto", "folder", "native"] = option(
+        "auto", "How weights reach a server. By default native, if the servers and this device can."
+    )
+    vllm_sync_dir: PathText | None = option(None, "A folder that the servers see at this path. By default output_dir.")
+    vllm_group_port: Port = option(51216, "For the native transfer. Each further server takes the next port.")
+    vllm_max_logprob_gap: Positive | None = option(
+        None, "A larger mean gap to the trainer's log-probs stops the run. By default set from the precision."
+    )
+    vllm_gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = option(0.3, "Colocated: its share of a device.")
+    vllm_max_model_length: Count | None = option(None, "Colocated: its context. By default the model's.")
+    vllm_tensor_parallel_size: Count = option(1, "Colocated: must be 1, since each rank has an engine of its own.")
+    vllm_enable_sleep_mode: bool = option(False, "Colocated: free its weights and cache between rollouts.")
+    vllm_model_impl: Literal["vllm", "transformers", "auto"] = option("vllm", "Colocated: whose model code runs.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if not self.use_vllm:
+            return
+        if self.vllm_mode == "colocate":
+            yield from self._colocate_conflicts()
+        elif not self.vllm_server_base_url and len({len(self.vllm_server_host), len(self.vllm_server_port)} - {1}) > 1:
+            yield "vllm_server_host and vllm_server_port must be equally many, or one of them single."
+        elif not (urls := self.vllm_urls) or len(set(urls)) < len(urls):
+            yield f"The vLLM servers must be one or more, and each named once. They are {urls}."
+        else:
+            yield from (f"A vLLM server's address must be like http://host:8000, and is {u!r}." for u in _bad(urls))
+
+    def _colocate_conflicts(self) -> Iterator[str]:
+        if self.vllm_server_base_url:
+            yield "vllm_server_base_url is set, and vllm_mode='colocate' uses no server. Set vllm_mode='server'."
+        if self.vllm_tensor_parallel_size > 1:
+            yield (
+                "vllm_tensor_parallel_size must be 1, since each rank samples its own prompts. For a larger model, use "
+                "vllm_mode='server' and vllm serve --tensor-parallel-size."
+            )
+
+    @property
+    def vllm_urls(self) -> list[str]:
+        if self.vllm_server_base_url:
+            return [url.rstrip("/").removesuffix("/v1") for url in self.vllm_server_base_url]
+        names = ["127.0.0.1" if host == "0.0.0.0" else host for host in self.vllm_server_host]
+        hosts = [f"[{name}]" if ":" in name else name for name in names]
+        if len(hosts) == len(self.vllm_server_port):
+            return [f"http://{host}:{port}" for host, port in zip(hosts, self.vllm_server_port, strict=True)]
+        return [f"http://{host}:{port}" for host in hosts for port in self.vllm_server_port]
+
+
+def _bad(urls: list[str]) -> Iterator[str]:
+    for url in urls:
+        try:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                yield url
+        except ValueError:
+            yield url
+
+
+@dataclass(kw_only=True)
+class OffPolicyOptions(VllmOptions):
+    """vLLM's importance correction, and sampling ahead"""
+
+    aliases: ClassVar[dict[str, str]] = {"vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max"}
+
+    vllm_importance_sampling_correction: bool = option(True, "Weight the loss by trainer over vLLM probability.")
+    vllm_importance_sampling_mode: CorrectionMode = option("sequence_mask", "What is weighted, and how it is bounded.")
+    vllm_importance_sampling_clip_max: Positive | None = option(3.0, "The upper bound on that weight.")
+    vllm_importance_sampling_clip_min: NonNegative | None = option(None, "The lower.")
+    async_generate: bool = option(False, "Let the servers sample the next rollout during the update before it.")
+
+    @property
+    def correction(self) -> Correction | None:
+        if not (self.use_vllm and self.vllm_importance_sampling_correction):
+            return None
+        bounds = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
+        return Correction(self.vllm_importance_sampling_mode, *bounds)
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
+        if low is not None and high is not None and low >= high:
+            yield f"vllm_importance_sampling_clip_min={low} must be below vllm_importance_sampling_clip_max={high}."
+        if self.async_generate and not (self.use_vllm and self.vllm_mode == "server"):
+            yield "async_generate needs use_vllm=True and vllm_mode='server'."
+        elif self.async_generate and self.correction is None:
+            yield "async_generate samples from older weights, so it needs vllm_importance_sampling_correction."

@@ -1,0 +1,138 @@
+"""The policy's weights as vLLM loads them: whole, under a checkpoint's names, with any LoRA folded in."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from trunkline import ranks
+from trunkline.errors import TrunklineError, first_line
+from trunkline.model.loading import base_of, is_peft
+from trunkline.model.shards import whole_weights
+
+Chunk = dict[str, Tensor]
+CHUNK_BYTES = 1 << 30
+_OTHER_ARITHMETIC = (
+    *("use_dora", "lora_bias", "target_parameters", "trainable_token_indices", "layer_replication"),
+    *("alora_invocation_tokens", "use_qalora", "arrow_config"),
+)
+_NOT_SERVED = ("modules_to_save", "rank_pattern", "alpha_pattern")
+
+
+def check_adapter(config: Any) -> None:
+    if config.peft_type != "LORA":
+        raise TrunklineError(f"use_vllm takes full weights or LoRA, and the adapter is a {type(config).__name__}.")
+    if used := [name for name in _OTHER_ARITHMETIC if getattr(config, name, None)]:
+        raise TrunklineError(f"use_vllm takes plain LoRA, and the adapter has {', '.join(used)}.")
+
+
+def check_ties(model: Any) -> None:
+    base = base_of(model)
+    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
+    if not (is_peft(model) and head is not None and getattr(base.config, "tie_word_embeddings", False)):
+        return
+    if hasattr(embedding, "base_layer") or hasattr(head, "base_layer") or head.weight is not embedding.weight:
+        raise TrunklineError(
+            "This model's embedding and head are one tensor in vLLM, and the adapter would part them. With use_vllm, "
+            "leave both out of target_modules and modules_to_save."
+        )
+
+
+def servable_rank(model: Any) -> int | None:
+    """The adapter's rank, if vLLM can apply it as it is: LoRA on the blocks' linear layers, and nothing else."""
+    if not is_peft(model):
+        return None
+    config, base = model.active_peft_config, base_of(model)
+    ends = base.get_input_embeddings(), base.get_output_embeddings()
+    plain = config.bias == "none" and not any(getattr(config, name, None) for name in _NOT_SERVED)
+    return config.r if plain and not any(hasattr(layer, "base_layer") for layer in ends) else None
+
+
+def is_quantised(model: Any) -> bool:
+    return bool(getattr(base_of(model), "is_quantized", False))
+
+
+def chunks(model: Any, dtype: torch.dtype, *, adapted: bool = True) -> Iterator[Chunk]:
+    """Collective. About `CHUNK_BYTES` at a time, so that no rank holds the whole model."""
+    chunk, size = Chunk(), 0
+    for name, tensor in _tensors(model, adapted):
+        # A copy, since a gathered tensor may be freed before its chunk is full.
+        chunk[name] = tensor.detach().to(dtype if tensor.ndim > 1 else tensor.dtype, copy=True)
+        if (size := size + chunk[name].nbytes) >= CHUNK_BYTES:
+            yield _as_in_checkpoints(model, chunk)
+            chunk, size = {}, 0
+    if chunk:
+        yield _as_in_checkpoints(model, chunk)
+
+
+def write_weights(model: Any, dtype: torch.dtype, folder: Path, *, adapted: bool = True) -> None:
+    """Collective."""
+    for number, chunk in enumerate(chunks(model, dtype, adapted=adapted)):
+        _write(chunk, folder / f"model-{number:05}.safetensors")
+
+
+def write_adapter(model: Any, folder: Path) -> None:
+    """Collective. The frozen weights are not gathered."""
+    active, tensors = model.active_adapter, Chunk()
+    for name, layer in model.named_modules():
+        if name.endswith((f".lora_A.{active}", f".lora_B.{active}")):
+            stem = name.removesuffix(active)
+            tensors |= {stem + part: tensor.detach().clone() for part, tensor in whole_weights(layer)}
+    _write(tensors, folder / "adapter_model.safetensors")
+    ranks.on_first(lambda: model.active_peft_config.save_pretrained(str(folder)))
+
+
+def _write(chunk: Chunk, path: Path) -> None:
+    def write() -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save_file(chunk, path, metadata={"format": "pt"})
+            path.chmod(path.parent.stat().st_mode & 0o666)  # the server may run as another user
+        except Exception as error:
+            raise TrunklineError(
+                f"The weights for vLLM cannot be written to {path.parent} ({first_line(error)}). See vllm_sync_dir."
+            ) from error
+
+    ranks.on_first(write)
+
+
+def _as_in_checkpoints(model: Any, chunk: Chunk) -> Chunk:
+    """transformers renames and fuses some tensors as it loads them."""
+    return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(base_of(model), chunk).items()}
+
+
+def _tensors(model: Any, adapted: bool) -> Iterator[tuple[str, Tensor]]:
+    base = base_of(model)
+    yield from _without_wrappers(base, model.active_adapter, adapted) if is_peft(model) else whole_weights(base)
+    for path, module in base.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                yield f"{path}.{name}".lstrip("."), buffer
+
+
+def _without_wrappers(base: Any, active: str, adapted: bool) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in whole_weights(base):
+        path, _, part = name.rpartition(".base_layer.")
+        if path:
+            layer = base.get_submodule(path)
+            if adapted and part == "weight" and active in layer.scaling:
+                tensor = tensor.float() + _lora_change(layer, active)
+            yield f"{path}.{part}", tensor
+        elif f".modules_to_save.{active}." in name:
+            yield name.replace(f".modules_to_save.{active}.", "."), tensor
+        elif not any(mark in name for mark in (".lora_", ".original_module.", ".modules_to_save.")):
+            yield name, tensor
+
+
+def _lora_change(layer: Any, active: str) -> Tensor:
+    if embedding := active in layer.lora_embedding_A:
+        holders, key = (layer.lora_embedding_A, layer.lora_embedding_B), active
+    else:
+        holders, key = (layer.lora_A[active], layer.lora_B[active]), "weight"
+    down, up = ({n: t.detach().float().clone() for n, t in whole_weights(holder)}[key] for holder in holders)
+    change = up @ down * layer.scaling[active]  # [outputs, inputs]
+    return change.T if embedding or layer.fan_in_fan_out else change

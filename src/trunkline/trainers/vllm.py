@@ -1,0 +1,61 @@
+"""Connects an online trainer to vLLM."""
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from trunkline.config.online import OnlineConfig
+from trunkline.errors import TrunklineError
+from trunkline.model.loading import is_peft
+from trunkline.notices import notice
+from trunkline.rollout.vllm.colocated import Colocated
+from trunkline.rollout.vllm.engine import Engine
+from trunkline.rollout.vllm.sampler import VllmSampler
+from trunkline.rollout.vllm.servers import Servers
+from trunkline.rollout.vllm.weights import check_adapter
+from trunkline.trainers.setup import Setup
+
+
+def connect(setup: Setup, args: OnlineConfig) -> Engine:
+    """Makes every check that needs no weights, and holds prompts to vLLM's context."""
+    source = setup.source
+    if source.decoder_start is not None:
+        raise TrunklineError("use_vllm takes a causal model, and this is an encoder-decoder. Leave use_vllm off.")
+    adapter = source.given.active_peft_config if is_peft(source.given) else setup.peft_config or source._adapter_config
+    if adapter:
+        check_adapter(adapter)
+    quantised = any(map(_is_quantised, (source.init_kwargs, vars(source.config))))
+    engine: Engine
+    if args.vllm_mode == "colocate":
+        engine, context = Colocated(args, setup.tokenizer, quantised), args.vllm_max_model_length
+    elif (source.grow_to or 0) > source.config.get_text_config().vocab_size:
+        raise TrunklineError(
+            "chat_template_path brings new tokens, which a vLLM server cannot take on. Save the model with them "
+            "first, and serve that."
+        )
+    else:
+        engine = Servers(args, source.config, setup.device, quantised)
+        context = min(facts.context for facts in engine.facts)
+    if context and context < (source.context or context + 1):
+        notice(f"The context is held to {context} tokens, which is vLLM's.")
+        source.context = context
+    return engine
+
+
+def _is_quantised(settings: dict[str, Any]) -> bool:
+    return settings.get("quantization_config") is not None
+
+
+class WeightWatcher(TrainerCallback):
+    """A resume loads weights just before a run begins, and `load_best_model_at_end` just before it ends."""
+
+    def __init__(self, sampler: VllmSampler) -> None:
+        self.sampler = sampler
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.sampler.weights_changed()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.sampler.close()
+
+    on_train_end = on_train_begin

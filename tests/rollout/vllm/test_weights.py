@@ -1,0 +1,49 @@
+"""What is sent to vLLM, against what transformers and PEFT save. These need no server."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+
+from tests import tiny
+from trunkline.errors import TrunklineError
+from trunkline.rollout.vllm import weights
+
+
+def sent(model, **options):
+    return {name: t for chunk in weights.chunks(model, torch.float32, **options) for name, t in chunk.items()}
+
+
+def saved(model):
+    model.save_pretrained("saved")
+    return load_file("saved/model.safetensors")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "qwen3-moe", "phimoe"])
+def test_tensors_have_a_checkpoints_names_and_shapes(family, monkeypatch):
+    monkeypatch.setattr(weights, "CHUNK_BYTES", 1)
+    torch.testing.assert_close(sent(tiny.model(family)), saved(tiny.model(family)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["norm"], "use_rslora": True}),
+        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True, "bias": "all"}),
+    ],
+)
+def test_lora_is_folded_in_as_peft_merges_it(family, options):
+    model = get_peft_model(tiny.model(family), LoraConfig(**options))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.1)
+    torch.testing.assert_close(sent(model), saved(deepcopy(model).merge_and_unload()))
+
+
+def test_an_adapter_that_would_part_tied_weights_is_refused():
+    weights.check_ties(get_peft_model(tiny.model("qwen3"), LoraConfig(target_modules=["q_proj"])))
+    for options in ({"target_modules": ["lm_head"]}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}):
+        with pytest.raises(TrunklineError, match="one tensor in vLLM"):
+            weights.check_ties(get_peft_model(tiny.model("qwen3"), LoraConfig(**options)))
