@@ -10,9 +10,10 @@ import heapq
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
 from trunkline.errors import TrunklineError, first_line
@@ -123,13 +124,12 @@ def owners(costs: Sequence[float]) -> list[int]:
 
 def tell(error: BaseException, seconds: float | None = None) -> bool:
     """Has the others raise too, at their next meeting. Returns whether all came to one, within `seconds` if given."""
-    if world_size() > 1 and not _told(error) and not lost_contact(error):
-        try:
+    if world_size() > 1 and _told(error) is None and not lost_contact(error):
+        setattr(error, _TOLD, False)
+        with suppress(RuntimeError):
             _attend([_FAILURE, 0, 0], error, seconds)
-        except RuntimeError:
-            return False
-        setattr(error, _TOLD, True)
-    return world_size() == 1 or _told(error)
+            setattr(error, _TOLD, True)
+    return world_size() == 1 or bool(_told(error))
 
 
 def lost_contact(error: BaseException) -> bool:
@@ -141,7 +141,7 @@ def lost_contact(error: BaseException) -> bool:
 class Service:
     """A collective operation that any one rank may call for, at any time. The others join in when they next wait."""
 
-    _all: "WeakValueDictionary[int, Service]" = WeakValueDictionary()
+    _all: ClassVar["WeakValueDictionary[int, Service]"] = WeakValueDictionary()
     _made = 0
 
     def __init__(self, operation: Callable[[int], Any]) -> None:
@@ -192,8 +192,9 @@ def _portable(error: BaseException) -> BaseException:
     return TrunklineError(f"Rank {rank()} failed: {error if known else first_line(error)}")
 
 
-def _told(error: BaseException | None) -> bool:
-    return error is not None and (hasattr(error, _TOLD) or _told(error.__cause__))
+def _told(error: BaseException | None) -> bool | None:
+    """None if it has not been tried."""
+    return None if error is None else getattr(error, _TOLD, _told(error.__cause__))
 
 
 def _values(value: Any) -> list[Any]:

@@ -39,8 +39,8 @@ def run(argv: Sequence[str], summary: str) -> None:
     model = export.merged(source.load_frozen(torch.device("cpu"))).to(getattr(torch, options.dtype))
     try:
         export.save_model(model, tokenizer, source.stop_ids, Path(output))
-        if (Path(adapter) / heads.FILE).is_file():
-            shutil.copy(Path(adapter) / heads.FILE, output)
+        for file in heads.head_files(adapter):
+            shutil.copy(file, output)
     except OSError as error:
         raise TrunklineError(f"Cannot write the model to {output} ({first_line(error)}).") from error
     notice(f"The merged model is in {output}.")

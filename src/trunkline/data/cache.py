@@ -45,6 +45,9 @@ class TokenCache:
                 self._write(home, write)
             return read(home)
 
+    def has(self, key: str) -> bool:
+        return _whole(self.folder / key)
+
     def entries(self) -> list[Entry]:
         return [
             Entry(key, _description(self.folder / key).get("about", {}), _size(self.folder / key))

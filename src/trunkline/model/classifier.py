@@ -14,7 +14,7 @@ from trunkline.model.policy import Policy
 from trunkline.model.probe import TOLERANCE, exact_as_possible, probe_samples, tree_objection
 from trunkline.model.scores import Scores
 from trunkline.sample import Ints, Sample
-from trunkline.tree.batch import Batch, PaddedBatch, pack
+from trunkline.tree.batch import Batch, PaddedBatch
 from trunkline.tree.hook import Unsupported
 
 
@@ -24,6 +24,8 @@ class Classifier(Policy):
     Any other runs its own forward on padded batches. `Scores.heads["score"]` is [samples].
     """
 
+    reads_whole = True
+
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
         layer = getattr(base_of(model), "score", None)
         super().__init__(model, Head(layer if isinstance(layer, nn.Module) else None, 1), dtype)
@@ -32,9 +34,6 @@ class Classifier(Policy):
             if self.head.layer is not None:
                 self.fallback = None
                 self.fallback = tree_objection(self, probe_samples(self), self._compare)
-
-    def batches(self, samples: Sequence[Sample], together: int | Sequence[int] = 1) -> list[Batch]:
-        return pack(samples, self.budget, tree=self.fallback is None, together=together, whole=True)
 
     def forward(self, batch: Batch, temperature: float = 1.0, reference: Any = None) -> Scores:
         with self.autocast():

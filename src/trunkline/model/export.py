@@ -4,37 +4,85 @@ import copy
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
 
+from trunkline import ranks
 from trunkline.data.scored import CLOSED
 from trunkline.errors import TrunklineError
+from trunkline.model.blocks import blocks_of
 from trunkline.model.loading import CONFIG_CHANGES, base_of, is_peft
+from trunkline.model.shards import fill, is_sharded, shape_of, shard_of, whole
+from trunkline.model.tensor_files import StoredTensors, files_of, size_of, write_spread
+
+WEIGHTS, INDEX = "model", "model.safetensors.index.json"
 
 
 def save_model(model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: Path, *, resumable: bool = False) -> None:
     """The weights (under PEFT, the adapter), the tokenizer with its template, and the ids that end a reply.
 
-    A `resumable` folder keeps the tensor names that the model has in memory, for `load_weights`.
+    A `resumable` folder keeps the tensor names that the model has in memory, for `load_weights`. The first rank writes
+    a model that it holds whole, and waits for no other. A sharded one needs them all.
     """
+    if is_sharded(model):
+        ranks.each(partial(_save_sharded, model, tokenizer, stop_ids, folder, resumable))
+    elif ranks.rank() == 0:
+        _save(model, tokenizer, stop_ids, folder, resumable)
+
+
+def _save(
+    model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: Path, resumable: bool, tensors: Any = None
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     base = base_of(model)
     with _true_to_the_weights(base, stop_ids):
         if not is_peft(model):
-            model.save_pretrained(folder, save_original_format=not resumable)
+            for old in [*files_of(folder / WEIGHTS), *folder.glob(INDEX)]:
+                old.unlink()
+            model.save_pretrained(folder, state_dict=tensors, save_original_format=not resumable)
         else:
-            model.save_pretrained(str(folder))
+            model.save_pretrained(str(folder), state_dict=tensors)
             if base.can_generate():
                 base.generation_config.save_pretrained(folder)
             elif getattr(base.config, CLOSED, False):
                 changes = {CLOSED: True, "pad_token_id": base.config.get_text_config().pad_token_id}
                 (folder / CONFIG_CHANGES).write_text(json.dumps(changes, indent=2))
     tokenizer.save_pretrained(folder)
+
+
+def _save_sharded(model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: Path, resumable: bool) -> None:
+    live = model.state_dict(keep_vars=True)
+    if is_peft(model):  # an adapter is small enough to gather, with the embeddings that it may have grown
+        base = base_of(model)
+        ends = [layer for layer in (base.get_input_embeddings(), base.get_output_embeddings()) if layer is not None]
+        wanted = {id(weight) for layer in ends for weight in layer.parameters()}
+        tensors = {name: whole(w).cpu() for name, w in live.items() if w.requires_grad or id(w) in wanted}
+        if ranks.rank() == 0:
+            _save(model, tokenizer, stop_ids, folder, resumable, tensors)
+        return
+    if ranks.rank() == 0:
+        _save(model, tokenizer, stop_ids, folder, True, {})
+        (folder / f"{WEIGHTS}.safetensors").unlink(missing_ok=True)
+    first_names = {id(weight): name for name, weight in reversed(live.items())}  # a tied tensor is stored once
+    blocks, units = [f"{name}." for name in blocks_of(model)], dict[str, list[str]]()
+    for name in (name for name, weight in live.items() if first_names[id(weight)] == name):
+        units.setdefault(next(filter(name.startswith, blocks), name), []).append(name)
+
+    def gathered() -> Iterator[tuple[str, torch.Tensor]]:
+        for names in units.values():
+            unit = {name: whole(live[name]) for name in names}
+            yield from (unit if resumable else revert_weight_conversion(model, unit)).items()
+
+    size = size_of(live[name] for name in first_names.values())
+    files = write_spread(gathered(), size, folder / WEIGHTS)
+    if ranks.rank() == 0:
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
 
 
 def merged(model: Any) -> Any:
@@ -68,7 +116,7 @@ def _true_to_the_weights(base: Any, stop_ids: Sequence[int]) -> Iterator[None]:
     try:
         if base.can_generate():
             base.generation_config = _with_stop_ids(generation, stop_ids)
-        if tied and output is not None and output.weight.data_ptr() != base.get_input_embeddings().weight.data_ptr():
+        if tied and output is not None and _memory(output.weight) != _memory(base.get_input_embeddings().weight):
             base.config.tie_word_embeddings = False
         yield
     finally:
@@ -76,6 +124,10 @@ def _true_to_the_weights(base: Any, stop_ids: Sequence[int]) -> Iterator[None]:
             base.generation_config = generation
         if tied:
             base.config.tie_word_embeddings = True
+
+
+def _memory(weight: torch.Tensor) -> int:
+    return id(weight) if shard_of(weight) else weight.data_ptr()
 
 
 def remove_other_kind(model: Any, folder: Path, source: str) -> None:
@@ -105,21 +157,14 @@ def load_weights(model: Any, folder: Path) -> None:
     if is_peft(model):
         _load_adapter(model, folder)
         return
-    live = model.state_dict()
-    files = sorted(folder.glob("model*.safetensors"))
-    shapes = {}
-    for file in files:
-        with safe_open(file, "pt") as stored:
-            shapes.update({name: tuple(stored.get_slice(name).get_shape()) for name in stored.keys()})  # noqa: SIM118
+    live, stored = model.state_dict(keep_vars=True), StoredTensors(folder / WEIGHTS)
     # Tied tensors are stored once, under any one of their names.
-    filled = {live[name].data_ptr() for name in shapes if name in live}
-    wrong = [name for name, shape in shapes.items() if name not in live or live[name].shape != shape]
-    wrong += [name for name, w in model.named_parameters() if w.requires_grad and w.data_ptr() not in filled]
+    filled = {_memory(live[name]) for name in stored if name in live}
+    wrong = [name for name, shape in stored.shapes.items() if name not in live or shape_of(live[name]) != shape]
+    wrong += [name for name, w in model.named_parameters() if w.requires_grad and _memory(w) not in filled]
     _refuse_if(wrong, folder)
-    for file in files:
-        with safe_open(file, "pt") as stored:
-            for name in stored.keys():  # noqa: SIM118
-                live[name].copy_(stored.get_tensor(name))
+    for name, tensor in stored.items():
+        fill(live[name], tensor)
 
 
 def _load_adapter(model: Any, folder: Path) -> None:
@@ -128,9 +173,13 @@ def _load_adapter(model: Any, folder: Path) -> None:
     name = model.active_adapter
     file = folder / ("" if name == "default" else name) / "adapter_model.safetensors"
     stored = load_file(file) if file.exists() else {}
-    live = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-    _refuse_if([key for key, weight in live.items() if key not in stored or stored[key].shape != weight.shape], folder)
-    peft.set_peft_model_state_dict(model, stored, adapter_name=name)
+    live = peft.get_peft_model_state_dict(model, model.state_dict(keep_vars=True), name, save_embedding_layers=False)
+    _refuse_if([key for key, w in live.items() if key not in stored or stored[key].shape != shape_of(w)], folder)
+    if not is_sharded(model):
+        peft.set_peft_model_state_dict(model, stored, adapter_name=name)
+        return
+    for key, weight in live.items():
+        fill(weight, stored[key])
 
 
 def _refuse_if(wrong: list[str], folder: Path) -> None:

@@ -47,14 +47,12 @@ def working_bytes(device: torch.device, reserved: int = 0) -> int:
     return min(room, CPU_WORKING_BYTES) if device.type == "cpu" else room
 
 
-def plan_memory(
-    model: Any, dtype: torch.dtype, longest: int, checkpointing: bool | None, copies: int
-) -> tuple[int, bool]:
+def plan_memory(policy: Any, longest: int, checkpointing: bool | None, copies: float) -> tuple[int, bool]:
     """The token budget of a micro-batch, and whether to checkpoint so that the `longest` sample fits.
 
     `copies` counts the tensors still to come for each trained weight: gradient, moments, reference.
     """
-    base = base_of(model)
+    base, dtype = base_of(policy.model), policy.dtype
     config, device = base.config.get_text_config(), base.get_input_embeddings().weight.device
     width = base.get_input_embeddings().weight.shape[1]
     layers = getattr(config, "num_hidden_layers", None) or 1
@@ -62,7 +60,7 @@ def plan_memory(
     inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
     # Saved per token and layer: about 12 hidden-wide tensors in norms and attention, and 4 in the MLP.
     layer = 12 * width * 4 + 4 * inner * dtype.itemsize
-    reserved = copies * sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad)
+    reserved = int(copies * sum(4 * weight.numel() for weight in policy.parameters() if weight.requires_grad))
     if checkpointing is None:
         tight = longest * layers * layer > (free_bytes(device) - reserved) // 2
         checkpointing = tight and bool(base.supports_gradient_checkpointing)

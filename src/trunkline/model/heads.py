@@ -4,17 +4,20 @@ A head is called with the [flat positions, hidden] states and the batch, and giv
 """
 
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from trunkline import ranks
 from trunkline.errors import TrunklineError
 from trunkline.model.policy import Policy
+from trunkline.model.shards import STORED, fill, is_sharded, shape_of, whole_weights
+from trunkline.model.tensor_files import StoredTensors, files_of, size_of, write_spread
 from trunkline.tree.batch import Batch
 
-FILE = "heads.safetensors"
+STEM = "heads"
 
 
 def mlp(width: int, outputs: int) -> nn.Sequential:
@@ -48,28 +51,35 @@ class ValueModel(nn.Module):
 
 
 def save_heads(heads: nn.ModuleDict, folder: Path) -> None:
-    if heads:
-        save_file({name: w.detach().contiguous() for name, w in heads.named_parameters()}, folder / FILE)
-    else:
-        (folder / FILE).unlink(missing_ok=True)
+    """Sharded heads need every rank here, since a value model may be as large as the policy."""
+    if ranks.rank() == 0:
+        for old in head_files(folder):
+            old.unlink()
+    if is_sharded(heads):
+        write_spread(whole_weights(heads), size_of(heads.parameters()), folder / STEM)
+    elif heads and ranks.rank() == 0:
+        save_file({name: w.contiguous() for name, w in whole_weights(heads)}, folder / f"{STEM}.safetensors")
+
+
+def head_files(folder: str | Path) -> list[Path]:
+    return files_of(Path(folder) / STEM)
 
 
 def stored_heads(folder: str | Path) -> dict[str, tuple[int, ...]]:
     """The shape of each tensor in the folder's heads, if it has any."""
-    if not (Path(folder) / FILE).is_file():
-        return {}
-    with safe_open(Path(folder) / FILE, "pt") as file:
-        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    return StoredTensors(Path(folder) / STEM).shapes
 
 
 def heads_fit(heads: nn.ModuleDict, folder: str | Path) -> bool:
-    return stored_heads(folder) == {name: tuple(weight.shape) for name, weight in heads.named_parameters()}
+    return stored_heads(folder) == {name: shape_of(weight) for name, weight in heads.named_parameters()}
 
 
 def load_heads(heads: nn.ModuleDict, folder: str | Path) -> None:
     if not heads_fit(heads, folder):
         raise TrunklineError(f"{folder} was written with other heads. Use the method and options that it began with.")
-    if heads:
-        with safe_open(Path(folder) / FILE, "pt") as file:
-            for name, weight in heads.named_parameters():
-                weight.data.copy_(file.get_tensor(name))
+    stored = StoredTensors(Path(folder) / STEM)
+    for name, weight in heads.named_parameters():
+        if hasattr(weight, STORED):
+            setattr(weight, STORED, partial(stored.__getitem__, name))
+        else:
+            fill(weight, stored[name])

@@ -47,7 +47,8 @@ def onednn_wins_on_many_rows() -> bool:
 
 
 def _eligible(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
+    present = 0 not in weight.stride()  # and no placeholder for a sharded weight
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS and present
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

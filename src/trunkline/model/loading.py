@@ -9,7 +9,8 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from copy import deepcopy
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ from safetensors import SafetensorError
 from torch import nn
 
 from trunkline.errors import TrunklineError, first_line
+from trunkline.model.blocks import empty_out
+from trunkline.model.lazy import load_lazily
+from trunkline.model.shards import STORED, is_sharded
 from trunkline.model.trunk import thaw
 from trunkline.notices import notice
 
@@ -144,6 +148,10 @@ class ModelSource:
         names = self.config.architectures or () if self.given is None else [type(base_of(self.given)).__name__]
         return any(name.endswith("ForSequenceClassification") for name in names)
 
+    @property
+    def is_quantized(self) -> bool:
+        return "quantization_config" in self.init_kwargs or bool(getattr(self.config, "quantization_config", None))
+
     def check_token_ids(self, **options: Sequence[int]) -> None:
         size = self.vocabulary
         for name, ids in options.items():
@@ -173,13 +181,21 @@ class ModelSource:
             raise TrunklineError(f"{self.name!r} holds no tokenizer. Save one there, or pass processing_class.")
         return tokenizer
 
-    def load(self, device: torch.device, peft_config: Any = None) -> Any:
-        """The model on `device`, with its adapter, and with fp32 master weights for whatever is trained."""
+    def load(self, device: torch.device, peft_config: Any = None, *, to_shard: bool = False) -> Any:
+        """The model on `device`, with its adapter, and with fp32 master weights for whatever is trained.
+
+        With `to_shard`, the blocks' weights stay on disk until `blocks.read_in`.
+        """
         import peft
 
         if peft_config is not None and (self.adapter_base or is_peft(self.given)):
             raise TrunklineError("peft_config was given for a model that has an adapter. Drop it, or merge first.")
-        model = self._grown(self.given) if self.given is not None else self._read_weights(device)
+        if self.given is not None and is_sharded(self.given):
+            raise TrunklineError("This model is sharded already. Save it, and give the new trainer that folder.")
+        if to_shard and self.is_quantized:
+            raise TrunklineError("A quantised model cannot be sharded. Use DDP or ZeRO-2, or load it unquantised.")
+        given = self.given is not None
+        model = self._grown(self.given) if given else self._read_weights(device, to_shard, peft_config)
         thaw(model)
         if getattr(base_of(model), "is_quantized", False) and not (peft_config or self.adapter_base or is_peft(model)):
             raise TrunklineError("A quantised model's own weights cannot be trained. Give a peft_config.")
@@ -207,17 +223,20 @@ class ModelSource:
         if any(weight.dtype != torch.float32 for weight in trained):
             notice("Trained weights are kept in float32, because small updates vanish in half precision.")
             for weight in trained:
-                weight.data = weight.data.float()
+                if hasattr(weight, STORED):
+                    empty_out(weight, torch.float32)
+                else:
+                    weight.data = weight.data.float()
         return model
 
-    def load_frozen(self, device: torch.device, **options: Any) -> Any:
+    def load_frozen(self, device: torch.device, *, to_shard: bool = False, **options: Any) -> Any:
         """For a model that only scores. One that was handed in keeps its flags."""
         if self.given is not None:
             return self.given if getattr(base_of(self.given), "is_quantized", False) else self.given.to(device)
-        model = self._read_weights(device, **options)
+        model = self._read_weights(device, to_shard, **options)
         return (self._with_adapter(model, trainable=False) if self.adapter_base else model).to(device).eval()
 
-    def _read_weights(self, device: torch.device, **more: Any) -> Any:
+    def _read_weights(self, device: torch.device, lazily: bool = False, adapter: Any = None, **more: Any) -> Any:
         options = self.init_kwargs | more
         options.setdefault("dtype", options.pop("torch_dtype", None) or torch.float32)
         if "quantization_config" in options:
@@ -226,11 +245,11 @@ class ModelSource:
         if self.adapter_base and self.is_classifier:
             self.loader, options = transformers.AutoModelForSequenceClassification, {"num_labels": 1} | options
         loader = self.loader or (transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM)
+        load = partial(loader.from_pretrained, self.adapter_base or self.name, output_loading_info=True, **options)
+        build = partial(loader.from_config, deepcopy(self.config), trust_remote_code=options["trust_remote_code"])
         with self._reading("model"):
             try:
-                model, report = loader.from_pretrained(
-                    self.adapter_base or self.name, output_loading_info=True, **options
-                )
+                model, report = load_lazily(load, build, device, adapter or self._adapter_config) if lazily else load()
             except (TypeError, AttributeError, ImportError) as error:
                 raise TrunklineError(f"model_init_kwargs were refused ({first_line(error)}).") from error
         model.config.update(self._config_changes)

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trunkline import ranks
 from trunkline.errors import TrunklineError
 from trunkline.model.head import Head
 from trunkline.model.linear import fast_linears
 from trunkline.model.loading import base_of
+from trunkline.model.mirror import Mirror
 from trunkline.model.modes import training_mode
 from trunkline.model.scores import Scores
 from trunkline.model.trunk import FrozenTrunk
@@ -20,7 +22,9 @@ from trunkline.sample import Floats, Ints, Sample
 from trunkline.tree.attention import TreeAttention
 from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, pack
 from trunkline.tree.hook import Attention, attending
+from trunkline.tree.split import WHOLE
 
+T = TypeVar("T")
 Swap = Callable[[], AbstractContextManager[None]]  # puts the reference's weights in place while open
 
 
@@ -37,12 +41,15 @@ class Scored:
 class Policy(nn.Module):
     """Holds the user's model and leaves it as it was between calls. `model.probe.build_policy` makes one."""
 
+    reads_whole = False  # whether the last token of a sample is fed too
+
     def __init__(self, model: Any, head: Head, dtype: torch.dtype = torch.float32, budget: int = 2048) -> None:
         super().__init__()
         self.model: Any = model
         self.head = head
         self.heads = nn.ModuleDict()  # see `model.heads`
         self.frozen: FrozenTrunk | None = None
+        self.mirror: Mirror | None = None  # once the weights are sharded
         self.dtype = dtype  # of the computation; trained weights are always fp32
         self.budget = budget  # tokens in a micro-batch
         self.fallback: str | None = None  # why batches are padded rectangles, if they are
@@ -62,8 +69,19 @@ class Policy(nn.Module):
             raise TrunklineError("This model computes its logits in a way of its own, so no head can be put on it.")
         return int(getattr(self.head.layer, "in_features", None) or self.text_config.hidden_size)
 
-    def batches(self, samples: Sequence[Sample], together: int | Sequence[int] = 1) -> list[Batch]:
-        return pack(samples, self.budget, tree=self.fallback is None, together=together)
+    @property
+    def reader(self) -> "Policy":
+        """What runs the forwards that need no gradient, while `reading` is open."""
+        return self.mirror.policy if self.mirror else self
+
+    def reading(self, *, whole: bool = False) -> AbstractContextManager[None]:
+        return self.mirror.showing(whole=whole) if self.mirror else nullcontext()
+
+    def batches(self, samples: Sequence[Sample], together: int | Sequence[int] = 1, mine: bool = False) -> list[Batch]:
+        """Of all the samples, or with `mine` of this rank's share of their tokens."""
+        share = (ranks.rank(), ranks.world_size()) if mine else WHOLE
+        tree = self.fallback is None
+        return pack(samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share)
 
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
@@ -82,7 +100,7 @@ class Policy(nn.Module):
         """With a `reference`, its log-probs come first. A frozen trunk runs once for both."""
         with self.frozen.once() if self.frozen else nullcontext():
             before = None
-            if reference:  # in an autocast of its own, which caches the weights that it casts
+            if reference:
                 with reference(), torch.no_grad(), self.autocast():
                     before = self.head.score(self.hidden_states(batch), batch.source, batch.target, temperature)[0]
             with self.autocast():
@@ -111,26 +129,48 @@ class Policy(nn.Module):
         with attending(self.text_config, attention):
             return self._trunk(input_ids=ids[None], position_ids=positions[None])
 
-    @torch.no_grad()
     def score(self, samples: Sequence[Sample], temperature: float = 1.0, reference: Swap | None = None) -> list[Scored]:
-        """What `forward` says of every sample, without gradients or dropout."""
-        results: dict[int, Scored] = {}
-        with training_mode(self, False):
-            for batch in self.batches(samples):
-                with self.running(batch):
-                    scores = self(batch, temperature, reference)
-                ends = np.cumsum([len(samples[row].targets) for row in batch.rows]).tolist()
-                logprobs, entropy = scores.logprobs.cpu().numpy(), scores.entropy.cpu().numpy()
-                heads = {name: values.cpu().numpy() for name, values in scores.heads.items()}
-                before = None if scores.reference is None else scores.reference.cpu().numpy()
-                for row, own in zip(batch.rows, map(slice, [0, *ends], ends), strict=True):
-                    parts = {name: values[own] for name, values in heads.items()}
-                    results[row] = Scored(logprobs[own], entropy[own], parts, None if before is None else before[own])
+        """What `forward` says of every sample. The ranks share the work, so each must ask about the same samples."""
+        parts = ranks.each(lambda: self._score(samples, self.batches(samples, mine=True), temperature, reference))
+        results = {row: scored for part in parts for row, scored in part.items()}
         return [results[row] for row in range(len(samples))]
 
-    def autocast(self) -> torch.autocast:
+    def score_alone(self, samples: Sequence[Sample], reference: Swap | None = None) -> list[Scored]:
+        results = self._score(samples, self.batches(samples), 1.0, reference)
+        return [results[row] for row in range(len(samples))]
+
+    def read(
+        self, batches: Sequence[Batch], use: Callable[[Scores], T], temperature: float, reference: Swap | None = None
+    ) -> list[T]:
+        """What `use` makes of `forward` over each batch, without gradients or dropout."""
+        reader, results = self.reader, []
+        with torch.no_grad(), self.reading(), training_mode(reader, False):
+            for batch in batches:
+                with reader.running(batch):
+                    results.append(use(reader(batch, temperature, reference)))
+        return results
+
+    def _score(
+        self, samples: Sequence[Sample], batches: Sequence[Batch], temperature: float, reference: Swap | None
+    ) -> dict[int, Scored]:
+        results: dict[int, Scored] = {}
+
+        def split(scores: Scores) -> None:
+            ends = np.cumsum([len(samples[row].targets) for row in scores.rows]).tolist()
+            logprobs, entropy = scores.logprobs.cpu().numpy(), scores.entropy.cpu().numpy()
+            heads = {name: values.cpu().numpy() for name, values in scores.heads.items()}
+            before = None if scores.reference is None else scores.reference.cpu().numpy()
+            for row, own in zip(scores.rows, map(slice, [0, *ends], ends), strict=True):
+                parts = {name: values[own] for name, values in heads.items()}
+                results[row] = Scored(logprobs[own], entropy[own], parts, None if before is None else before[own])
+
+        self.read(batches, split, temperature, reference)
+        return results
+
+    def autocast(self, *, cache: bool = False) -> torch.autocast:
+        """Only decoding uses a weight often enough for a `cache` of its cast to be worth the memory."""
         half = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=cache)
 
     def tensor(self, values: Ints) -> Tensor:
         return torch.from_numpy(values).to(self.device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trunkline.errors import TrunklineError, first_line
+from trunkline.model.blocks import reading_through
 from trunkline.model.head import Head, Squash
 from trunkline.model.loading import base_of
 from trunkline.model.modes import training_mode
@@ -54,7 +55,7 @@ def freeze_trunk(policy: Policy, unfrozen: int) -> None:
     samples = probe_samples(policy)
 
     def second_forward_is_unchanged() -> None:
-        plain = policy.score(samples, reference=nullcontext)
+        plain = policy.score_alone(samples, nullcontext)
         check_against_stock(policy, samples, [scored.logprobs for scored in plain])
 
     with torch.no_grad(), training_mode(policy.model, False), exact_as_possible(policy):
@@ -93,7 +94,8 @@ def exact_as_possible(policy: Policy) -> Iterator[None]:
     if all(weight.dtype == torch.float32 for weight in policy.model.parameters()):
         policy.dtype = torch.float32
     try:
-        yield
+        with reading_through(policy.model):
+            yield
     finally:
         policy.dtype = dtype
 
@@ -130,7 +132,7 @@ def check_against_stock(policy: Policy, samples: Sequence[Sample], logprobs: Seq
 
 
 def _compare(policy: Policy, samples: Sequence[Sample]) -> None:
-    check_against_stock(policy, samples, [scored.logprobs for scored in policy.score(samples)])
+    check_against_stock(policy, samples, [scored.logprobs for scored in policy.score_alone(samples)])
 
 
 def _find_head(policy: Policy, sample: Sample, vocabulary: int) -> Head:

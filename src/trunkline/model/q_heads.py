@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trunkline.model.head import Head
 from trunkline.model.heads import ValueHead, mlp, stored_heads
 from trunkline.model.policy import Policy
+from trunkline.model.shards import local
 from trunkline.tree.batch import Batch
 
 
@@ -45,7 +46,7 @@ class QHeads(nn.Module):
     @torch.no_grad()
     def sync(self, alpha: float) -> None:
         for target, online in zip(self.targets.parameters(), self.online.parameters(), strict=True):
-            target.lerp_(online, alpha)
+            local(target).lerp_(local(online), alpha)
 
 
 def ilql_heads(policy: Policy, two_qs: bool) -> dict[str, nn.Module]:

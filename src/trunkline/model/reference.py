@@ -1,14 +1,14 @@
 """The reference policy: the trained weights as they were at the start."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from trunkline.errors import TrunklineError
 from trunkline.model.policy import Policy, Scored
+from trunkline.model.shards import copy_of, fill, local, part_for, shape_of, shard_of, whole
 from trunkline.sample import Sample
 
 
@@ -23,15 +23,20 @@ class Reference:
         """With a `model`, `weights` are that model's own, so that moving them moves it."""
         self._policy, self._live = policy, policy.trainable()
         if model is None:
-            self.weights = {name: weight.detach().clone() for name, weight in self._live.items()}
+            self.weights = {name: copy_of(weight) for name, weight in self._live.items()}
+            self._source = policy.mirror.add_source(self.weights) if policy.mirror else None
             return
         theirs = dict(model.named_parameters())
-        if any(name not in theirs or theirs[name].shape != weight.shape for name, weight in self._live.items()):
+        if any(name not in theirs or shape_of(theirs[name]) != shape_of(w) for name, w in self._live.items()):
             raise TrunklineError("sync_ref_model needs a ref_model with the policy's architecture and adapter.")
-        self.weights = {name: theirs[name].data for name in self._live}
+        self.weights = {name: shard_of(theirs[name]) or theirs[name].data for name in self._live}
+
+    def installed(self) -> AbstractContextManager[None]:
+        """While open, the policy's `reader` is the reference."""
+        return self._policy.mirror.showing(self._source) if self._policy.mirror else self._swapped()
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def _swapped(self) -> Iterator[None]:
         current = {name: weight.data for name, weight in self._live.items()}
         try:
             self._install(self.weights)
@@ -47,12 +52,13 @@ class Reference:
     def move_towards_policy(self, share: float) -> None:
         """reference <- share * policy + (1 - share) * reference (Gorbatovski et al., 2024)."""
         for name, weight in self._live.items():
-            self.weights[name].lerp_(weight.to(self.weights[name].dtype), share)
+            local(self.weights[name]).lerp_(part_for(self.weights[name], whole(weight)), share)
 
-    def load(self, weights: dict[str, Tensor]) -> None:
+    def load(self, weights: dict[str, Any]) -> None:
         for name, weight in self.weights.items():
-            weight.copy_(weights[name])
+            if weights[name] is not weight:
+                fill(weight, weights[name])
 
-    def _install(self, weights: dict[str, Tensor]) -> None:
+    def _install(self, weights: dict[str, Any]) -> None:
         for name, weight in self._live.items():
             weight.data = weights[name]

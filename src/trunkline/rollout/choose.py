@@ -11,6 +11,7 @@ from trunkline.model.policy import Policy
 from trunkline.model.probe import check_against_stock, exact_as_possible, objection, probe_samples
 from trunkline.notices import notice
 from trunkline.rollout.engine import TreeSampler
+from trunkline.rollout.mirrored import MirroredSampler
 from trunkline.rollout.padded import PaddedSampler
 from trunkline.rollout.sampler import Decode, Request, Sampler
 from trunkline.sample import SamplingSpec
@@ -19,8 +20,15 @@ MAX_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}
 
 
 def build_sampler(
-    policy: Policy, decode: Decode, decoder_start: int | None = None, max_tokens: int | None = None
+    policy: Policy, decode: Decode, decoder_start: int | None = None, max_tokens: int | None = None, gather: bool = True
 ) -> Sampler:
+    """`gather` says whether sharded weights are gathered for the length of a rollout."""
+    with policy.reading(whole=gather):
+        sampler = _fastest(policy.reader, decode, decoder_start, max_tokens)
+    return MirroredSampler(sampler, policy.mirror, gather, decoder_start) if policy.mirror else sampler
+
+
+def _fastest(policy: Policy, decode: Decode, decoder_start: int | None, max_tokens: int | None) -> Sampler:
     limits = MAX_ROWS.get(policy.device.type, 128), max_tokens or _cache_tokens(policy)
     padded = partial(PaddedSampler, policy, decode, *limits, decoder_start)
     candidates: list[tuple[Sampler, str]] = [

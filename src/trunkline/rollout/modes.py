@@ -23,7 +23,7 @@ class Decoding:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        with torch.no_grad(), training_mode(self.policy.model, False), self.policy.autocast():
+        with torch.no_grad(), training_mode(self.policy.model, False), self.policy.autocast(cache=True):
             try:
                 for module, forward in self._forwards.items():
                     module.forward = forward

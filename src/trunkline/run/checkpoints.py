@@ -4,18 +4,22 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from safetensors import SafetensorError
 
+from trunkline import ranks
 from trunkline.errors import TrunklineError, first_line
 from trunkline.files import checksum
 from trunkline.notices import notice, warn
 
+T = TypeVar("T")
 FORMAT = 1
 MANIFEST = "manifest.json"
 # A resume reads these, so they are checked byte for byte. Users may edit the rest, such as the chat template.
@@ -36,8 +40,18 @@ class Checkpoints:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keeps other runs out of the folder, and tidies up after a save that was killed."""
+        """Keeps other runs out of the folder."""
         lock = FileLock(self.folder / ".lock")
+        try:
+            ranks.on_first(partial(self._claim, lock))
+            if ranks.world_size() > 1:
+                self._check_shared()
+            yield
+        finally:
+            lock.release()
+
+    def _claim(self, lock: BaseFileLock) -> None:
+        """Also tidies up after a save that was killed."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
@@ -45,15 +59,21 @@ class Checkpoints:
             raise TrunklineError(f"Another run is training in output_dir {self.folder}. Choose another.") from None
         except OSError as error:
             raise TrunklineError(f"output_dir {self.folder} cannot be written ({first_line(error)}).") from error
-        try:
-            for replaced in self.folder.glob(".checkpoint-*.old"):
-                if not (home := self.folder / replaced.stem[1:]).exists():
-                    replaced.rename(home)
-            for leftover in self.folder.glob(".checkpoint-*"):
-                shutil.rmtree(leftover, ignore_errors=True)
-            yield
-        finally:
-            lock.release()
+        for replaced in self.folder.glob(".checkpoint-*.old"):
+            if not (home := self.folder / replaced.stem[1:]).exists():
+                replaced.rename(home)
+        for leftover in self.folder.glob(".checkpoint-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _check_shared(self) -> None:
+        mark = self.folder / ranks.on_first(lambda: Path(tempfile.mkdtemp(prefix=".checkpoint-", dir=self.folder)).name)
+        seen = ranks.gather(mark.is_dir())
+        ranks.on_first(mark.rmdir)
+        if not all(seen):
+            raise TrunklineError(
+                f"Rank {seen.index(False)} does not see the first rank's output_dir {self.folder}. All of them write "
+                "and read checkpoints, so choose a folder on a file system that all the nodes share."
+            )
 
     def check_unused(self, run_id: str | None = None) -> None:
         """Refuses to train beside the checkpoints of any run but `run_id`."""
@@ -85,29 +105,45 @@ class Checkpoints:
         raise TrunklineError(f"resume_from_checkpoint: {run.folder} holds no checkpoint that can be resumed.")
 
     def write(self, step: int, run_id: str, fill: Callable[[Path], None]) -> Path:
-        """`fill` writes the files."""
-        number = 1 + max((manifest(path).get("number", 0) for path in self.all()), default=0)
+        """`fill` runs on every rank, and writes the files."""
         home = self.path(step)
-        draft, replaced = (self.folder / f".{home.name}.{suffix}" for suffix in ("tmp", "old"))
+        draft = self.folder / f".{home.name}.tmp"
+
+        def sealed(name: str) -> str | None:
+            _sync(draft / name)
+            return _digest(draft / name)
+
+        def on_disk(work: Callable[[], T]) -> T:
+            try:
+                return work()
+            except (OSError, SafetensorError) as error:
+                raise TrunklineError(
+                    f"Cannot write {home} ({first_line(error)}). Earlier checkpoints are kept."
+                ) from error
+
         try:
-            draft.mkdir(parents=True)
-            fill(draft)
-            files = {path.relative_to(draft).as_posix(): _digest(path) for path in draft.rglob("*") if path.is_file()}
-            (draft / MANIFEST).write_text(
-                json.dumps({"format": FORMAT, "run": run_id, "number": number, "files": files}, indent=1)
-            )
-            for path in [*draft.rglob("*"), draft]:
-                _sync(path)
-            if home.exists():
-                home.rename(replaced)
-            draft.rename(home)
-            _sync(self.folder)
-        except (OSError, SafetensorError) as error:
-            raise TrunklineError(f"Cannot write {home} ({first_line(error)}). Earlier checkpoints are kept.") from error
+            ranks.on_first(lambda: on_disk(lambda: draft.mkdir(parents=True)))
+            ranks.each(lambda: on_disk(lambda: fill(draft)))
+            names = ranks.on_first(lambda: [p.relative_to(draft).as_posix() for p in draft.rglob("*") if p.is_file()])
+            files = dict(zip(names, ranks.dealt(lambda name: on_disk(lambda: sealed(name)), names), strict=True))
+            ranks.on_first(lambda: on_disk(lambda: self._publish(draft, home, run_id, files)))
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        shutil.rmtree(replaced, ignore_errors=True)
+            if ranks.rank() == 0:
+                shutil.rmtree(draft, ignore_errors=True)
         return home
+
+    def _publish(self, draft: Path, home: Path, run_id: str, files: dict[str, str | None]) -> None:
+        number = 1 + max((manifest(path).get("number", 0) for path in self.all()), default=0)
+        content = {"format": FORMAT, "run": run_id, "number": number, "files": files}
+        (draft / MANIFEST).write_text(json.dumps(content, indent=1))
+        for path in [draft / MANIFEST, *filter(Path.is_dir, draft.rglob("*")), draft]:
+            _sync(path)
+        replaced = draft.with_suffix(".old")
+        if home.exists():
+            home.rename(replaced)
+        draft.rename(home)
+        _sync(self.folder)
+        shutil.rmtree(replaced, ignore_errors=True)
 
     def rotate(self, *kept: Path) -> None:
         """Deletes the oldest beyond the limit, but never one of `kept`."""

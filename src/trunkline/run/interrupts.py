@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from trunkline import ranks
+
 _replaced: dict[int, Any] = {}  # the program's own handlers
 
 
@@ -26,7 +28,8 @@ if hasattr(os, "register_at_fork"):  # a reward's worker process must die when i
 class Interrupts:
     """A signal raises at the next forward or between steps, and so never inside an optimizer step or a save.
 
-    Ctrl-C raises `KeyboardInterrupt`, and SIGTERM `SystemExit(143)`. A second Ctrl-C raises at once.
+    Ctrl-C raises `KeyboardInterrupt`, and SIGTERM `SystemExit(143)`. A second Ctrl-C raises at once. On several
+    ranks, a training pass is finished first.
     """
 
     def __init__(self) -> None:
@@ -42,7 +45,7 @@ class Interrupts:
         try:
             for number in (signal.SIGINT, signal.SIGTERM) if main else ():
                 _replaced[number] = signal.signal(number, self._receive)
-            with embedding.register_forward_pre_hook(lambda *_: self.check()):
+            with embedding.register_forward_pre_hook(lambda *_: self.check() if ranks.alone() else None):
                 yield
         finally:
             if main:

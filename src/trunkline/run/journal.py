@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from trunkline import __version__
+from trunkline import __version__, ranks
 from trunkline.errors import TrunklineError, first_line
 
 FORMAT = 1
@@ -19,6 +19,8 @@ _LATEST = {"epoch", "grad_norm", "learning_rate", "num_tokens", "skipped_steps"}
 
 
 class Journal:
+    """The first rank alone writes."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.unreported: list[dict[str, float]] = []
@@ -26,6 +28,8 @@ class Journal:
 
     def begin(self, step: int, description: Mapping[str, Any]) -> None:
         """Starts after `step`, and forgets whatever a run wrote beyond it."""
+        if ranks.rank():
+            return
         header = {"format": FORMAT, "trunkline": __version__, **description}
         (self.folder / CONFIG).write_text(json.dumps(header, indent=2) + "\n")
         for name in (METRICS, COMPLETIONS):
@@ -36,12 +40,15 @@ class Journal:
                 _cut_after(path, step)
 
     def record(self, step: int, metrics: dict[str, float], completions: Iterable[Mapping[str, Any]]) -> None:
-        self._append(COMPLETIONS, [{"step": step, **line} for line in completions])
-        self._write_metrics({"step": step, **metrics})
+        if ranks.rank() == 0:
+            self._append(COMPLETIONS, [{"step": step, **line} for line in completions])
+            self._write_metrics({"step": step, **metrics})
         self.unreported.append(metrics)
 
     def amend(self, step: int, metrics: dict[str, float]) -> None:
         """Adds an evaluation to the line of its step."""
+        if ranks.rank():
+            return
         offset, line = self._last if self._last and self._last[1]["step"] == step else (None, {"step": step})
         if offset is not None:
             os.truncate(self.folder / METRICS, offset)

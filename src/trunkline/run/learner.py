@@ -1,11 +1,14 @@
 """Turns one `Update` into one optimizer step. No other code touches the optimizer."""
 
-import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+import xxhash
+from torch import Tensor
 
 from trunkline import ranks
 from trunkline.config.training import TrainingConfig
@@ -14,17 +17,27 @@ from trunkline.maths.stats import Stats, merge, resolve
 from trunkline.methods.method import Update
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
+from trunkline.model.probe import probe_samples
+from trunkline.run.engines.single import Engine
 from trunkline.run.optim import build_optimizer, build_scheduler
+from trunkline.tree.batch import Batch
 
 
 class Learner:
-    def __init__(self, policy: Policy, args: TrainingConfig, optimizer: Any = None, scheduler: Any = None) -> None:
-        self.policy, self.args = policy, args
+    """Every rank is given the same update, and takes its share of the tokens."""
+
+    def __init__(
+        self, policy: Policy, engine: Engine, args: TrainingConfig, optimizer: Any = None, scheduler: Any = None
+    ) -> None:
+        self.policy, self.engine, self.args, self.scaler = policy, engine, args, engine.scaler
+        if engine.plan.schedule and scheduler is not None:
+            raise TrunklineError("A scheduler is given both in optimizers= and in deepspeed=. Give one.")
+        if optimizer is not None:
+            engine.adopt(optimizer)
         self.weights = [weight for weight in policy.parameters() if weight.requires_grad]
         self._own_optimizer, self._own_scheduler = optimizer is None, scheduler is None
         self.optimizer: Any = optimizer or build_optimizer(args, policy)
         self.scheduler: Any = scheduler
-        self.scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise TrunklineError("optimizers=: ReduceLROnPlateau is not supported. A schedule must follow the steps.")
         stepped = {id(weight) for group in self.optimizer.param_groups for weight in group["params"]}
@@ -44,6 +57,7 @@ class Learner:
             self.optimizer.add_param_group({"params": heads, "lr": self.optimizer.param_groups[0]["lr"]})
             stepped |= set(map(id, heads))
         self._unstepped = [weight for weight in self.weights if id(weight) not in stepped]
+        engine.attach(self.optimizer)
 
     def begin(self, total_steps: int | None, step: int = 0, state: dict[str, Any] | None = None) -> None:
         """Puts the optimizer and the schedule where they stood after `step` updates."""
@@ -55,54 +69,69 @@ class Learner:
             self._restore(state)
         if self._own_scheduler:
             # Built anew, so that a resume with more steps or another rate follows the options as they now stand.
-            self.scheduler = build_scheduler(self.args, self.optimizer, total_steps)
-            self.scheduler.last_epoch = step - 1
+            self.scheduler = build_scheduler(self.args, self.optimizer, total_steps, self.engine.plan)
+            self.scheduler.last_epoch = self.scheduler.last_batch_iteration = step - 1  # the second is DeepSpeed's
             self._advance_schedule()
 
     def step(self, update: Update, dropout: bool, before_step: Callable[[], None]) -> tuple[dict[str, float], bool]:
         """The update's metrics, and whether it was applied. A gradient that is not finite never is."""
         metrics = self.accumulate(update, dropout)
-        self.scaler.unscale_(self.optimizer)
-        total = torch.nn.utils.get_total_norm([w.grad for w in self.weights if w.grad is not None])
-        metrics |= {"grad_norm": float(total), "learning_rate": float(self.optimizer.param_groups[0]["lr"])}
-        if applied := math.isfinite(metrics["grad_norm"]):
-            if self.args.max_grad_norm and metrics["grad_norm"] > self.args.max_grad_norm:
-                torch.nn.utils.clip_grads_with_norm_(self.weights, self.args.max_grad_norm, total)
-            before_step()
-            self.scaler.step(self.optimizer)
-        self.scaler.update()
+        metrics["learning_rate"] = float(self.optimizer.param_groups[0]["lr"])
+        metrics["grad_norm"], applied = self.engine.step(self.weights, before_step)
         self._advance_schedule()
         return metrics, applied
 
     def accumulate(self, update: Update, dropout: bool) -> dict[str, float]:
         """Leaves the gradient of the update's loss on the weights."""
-        count = sum(ranks.gather(update.count)) or 1.0
-        total, stats, batches = 0.0, [update.stats], self.policy.batches(update.samples, update.together)
-        with torch.enable_grad(), training_mode(self.policy, True, dropout=dropout):
-            for batch in batches:
-                with self.policy.running(batch):
-                    loss = update.loss(self.policy(batch, update.temperature, update.reference))
-                    self.scaler.scale(loss.total / count).backward()
-                total += float(loss.total.detach()) / count
-                stats.append(loss.stats)
-        if not batches:  # the optimizer still steps, as it would on a computed gradient of zero
-            self.scaler.scale(torch.zeros((), device=self.policy.device))
-            for weight in self.weights:
-                weight.grad = torch.zeros_like(weight)
-        return {"loss": total, **resolve(merge(stats))}
+        policy, count, results = self.policy, update.count or 1.0, list[tuple[float, Stats]]()
+        batches = policy.batches(update.samples, update.together, mine=True)
+        references = self._reference_ahead(update, batches)
+        passes = _agree(update, len(batches))
+        passes = max(passes if self.engine.in_step else len(batches), 1)
 
-    @torch.no_grad()
+        def loss(batch: Batch, reference: Tensor | None) -> Tensor:
+            scores = policy(batch, update.temperature, update.reference if reference is None else None)
+            part = update.loss(scores if reference is None else replace(scores, reference=reference))
+            results.append((float(part.total.detach()), part.stats))
+            return part.total * (ranks.world_size() / count)  # the engines average over the ranks
+
+        with torch.enable_grad(), training_mode(policy, True, dropout=dropout):
+            for number, (batch, reference) in enumerate(zip(batches, references, strict=True), 1):
+                with policy.running(batch):
+                    self.engine.backward(partial(loss, batch, reference), number == passes)
+        for number in range(len(batches) + 1, passes + 1):
+            self._idle_pass(number == passes)
+        return _summary(results, count, update.stats)
+
     def measure(self, updates: Iterable[Update]) -> dict[str, float]:
         """The loss and statistics of all of `updates` taken as one, without dropout or gradients."""
-        total, count, stats, metrics = 0.0, 0.0, Stats(), dict[str, float]()
-        with training_mode(self.policy, False):
-            for update in updates:
-                count, stats, metrics = count + update.count, merge([stats, update.stats]), metrics | update.metrics
-                for batch in self.policy.batches(update.samples, update.together):
-                    with self.policy.running(batch):
-                        loss = update.loss(self.policy(batch, update.temperature, update.reference))
-                    total, stats = total + float(loss.total), merge([stats, loss.stats])
-        return {"loss": total / (count or 1.0), **resolve(stats), **metrics}
+        count, stats, metrics, results = 0.0, Stats(), dict[str, float](), list[tuple[float, Stats]]()
+        for update in updates:
+            count, stats, metrics = count + update.count, merge([stats, update.stats]), metrics | update.metrics
+            batches = self.policy.batches(update.samples, update.together, mine=True)
+            losses = self.policy.read(batches, update.loss, update.temperature, update.reference)
+            results += [(float(loss.total), loss.stats) for loss in losses]
+            _agree(update, 0)
+        return _summary(results, count or 1.0, stats) | metrics
+
+    def _reference_ahead(self, update: Update, batches: list[Batch]) -> Sequence[Tensor | None]:
+        """Sharded weights cannot be swapped inside the engine's forward."""
+        if not (update.reference and self.policy.mirror):
+            return [None] * len(batches)
+        with update.reference():
+            return self.policy.read(batches, lambda scores: scores.logprobs, update.temperature)
+
+    def _idle_pass(self, last: bool = True) -> None:
+        """Adds zero to every gradient. A rank with no work then keeps step, and an update with none is still made."""
+        policy = self.policy
+        [batch] = policy.batches(probe_samples(policy.reader)[-1:])
+
+        def nothing() -> Tensor:
+            scores = policy(batch)
+            return 0 * sum((values.sum() for values in scores.heads.values()), scores.logprobs.sum())
+
+        with torch.enable_grad(), training_mode(policy, True, dropout=False), policy.running(batch):
+            self.engine.backward(nothing, last)
 
     @property
     def finding_scale(self) -> bool:
@@ -110,13 +139,13 @@ class Learner:
         return self.scaler.is_enabled() and self.scaler.get_scale() > 1
 
     def discard_gradient(self) -> None:
-        self.optimizer.zero_grad()
+        self.engine.discard_gradient()
         for weight in self._unstepped:
             weight.grad = None
 
     def state(self) -> dict[str, Any]:
         return {
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": self.engine.optimizer_state(),
             "scheduler": None if self._own_scheduler else self.scheduler.state_dict(),
             "scaler": self.scaler.state_dict(),
         }
@@ -124,9 +153,9 @@ class Learner:
     def _restore(self, state: dict[str, Any]) -> None:
         stored = state["optimizer"]
         if self._own_optimizer:  # its settings come from the options
-            stored = stored | {"param_groups": self.optimizer.state_dict()["param_groups"]}
+            stored = stored | {"param_groups": self.engine.optimizer_state()["param_groups"]}
         try:
-            self.optimizer.load_state_dict(stored)
+            self.engine.load_optimizer_state(stored, self._idle_pass)
         except (ValueError, KeyError) as error:
             raise TrunklineError(f"The checkpoint was written by another optimizer ({first_line(error)}).") from error
         if not self._own_scheduler and state["scheduler"] is not None:
@@ -138,3 +167,22 @@ class Learner:
         with warnings.catch_warnings():  # a skipped step or a resume advances it with no optimizer step before
             warnings.filterwarnings("ignore", message=".*`lr_scheduler.step..`")
             self.scheduler.step()
+
+
+def _agree(update: Update, passes: int) -> int:
+    """The most passes that any rank has to make."""
+    digest = xxhash.xxh3_64()
+    for sample in update.samples if ranks.world_size() > 1 else ():
+        digest.update(sample.ids.tobytes())
+    everyone = ranks.gather((digest.intdigest(), passes))
+    if len({rows for rows, _ in everyone}) > 1:
+        raise TrunklineError(
+            "The ranks hold different rows for one update. Give each the same whole data set, in the same order: "
+            "trunkline deals the rows out itself."
+        )
+    return max(passes for _, passes in everyone)
+
+
+def _summary(results: list[tuple[float, Stats]], count: float, known: Stats) -> dict[str, float]:
+    everyone = [result for share in ranks.gather(results) for result in share]
+    return {"loss": sum(total for total, _ in everyone) / count, **resolve(merge([known, *(s for _, s in everyone)]))}

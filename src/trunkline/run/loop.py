@@ -13,11 +13,11 @@ from transformers import TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
+from trunkline import ranks
 from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import Method, timed
-from trunkline.model.export import load_weights
-from trunkline.model.heads import load_heads
+from trunkline.model.shards import local
 from trunkline.notices import notice, warn
 from trunkline.run.evaluation import EvalSets, evaluate, note_if_best
 from trunkline.run.health import Health, check_gap
@@ -27,6 +27,7 @@ from trunkline.run.process import tuned
 from trunkline.run.resume import random_state, restore_random_state
 from trunkline.run.saving import Saver, Stored, restore_callbacks
 from trunkline.run.terminal import Terminal
+from trunkline.run.watch import MEETING_SECONDS, watched
 
 OPEN_ENDED = sys.maxsize  # `max_steps` of a run that its caller drives
 
@@ -44,10 +45,12 @@ class Loop:
         self.log: Callable[[dict[str, float]], None] = self.report
         self._loss_sum, self._ends_by_epoch = 0.0, False
         self._safe: dict[str, Any] | None = None  # the progress that belongs to the weights as they now stand
+        self._place()
 
     def train(self, resume: bool | str | Path | None, description: dict[str, Any]) -> TrainOutput:
         start = time.perf_counter()
-        with self.saver.checkpoints.claimed():
+        ranks.meet("train")
+        with watched(), self.saver.checkpoints.claimed():
             self.begin(self.saver.open(resume), description)
             first = self.state.global_step
             with self.guarded(), self.terminal.showing(first, 0 if self._ends_by_epoch else self.state.max_steps):
@@ -55,10 +58,9 @@ class Loop:
                 while self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
                     for _ in self.epoch():
                         pass
-                self.interrupts.check()
+                ranks.each(self.interrupts.check)
             if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
-                load_heads(self.policy.heads, self.state.best_model_checkpoint)
-                load_weights(self.policy.model, Path(self.state.best_model_checkpoint))
+                self.saver.load_weights(Path(self.state.best_model_checkpoint))
                 notice(f"Loaded the best checkpoint, {self.state.best_model_checkpoint}.")
         steps, seconds = self.state.global_step, time.perf_counter() - start
         totals = {"train_runtime": seconds, "train_steps_per_second": (steps - first) / seconds}
@@ -72,6 +74,7 @@ class Loop:
         args, state = self.args, self.state
         vars(state).update(vars(stored.state if stored else TrainerState()))  # in place: rewards hold this object
         self.control, self.journal = TrainerControl(), Journal(Path(args.output_dir))
+        self._place()
         self._restore(stored.progress if stored else None)
         if stored and args.restore_callback_states_from_checkpoint:
             restore_callbacks(self.callbacks.callbacks, state.stateful_callbacks)
@@ -96,7 +99,7 @@ class Loop:
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """Whatever stops the run in here, the finished steps are saved first."""
-        embedding = self.policy.model.get_input_embeddings()
+        embedding = self.policy.reader.model.get_input_embeddings()
         with self.interrupts.catching(embedding), tuned(self.args, self.policy.device):
             self._safe = self._progress()
             try:
@@ -108,7 +111,7 @@ class Loop:
 
     def advance(self) -> dict[str, float]:
         """One optimizer step, and its metrics."""
-        self.interrupts.check()
+        ranks.each(self.interrupts.check)
         state, start = self.state, time.perf_counter()
         self._safe = self._progress()
         self.tell("on_step_begin")
@@ -142,6 +145,7 @@ class Loop:
         return metrics
 
     def evaluate(self, sets: EvalSets) -> dict[str, float]:
+        ranks.meet("evaluate")
         metrics = evaluate(self.learner, sets, self.state.global_step)
         self.log(metrics)
         self.tell("on_evaluate", metrics)
@@ -174,7 +178,9 @@ class Loop:
         self._act()
 
     def _act(self) -> None:
-        """Does what the callbacks asked for."""
+        """Does what the callbacks asked for, on any rank."""
+        for wishes in ranks.gather(vars(self.control)):
+            vars(self.control).update({name: True for name, wished in wishes.items() if wished})
         if self.control.should_log and self.journal.unreported:
             self.log(self.journal.report())
             self._safe = self._progress()
@@ -193,12 +199,16 @@ class Loop:
         self._safe = None
 
     def _rescue(self, error: BaseException) -> None:
-        if self.interrupts.forced or self.saver.saved_step == self.state.global_step:
+        if not ranks.tell(error, MEETING_SECONDS):
             return
-        if self._safe is None or not all(weight.isfinite().all() for weight in self.learner.weights):
+        finite = all(local(weight).isfinite().all() for weight in self.learner.weights)
+        step = None if self._safe is None else self.state.global_step
+        forced, steps, finites = zip(*ranks.gather((self.interrupts.forced, step, finite)), strict=True)
+        if any(forced) or set(steps) == {self.saver.saved_step} != {None}:
+            return
+        if self._safe is None or len(set(steps)) > 1 or not all(finites):
             warn(
-                "No checkpoint was written, because the weights are "
-                + ("in mid-step." if self._safe is None else "not finite.")
+                f"No checkpoint was written, because the weights are {'in mid-step' if all(finites) else 'not finite'}."
             )
             return
         try:
@@ -208,6 +218,9 @@ class Loop:
                 warn(str(failure))
         else:
             notice(f"Stopped after step {self.state.global_step}, and saved {folder}. resume_from_checkpoint goes on.")
+
+    def _place(self) -> None:
+        self.state.is_world_process_zero, self.state.is_local_process_zero = ranks.rank() == 0, ranks.local_rank() == 0
 
     def _progress(self) -> dict[str, Any]:
         return {
@@ -224,6 +237,8 @@ class Loop:
             self.health, self._loss_sum = Health(), 0.0
             return
         self.method.restore(progress["method"], data=not self.args.ignore_data_skip)
-        restore_random_state(progress["random"], self.policy.device)
+        generators = [progress["random"], *progress.get("other_ranks_random", ())]
+        if ranks.rank() < len(generators):
+            restore_random_state(generators[ranks.rank()], self.policy.device)
         self.health, self._loss_sum = Health(**progress["health"]), progress["loss_sum"]
         self.journal.unreported = progress["unreported"]

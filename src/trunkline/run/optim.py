@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trunkline.config.engines import EnginePlan
 from trunkline.config.training import OptimizerOptions
 from trunkline.errors import TrunklineError, first_line
 
@@ -42,10 +43,17 @@ def build_optimizer(args: OptimizerOptions, model: nn.Module) -> Optimizer:
         ) from error
 
 
-def build_scheduler(args: OptimizerOptions, optimizer: Optimizer, steps: int | None) -> Any:
+def build_scheduler(
+    args: OptimizerOptions, optimizer: Optimizer, steps: int | None, plan: EnginePlan | None = None
+) -> Any:
     """A run with no set length cannot decay to an end, so there the default schedule stays at its peak."""
     from transformers import get_scheduler
 
+    if plan and plan.schedule:
+        from deepspeed.runtime import lr_schedules
+
+        name, settings = plan.schedule_for(steps, args.get_warmup_steps(steps or 0))
+        return getattr(lr_schedules, name)(optimizer, **settings)
     kind, extra = args.lr_scheduler_type, args.lr_scheduler_kwargs or {}
     if steps is None:
         kind = "constant_with_warmup" if kind == "linear" else kind

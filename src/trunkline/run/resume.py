@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trunkline import ranks
 from trunkline.config.reference import ReferenceOptions
 from trunkline.config.training import EvaluationOptions, OutputOptions, TrainingConfig
 from trunkline.errors import TrunklineError
@@ -71,6 +72,12 @@ def random_state(device: torch.device) -> dict[str, Any]:
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
+
+
+def part_ways(seed: int) -> None:
+    """Gives each rank dropout of its own, once all have made the same new weights."""
+    if ranks.rank():
+        torch.manual_seed(int(np.random.default_rng([seed, ranks.rank()]).integers(2**63)))
 
 
 def restore_random_state(state: dict[str, Any], device: torch.device) -> None:

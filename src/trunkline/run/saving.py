@@ -3,12 +3,14 @@
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
+from trunkline import ranks
 from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError
 from trunkline.model.export import load_weights
@@ -45,14 +47,29 @@ class Saver:
 
     def open(self, resume: bool | str | Path | None) -> Stored | None:
         """Makes `output_dir` this run's, and for a resume loads the weights and returns the rest."""
-        folder = self.checkpoints.find(resume) if resume else None
-        self.run_id, self.saved_step = manifest(folder)["run"] if folder else uuid.uuid4().hex, None
-        ours = self.run_id if folder else None
-        if not self.args.overwrite_output_dir:
-            self.checkpoints.check_unused(ours)
+        folder, self.run_id = ranks.on_first(partial(self._find, resume))
+        self.saved_step = None
         stored = self._load(folder) if folder else None
-        self.checkpoints.remove_others(ours)
+        ranks.meet()
+        ranks.on_first(partial(self.checkpoints.remove_others, self.run_id if folder else None))
         return stored
+
+    def _find(self, resume: bool | str | Path | None) -> tuple[Path | None, str]:
+        folder = self.checkpoints.find(resume) if resume else None
+        run_id = manifest(folder)["run"] if folder else uuid.uuid4().hex
+        if not self.args.overwrite_output_dir:
+            self.checkpoints.check_unused(run_id if folder else None)
+        return folder, run_id
+
+    @cached_property
+    def _identity(self) -> dict[str, str]:
+        return identity(self.learner.policy.model)
+
+    def load_weights(self, folder: Path) -> None:
+        policy = self.learner.policy
+        load_heads(policy.heads, folder)
+        load_weights(policy.model, folder)
+        self.learner.engine.weights_written()
 
     def save(
         self, state: TrainerState, progress: dict[str, Any], callbacks: list[Any], *, rescue: bool = False
@@ -60,18 +77,22 @@ class Saver:
         """A `rescue` is always resumable, and deletes no earlier checkpoint, since its run may have gone wrong."""
         exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
         state.stateful_callbacks = {type(callback).__name__: callback.state() for callback in exportable}
+        # Only the random generators differ between the ranks.
+        first, *others = ranks.gather(progress["random"], "save")
+        progress = progress | {"random": first} | ({"other_ranks_random": others} if others else {})
 
         def fill(folder: Path) -> None:
             self.export(folder)
-            state.save_to_json(str(folder / TRAINER_STATE))
+            if ranks.rank() == 0:
+                state.save_to_json(str(folder / TRAINER_STATE))
             if rescue or not self.args.save_only_model:
                 run = {"options": self.args.to_dict(), "data": self.fingerprint, "budget": self.learner.policy.budget}
-                run["model"] = identity(self.learner.policy.model)
+                run["model"] = self._identity
                 save_state(run | {"learner": self.learner.state(), "progress": progress}, folder / RUN_STATE)
 
         folder = self.checkpoints.write(state.global_step, self.run_id, fill)
         if not rescue:
-            self.checkpoints.rotate(folder, Path(state.best_model_checkpoint or folder))
+            ranks.on_first(partial(self.checkpoints.rotate, folder, Path(state.best_model_checkpoint or folder)))
         self.saved_step = state.global_step if rescue or not self.args.save_only_model else None
         return folder
 
@@ -79,15 +100,12 @@ class Saver:
         run, policy = load_state(folder / RUN_STATE), self.learner.policy
         state = TrainerState.load_from_json(str(folder / TRAINER_STATE))
         check_same_run(self.args, self.fingerprint, run)
-        if changed := [
-            name for name, value in identity(policy.model).items() if run["model"].get(name, value) != value
-        ]:
+        if changed := [name for name, value in self._identity.items() if run["model"].get(name, value) != value]:
             raise TrunklineError(
                 f"{folder} was written for another model or adapter: it differs in {', '.join(changed)}. Resume with "
                 "the model and peft_config that the run began with."
             )
-        load_heads(policy.heads, folder)
-        load_weights(policy.model, folder)
+        self.load_weights(folder)
         # The budget decides the order of additions, so keeping it makes a resume equal to the last bit.
         policy.budget = self.args.max_tokens_per_microbatch or run["budget"]
         notice(f"Resuming from {folder}.")

@@ -1,7 +1,8 @@
 """Nested state to a JSON file and a safetensors file, and back. Nothing is pickled."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,30 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from trunkline import ranks
 from trunkline.errors import TrunklineError
+from trunkline.model.shards import Shard, shard_of, whole
+from trunkline.model.tensor_files import files_of, size_of, write_spread
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """A tensor that the ranks put together when it is its turn to be written."""
+
+    read: Callable[[], Tensor]
+    size: int  # in bytes
 
 
 def save_state(state: Any, stem: Path) -> None:
-    """Takes JSON values, tuples, mappings with any keys, arrays and tensors."""
-    tensors: dict[str, Tensor] = {}
-    storages: set[int] = set()
+    """Takes JSON values, tuples, mappings with any keys, arrays, and tensors whole or sharded.
 
-    def store(tensor: Tensor) -> str:
-        tensor = tensor.detach().contiguous()
-        if tensor.untyped_storage().data_ptr() in storages:  # safetensors refuses shared memory
-            tensor = tensor.clone()
-        storages.add(tensor.untyped_storage().data_ptr())
-        tensors[name := str(len(tensors))] = tensor
-        return name
+    Every rank must be here with the same state. If any of it is sharded, each writes some of the tensors.
+    """
+    found: list[Any] = []
+
+    def store(tensor: Any) -> str:
+        found.append(tensor)
+        return str(len(found) - 1)
 
     def encode(value: Any) -> Any:
         match value:
@@ -32,7 +42,7 @@ def save_state(state: Any, stem: Path) -> None:
                 return value.item()
             case None | bool() | int() | float() | str():
                 return value
-            case Tensor():
+            case Tensor() | Shard() | Gathered():
                 return {"$tensor": store(value)}
             case np.ndarray():
                 return {"$array": store(torch.from_numpy(value.copy()))}
@@ -49,17 +59,39 @@ def save_state(state: Any, stem: Path) -> None:
             "numbers, text and tensors. Set save_only_model=True to go without it."
         )
 
-    stem.with_suffix(".json").write_text(json.dumps(encode(state)))
-    save_file(tensors, stem.with_suffix(".safetensors"))
+    text = json.dumps(encode(state))
+    if ranks.rank() == 0:
+        stem.with_suffix(".json").write_text(text)
+    if any(isinstance(tensor, Gathered) or shard_of(tensor) for tensor in found):
+        size = sum(tensor.size if isinstance(tensor, Gathered) else size_of([tensor]) for tensor in found)
+        write_spread(((str(at), _whole(tensor)) for at, tensor in enumerate(found)), size, stem)
+    elif ranks.rank() == 0:
+        save_file(dict(_unshared(found)), stem.with_suffix(".safetensors"))
+
+
+def _whole(tensor: Any) -> Tensor:
+    if not isinstance(tensor, Gathered):
+        return whole(tensor)
+    ranks.meet("gather weights")
+    return tensor.read()
+
+
+def _unshared(tensors: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """safetensors refuses shared memory."""
+    storages: set[int] = set()
+    for at, tensor in enumerate(tensor.detach().contiguous() for tensor in tensors):
+        yield str(at), tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
+        storages.add(tensor.untyped_storage().data_ptr())
 
 
 def load_state(stem: Path) -> Any:
-    tensors = load_file(stem.with_suffix(".safetensors"))
+    """The tensors are mapped from their files, so that a rank reads only its shards. Copy what must last."""
+    tensors = {name: tensor for file in files_of(stem) for name, tensor in load_file(file).items()}
 
     def decode(value: dict[str, Any]) -> Any:
         match value:
             case {"$tensor": name}:
-                return tensors[name].clone()  # off the mapped file, which a later save may delete
+                return tensors[name]
             case {"$array": name}:
                 return tensors[name].numpy().copy()
             case {"$tuple": items}:

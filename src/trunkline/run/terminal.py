@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from trunkline import ranks
 from trunkline.config.training import TrainingConfig
 from trunkline.notices import printable
 
@@ -37,7 +38,7 @@ class Terminal:
     def showing(self, step: int, total: int) -> Iterator[None]:
         self._first_step, self._total, self._start = step, total, time.monotonic()
         console = Console(stderr=True)
-        if self.args.disable_tqdm or not (console.is_terminal or console.is_jupyter):
+        if ranks.rank() or self.args.disable_tqdm or not (console.is_terminal or console.is_jupyter):
             yield
             return
         columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
@@ -83,4 +84,5 @@ def _figures(values: Mapping[str, Any]) -> str:
 
 
 def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    if ranks.rank() == 0:
+        print(printable(text), file=sys.stderr, flush=True)

@@ -1,18 +1,23 @@
 """The reference of DPO and KTO: a copy of the trained weights, another model, or log-probs stored in the cache."""
 
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import xxhash
 
+from trunkline import ranks
 from trunkline.config.preference import AnchoredConfig
 from trunkline.data.cache import TokenCache
 from trunkline.errors import TrunklineError, first_line
 from trunkline.methods.offline import Anchor
 from trunkline.model.identity import weights_checksum
 from trunkline.model.loading import ModelSource
+from trunkline.model.mirror import shard_frozen
 from trunkline.model.policy import Policy
 from trunkline.model.probe import build_policy
 from trunkline.model.reference import Reference
@@ -29,7 +34,7 @@ def build_anchor(config: AnchoredConfig, policy: Policy, given: ModelSource | No
     if given is None and not config.precompute_ref_log_probs:
         reference = Reference(policy)
         return Anchor(swap=reference.installed, live=reference)
-    scorer = policy if given is None else build_policy(given.load_frozen(policy.device), policy.dtype)
+    scorer = policy if given is None else _frozen(given, policy)
     scorer.budget, checksum = policy.budget, weights_checksum(scorer.model)
     if config.precompute_ref_log_probs:
         return Anchor(
@@ -41,6 +46,15 @@ def build_anchor(config: AnchoredConfig, policy: Policy, given: ModelSource | No
     )
 
 
+def _frozen(source: ModelSource, policy: Policy) -> Policy:
+    """Sharded as the policy is, unless the model is the user's own object."""
+    shard = policy.mirror is not None and source.given is None and not source.is_quantized
+    scorer = build_policy(source.load_frozen(policy.device, to_shard=shard), policy.dtype)
+    if shard:
+        shard_frozen(scorer)
+    return scorer
+
+
 def _precomputed(scorer: Policy, checksum: str, chunks: Chunks, cache: TokenCache) -> "_Stored":
     """Keyed by the reference's weights and config, the precision, and the samples."""
     config = {name: value for name, value in scorer.config.to_dict().items() if not name.startswith("_")}
@@ -48,20 +62,26 @@ def _precomputed(scorer: Policy, checksum: str, chunks: Chunks, cache: TokenCach
     for chunk in chunks():
         digest.update(_keys(chunk).tobytes())
 
-    def write(folder: Path) -> dict[str, Any]:
+    def score(file: IO[bytes]) -> None:
         notice("Scoring the rows with the reference.")
-        keys, counts = [], []
-        with (folder / "logprobs.bin").open("wb") as file:
-            for chunk in chunks():
-                keys.append(_keys(chunk))
-                counts.append([len(sample.targets) for sample in chunk])
-                file.writelines(scored.logprobs.astype("<f4").tobytes() for scored in scorer.score(chunk))
+        for chunk in chunks():
+            file.writelines(scored.logprobs.astype("<f4").tobytes() for scored in scorer.score(chunk))
+
+    def write(scores: IO[bytes], folder: Path) -> dict[str, Any]:
+        keys = [_keys(chunk) for chunk in chunks()]
         np.concatenate(keys).astype("<u8").tofile(folder / "keys.bin")
-        np.cumsum(np.concatenate([[0], *counts])).astype("<i8").tofile(folder / "starts.bin")
+        counts = [len(sample.targets) for chunk in chunks() for sample in chunk]
+        np.cumsum([0, *counts]).astype("<i8").tofile(folder / "starts.bin")
+        scores.seek(0)
+        with (folder / "logprobs.bin").open("wb") as file:
+            shutil.copyfileobj(scores, file)
         return {"reference": scorer.config.name_or_path, "samples": sum(map(len, keys))}
 
     try:
-        return cache.get(digest.hexdigest(), write, _Stored)
+        with tempfile.TemporaryFile() as scores:
+            if not all(ranks.gather(cache.has(digest.hexdigest()))):  # outside the cache's lock, since all ranks score
+                score(scores)
+            return cache.get(digest.hexdigest(), partial(write, scores), _Stored)
     except OSError as error:
         raise TrunklineError(
             f"precompute_ref_log_probs cannot write to {cache.folder} ({first_line(error)}). Set token_cache_dir."

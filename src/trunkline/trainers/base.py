@@ -23,15 +23,17 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.methods.method import Method, Update
 from trunkline.model import export
 from trunkline.model.hardware import pick_dtype, plan_memory
-from trunkline.model.heads import heads_fit, load_heads, save_heads, stored_heads
+from trunkline.model.heads import ValueModel, heads_fit, load_heads, save_heads, stored_heads
 from trunkline.model.loading import base_of
 from trunkline.model.modes import is_checkpointing, set_checkpointing
 from trunkline.model.policy import Policy
 from trunkline.model.probe import build_policy, freeze_trunk
 from trunkline.notices import notice, warn
+from trunkline.run.engines.choose import start_engine
 from trunkline.run.evaluation import EvalSets
 from trunkline.run.learner import Learner
 from trunkline.run.loop import Loop
+from trunkline.run.resume import part_ways
 from trunkline.run.saving import Saver
 from trunkline.trainers.generation import Generator
 from trunkline.trainers.guards import AsBuilt, check_source_survives, refuse_hooks
@@ -77,16 +79,24 @@ class Trainer:
         return self._generator(prompts, num_return_sequences, self.state.global_step, options)
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        """Writes a folder that `from_pretrained` opens: the model or its adapter, the tokenizer and the stop ids."""
-        folder = Path(output_dir or self.args.output_dir)
+        """Writes a folder that `from_pretrained` opens: the model or its adapter, the tokenizer and the stop ids.
+
+        With sharded weights, call it on every rank.
+        """
+        export_it = partial(self._export, folder := Path(output_dir or self.args.output_dir))
         try:
-            self._export(folder)
+            if self._loop.policy.mirror:
+                ranks.meet("save_model")
+                ranks.each(export_it)
+            else:
+                export_it()
         except OSError as error:
             raise TrunklineError(f"Cannot write the model to {folder} ({first_line(error)}).") from error
 
     def save_state(self) -> None:
-        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
-        self.state.save_to_json(str(Path(self.args.output_dir) / "trainer_state.json"))
+        if self.args.should_save:
+            Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
+            self.state.save_to_json(str(Path(self.args.output_dir) / "trainer_state.json"))
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self._loop.report(logs)
@@ -95,8 +105,9 @@ class Trainer:
         notice("\n".join([f"{split} metrics:", *(f"  {name} = {value}" for name, value in sorted(metrics.items()))]))
 
     def save_metrics(self, split: str, metrics: dict[str, float]) -> None:
-        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
-        (Path(self.args.output_dir) / f"{split}_results.json").write_text(json.dumps(metrics, indent=2, sort_keys=True))
+        if self.args.should_save:
+            (folder := Path(self.args.output_dir)).mkdir(parents=True, exist_ok=True)
+            (folder / f"{split}_results.json").write_text(json.dumps(metrics, indent=2, sort_keys=True))
 
     def add_callback(self, callback: Any) -> None:
         self.callback_handler.add_callback(callback)
@@ -110,7 +121,13 @@ class Trainer:
     def is_world_process_zero(self) -> bool:
         return ranks.rank() == 0
 
-    is_local_process_zero = is_world_process_zero
+    def is_local_process_zero(self) -> bool:
+        return ranks.local_rank() == 0
+
+    @property
+    def model_wrapped(self) -> Any:
+        """The engine's wrapper around the model, its heads and the loss."""
+        return self._engine.wrapped
 
     @cached_property
     def accelerator(self) -> Any:
@@ -144,6 +161,7 @@ class Trainer:
         """Makes every check that needs no weights or data."""
         refuse_hooks(type(self))
         self.args: Any = adopt(args, self.config_class)
+        self._engine = start_engine(self.args)
         self._trackers = _trackers(self.args.report_to)
         self._setup = Setup(model, self.args, tokenizer, quantization, peft_config)
         self.processing_class = self._setup.tokenizer
@@ -158,25 +176,45 @@ class Trainer:
 
     def _load(self, longest: int, *, reference: bool = False) -> Policy:
         """Loads the weights, and sizes micro-batches for samples of up to `longest` tokens."""
-        args = self.args
+        args, plan = self.args, self._engine.plan
         set_seed(args.seed)
-        self.model = model = self._setup.source.load(self._setup.device, self._setup.peft_config)
-        dtype = pick_dtype(model, self._setup.device, args.bf16, args.fp16)
-        policy = self._policy(model, dtype)
+        setup = self._setup
+        self.model = model = setup.source.load(setup.device, setup.peft_config, to_shard=plan.shards_weights)
+        policy = self._policy(model, pick_dtype(model, setup.device, args.bf16, args.fp16))
         if args.num_layers_unfrozen >= 0:
             freeze_trunk(policy, args.num_layers_unfrozen)
-        asked = True if args.gradient_checkpointing is None and is_checkpointing(model) else args.gradient_checkpointing
-        budget, checkpointing = plan_memory(model, dtype, longest, asked, copies=3 + reference)
-        policy.budget = args.max_tokens_per_microbatch or budget
-        if checkpointing != is_checkpointing(model) or args.gradient_checkpointing_kwargs:
-            set_checkpointing(model, checkpointing, args.gradient_checkpointing_kwargs)
+        self._add_heads(policy, self._heads(policy))
+        self._plan_memory(policy, longest, reference)
         name = type(base_of(model)).__name__
         if policy.fallback:
             notice(f"{name} trains in padded batches and not on the prefix tree, because {policy.fallback}.")
         if getattr(policy.text_config, "router_aux_loss_coef", None):
             notice(f"{name}'s router balancing loss is off, because it would depend on how batches are split.")
+        self._engine.spread(policy)
+        part_ways(args.seed)
+        if plan.kind != "single":
+            notice(f"Training with {plan.name} on {ranks.world_size()} ranks.")
         self._generator = Generator(self._setup, policy)
         return policy
+
+    def _plan_memory(self, policy: Policy, longest: int, reference: bool) -> None:
+        args, plan = self.args, self._engine.plan
+        on = is_checkpointing(self.model)
+        asked = True if args.gradient_checkpointing is None and on else args.gradient_checkpointing
+        # Gradient and moments, and the reference. Weights that will be sharded are still on disk.
+        spread = 4 + reference if plan.shards_weights else {0: 0, 1: 2, 2: 3}[plan.stage]
+        copies = spread / ranks.world_size() + (0 if plan.shards_weights else 3 + reference - spread)
+        budgets, wishes = zip(*ranks.gather(plan_memory(policy, longest, asked, copies)), strict=True)
+        policy.budget = args.max_tokens_per_microbatch or min(budgets)
+        if any(wishes) != on or args.gradient_checkpointing_kwargs:
+            set_checkpointing(self.model, any(wishes), args.gradient_checkpointing_kwargs)
+        for critic in (head.backbone.model for head in policy.heads.values() if isinstance(head, ValueModel)):
+            policy.budget = args.max_tokens_per_microbatch or policy.budget // 2
+            if any(wishes) and base_of(critic).supports_gradient_checkpointing:
+                set_checkpointing(critic, True, args.gradient_checkpointing_kwargs)
+
+    def _heads(self, policy: Policy) -> dict[str, nn.Module]:
+        return {}
 
     def _policy(self, model: Any, dtype: torch.dtype) -> Policy:
         return build_policy(model, dtype)
@@ -184,9 +222,11 @@ class Trainer:
     def _exported(self, resumable: bool) -> Any:
         return self.model
 
-    def _add_heads(self, heads: dict[str, nn.Module]) -> None:
+    def _add_heads(self, policy: Policy, heads: dict[str, nn.Module]) -> None:
         """They start from those saved beside the model, if it has the same ones."""
-        policy, name = self._generator.policy, self._setup.source.name
+        name = self._setup.source.name
+        if not heads:
+            return
         policy.heads.update({key: head.to(policy.device) for key, head in heads.items()})
         if self._setup.source.given is None and heads_fit(policy.heads, name):
             load_heads(policy.heads, name)
@@ -199,7 +239,7 @@ class Trainer:
     ) -> None:
         policy, self._data = self._generator.policy, data
         fingerprint = f"{data.survey.fingerprint}-{self._setup.renderer.fingerprint}" if data else ""
-        learner = Learner(policy, self.args, *(optimizers or ()))
+        learner = Learner(policy, self._engine, self.args, *(optimizers or ()))
         self.callback_handler = CallbackHandler(
             [DefaultFlowCallback, *self._trackers, *(callbacks or ())],
             self.model,
@@ -214,7 +254,8 @@ class Trainer:
 
     def _export(self, folder: Path, *, resumable: bool = False) -> None:
         model = self._exported(resumable)
-        export.remove_other_kind(model, folder, self._setup.source.name)
+        if ranks.rank() == 0:
+            export.remove_other_kind(model, folder, self._setup.source.name)
         export.save_model(model, self.processing_class, self._setup.renderer.stop_ids, folder, resumable=resumable)
         save_heads(self._generator.policy.heads, folder)
 
@@ -224,6 +265,8 @@ class Trainer:
         return {
             "trainer": type(self).__name__,
             "model": self._setup.source.name,
+            "engine": self._engine.plan.name,
+            "ranks": ranks.world_size(),
             "device": policy.device.type,
             "dtype": str(policy.dtype).removeprefix("torch."),
             "layout": "padded" if policy.fallback else "tree",

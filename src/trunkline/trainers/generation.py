@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import Any
 
+from trunkline import ranks
 from trunkline.config.data import DataOptions
 from trunkline.config.online import SamplingOptions
 from trunkline.data.corpus import Corpus
@@ -30,8 +31,9 @@ class Generator:
 
     @cached_property
     def sampler(self) -> Sampler:
-        renderer, limit = self.setup.renderer, getattr(self.setup.args, "max_cache_tokens", None)
-        return build_sampler(self.policy, partial(renderer.text, special=True), renderer.decoder_start, limit)
+        renderer, args = self.setup.renderer, self.setup.args
+        decode, limit = partial(renderer.text, special=True), getattr(args, "max_cache_tokens", None)
+        return build_sampler(self.policy, decode, renderer.decoder_start, limit, args.ds3_gather_for_generation)
 
     def __call__(
         self,
@@ -55,6 +57,8 @@ class Generator:
         key = setup.args.seed, GENERATING, step, self._calls
         requests = [Request(prompt.ids, count, (*key, at)) for at, prompt in enumerate(corpus)]
         replies = [one.target_ids for group in self.sampler.sample(requests, spec, step, hook) for one in group]
+        if self.policy.mirror:  # the other ranks may still need this one's shards
+            ranks.meet("generate")
         return [plain_text(ids, setup.renderer) for ids in replies]
 
     def _spec(self, options: dict[str, Any]) -> SamplingSpec:

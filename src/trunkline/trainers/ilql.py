@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from math import ceil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from trunkline.config.ilql import GuidanceOptions, ILQLConfig
 from trunkline.data import rewarded
@@ -20,8 +20,6 @@ from trunkline.data.survey import Survey
 from trunkline.errors import TrunklineError
 from trunkline.methods.ilql import ILQL, RewardScale
 from trunkline.methods.method import Update
-from trunkline.model.hardware import plan_memory
-from trunkline.model.modes import is_checkpointing
 from trunkline.model.policy import Policy
 from trunkline.model.q_heads import guided_scores, ilql_heads
 from trunkline.notices import notice, warn
@@ -77,8 +75,6 @@ class ILQLTrainer(OfflineTrainer):
         feed = self._feed(train) if train else ListFeed[Rewarded]([], None)
         longest = train.longest if train else self.args.max_completion_length
         policy = self._load(min(longest, self.args.max_length or longest))
-        self._add_heads(ilql_heads(policy, self.args.two_qs))
-        policy.budget = self.args.max_tokens_per_microbatch or _budget(policy, longest)
         self._method = ILQL(self.args, policy, feed, scale)
         self._assemble(self._method, train, eval_sets, callbacks, optimizers)
 
@@ -89,8 +85,11 @@ class ILQLTrainer(OfflineTrainer):
         args = self.args
         beta = GuidanceOptions(advantage_beta=options.pop("advantage_beta", args.advantage_beta)).advantage_beta
         own = {"top_k": args.top_k, "temperature": args.temperature, "max_new_tokens": args.max_completion_length}
-        hook = partial(guided_scores, self._generator.policy.heads, beta)
+        hook = partial(guided_scores, self._generator.policy.reader.heads, beta)
         return self._generator(prompts, num_return_sequences, self.state.global_step, own | options, hook)
+
+    def _heads(self, policy: Policy) -> dict[str, nn.Module]:
+        return ilql_heads(policy, self.args.two_qs)
 
     def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
         [corpus] = self._setup.corpora([data], partial(_corpus, self._setup, {}), rewarded.TRAINED)
@@ -104,7 +103,8 @@ class ILQLTrainer(OfflineTrainer):
 
     def _export(self, folder: Path, *, resumable: bool = False) -> None:
         super()._export(folder, resumable=resumable)
-        guidance.save(folder, self.args, self._method.scale)
+        if self.args.should_save:
+            guidance.save(folder, self.args, self._method.scale)
 
 
 def prepare(setup: Setup, train_dataset: Any, eval_dataset: Any = None) -> tuple[Prepared[Rewarded], RewardScale]:
@@ -121,12 +121,6 @@ def prepare(setup: Setup, train_dataset: Any, eval_dataset: Any = None) -> tuple
         f"  Rewards are standardised by a mean of {scale.mean:.4g} and a spread of {scale.std:.4g}."
     )
     return data, scale
-
-
-def _budget(policy: Policy, longest: int) -> int:
-    """Planned again, since the Q heads' gradients and moments can outweigh the model's, and dwarf an adapter's."""
-    whole, own = (sum(w.numel() for w in part.parameters() if w.requires_grad) for part in (policy, policy.model))
-    return plan_memory(policy.model, policy.dtype, longest, is_checkpointing(policy.model), ceil(3 * whole / own))[0]
 
 
 def _corpus(setup: Setup, seen: dict[Data, list[float]], survey: Survey) -> Corpus[Rewarded]:

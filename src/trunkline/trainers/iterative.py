@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+from trunkline import ranks
 from trunkline.config.data import DataOptions
 from trunkline.config.sft import IterativeSFTConfig
 from trunkline.data import supervised
@@ -19,6 +20,7 @@ from trunkline.methods.sft import SFT
 from trunkline.notices import notice, warn
 from trunkline.run.journal import summarise
 from trunkline.run.optim import check_optimizer
+from trunkline.run.watch import watched
 from trunkline.trainers.guards import refuse
 from trunkline.trainers.offline import OfflineTrainer, recipe_of
 
@@ -90,6 +92,9 @@ class IterativeSFTTrainer(OfflineTrainer):
             if input_ids is None:
                 _only_with("input_ids", attention_mask=attention_mask, labels=labels)
             rows = [self._text_row(row) for row in _zip(texts=texts, texts_labels=texts_labels)]
+        handed = ranks.gather(rows, "step")
+        if any(theirs != rows for theirs in handed):  # the same rows on every rank count once
+            rows = [row for theirs in handed for row in theirs]
         if not rows:  # a filter that passes nothing is no fault
             return {"step": self.state.global_step}
         examples, counts = self._encode(rows)
@@ -116,7 +121,7 @@ class IterativeSFTTrainer(OfflineTrainer):
     @contextmanager
     def _running(self) -> Iterator[None]:
         loop = self._loop
-        with loop.saver.checkpoints.claimed():
+        with watched(), loop.saver.checkpoints.claimed():
             if not self._begun:
                 self._check_before_training()
                 loop.begin(loop.saver.open(self.args.resume_from_checkpoint), self._description(), driven=True)

@@ -10,8 +10,7 @@ from trunkline.errors import TrunklineError
 from trunkline.methods.ppo import PPO
 from trunkline.model.classifier import Classifier
 from trunkline.model.heads import ValueHead, ValueModel, mlp
-from trunkline.model.loading import ModelSource, base_of
-from trunkline.model.modes import is_checkpointing, set_checkpointing
+from trunkline.model.loading import ModelSource
 from trunkline.model.policy import Policy
 from trunkline.model.probe import build_policy
 from trunkline.notices import notice
@@ -47,25 +46,24 @@ class PPOTrainer(OnlineTrainer):
         value_model: Any = None,
     ) -> None:
         setup = self._open(model, args, processing_class, quantization_config, peft_config)
-        args, critic = self.args, setup.companion("value_model", value_model)
+        args, self._critic = self.args, setup.companion("value_model", value_model)
         task = Task(setup, reward_funcs, reward_processing_classes, tools, environment_factory)
         task.rewards.per_token = True
         self._read(task, train_dataset, eval_dataset)
         replay = self._replay(*args.rollout_shape(), shuffle_passes=True)
         policy, rollouts = self._load_for_sampling(reference=bool(args.init_kl_coef))
-        self._add_heads({"value": self._value_model(critic, policy) if critic else ValueHead(policy.width)})
         self._start(PPO(args, policy, rollouts, replay), callbacks, optimizers)
+
+    def _heads(self, policy: Policy) -> dict[str, nn.Module]:
+        return {"value": self._value_model(self._critic, policy) if self._critic else ValueHead(policy.width)}
 
     def _value_model(self, source: ModelSource, policy: Policy) -> nn.Module:
         source.loader = transformers.AutoModelForSequenceClassification if source.is_classifier else None
-        self.value_model = model = source.load(policy.device)
+        self.value_model = model = source.load(policy.device, to_shard=self._engine.plan.shards_weights)
         backbone = Classifier(model, policy.dtype) if source.is_classifier else build_policy(model, policy.dtype)
         if backbone.head.layer is None or (source.is_classifier and model.config.num_labels != 1):
             raise TrunklineError("value_model must be a language model, or a causal classifier with one label.")
         if backbone.fallback and not policy.fallback:
             notice(f"Training in padded batches, because of the value model: {backbone.fallback}.")
         policy.fallback = backbone.fallback = policy.fallback or backbone.fallback
-        policy.budget = self.args.max_tokens_per_microbatch or policy.budget // 2
-        if is_checkpointing(policy.model) and base_of(model).supports_gradient_checkpointing:
-            set_checkpointing(model, True, self.args.gradient_checkpointing_kwargs)
         return ValueModel(backbone, backbone.head.layer if source.is_classifier else mlp(backbone.width, 1))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from trunkline import ranks
 from trunkline.config.training import TrainingConfig
 from trunkline.data.corpus import Corpus
 from trunkline.data.feed import Feed, ListFeed, StreamFeed
@@ -37,8 +36,6 @@ class Setup:
     def __init__(
         self, model: Any, args: TrainingConfig, tokenizer: Any = None, quantization: Any = None, peft_config: Any = None
     ) -> None:
-        if ranks.world_size() > 1:
-            raise TrunklineError("Training runs in one process, and WORLD_SIZE is above 1. Launch with plain python.")
         args.validate()
         self.args, self.peft_config, self.device = args, peft_config, args.device
         check_precision(self.device, args.bf16)

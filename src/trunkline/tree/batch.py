@@ -8,7 +8,7 @@ import numpy as np
 
 from trunkline.sample import Ints, Sample
 from trunkline.tree.layout import Tree, build_tree
-from trunkline.tree.split import split_padded, split_tree
+from trunkline.tree.split import WHOLE, Share, split_padded, split_tree
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,13 @@ class PaddedBatch(Batch):
 
 
 def pack(
-    samples: Sequence[Sample], budget: int, *, tree: bool, together: int | Sequence[int] = 1, whole: bool = False
+    samples: Sequence[Sample],
+    budget: int,
+    *,
+    tree: bool,
+    together: int | Sequence[int] = 1,
+    whole: bool = False,
+    share: Share = WHOLE,
 ) -> list[Batch]:
     """Micro-batches of at most `budget` tokens. `together` gives the lengths of runs that must stay in one.
 
@@ -62,10 +68,11 @@ def pack(
     sizes = [together] * (len(samples) // together) if isinstance(together, int) else together
     units = [range(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
     if tree:
-        parts = split_tree([[fed[row] for row in unit] for unit in units], budget)
+        parts = split_tree([[fed[row] for row in unit] for unit in units], budget, share)
     else:
         lengths = [len(ids) + len(_source(sample)) for ids, sample in zip(fed, samples, strict=True)]
-        parts = split_padded([max(lengths[row] for row in unit) for unit in units], max(sizes, default=1), budget)
+        longest = [max(lengths[row] for row in unit) for unit in units]
+        parts = split_padded(longest, max(sizes, default=1), budget, share)
     batches = [_lay_out(samples, fed, [row for unit in part for row in units[unit]], tree) for part in parts]
     # Largest first, so that each one's tensors fit the holes that the one before left in memory.
     return sorted(batches, key=lambda batch: -batch.size)

@@ -5,16 +5,20 @@ over the budget by itself gets a micro-batch of its own.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from trunkline.sample import Ints, shared_prefix
 from trunkline.tree.layout import walk_order
 
+Share = tuple[int, int]  # which, of how many equal shares of the tokens
+WHOLE = (0, 1)
 
-def split_tree(units: Sequence[Sequence[Ints]], budget: int) -> list[list[int]]:
+
+def split_tree(units: Sequence[Sequence[Ints]], budget: int, share: Share = WHOLE) -> list[list[int]]:
     """Indices of the units in each part. Parts follow the depth-first walk, so only a trunk is repeated."""
     order = walk_order([unit[0] for unit in units])
     alone, added = [], []  # tokens that a unit costs as the first of a part, and after its predecessor
-    previous: Sequence[Ints] = ()
+    previous: Sequence[Ints] = units[order[-1]] if len(order) > 1 else ()  # every share pays for the common trunk
     for index in order:
         unit = units[index]
         alone.append(sum(_fresh(sequence, unit[:at]) for at, sequence in enumerate(unit)))
@@ -23,25 +27,32 @@ def split_tree(units: Sequence[Sequence[Ints]], budget: int) -> list[list[int]]:
 
     parts: list[list[int]] = []
     used = 0
-    for index, first, later in zip(order, alone, added, strict=True):
-        if parts and (used + later <= budget or later == 0):
-            parts[-1].append(index)
-            used += later
+    for at in _run_of(added, share):
+        if parts and (used + added[at] <= budget or added[at] == 0):
+            parts[-1].append(order[at])
+            used += added[at]
         else:
-            parts.append([index])
-            used = first
+            parts.append([order[at]])
+            used = alone[at]
     return parts
 
 
-def split_padded(lengths: Sequence[int], rows_per_unit: int, budget: int) -> list[list[int]]:
+def split_padded(lengths: Sequence[int], rows_per_unit: int, budget: int, share: Share = WHOLE) -> list[list[int]]:
     """The same for rectangles, where every row costs as much as the longest of its part."""
     parts: list[list[int]] = []
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    for index in (order[at] for at in _run_of([lengths[index] for index in order], share)):
         if parts and (len(parts[-1]) + 1) * rows_per_unit * lengths[parts[-1][0]] <= budget:
             parts[-1].append(index)
         else:
             parts.append([index])
     return parts
+
+
+def _run_of(costs: Sequence[int], share: Share) -> list[int]:
+    """The places in one of several consecutive runs of about equal cost."""
+    (number, count), total = share, sum(costs) + 1
+    return [at for at, end in enumerate(accumulate(costs)) if (2 * end - costs[at]) * count // (2 * total) == number]
 
 
 def _fresh(sequence: Ints, present: Sequence[Ints]) -> int:

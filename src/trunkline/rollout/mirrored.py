@@ -1,0 +1,24 @@
+"""Sampling from a policy whose weights are sharded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from trunkline.model.mirror import Mirror
+from trunkline.rollout.sampler import LogitsHook, Sampler, Stream
+from trunkline.sample import SamplingSpec
+
+
+@dataclass
+class MirroredSampler(Sampler):
+    """`inner` samples from the mirror's copy. With `whole` the weights are gathered once, and else for every token."""
+
+    inner: Sampler
+    mirror: Mirror
+    whole: bool
+    decoder_start: int | None = None
+
+    @contextmanager
+    def open(self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None) -> Iterator[Stream]:
+        with self.mirror.showing(whole=self.whole), self.inner.open(spec, hook, span) as stream:
+            yield stream

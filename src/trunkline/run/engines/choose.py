@@ -1,0 +1,16 @@
+"""Starts the ranks, and gives the engine that the options ask for."""
+
+from trunkline import ranks
+from trunkline.config.training import TrainingConfig
+from trunkline.run.engines.ddp import DDP
+from trunkline.run.engines.fsdp import FSDP
+from trunkline.run.engines.single import Engine
+from trunkline.run.engines.zero import ZeRO
+
+
+def start_engine(args: TrainingConfig) -> Engine:
+    plan = args.engine_plan()
+    engine = {"single": Engine, "ddp": DDP, "fsdp": FSDP, "deepspeed": ZeRO}[plan.kind](plan, args)
+    if plan.kind != "single":
+        ranks.start(args.device, args.ddp_backend, args.ddp_timeout)
+    return engine

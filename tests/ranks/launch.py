@@ -1,0 +1,79 @@
+"""Starts real ranks on loopback, and compares what they wrote with what one process wrote."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.runs import lines
+
+ROOT = Path(__file__).parents[2]
+
+
+def zero(stage, **more):
+    """As the usual files have it."""
+    auto = dict.fromkeys(["train_batch_size", "gradient_accumulation_steps", "gradient_clipping"], "auto")
+    buckets = {"reduce_bucket_size": "auto"} | ({"stage3_param_persistence_threshold": "auto"} if stage == 3 else {})
+    return {
+        "deepspeed": {"zero_optimization": {"stage": stage, **buckets, **more}, "bf16": {"enabled": "auto"}, **auto}
+    }
+
+
+ENGINES = {"one": {}, "ddp": {}, "fsdp": {"fsdp": "full_shard"}, "zero2": zero(2), "zero3": zero(3)}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment(folder, **more):
+    own = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "TRUNKLINE_CACHE": str(folder / "cache")}
+    return os.environ | own | {name: str(value) for name, value in more.items()}
+
+
+def worker(job, folder, **settings):
+    return ["-m", "tests.ranks.worker", job, json.dumps({"folder": folder, **settings}, default=str)]
+
+
+def torchrun(arguments, folder, count=2):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(count), "--master-addr", "127.0.0.1"]
+    return run([*launcher, "--master-port", str(free_port()), *arguments], folder)
+
+
+def run(arguments, folder):
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment(folder), cwd=folder, capture_output=True, text=True, timeout=600
+    )
+
+
+def succeeded(process):
+    assert process.returncode == 0, process.stderr[-6000:]
+    return process
+
+
+def tensors(folder):
+    return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def assert_same_run(ours, theirs):
+    """The same weights, sampled tokens and metrics."""
+    got, expected = tensors(ours / "model"), tensors(theirs / "model")
+    assert expected and got.keys() == expected.keys()
+    torch.testing.assert_close(got, expected, atol=2e-6, rtol=1e-5)
+    if (theirs / "completions.jsonl").exists():
+        said = [[(line["row"], line["completion"]) for line in lines(f / "completions.jsonl")] for f in (ours, theirs)]
+        assert said[0] == said[1]
+    for mine, other in zip(lines(ours / "metrics.jsonl"), lines(theirs / "metrics.jsonl"), strict=True):
+        assert _results(mine) == pytest.approx(_results(other), abs=2e-5, rel=2e-4)
+
+
+def _results(line):
+    return {name: value for name, value in line.items() if not any(word in name for word in ("time", "perf/"))}
