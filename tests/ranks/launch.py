@@ -39,8 +39,23 @@ def environment(folder, **more):
     return os.environ | own | {name: str(value) for name, value in more.items()}
 
 
-def worker(job, folder, **settings):
-    return ["-m", "tests.ranks.worker", job, json.dumps({"folder": folder, **settings}, default=str)]
+def worker(*jobs):
+    return ["-m", "tests.ranks.worker", json.dumps(jobs, default=str)]
+
+
+def bare_ranks(arguments, folder, count=2):
+    """With no launcher to end the others when one dies."""
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count}
+    return [
+        subprocess.Popen(
+            [sys.executable, *arguments],
+            env=environment(folder, RANK=rank, LOCAL_RANK=rank, **meeting),
+            cwd=folder,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(count)
+    ]
 
 
 def torchrun(arguments, folder, count=2):
@@ -63,15 +78,22 @@ def tensors(folder):
     return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
-def assert_same_run(ours, theirs):
-    """The same weights, sampled tokens and metrics."""
+def reported(folder, name, rank):
+    return json.loads((folder / f"{name}.{rank}.json").read_text())
+
+
+def assert_same_run(ours, theirs, after=0):
+    """The same weights, and `after` that step the same sampled tokens and metrics."""
     got, expected = tensors(ours / "model"), tensors(theirs / "model")
     assert expected and got.keys() == expected.keys()
     torch.testing.assert_close(got, expected, atol=2e-6, rtol=1e-5)
-    if (theirs / "completions.jsonl").exists():
-        said = [[(line["row"], line["completion"]) for line in lines(f / "completions.jsonl")] for f in (ours, theirs)]
-        assert said[0] == said[1]
-    for mine, other in zip(lines(ours / "metrics.jsonl"), lines(theirs / "metrics.jsonl"), strict=True):
+
+    def later(folder, name):
+        return [line for line in lines(folder / name) if line["step"] > after]
+
+    if (theirs / "completions.jsonl").exists() and (said := later(theirs, "completions.jsonl")):
+        assert [line["completion"] for line in later(ours, "completions.jsonl")] == [s["completion"] for s in said]
+    for mine, other in zip(later(ours, "metrics.jsonl"), later(theirs, "metrics.jsonl"), strict=True):
         assert _results(mine) == pytest.approx(_results(other), abs=2e-5, rel=2e-4)
 
 

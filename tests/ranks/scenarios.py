@@ -83,17 +83,29 @@ def grpo(build, rewards=runs.spread_reward, arguments=None, **options):
 
 
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+SAVING = {"save_strategy": "steps", "save_steps": 1}
+# Its epsilon keeps Adam from magnifying the rounding of gradients near zero.
+ADAM = {
+    "optim": "adamw_torch_fused",
+    "optim_args": None,
+    "adam_epsilon": 0.01,
+    "learning_rate": 3e-3,
+    "weight_decay": 0.1,
+}
+RESUMABLE = ("grpo", "grpo-lora", "ppo-value-model", "dpo")
 SCENARIOS = {
-    "grpo": lambda b: grpo(b, beta=0.1, num_iterations=2, top_entropy_quantile=0.5, **SYNCED),
+    "grpo": lambda b: grpo(b, beta=0.1, num_iterations=2, top_entropy_quantile=0.5, **SYNCED | SAVING | ADAM),
     "grpo-one-group": lambda b: grpo(b, batch=2, num_generations=2, max_tokens_per_microbatch=None),
     "grpo-dynamic": lambda b: grpo(b, often_tied, dynamic_sample=True),
     "grpo-all-tied": lambda b: grpo(b, lambda completions: [1.0] * len(completions), weight_decay=0.1),
     "grpo-sharded-sampling": lambda b: grpo(b, often_tied, dynamic_sample=True, ds3_gather_for_generation=False),
-    "grpo-lora": lambda b: grpo(b, arguments={"peft_config": lora()}, beta=0.1, gradient_checkpointing=True),
+    "grpo-lora": lambda b: grpo(b, arguments={"peft_config": lora()}, beta=0.1, gradient_checkpointing=True, **SAVING),
     "grpo-top-block": lambda b: grpo(b, beta=0.1, num_layers_unfrozen=1, model="tied"),
     "rloo-moe": lambda b: b("RLOO", runs.ROWS, model="moe"),
     "ppo": lambda b: b("PPO", runs.ROWS, model="gpt2", num_rollouts=6, arguments={"reward_funcs": by_token}),
-    "ppo-value-model": lambda b: b("PPO", runs.ROWS, num_rollouts=4, arguments={"value_model": b.path("other")}),
+    "ppo-value-model": lambda b: b(
+        "PPO", runs.ROWS, num_rollouts=4, arguments={"value_model": b.path("other")}, **SAVING
+    ),
     "ppo-t5": lambda b: b("PPO", runs.ROWS, model="t5", num_rollouts=4, ds3_gather_for_generation=False),
     "rft": lambda b: b("RFT", runs.ROWS, n_generations_per_prompt=3, lr_scheduler_type="constant"),
     "sft": lambda b: b("SFT", TEXTS, model="tied", max_grad_norm=0.5, gradient_checkpointing=True),
@@ -107,7 +119,7 @@ SCENARIOS = {
         load_best_model_at_end=True,
         greater_is_better=True,
     ),
-    "dpo": lambda b: b("DPO", runs.PAIRS, arguments={"eval_dataset": runs.PAIRS[:3]}, eval_strategy="steps"),
+    "dpo": lambda b: b("DPO", runs.PAIRS, arguments={"eval_dataset": runs.PAIRS[:3]}, eval_strategy="steps", **SAVING),
     "dpo-ref-model": lambda b: b("DPO", runs.PAIRS, arguments={"ref_model": b.path("other")}, **SYNCED),
     "dpo-own-reference": own_reference,
     "dpo-precomputed": lambda b: b("DPO", runs.PAIRS, precompute_ref_log_probs=True),

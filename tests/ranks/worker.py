@@ -1,14 +1,39 @@
-"""What each rank runs: `python -m tests.ranks.worker JOB SETTINGS`."""
+"""What each rank runs: `python -m tests.ranks.worker JOBS`, where a job is a function here and its keywords."""
 
 import json
+import os
+import signal
 import sys
-import traceback
+import threading
+import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
+from transformers import TrainerCallback
 
+from tests import runs
 from tests.ranks import scenarios
+from tests.ranks.scenarios import Builder
 from trunkline import ranks
+from trunkline.errors import TrunklineError
+
+LAST = ranks.rank() == ranks.world_size() - 1
+
+
+class At(TrainerCallback):
+    """Does something on the last rank alone, as a step begins."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_begin(self, args, state, control, model, **_):
+        if state.global_step + 1 == self.step and LAST:
+            self.action(model)
+
+
+def report(folder, name, found):
+    (folder / f"{name}.{ranks.rank()}.json").write_text(json.dumps(found))
 
 
 def describe(trainer):
@@ -21,18 +46,110 @@ def describe(trainer):
     }
 
 
-def every_scenario(folder, models, options, names=None):
-    for name in names or scenarios.SCENARIOS:
+def every_scenario(folder, models, options, names):
+    for name in names:
+        trainer = scenarios.play(name, Builder(models, folder / name, **options))
+        found = describe(trainer)
+        if name != "reward":  # ranks may ask about different prompts
+            found["replies"] = trainer.generate(["Rain is", "Why?"][: 2 - ranks.rank()], max_new_tokens=4)
+        report(folder, name, found)
+
+
+def resumed(folder, models, options, sources):
+    """Goes on from each checkpoint in `sources`, which maps an output's name to a scenario and a checkpoint."""
+    for output, (name, checkpoint) in sources.items():
+        scenarios.play(name, Builder(models, folder / output, resume_from_checkpoint=checkpoint, **options))
+
+
+def mishaps(folder, models, options):
+    """Each is an error on every rank, after which they all go on to the next."""
+
+    def failing(completion_ids, trainer_state, **_):
+        return 1 / 0 if LAST and trainer_state.global_step == 1 else runs.spread_reward(completion_ids)
+
+    def train(name, *callbacks, rewards=runs.spread_reward, **more):
+        build = Builder(models, folder / name, **options)
+        scenarios.grpo(build, rewards, {"callbacks": list(callbacks)}, **more).train()
+
+    def lone_call():
+        trainer = scenarios.grpo(Builder(models, folder / "lone", **options), arguments={"eval_dataset": runs.ROWS})
+        trainer.evaluate() if LAST else trainer.train()
+
+    def poison(model):
+        model.get_decoder().norm.register_forward_hook(lambda _, __, out: out * torch.nan)
+
+    cases = {
+        "reward": lambda: train("reward", rewards=failing, ds3_gather_for_generation=False),
+        "callback": lambda: train("callback", At(2, lambda _: {}["nothing"])),
+        "sigterm": lambda: train("sigterm", At(2, lambda _: os.kill(os.getpid(), signal.SIGTERM))),
+        "rows": lambda: Builder(models, folder / "rows", **options)("SFT", [{"text": f"on {ranks.rank()}"}]).train(),
+        "lone": lone_call,
+        "nan": lambda: Builder(models, folder / "nan", **options)(
+            "SFT", scenarios.TEXTS, max_steps=6, arguments={"callbacks": [At(2, poison)]}
+        ).train(),
+    }
+    for name, case in cases.items():
         try:
-            trainer = scenarios.play(name, scenarios.Builder(models, folder / name, **options))
-            found = describe(trainer)
-            if name != "reward":
-                found["replies"] = trainer.generate(["Rain is", "Why?"][: 2 - ranks.rank()], max_new_tokens=4)
-        except Exception:
-            found = {"error": traceback.format_exc()}
-        (folder / f"{name}.{ranks.rank()}.json").write_text(json.dumps(found))
+            case()
+        except BaseException as error:
+            report(folder, f"mishap-{name}", f"{type(error).__name__}: {error}")
+
+
+def killed(folder, models, options, name):
+    trainer = scenarios.SCENARIOS[name](Builder(models, folder / "killed", **options))
+    trainer.add_callback(At(3, lambda _: os.kill(os.getpid(), signal.SIGKILL)))
+    try:
+        trainer.train()
+    except TrunklineError as error:
+        report(folder, "killed", str(error))
+        raise
+
+
+def stuck(folder, models, options):
+    """The last rank fails inside a forward and then lingers, so nothing wakes the other from its collective."""
+    from trunkline.run import loop, watch
+
+    loop.MEETING_SECONDS = watch.GRACE_SECONDS = 1
+
+    def break_forward(model):
+        model.get_decoder().norm.register_forward_hook(lambda *_: torch.ones(2).view(3))
+
+    try:
+        Builder(models, folder / "stuck", **options)(
+            "SFT", scenarios.TEXTS, arguments={"callbacks": [At(2, break_forward)]}
+        ).train()
+    except RuntimeError:
+        time.sleep(500)
+
+
+def memory(folder, models, options):
+    """The most memory, files aside, that loading and saving took beyond what the process began with."""
+
+    def anonymous():
+        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
+
+    def peak_of(work):
+        base, peaks, done = anonymous(), [0], threading.Event()
+
+        def watch():
+            while not done.wait(0.002):
+                peaks.append(anonymous() - base)
+
+        threading.Thread(target=watch).start()
+        try:
+            return work(), max(peaks)
+        finally:
+            done.set()
+
+    def build(model):
+        arguments = {"peft_config": scenarios.lora()} if "deepspeed" in options else {}  # which allocates gradients
+        return Builder(models, folder / "memory", **options)("SFT", scenarios.TEXTS, model=model, arguments=arguments)
+
+    build("llama").save_model()  # so that imports do not count
+    trainer, loading = peak_of(lambda: build("large"))
+    report(folder, "memory", {"loading": loading, "saving": peak_of(trainer.save_model)[1]})
 
 
 if __name__ == "__main__":
-    settings = json.loads(sys.argv[2])
-    globals()[sys.argv[1]](**settings | {"folder": Path(settings["folder"])})
+    for job, settings in json.loads(sys.argv[1]):
+        globals()[job](**settings | {"folder": Path(settings["folder"])})

@@ -1,0 +1,45 @@
+import functools
+
+import pytest
+
+from tests.ranks import launch, scenarios, worker
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    scenarios.save_models(folder := tmp_path_factory.mktemp("models"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def alone(models, tmp_path_factory):
+    """The folder of every scenario's run in one process."""
+    folder = tmp_path_factory.mktemp("one")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRUNKLINE_CACHE", str(folder / "cache"))
+        worker.every_scenario(folder, models, {}, scenarios.SCENARIOS)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def launched(models, alone, tmp_path_factory):
+    """An engine's folder. Starting ranks is slow, so one launch does all that does not kill them."""
+
+    @functools.cache
+    def launch_once(engine):
+        folder = tmp_path_factory.mktemp(engine)
+        common = {"folder": folder, "models": models, "options": launch.ENGINES[engine]}
+        sources = {f"{name}-from-one": (name, alone / name / "checkpoint-1") for name in scenarios.RESUMABLE}
+        jobs = launch.worker(
+            ("every_scenario", common | {"names": list(scenarios.SCENARIOS)}),
+            ("resumed", common | {"sources": sources}),
+            ("mishaps", common),
+        )
+        return folder, launch.torchrun(jobs, folder)
+
+    def folder_of(engine):
+        folder, process = launch_once(engine)
+        launch.succeeded(process)
+        return folder
+
+    return folder_of

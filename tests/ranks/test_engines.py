@@ -1,0 +1,92 @@
+"""Two real ranks under each engine, against one process."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.ranks import launch, scenarios
+from tests.ranks.launch import assert_same_run, reported, tensors
+
+WRAPPED = {
+    "ddp": ("DistributedDataParallel", None, "Parameter"),
+    "fsdp": ("FSDPModule", None, "DTensor"),
+    "zero2": ("DeepSpeedEngine", 2, "Parameter"),
+    "zero3": ("DeepSpeedEngine", 3, "partitioned"),
+}
+pytestmark = [pytest.mark.xdist_group("engines"), pytest.mark.parametrize("engine", WRAPPED)]
+
+
+@pytest.mark.parametrize("name", scenarios.SCENARIOS)
+def test_two_ranks_give_the_update_of_one(engine, name, launched, alone):
+    folder, (wrapper, stage, weight) = launched(engine), WRAPPED[engine]
+    for rank in (0, 1):
+        found = reported(folder, name, rank)
+        assert (found["world"], found["stage"], found["weight"]) == (2, stage, weight) and wrapper in found["wrapper"]
+        assert found.get("replies", []) == reported(alone, name, 0).get("replies", [])[: 2 - rank]
+    assert_same_run(folder / name, alone / name)
+
+
+def test_the_saved_model_is_a_plain_folder_and_has_moved(engine, launched, alone, models):
+    ids = torch.tensor([[5, 9, 30, 7]])
+    for name, start in (("sft", "tied"), ("rloo-moe", "moe")):
+        folders = launched(engine) / name / "model", alone / name / "model", models / start
+        ours, theirs, before = (
+            AutoModelForCausalLM.from_pretrained(f, dtype=torch.float32)(ids).logits for f in folders
+        )
+        assert (ours - theirs).abs().max() < 1e-4 < 1e-2 < (ours - before).abs().max()
+
+
+def test_each_rank_writes_a_part_of_a_sharded_checkpoint(engine, launched, alone):
+    folder = launched(engine) / "grpo" / "checkpoint-2"
+    files = json.loads((folder / "manifest.json").read_text())["files"]
+
+    def writers(stem):
+        return {name.split("-")[1] for name in files if name.startswith(f"{stem}-")}
+
+    assert writers("model") == ({"00000", "00001"} if engine in ("fsdp", "zero3") else set())
+    assert writers("run_state") == (set() if engine == "ddp" else {"00000", "00001"})
+    ours, theirs = (AutoModelForCausalLM.from_pretrained(f) for f in (folder, alone / "grpo" / "checkpoint-2"))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=2e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", scenarios.RESUMABLE)
+def test_a_run_resumes_at_another_rank_count(engine, name, launched, alone, models, tmp_path):
+    assert_same_run(launched(engine) / f"{name}-from-one", alone / name, after=1)
+    checkpoint = str(launched(engine) / name / "checkpoint-1")
+    scenarios.play(name, scenarios.Builder(models, tmp_path / "out", resume_from_checkpoint=checkpoint))
+    assert_same_run(tmp_path / "out", alone / name, after=1)
+
+
+@pytest.mark.parametrize(
+    ("mishap", "first", "last", "saved"),
+    [
+        ("reward", "Rank 1 failed: Reward function 'failing' raised ZeroDivisionError", "RewardError: Reward", 1),
+        ("callback", "Rank 1 failed: KeyError: 'nothing'", "KeyError: 'nothing'", 1),
+        ("sigterm", "SystemExit: 143", "SystemExit: 143", 1),
+        ("nan", "not finite on 3 steps in a row", "not finite on 3 steps in a row", 4),
+        ("rows", "hold different rows", "hold different rows", 0),
+        ("lone", "out of step: they came to evaluate and to train", "out of step", None),
+    ],
+)
+def test_a_failure_on_one_rank_stops_both_with_its_cause_and_a_checkpoint(engine, mishap, first, last, saved, launched):
+    folder = launched(engine)
+    assert first in reported(folder, f"mishap-{mishap}", 0) and last in reported(folder, f"mishap-{mishap}", 1)
+    checkpoints = list((folder / mishap).glob("checkpoint-*"))
+    assert [path.name for path in checkpoints] == ([] if saved is None else [f"checkpoint-{saved}"])
+    assert all(tensor.isfinite().all() for path in checkpoints for tensor in tensors(path).values())
+
+
+def test_a_killed_rank_stops_the_other_and_the_run_resumes(engine, alone, models, tmp_path):
+    common = {"folder": tmp_path, "models": models, "options": launch.ENGINES[engine]}
+    first, last = launch.bare_ranks(launch.worker(("killed", common | {"name": "grpo"})), tmp_path)
+    try:
+        first.communicate(timeout=300), last.communicate(timeout=10)
+    finally:
+        first.kill(), last.kill()
+    assert (first.returncode, last.returncode) == (1, -9)
+    assert "Rank 0 lost contact with another" in reported(tmp_path, "killed", 0)
+    again = launch.worker(("resumed", common | {"sources": {"killed": ("grpo", True)}}))
+    assert "checkpoint-2" in launch.succeeded(launch.torchrun(again, tmp_path)).stderr
+    assert_same_run(tmp_path / "killed", alone / "grpo")
