@@ -48,8 +48,7 @@ NO_EFFECT = (
     *("log_entropy", "log_rollout_offpolicy_metrics", "val_dataset_shuffle", "acc_strategy", "ignore_args_error"),
     *("model_type", "ref_model_type", "reward_model_type", "model_author", "model_name", "logging_dir"),
     *("freeze_vit", "freeze_aligner", "vit_gradient_checkpointing", "vit_lr", "aligner_lr", "max_pixels"),
-)
-NO_EFFECT += (  # tuning of the colocated engine, which keeps vLLM's own defaults
+    # The colocated engine keeps vLLM's own defaults.
     *("vllm_enable_prefix_caching", "vllm_enforce_eager", "vllm_max_num_seqs", "vllm_disable_custom_all_reduce"),
     *("vllm_disable_cascade_attn", "vllm_limit_mm_per_prompt", "vllm_mm_processor_cache_gb", "vllm_use_async_engine"),
     *("vllm_enable_lora", "vllm_max_lora_rank", "vllm_server_pass_dataset"),

@@ -138,6 +138,7 @@ class Sampler(Protocol):
 
     def sample_ahead(self, requests: Sequence[Request], spec: SamplingSpec) -> None:
         """Collective. A hint that this rank will submit `requests` after the next update, and may start them now."""
+        return
 
     def settle(self, samples: list[Sample], spec: SamplingSpec, version: int) -> tuple[list[Sample], dict[str, float]]:
         """Collective. A whole rollout with any missing log-probs filled in, and the sampler's own metrics."""

@@ -18,9 +18,16 @@ if __name__ == "__main__":
         servers.share_of_low_ids,
         [{"prompt": servers.LONG + prompt} for prompt in runs.PROMPTS],
         [Watch],
-        use_vllm=True, vllm_enable_sleep_mode=True, vllm_max_model_length=512,
-        vllm_gpu_memory_utilization=0.15, max_steps=8, prompts_per_step=3, num_generations=8,
-        lr_scheduler_type="constant", stop_token_ids=None, max_completion_length=6,
+        use_vllm=True,
+        vllm_enable_sleep_mode=True,
+        vllm_max_model_length=512,
+        vllm_gpu_memory_utilization=0.15,
+        max_steps=8,
+        prompts_per_step=3,
+        num_generations=8,
+        lr_scheduler_type="constant",
+        stop_token_ids=None,
+        max_completion_length=6,
     )
     trainer.train()
     built_in = runs.grpo(trainer.model, stop_token_ids=None)

@@ -18,6 +18,5 @@ def test_grpo_learns_with_vllm_in_its_own_process_asleep_between_rollouts():
     run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-5000:]
     seen, rewards = json.loads(Path("seen.json").read_text()), metrics("reward")
-    print("colocated rewards", np.round(rewards, 2), "gap", max(metrics(f"{GAP}/max")))
     assert seen["asleep"] == [True] * 8 and seen["replies"][0] == seen["replies"][1]
     assert max(metrics(f"{GAP}/max")) < EXACT and np.mean(rewards[:2]) < 0.4 and np.mean(rewards[-2:]) > 0.8

@@ -63,15 +63,26 @@ def test_a_stop_string_ends_a_row_with_the_token_that_completes_it(server):
         assert text.index("ab") == len(text) - 2 and sample.finish_reason == "stop"
 
 
+def test_a_row_that_vllm_ends_early_is_continued(proxy, server):
+    def shorten(path, body):
+        return path == "/v1/completions" and (200, server.post(path, **body | {"max_tokens": 5}).json())
+
+    trainer, greedy = grpo(proxy), replace(PLAIN, temperature=0.0)
+    [whole], proxy.upset = draw(trainer, greedy, 1), shorten
+    [pieces] = draw(trainer, greedy, 1)
+    assert pieces.target_ids == whole.target_ids and gap_to_stock(trainer.model, [pieces]) < EXACT
+    assert [body["max_tokens"] for body in proxy.bodies("/v1/completions")[-3:]] == [12, 7, 2]
+
+
 @pytest.mark.parametrize("which", ["server", "plain"])
-def test_logprobs_that_vllm_cannot_give_are_rescored_and_the_gap_is_still_its_own(which, request):
+def test_logprobs_that_vllm_cannot_give_are_rescored_and_the_gap_is_still_its_own(which, request, said):
     trainer = grpo(request.getfixturevalue(which), temperature=0.7, top_k=5)
     rollout = trainer._method.rollouts(list(trainer._prepared.train)[:2], 4, 0)
     assert gap_to_stock(trainer.model, rollout.samples, 0.7) < EXACT
     trainer.train()
-    print(which, "mean gaps", metrics(), "largest", metrics(f"{GAP}/max"))
     low, high = (0, EXACT) if which == "server" else (1e-3, 0.05)  # bfloat16 rounds
     assert all(low < gap < high for gap in metrics())
+    assert ("Serve with --dtype float32" in said()) == (which == "plain")
 
 
 def test_entropies_come_from_the_trainer(server):
@@ -89,6 +100,11 @@ def test_entropies_come_from_the_trainer(server):
         assert entropy[chosen > 0].min(initial=np.inf) > entropy[chosen == 0].max(initial=0)
     trainer.train()
     assert all(3 < entropy < np.log(tiny.VOCABULARY) for entropy in metrics("entropy"))
+
+
+def test_a_step_that_trains_on_nothing_still_has_a_gap(server):
+    grpo(server, rewards=lambda completions, **_: [1.0] * len(completions), max_steps=1).train()
+    assert 0 < metrics()[0] < EXACT
 
 
 @pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", None])

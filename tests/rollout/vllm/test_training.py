@@ -42,7 +42,6 @@ def greedy(trainer):
 def test_grpos_reward_rises(server):
     grpo(server, **LEARNING).train()
     rewards = metrics("reward")
-    print("rewards", np.round(rewards, 2), "gap", max(metrics(f"{GAP}/max")))
     assert np.mean(rewards[:2]) < 0.4 and np.mean(rewards[-2:]) > 0.8 and max(metrics(f"{GAP}/max")) < EXACT
     assert not list(Path("out").glob(".trunkline-*"))
 
@@ -86,7 +85,7 @@ def test_an_adapter_that_the_server_cannot_apply_is_folded_in(proxy, lora):
     assert max(metrics(f"{GAP}/max")) < EXACT and not proxy.bodies("/v1/load_lora_adapter")
 
 
-def test_the_native_transfer(proxy, wires, monkeypatch):
+def test_the_native_transfer_which_joins_again_after_a_restart(proxy, server, wires, monkeypatch):
     def wire(address, port, size):
         assert (address, size) == ("127.0.0.1", 2)
         (folder := wires / str(port)).mkdir(exist_ok=True)
@@ -100,10 +99,16 @@ def test_the_native_transfer(proxy, wires, monkeypatch):
 
     monkeypatch.setitem(transfer.WIRES, "file", wire)
     monkeypatch.setattr(weights, "CHUNK_BYTES", 100_000)
-    grpo(proxy, model(seed=2), rows=CACHED, max_steps=3).train()
+
+    class Forget(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                server.post("/update_weight_version", new_version="default")
+
+    grpo(proxy, model(seed=2), rows=CACHED, callbacks=[Forget], max_steps=3).train()
     assert max(metrics(f"{GAP}/max")) < EXACT and len(proxy.bodies("/collective_rpc")) == 1
     calls = [len(proxy.bodies(f"/{name}")) for name in ("init_weight_transfer_engine", "finish_weight_update")]
-    assert calls == [1, 3] and len(proxy.bodies("/update_weights")) > 6
+    assert calls == [2, 3] and len(proxy.bodies("/update_weights")) > 6
 
 
 def test_weights_are_sent_once_for_each_version_and_after_loading(proxy):
@@ -198,7 +203,6 @@ def test_async_grpos_reward_rises(server):
     options = {"async_generate": True, "vllm_importance_sampling_mode": "token_truncate", "max_steps": 16}
     grpo(server, **LEARNING | options).train()
     rewards = metrics("reward")
-    print("async rewards", np.round(rewards, 2))
     assert np.mean(rewards[:2]) < 0.4 and np.mean(rewards[-2:]) > 0.8
 
 

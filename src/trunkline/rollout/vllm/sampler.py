@@ -14,7 +14,8 @@ from trunkline.errors import TrunklineError
 from trunkline.model.policy import Policy
 from trunkline.model.probe import probe_samples
 from trunkline.model.reference import Reference
-from trunkline.rollout.sampler import GAP, Decode, LogitsHook, Request, Sampler, Stream, rows_of
+from trunkline.notices import warn
+from trunkline.rollout.sampler import GAP, Decode, LogitsHook, Request, Row, Sampler, Stream, rows_of
 from trunkline.rollout.vllm.engine import Engine, Order
 from trunkline.rollout.vllm.stream import Job, VllmStream
 from trunkline.rollout.vllm.weights import check_ties
@@ -42,6 +43,8 @@ class VllmSampler(Sampler):
         self._last_orders: dict[int, Order] = {}
         self._early: dict[Order, Job] = {}
         self._earlier_weights: Reference | None = None  # that those were sampled from, if they must be rescored
+        if self._coarser:
+            warn(self._coarser)
 
     def weights_changed(self) -> None:
         self._changed = True
@@ -107,7 +110,7 @@ class VllmSampler(Sampler):
             raise TrunklineError(
                 f"The log-probs of {name} differ from the trainer's by {self._gaps.mean():.2g} on average, just after "
                 f"a sync, and rounding explains at most {self._limit:g}. It holds another model or config, or stale "
-                "weights or cache. If it is quantised on purpose, raise vllm_max_logprob_gap."
+                f"weights or cache. If it is quantised on purpose, raise vllm_max_logprob_gap. {self._coarser}".rstrip()
             )
 
     def _finish_early(self) -> None:
@@ -119,13 +122,13 @@ class VllmSampler(Sampler):
     def _check(self) -> str:
         """Measures the gap on a few plain draws from each place, and names the worst."""
         drawn = [pair for pairs in ranks.each(lambda: list(map(self._draw, self.engine.own))) for pair in pairs]
-        scores = iter(self.policy.score([sample for _, samples in drawn for sample in samples]))
-        gaps = [np.concatenate([next(scores).logprobs - one.sampler_logprobs for one in group]) for _, group in drawn]
-        worst = int(np.argmax([np.abs(gap).mean() for gap in gaps]))
-        self._gaps = np.abs(gaps[worst])
+        scores = iter(self.policy.score([row.to_sample(0) for _, rows in drawn for row in rows]))
+        gaps = [np.abs(np.concatenate([next(scores).logprobs - row.logprobs for row in rows])) for _, rows in drawn]
+        worst = int(np.argmax([gap.mean() for gap in gaps]))
+        self._gaps = gaps[worst]
         return drawn[worst][0]
 
-    def _draw(self, place: int) -> tuple[str, list[Sample]]:
+    def _draw(self, place: int) -> tuple[str, list[Row]]:
         """On a prompt of the last rollout, which a cache that was not cleared would still hold."""
         ids, length = tuple(probe_samples(self.policy)[0].ids[:4].tolist()), CHECK_TOKENS
         if last := self._last_orders.get(place):
@@ -135,12 +138,24 @@ class VllmSampler(Sampler):
             stream.start(rows, place)
             while stream.ready:
                 stream.step()
-        return facts.name, [Sample.of(ids, row.tokens, sampler_logprobs=np.array(row.logprobs, float)) for row in rows]
+        return facts.name, rows
 
     @property
     def _limit(self) -> float:
         dtypes = self.policy.rounding, *(facts.dtype for facts in self.engine.facts)
         return self._max_gap or max(MAX_GAP[dtype] for dtype in dtypes)
+
+    @property
+    def _coarser(self) -> str:
+        """A trainer that computes in vLLM's precision rounds its weights just as vLLM does. A finer one does not."""
+        dtype = next((f.dtype for f in self.engine.facts if MAX_GAP[f.dtype] > MAX_GAP[self.policy.dtype]), None)
+        if dtype is None:
+            return ""
+        theirs, ours = (str(one).removeprefix("torch.") for one in (dtype, self.policy.dtype))
+        return (
+            f"vLLM holds the weights in {theirs}, which rounds small updates away, and the trainer computes in {ours}, "
+            f"so the two drift apart. Serve with --dtype {ours}, or train in {theirs}."
+        )
 
     def _gives_logprobs(self, spec: SamplingSpec) -> bool:
         return all(facts.gives_logprobs(spec) for facts in self.engine.facts)

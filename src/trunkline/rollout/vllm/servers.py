@@ -126,7 +126,8 @@ class Servers(Engine):
     def _send(self, servers: Sequence[Server], lead: transfer.Lead) -> None:
         assert self._transfer
         self._transfer.send(servers, lead)
-        lead(lambda: [self._commit(server.client) for server in servers])
+        for server in servers:
+            lead(partial(self._commit, server.client))
 
     def _commit(self, client: Client) -> None:
         """No update of the weights clears the prefix cache, and a reset that fails still answers 200."""

@@ -27,7 +27,7 @@ Wire = Callable[[Tensor], None]  # sends a tensor to all the workers of one serv
 
 
 class Transfer(Protocol):
-    collective = False  # whether `send` needs every rank
+    collective: bool = False  # whether `send` needs every rank
 
     def prepare(self, model: Any, stamp: str) -> None:
         """Collective, once for each version of the weights."""
@@ -148,13 +148,17 @@ class NativeTransfer(Transfer):
 
     def send(self, servers: Sequence[Server], lead: Lead) -> None:
         try:
-            lead(lambda: [self._start(server) for server in servers])
+            for server in servers:
+                lead(partial(self._start, server))
             for chunk in weights.chunks(self.model, self.dtype):
                 lead(partial(self._carry, servers, chunk))
             lead(lambda: [server.client.post("/finish_weight_update") for server in servers])
         except BaseException:
             self._groups.clear()  # one that failed half way is out of step
             raise
+
+    def close(self) -> None:
+        """Nothing was written, and the groups serve a later run."""
 
     def _start(self, server: Server) -> None:
         client = server.client
