@@ -9,8 +9,10 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 import trunkline
 from tests import runs, tiny
 from trunkline import ranks
+from trunkline.compat.swift import MultiTurnScheduler
 
 TEXTS = [{"text": text} for text in ["Rain is wet.", "Rain is wet and cold, all day long.", "a", "Count: one two"] * 2]
+CHATS = [{"prompt": [{"role": "user", "content": prompt}]} for prompt in runs.PROMPTS]
 LABELLED = [
     {"prompt": p["prompt"], "completion": p[s], "label": s == "chosen"} for p in runs.PAIRS for s in p if s != "prompt"
 ]
@@ -72,6 +74,12 @@ def own_reference(build):
     return build("DPO", runs.PAIRS, arguments={"ref_model": reference}, sync_ref_model=True, ref_model_sync_steps=1)
 
 
+class Again(MultiTurnScheduler):
+    def step(self, infer_request, response_choice, current_turn):
+        infer_request.messages.append({"role": "user", "content": "?"})
+        return {"infer_request": infer_request}
+
+
 class StopOnLastRank(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         control.should_training_stop |= state.global_step == 2 and ranks.rank() == ranks.world_size() - 1
@@ -101,6 +109,9 @@ SCENARIOS = {
     "grpo-sharded-sampling": lambda b: grpo(b, often_tied, dynamic_sample=True, ds3_gather_for_generation=False),
     "grpo-lora": lambda b: grpo(b, arguments={"peft_config": lora()}, beta=0.1, gradient_checkpointing=True, **SAVING),
     "grpo-top-block": lambda b: grpo(b, beta=0.1, num_layers_unfrozen=1, model="tied"),
+    "grpo-turns": lambda b: b(
+        "GRPO", CHATS, batch=12, num_generations=4, multi_turn_scheduler=Again, max_turns=3, max_completion_length=70
+    ),
     "rloo-moe": lambda b: b("RLOO", runs.ROWS, model="moe"),
     "ppo": lambda b: b("PPO", runs.ROWS, model="gpt2", num_rollouts=6, arguments={"reward_funcs": by_token}),
     "ppo-value-model": lambda b: b(
@@ -120,6 +131,7 @@ SCENARIOS = {
         greater_is_better=True,
     ),
     "dpo": lambda b: b("DPO", runs.PAIRS, arguments={"eval_dataset": runs.PAIRS[:3]}, eval_strategy="steps", **SAVING),
+    "dpo-twelve": lambda b: b("DPO", runs.PAIRS * 3, batch=12),
     "dpo-ref-model": lambda b: b("DPO", runs.PAIRS, arguments={"ref_model": b.path("other")}, **SYNCED),
     "dpo-own-reference": own_reference,
     "dpo-precomputed": lambda b: b("DPO", runs.PAIRS, precompute_ref_log_probs=True),

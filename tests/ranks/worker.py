@@ -51,7 +51,7 @@ def every_scenario(folder, models, options, names):
         trainer = scenarios.play(name, Builder(models, folder / name, **options))
         found = describe(trainer)
         if name != "reward":  # ranks may ask about different prompts
-            found["replies"] = trainer.generate(["Rain is", "Why?"][: 2 - ranks.rank()], max_new_tokens=4)
+            found["replies"] = trainer.generate(["Rain is", "Why?"][: 2 - ranks.rank() % 2], max_new_tokens=4)
         report(folder, name, found)
 
 

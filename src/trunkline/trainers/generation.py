@@ -45,8 +45,14 @@ class Generator:
     ) -> list[str]:
         if isinstance(prompts, str | Mapping) or not isinstance(count, int) or count < 1:
             raise TrunklineError("generate takes a list of prompts, and num_return_sequences of 1 or more.")
-        if len(prompts) == 0:
-            return []
+        replies = self._replies(prompts, count, step, options, hook) if len(prompts) else []
+        if self.policy.mirror:  # the other ranks may still need this one's shards
+            ranks.meet("generate")
+        return replies
+
+    def _replies(
+        self, prompts: Sequence[str | Chat], count: int, step: int, options: dict[str, Any], hook: LogitsHook | None
+    ) -> list[str]:
         setup, spec = self.setup, self._spec(dict(options))
         encoder = PromptEncoder(setup.renderer, spec.max_new_tokens, setup.source.context, setup.source.vocabulary)
         data = open_data([{"prompt": prompt} for prompt in prompts], DataOptions(), "prompt", "prompts")
@@ -57,8 +63,6 @@ class Generator:
         key = setup.args.seed, GENERATING, step, self._calls
         requests = [Request(prompt.ids, count, (*key, at)) for at, prompt in enumerate(corpus)]
         replies = [one.target_ids for group in self.sampler.sample(requests, spec, step, hook) for one in group]
-        if self.policy.mirror:  # the other ranks may still need this one's shards
-            ranks.meet("generate")
         return [plain_text(ids, setup.renderer) for ids in replies]
 
     def _spec(self, options: dict[str, Any]) -> SamplingSpec:
