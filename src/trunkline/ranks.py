@@ -71,6 +71,10 @@ def start(on: Any, backend: str | None, seconds: float) -> None:
     _group = _group or dist.new_group(backend="gloo", timeout=timeout)
 
 
+def joined() -> bool:
+    return _group is not None
+
+
 def alone() -> bool:
     """Whether this rank is at work of its own, where it may raise without leaving another waiting."""
     return world_size() == 1 or _alone.get()
@@ -132,6 +136,13 @@ def tell(error: BaseException, seconds: float | None = None) -> bool:
     return world_size() == 1 or bool(_told(error))
 
 
+def all_gather(everyone: Any, mine: Any, group: Any = None, *, async_op: bool = False) -> Any:
+    """Newer torch has renamed this, and warns at every use of the old name."""
+    import torch.distributed as dist
+
+    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(everyone, mine, group, async_op=async_op)
+
+
 def lost_contact(error: BaseException) -> bool:
     """Whether `error` is what a collective raises when another rank has died or does not come."""
     signs = ("gloo", "nccl", "connection closed", "connection reset", "timed out waiting")
@@ -155,11 +166,10 @@ class Service:
 
 def _attend(mine: list[int], about: str | BaseException, seconds: float | None = None) -> Any:
     import torch
-    import torch.distributed as dist
 
     while True:
         table = torch.empty(world_size() * 3, dtype=torch.int64)
-        work = dist.all_gather_into_tensor(table, torch.tensor(mine), _group, async_op=True)
+        work = all_gather(table, torch.tensor(mine), _group, async_op=True)
         work.wait(timedelta(seconds=seconds or 0))  # 0 leaves it to the group's own limit
         messages = table.view(-1, 3).tolist()
         # The furthest request goes first, so that ranks which walk through the same layers fall into step.

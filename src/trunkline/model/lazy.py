@@ -1,6 +1,9 @@
 """Loads a model with its blocks left on disk, so that no rank holds it whole before it is sharded."""
 
-from collections.abc import Callable
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -43,7 +46,8 @@ def load_lazily(
     places = {name: str(device) for name in names if not name.startswith(blocks)}
     places |= {name[:-1]: "disk" for name in blocks}
     converted = TemporaryDirectory(prefix="trunkline-")
-    model, report = load(device_map=places, offload_folder=converted.name)
+    with _without_offload_warnings():
+        model, report = load(device_map=places, offload_folder=converted.name)
     if any(name.startswith(blocks) for name in report["missing_keys"]):
         notice("Each rank loads the whole model before it is sharded, because its files lack some weights.")
         return load()
@@ -59,6 +63,22 @@ def load_lazily(
     remove_hook_from_module(model, recurse=True)
     vars(model).pop("hf_device_map", None)
     return model, report
+
+
+@contextmanager
+def _without_offload_warnings() -> Iterator[None]:
+    """Accelerate would tell the user about a device map that they never gave."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "on the meta device" not in record.getMessage()
+
+    (logger := logging.getLogger("accelerate.big_modeling")).addFilter(keep)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="The following device_map keys")
+            yield
+    finally:
+        logger.removeFilter(keep)
 
 
 def _read(files: Any, name: str, _: TemporaryDirectory[str]) -> Tensor:

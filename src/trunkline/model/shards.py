@@ -38,7 +38,7 @@ class Shard:
         mine = torch.zeros(self.stride, dtype=dtype or self.part.dtype, device=on)
         mine[: len(self.part)] = self.part
         everyone = mine.new_empty(self.stride * ranks.world_size())
-        dist.all_gather_into_tensor(everyone, mine)
+        ranks.all_gather(everyone, mine)
         return everyone[: prod(self.shape)].view(self.shape)
 
 

@@ -1,5 +1,9 @@
 """Starts the ranks, and gives the engine that the options ask for."""
 
+import os
+
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
 from trunkline import ranks
 from trunkline.config.training import TrainingConfig
 from trunkline.run.engines.ddp import DDP
@@ -13,4 +17,7 @@ def start_engine(args: TrainingConfig) -> Engine:
     engine = {"single": Engine, "ddp": DDP, "fsdp": FSDP, "deepspeed": ZeRO}[plan.kind](plan, args)
     if plan.kind != "single":
         ranks.start(args.device, args.ddp_backend, args.ddp_timeout)
+        # With these on, `from_pretrained` leaves the weights empty on all ranks but the first, or shards them itself.
+        os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+        unset_hf_deepspeed_config()
     return engine

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from inspect import signature
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -16,13 +18,15 @@ class DDP(Engine):
     def spread(self, policy: Policy) -> None:
         super().spread(policy)
         make_equal(policy)
+        renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+        unsynced: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         # Which weights a batch uses can differ between ranks, as with experts, and buffers never change.
         self.wrapped = DistributedDataParallel(
             self.wrapped,
             init_sync=False,
-            broadcast_buffers=False,
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
+            **unsynced,
         )
 
     def backward(self, loss: Callable[[], Tensor], last: bool) -> None:
