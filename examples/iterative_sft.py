@@ -12,9 +12,10 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", rounds=6, passes=lambda re
         chats = [[{"role": "user", "content": f"What is {a} + {b}? Reply with the number alone."}] for a, b in sums]
         replies = trainer.generate(chats, max_new_tokens=12)
         kept = [at for at, reply in enumerate(replies) if passes(reply, sum(sums[at]))]
-        print(f"{len(kept)} of {len(replies)} replies pass")
-        if kept:
-            trainer.step(texts=[chats[at] for at in kept], texts_labels=[replies[at] for at in kept])
+        if trainer.is_world_process_zero():
+            print(f"{len(kept)} of {len(replies)} replies pass")
+        # Even with nothing kept: on several ranks each draws its own sums, and all of them must come to every step.
+        trainer.step(texts=[chats[at] for at in kept], texts_labels=[replies[at] for at in kept])
     trainer.save_model()
     return trainer
 

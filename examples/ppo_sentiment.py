@@ -34,7 +34,6 @@ TOPICS += ["hero", "opening scene", "editing", "direction", "humour", "romance",
 def main(model="distilbert/distilgpt2", judge="distilbert/distilbert-base-uncased-finetuned-sst-2-english", **options):
     rows = [{"prompt": opening.format(topic)} for opening, topic in product(OPENINGS, TOPICS)]
     random.Random(0).shuffle(rows)
-    classify = pipeline("text-classification", judge, top_k=None, batch_size=32)
 
     def positive(prompts, completions, **kwargs):
         verdicts = classify([prompt + completion for prompt, completion in zip(prompts, completions, strict=True)])
@@ -57,15 +56,20 @@ def main(model="distilbert/distilgpt2", judge="distilbert/distilbert-base-uncase
         "logging_steps": 24,
         "save_strategy": "no",
     }
-    trainer = PPOTrainer(model, positive, PPOConfig("runs/sentiment", **settings | options), rows[40:], rows[:40])
+    config = PPOConfig("runs/sentiment", **settings | options)
+    classify = pipeline("text-classification", judge, top_k=None, batch_size=32, device=config.device)
+    trainer = PPOTrainer(model, positive, config, rows[40:], rows[:40])
     trainer.train()
     trainer.save_model()
+    prompts = [row["prompt"] for row in rows[:3]]
+    replies = trainer.generate(prompts)
+    if not trainer.is_world_process_zero():
+        return trainer
     for entry in trainer.state.log_history:
         if "eval_reward" in entry:
             score, kl = entry["eval_reward"], entry["eval_policy/kl"]
             print(f"step {entry['step']:>3}: held-out positive {score:.3f}, KL {kl:.2f}")
-    prompts = [row["prompt"] for row in rows[:3]]
-    for prompt, reply in zip(prompts, trainer.generate(prompts), strict=True):
+    for prompt, reply in zip(prompts, replies, strict=True):
         print(repr(prompt + reply))
     return trainer
 

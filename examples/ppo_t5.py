@@ -44,12 +44,15 @@ def main(model="google-t5/t5-small", **options):
     }
     trainer = PPOTrainer(model, brief_and_placed, PPOConfig("runs/t5", **settings | options), rows[32:], rows[:32])
     trainer.train()
+    replies = trainer.generate([row["prompt"] for row in rows[:3]])
+    if not trainer.is_world_process_zero():
+        return trainer
     for entry in trainer.state.log_history:
         if "eval_reward" in entry:
             print(
                 f"step {entry['step']:>3}: held-out reward {entry['eval_reward']:.3f}, KL {entry['eval_policy/kl']:.2f}"
             )
-    print(trainer.generate([row["prompt"] for row in rows[:3]]))
+    print(replies)
     return trainer
 
 

@@ -5,6 +5,7 @@ rule that neither model has seen, on tickets about products that neither was tra
 """
 
 import json
+import os
 import random
 import re
 from itertools import product
@@ -56,6 +57,8 @@ def write_data(folder):
 
 
 def main(model="distilbert/distilgpt2", folder="runs/pipeline", steps=(36, 12, 12)):
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise SystemExit("This example ends with trunkline eval, which runs in one process. Start it with python.")
     out = Path(folder)
     write_data(out)
 

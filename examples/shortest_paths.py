@@ -71,7 +71,8 @@ class Curve(TrainerCallback):
 
     def measure(self, step):
         sampled, greedy = self.points[step] = self.optimality(EVAL_SAMPLES), self.optimality(1, temperature=0)
-        print(f"step {step:>4}  sampled {sampled:.3f}  greedy {greedy:.3f}", flush=True)
+        if self.trainer.is_world_process_zero():
+            print(f"step {step:>4}  sampled {sampled:.3f}  greedy {greedy:.3f}", flush=True)
 
     def optimality(self, count, **options):
         replies = self.trainer.generate(list(STARTS), count, **options)
@@ -121,9 +122,10 @@ METHODS = {"ppo": ppo, "ilql": ilql, "rft": rft}
 def run(method, seed=0, output_dir="shortest_paths", max_steps=None):
     """The sampled and the greedy optimality, by step."""
     graph = Graph(seed)
-    print(f"The random walks have an optimality of {graph.chance:.3f}.")
     common = {"output_dir": output_dir, "seed": seed, "use_cpu": True, "save_strategy": "no", "logging_strategy": "no"}
     trainer, every = METHODS[method](*untrained(seed), graph, common | {"disable_tqdm": True})
+    if trainer.is_world_process_zero():
+        print(f"The random walks have an optimality of {graph.chance:.3f}.")
     trainer.args.max_steps = max_steps or trainer.args.max_steps
     trainer.add_callback(curve := Curve(trainer, graph, every))
     trainer.train()

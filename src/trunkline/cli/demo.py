@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trunkline import ranks
 from trunkline.cli.flags import parse
 from trunkline.cli.inputs import AdapterInputs, check_output_dir
 from trunkline.cli.people import is_exact, json_reward, people
@@ -44,6 +45,9 @@ def run(argv: Sequence[str], summary: str) -> None:
     seconds = trainer.train().metrics["train_runtime"]
     after, last_reply = _score(trainer, held_out)
     trainer.save_model()
+    ranks.meet("save_model")
+    if ranks.rank():
+        return
 
     prompt = held_out[0]["prompt"][0]["content"]
     results = {"before": before, "after": after, "held_out": len(held_out), "train_seconds": seconds}

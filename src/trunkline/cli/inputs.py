@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from trunkline import ranks
 from trunkline.config.options import Count, Fraction, OneOrMore, Options, PathText, Positive, option
 from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError
@@ -102,4 +103,5 @@ def check_output_dir(config: TrainingConfig, model: str) -> None:
 def train_and_save(trainer: Any) -> None:
     trainer.train()
     trainer.save_model()
+    ranks.meet("save_model")  # the next command may read the folder
     notice(f"The model is in {trainer.args.output_dir}. from_pretrained opens that folder.")

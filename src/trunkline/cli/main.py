@@ -3,10 +3,12 @@
 import argparse
 import os
 import sys
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
-from trunkline import __version__
+from trunkline import __version__, ranks
 from trunkline.errors import TrunklineError, suggest
 from trunkline.notices import printable
 
@@ -29,6 +31,8 @@ COMMANDS = {
     "convert": "Print a data source as JSON Lines in TRL's layout.",
     "cache": "List or clear the token cache.",
 }
+ONE_PROCESS = ("merge", "eval", "sample", "check", "convert", "cache")
+PATIENCE_SECONDS = 10  # that a rank with an error gives the first to report it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,13 +54,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if argv[0] not in COMMANDS:
             raise TrunklineError(f"There is no command {argv[0]!r}.{suggest(argv[0], COMMANDS)} See trunkline --help.")
-        if not sys.stderr.isatty():
+        if argv[0] in ONE_PROCESS and ranks.world_size() > 1:
+            raise TrunklineError(
+                f"trunkline {argv[0]} runs in one process, and WORLD_SIZE is {ranks.world_size()}. Start it without "
+                "torchrun or accelerate launch."
+            )
+        if ranks.rank() or not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         import_module(f"trunkline.cli.{argv[0]}").run(argv[1:], COMMANDS[argv[0]])
     except TrunklineError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        _report(error)
         return 2
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        if ranks.rank() == 0:
+            print("Interrupted.", file=sys.stderr)
         return 130
     return 0
+
+
+def _report(error: TrunklineError) -> None:
+    """Once, if the first rank knows of it. A launcher ends every rank when one exits, so none leaves before that."""
+    lost = error.__cause__ is not None and ranks.lost_contact(error.__cause__)
+    shared = ranks.joined() and not lost and ranks.tell(error, PATIENCE_SECONDS)
+    if ranks.local_rank() and not ranks.joined():
+        time.sleep(PATIENCE_SECONDS)  # a mistake in the flags stops the node's first rank too, and so this one
+    if ranks.rank() == 0 or not shared:
+        where = f"rank {ranks.rank()}: " if ranks.rank() else ""
+        print(f"error: {where}{printable(str(error))}", file=sys.stderr, flush=True)
+    if shared:
+        with suppress(RuntimeError):  # a rank that failed with a traceback does not come
+            ranks.meet("report")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import trunkline
+from trunkline import ranks
 from trunkline.cli.flags import given, parse
 from trunkline.cli.grpo import RewardFlags
 from trunkline.cli.inputs import check_output_dir, train_and_save
@@ -28,6 +29,11 @@ def run(argv: Sequence[str], summary: str) -> None:
         argv = ["--config", *argv]
     method, inputs, options, config = translate(given(argv), SwiftRewardFlags)
     rewards = inputs.required_rewards(config)
+    if options.add_version and ranks.world_size() > 1:  # each rank has read its own clock
+        from trunkline.run.engines.choose import start_engine
+
+        start_engine(config)
+        config.output_dir = ranks.on_first(lambda: config.output_dir)
     check_output_dir(config, str(options.adapters or options.model))
     trainer_class = getattr(trunkline, method.trainer)
     train_and_save(trainer_class(reward_funcs=rewards, **inputs.turns(), **trainer_arguments(options, config)))

@@ -15,6 +15,7 @@ from transformers.trainer_utils import TrainOutput
 
 from trunkline import ranks
 from trunkline.config.adopt import adopt
+from trunkline.config.engine_launch import launched
 from trunkline.config.training import TrainingConfig
 from trunkline.data.corpus import Corpus
 from trunkline.data.render import Chat
@@ -37,6 +38,7 @@ from trunkline.run.resume import part_ways
 from trunkline.run.saving import Saver
 from trunkline.trainers.generation import Generator
 from trunkline.trainers.guards import AsBuilt, check_source_survives, refuse_hooks
+from trunkline.trainers.rank_view import RankView
 from trunkline.trainers.setup import Setup
 
 
@@ -132,6 +134,8 @@ class Trainer:
     @cached_property
     def accelerator(self) -> Any:
         """For scripts that print or wait through it. Training does not use it."""
+        if launched():
+            return RankView(self.args.device)
         from accelerate import Accelerator
 
         return Accelerator(cpu=self.args.use_cpu)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from trunkline import ranks
 from trunkline.compat.trlx.cadence import Cadence
 from trunkline.compat.trlx.data.configs import TRLConfig
 from trunkline.compat.trlx.data.default_configs import default_ilql_config, default_ppo_config, default_sft_config
@@ -15,7 +16,7 @@ from trunkline.compat.trlx.natives import classes
 from trunkline.compat.trlx.optimizers import Schedule
 from trunkline.compat.trlx.options import method_of, native_options, prompt_room
 from trunkline.compat.trlx.rows import Prompts, listed, opening, sample_rows
-from trunkline.compat.trlx.scoring import Reward, Texts, check_callable
+from trunkline.compat.trlx.scoring import FirstRankReward, Reward, Texts, check_callable
 from trunkline.compat.trlx.trackers import trackers
 from trunkline.compat.trlx.trained import Trainer
 from trunkline.data.prompts import PromptEncoder
@@ -130,7 +131,9 @@ def _encoder(config: TRLConfig, source: ModelSource) -> PromptEncoder:
 
 
 def _online(config: TRLConfig, method: str, reward_fn: Any, prompts: Prompts, texts: Texts) -> dict[str, Any]:
-    check_callable("reward_fn", reward_fn, prompts, "tokenizer")
+    on_first = config.train.reward_only_in_main_process and ranks.world_size() > 1
+    if not (on_first and ranks.rank()):
+        check_callable("reward_fn", reward_fn, prompts, "tokenizer")
     chunk = int(config.method.chunk_size) if method == "PPO" else sys.maxsize
     reward = Reward(reward_fn, prompts, texts, chunk, per_token=method == "PPO")
-    return {"reward_funcs": reward, "train_dataset": prompts.rows()}
+    return {"reward_funcs": FirstRankReward(reward) if on_first else reward, "train_dataset": prompts.rows()}

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trunkline import ranks
 from trunkline.compat.trlx import gen_kwargs
 from trunkline.compat.trlx.generation import continue_ids
 from trunkline.compat.trlx.rows import Prompts
@@ -32,6 +33,8 @@ class Evaluation:
 
     def check(self) -> None:
         self.prompts.check()
+        if ranks.rank():  # which never calls the functions
+            return
         if self.reward_fn is not None:
             check_callable("reward_fn", self.reward_fn, self.prompts, "tokenizer")
         if self.metric_fn is not None:
@@ -51,10 +54,14 @@ class Evaluation:
         return figures
 
     def _measure(self, native: Any, setting: Mapping[str, Any]) -> dict[str, float]:
-        figures, numbers = dict[str, float](), range(len(self.prompts))
+        figures, stops = dict[str, float](), self.texts.stop_sequences
         with timed(figures, "generate"):
-            ids = [self.prompts.ids(at) for at in numbers]
-            outputs = continue_ids(native, self.method, ids, setting, (EVALUATING, 0), self.texts.stop_sequences)
+            ids = [self.prompts.ids(at) for at in range(len(self.prompts))]
+            outputs = continue_ids(native, self.method, ids, setting, (EVALUATING, 0), stops, dealt=True)
+        return ranks.on_first(lambda: figures | self._judge(outputs))
+
+    def _judge(self, outputs: list[list[int]]) -> dict[str, float]:
+        figures, numbers = dict[str, float](), range(len(self.prompts))
         keywords = self.texts.keywords(self.prompts, numbers, outputs)
         notice("\n".join(["Evaluation samples:", *(f"  {sample!r:.300}" for sample in keywords["samples"][:SHOWN])]))
         if self.reward_fn is not None:

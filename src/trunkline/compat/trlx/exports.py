@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from trunkline import ranks
 from trunkline.compat.trlx.data.configs import TrainConfig
 from trunkline.errors import TrunklineError
 from trunkline.run.checkpoints import MANIFEST, Checkpoints, manifest
@@ -47,9 +48,12 @@ class Exports(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._digits, self._best = len(str(state.max_steps)), state.best_global_step or 0
-        self._remove_stale()
+        ranks.on_first(self._remove_stale)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        ranks.on_first(lambda: self._name(state))
+
+    def _name(self, state: Any) -> None:
         step, checkpoints = state.global_step, self._checkpoints
         if step % self._interval == 0 or step >= state.max_steps:
             for name in {f"checkpoint_{step}", f"checkpoint_{step:0{self._digits}}"}:  # trlX pads the number

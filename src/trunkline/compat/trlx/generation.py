@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trunkline import ranks
 from trunkline.compat.trlx import gen_kwargs
 from trunkline.data.supervised import check_vocabulary
 from trunkline.errors import TrunklineError
@@ -21,24 +22,40 @@ def continue_ids(
     setting: Mapping[str, Any],
     key: tuple[int, ...],
     stop_sequences: Sequence[str] = (),
+    *,
+    dealt: bool = False,
 ) -> list[list[int]]:
-    """One output for each prompt. The draws follow from the seed and `key`, so training's are left alone."""
+    """One output for each prompt. The draws follow from the seed and `key`, so training's are left alone.
+
+    With `dealt`, every rank is here with the same prompts, and samples a share of them.
+    """
     spec, beta = gen_kwargs.sampling(method, setting, "generate")
     source, renderer = native._setup.source, native._setup.renderer
-    longest = max(map(len, prompts)) + (spec.max_new_tokens if renderer.decoder_start is None else 0)
+    longest = max(map(len, prompts), default=0) + (spec.max_new_tokens if renderer.decoder_start is None else 0)
     if source.context and longest > source.context:
         raise TrunklineError(
             f"A prompt of {max(map(len, prompts))} tokens with max_new_tokens={spec.max_new_tokens} is over the "
             f"model's context of {source.context}."
         )
-    check_vocabulary(max(map(max, prompts)), source.vocabulary)
+    check_vocabulary(max(map(max, prompts), default=0), source.vocabulary)
     spec = replace(
         spec, stop_ids=(*renderer.stop_ids, *spec.stop_ids), stop_strings=(*stop_sequences, *spec.stop_strings)
     )
     requests = [Request(tuple(ids), 1, (native.args.seed, *key, at)) for at, ids in enumerate(prompts)]
-    hook = None if beta is None else partial(guided_scores, native._generator.policy.heads, beta)
-    groups = native._generator.sampler.sample(requests, spec, native.state.global_step, hook)
-    return [sample.target_ids for (sample,) in groups]
+    hook = None if beta is None else partial(guided_scores, native._generator.policy.reader.heads, beta)
+
+    def sample(some: list[Request]) -> list[list[int]]:
+        groups = native._generator.sampler.sample(some, spec, native.state.global_step, hook) if some else []
+        return [one.target_ids for (one,) in groups]
+
+    if dealt:
+        count = ranks.world_size()
+        shares = ranks.each(lambda: sample(requests[ranks.rank() :: count]))
+        return [shares[at % count][at // count] for at in range(len(requests))]
+    outputs = sample(requests)
+    if native._generator.policy.mirror:  # the other ranks may still need this one's shards
+        ranks.meet("generate")
+    return outputs
 
 
 def unpadded(input_ids: torch.Tensor, attention_mask: Any, pad: int | None) -> list[list[int]]:

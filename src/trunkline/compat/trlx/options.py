@@ -6,10 +6,13 @@ from dataclasses import fields
 from numbers import Real
 from typing import Any
 
+from trunkline import ranks
 from trunkline.compat.trlx import gen_kwargs
 from trunkline.compat.trlx.data.configs import TRLConfig
 from trunkline.compat.trlx.data.method_configs import METHODS, MethodConfig
 from trunkline.compat.trlx.optimizers import optimizer_options
+from trunkline.config import engine_accelerate
+from trunkline.config.engine_json import read_object
 from trunkline.errors import TrunklineError
 
 _COUNTS = {
@@ -67,7 +70,14 @@ def native_options(config: TRLConfig, method: str, prompts: int, stop_sequences:
     extra = dict(config.train.trainer_kwargs or {})
     if taken := sorted(extra.keys() & (options.keys() | {"resume_from_checkpoint", "max_steps"}) - _ADJUSTABLE):
         raise TrunklineError(f"train.trainer_kwargs cannot set {', '.join(taken)}: the config's own fields do.")
-    return options | extra
+    return options | {"max_grad_norm": _clipping(extra.get("deepspeed"))} | extra
+
+
+def _clipping(deepspeed: Any) -> float | None:
+    """trlX itself never clips, but DeepSpeed does it for trlX if either config asks."""
+    config = engine_accelerate.deepspeed_config(read_object("deepspeed", deepspeed) if deepspeed else None) or {}
+    limit = engine_accelerate.settings().get("max_grad_norm", config.get("gradient_clipping"))
+    return float(limit) if isinstance(limit, Real) else None
 
 
 def _faults(config: TRLConfig) -> Iterator[str]:
@@ -155,7 +165,7 @@ def _ppo(config: TRLConfig, prompts: int) -> dict[str, Any]:
     scale = method.scale_reward if method.scale_reward in ("running", "ref") else None
     return {
         "max_steps": min(train.total_steps, train.epochs * method.ppo_epochs * updates),
-        "num_rollouts": updates * train.batch_size,
+        "num_rollouts": updates * train.batch_size * ranks.world_size(),  # trlX counts both for each process
         "target_kl": method.target if method.init_kl_coef else None,  # a weight of 0 stays 0 however it is scaled
         "scale_reward": scale,
         "ref_std": method.ref_std if scale == "ref" and method.ref_mean is not None else None,

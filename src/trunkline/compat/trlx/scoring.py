@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from trunkline import ranks
 from trunkline.compat.trlx.rows import Prompts
 from trunkline.data.render import Renderer
-from trunkline.errors import RewardError, TrunklineError
+from trunkline.errors import RewardError, TrunklineError, first_line
 from trunkline.rollout.transcript import plain_text
 
 SEPARATOR = "<sep>"  # between a seq2seq model's prompt and output
@@ -62,6 +63,34 @@ class Reward:
         if not self._per_token or all(len(score) == 1 for score in scores if isinstance(score, list | tuple)):
             return [total(score) for score in scores]
         return [_folded(score, len(ids)) for score, ids in zip(scores, completion_ids, strict=True)]
+
+
+class FirstRankReward:
+    """`reward_only_in_main_process`: the first rank scores for whichever asks, and the others need no reward model."""
+
+    __name__ = "reward_fn"
+
+    def __init__(self, reward: Reward) -> None:
+        self._reward, self._ask = reward, ranks.Service(self._serve)
+        self._question: Any = None
+
+    def __call__(self, number: list[int], completion_ids: list[list[int]]) -> list[Any]:
+        self._question = number, completion_ids
+        scores, failure = self._ask(ranks.rank())
+        if failure:
+            raise RewardError(f"reward_fn failed on the first rank: {failure}")
+        return scores
+
+    def _serve(self, asker: int) -> tuple[list[Any], str | None]:
+        question: Any = ranks.gather(self._question if asker == ranks.rank() else None)[asker]
+
+        def answer() -> tuple[list[Any], str | None]:
+            try:
+                return self._reward(*question), None
+            except Exception as error:
+                return [], first_line(error)
+
+        return ranks.on_first(answer)
 
 
 def total(score: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from trunkline import ranks
 from trunkline.compat.trlx.data.configs import TRLConfig
 from trunkline.config.options import _plain
 from trunkline.errors import TrunklineError
@@ -75,7 +76,7 @@ def trackers(config: TRLConfig) -> list[TrainerCallback]:
     if name not in known:
         raise TrunklineError(f"train.tracker={name!r} must be 'wandb', 'tensorboard' or None.")
     if importlib.util.find_spec(name):
-        return [known[name](config)]
+        return [] if ranks.rank() else [known[name](config)]
     if name != "wandb":  # which is the default, and so may never have been asked for
         raise TrunklineError(f"train.tracker={name!r} needs: pip install {name}")
     metrics = Path(config.train.checkpoint_dir) / "metrics.jsonl"

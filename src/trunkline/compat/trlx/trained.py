@@ -14,6 +14,7 @@ from trunkline.compat.trlx.generation import continue_ids, padded, unpadded
 from trunkline.compat.trlx.options import rollout_kwargs
 from trunkline.errors import TrunklineError
 from trunkline.methods.rollouts import GENERATING
+from trunkline.model.shards import is_sharded
 
 
 class _Wrapper(torch.nn.Module):
@@ -24,11 +25,21 @@ class _Wrapper(torch.nn.Module):
         self.base_model = model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_whole("forward")
         return self.base_model(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         model = vars(self).get("_modules", {}).get("base_model")
+        if name in ("generate", "save_pretrained", "push_to_hub"):
+            self._check_whole(name)
         return model if name == "base_model" else getattr(model, name)
+
+    def _check_whole(self, name: str) -> None:
+        if is_sharded(self.base_model):
+            raise TrunklineError(
+                f"trainer.model.{name} needs whole weights, and they are sharded. Call trainer.generate or "
+                "trainer.save_pretrained on every rank."
+            )
 
 
 class Trainer:
@@ -76,7 +87,7 @@ class Trainer:
             )
         if isinstance(given, list | tuple) and all(isinstance(prompt, str) for prompt in given):
             prompts = [texts.renderer.prompt(prompt) for prompt in given]
-            return [texts.output(ids) for ids in self._sample(prompts, count, setting)] if prompts else []
+            return [texts.output(ids) for ids in self._sample(prompts, count, setting)]
         input_ids, pad, start = torch.as_tensor(given), tokenizer.pad_token_id, texts.renderer.decoder_start
         prompts = unpadded(input_ids, attention_mask, None if pad == tokenizer.eos_token_id else pad)
         starts = input_ids if start is None else input_ids.new_full((len(input_ids), 1), start)

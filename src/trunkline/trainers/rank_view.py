@@ -1,0 +1,47 @@
+"""`trainer.accelerator` under a launcher.
+
+A real `Accelerator` would start an engine of its own from the launcher's variables, and on a CPU it can report one
+process while several train.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from trunkline import ranks
+
+
+class RankView:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.num_processes = device, ranks.world_size()
+        self.process_index, self.local_process_index = ranks.rank(), ranks.local_rank()
+        self.is_main_process, self.is_local_main_process = ranks.rank() == 0, ranks.local_rank() == 0
+
+    def print(self, *values: Any, **options: Any) -> None:
+        if self.is_local_main_process:
+            print(*values, **options)
+
+    def wait_for_everyone(self) -> None:
+        ranks.meet("wait_for_everyone")
+
+    @contextmanager
+    def main_process_first(self) -> Iterator[None]:
+        if not self.is_main_process:
+            self.wait_for_everyone()
+        yield
+        if self.is_main_process:
+            self.wait_for_everyone()
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's rows, in rank order."""
+        return torch.cat(ranks.gather(torch.atleast_1d(tensor.detach().cpu()), "gather")).to(tensor.device)
+
+    def unwrap_model(self, model: Any, **_: Any) -> Any:
+        """`trainer.model` is never wrapped."""
+        return model
+
+    def __getattr__(self, name: str) -> Any:
+        known = sorted(own for own in (*vars(self), *vars(RankView)) if not own.startswith("_"))
+        raise AttributeError(f"Under a launcher, trainer.accelerator has no {name}. It has {', '.join(known)}.")
