@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import threading
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 
 from tests import naive, runs, tiny
@@ -61,10 +61,10 @@ class Server:
     def start(self):
         environment = os.environ | ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1"} | self.environment
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(self.command, env=environment, stdout=log, stderr=log, process_group=0)
+            self.process = subprocess.Popen(self.command, env=environment, stdout=log, stderr=log)
 
     def wait(self):
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 600
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx.HTTPError):
                 self.get("/health")
@@ -73,8 +73,11 @@ class Server:
         pytest.fail(f"vLLM did not start:\n{self.log.read_text()[-3000:]}")
 
     def kill(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        if self.process.poll() is None:
+            own = psutil.Process(self.process.pid)
+            for process in (own, *own.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
         self.process.wait()
 
     def get(self, path):
