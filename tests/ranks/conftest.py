@@ -22,17 +22,27 @@ def alone(models, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def launched(models, alone, tmp_path_factory):
+def crashed(models, tmp_path_factory):
+    """Each engine's folder, after a run in it has lost a rank."""
+    folders = {engine: tmp_path_factory.mktemp(engine) for engine in ("ddp", "fsdp", "zero2", "zero3")}
+    settings = {name: {"folder": f, "models": models, "options": launch.ENGINES[name]} for name, f in folders.items()}
+    jobs = [*(("killed", one) for one in settings.values()), ("stuck", settings["fsdp"])]
+    launch.succeeded(launch.run(launch.worker(("without_launcher", {"folder": ".", "jobs": jobs})), folders["ddp"]))
+    return folders
+
+
+@pytest.fixture(scope="session")
+def launched(models, alone, crashed):
     """An engine's folder. Starting ranks is slow, so one launch does all that does not kill them."""
 
     @functools.cache
     def launch_once(engine):
-        folder = tmp_path_factory.mktemp(engine)
+        folder = crashed[engine]
         common = {"folder": folder, "models": models, "options": launch.ENGINES[engine]}
         sources = {f"{name}-from-one": (name, alone / name / "checkpoint-1") for name in scenarios.RESUMABLE}
         jobs = launch.worker(
             ("every_scenario", common | {"names": list(scenarios.SCENARIOS)}),
-            ("resumed", common | {"sources": sources}),
+            ("resumed", common | {"sources": sources | {"killed": ("grpo", True)}}),
             ("mishaps", common),
         )
         return folder, launch.torchrun(jobs, folder)

@@ -43,21 +43,6 @@ def worker(*jobs):
     return ["-m", "tests.ranks.worker", json.dumps(jobs, default=str)]
 
 
-def bare_ranks(arguments, folder, count=2):
-    """With no launcher to end the others when one dies."""
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count}
-    return [
-        subprocess.Popen(
-            [sys.executable, *arguments],
-            env=environment(folder, RANK=rank, LOCAL_RANK=rank, **meeting),
-            cwd=folder,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(count)
-    ]
-
-
 def torchrun(arguments, folder, count=2):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(count), "--master-addr", "127.0.0.1"]
     return run([*launcher, "--master-port", str(free_port()), *arguments], folder)

@@ -62,7 +62,7 @@ def test_a_run_resumes_at_another_rank_count(engine, name, launched, alone, mode
 @pytest.mark.parametrize(
     ("mishap", "first", "last", "saved"),
     [
-        ("reward", "Rank 1 failed: Reward function 'failing' raised ZeroDivisionError", "RewardError: Reward", 1),
+        ("raising", "Rank 1 failed: Reward function 'failing' raised ZeroDivisionError", "RewardError: Reward", 1),
         ("callback", "Rank 1 failed: KeyError: 'nothing'", "KeyError: 'nothing'", 1),
         ("sigterm", "SystemExit: 143", "SystemExit: 143", 1),
         ("nan", "not finite on 3 steps in a row", "not finite on 3 steps in a row", 4),
@@ -78,15 +78,10 @@ def test_a_failure_on_one_rank_stops_both_with_its_cause_and_a_checkpoint(engine
     assert all(tensor.isfinite().all() for path in checkpoints for tensor in tensors(path).values())
 
 
-def test_a_killed_rank_stops_the_other_and_the_run_resumes(engine, alone, models, tmp_path):
-    common = {"folder": tmp_path, "models": models, "options": launch.ENGINES[engine]}
-    first, last = launch.bare_ranks(launch.worker(("killed", common | {"name": "grpo"})), tmp_path)
-    try:
-        first.communicate(timeout=300), last.communicate(timeout=10)
-    finally:
-        first.kill(), last.kill()
-    assert (first.returncode, last.returncode) == (1, -9)
-    assert "Rank 0 lost contact with another" in reported(tmp_path, "killed", 0)
-    again = launch.worker(("resumed", common | {"sources": {"killed": ("grpo", True)}}))
-    assert "checkpoint-2" in launch.succeeded(launch.torchrun(again, tmp_path)).stderr
-    assert_same_run(tmp_path / "killed", alone / "grpo")
+def test_a_killed_rank_stops_the_other_and_the_run_resumes(engine, launched, alone):
+    folder = launched(engine)
+    assert reported(folder, "killed-codes", 0) == [1, -9]
+    assert "TrunklineError: Rank 0 lost contact with another" in (folder / "killed.0.log").read_text()
+    assert_same_run(folder / "killed", alone / "grpo")
+    written = [(folder / "killed" / f"checkpoint-{step}").stat().st_mtime for step in (2, 3)]
+    assert written[0] < (folder / "killed-codes.0.json").stat().st_mtime < written[1]  # it did not start again

@@ -24,18 +24,11 @@ def test_no_rank_holds_the_whole_model_to_load_or_to_save(models, tmp_path, monk
     launch.succeeded(launch.torchrun(launch.worker(*jobs), tmp_path))
     for rank in (0, 1):
         *sharded, replicated = (launch.reported(tmp_path / engine, "memory", rank) for engine in engines)
-        print(size, sharded, replicated)
         assert replicated["loading"] > size
         assert all(size / 2 < peak["loading"] < 0.75 * size and peak["saving"] < 0.25 * size for peak in sharded)
 
 
-def test_a_rank_that_is_stuck_in_a_collective_is_ended_with_the_cause(models, tmp_path):
-    job = ("stuck", {"folder": tmp_path, "models": models, "options": launch.ENGINES["fsdp"]})
-    first, last = launch.bare_ranks(launch.worker(job), tmp_path)
-    try:
-        said = first.communicate(timeout=300)[1]
-        assert first.returncode == 1 and last.poll() is None
-        assert "error: Rank 1 failed: RuntimeError: shape '[3]' is invalid" in said
-    finally:
-        first.kill(), last.kill()
-        last.communicate()
+@pytest.mark.xdist_group("engines")
+def test_a_rank_that_is_stuck_in_a_collective_is_ended_with_the_cause(crashed):
+    assert launch.reported(crashed["fsdp"], "stuck-codes", 0) == [1, None]
+    assert "error: Rank 1 failed: RuntimeError: shape '[3]' is invalid" in (crashed["fsdp"] / "stuck.0.log").read_text()

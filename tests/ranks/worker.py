@@ -1,6 +1,8 @@
 """What each rank runs: `python -m tests.ranks.worker JOBS`, where a job is a function here and its keywords."""
 
+import importlib
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -14,11 +16,13 @@ from transformers import TrainerCallback
 
 from tests import runs
 from tests.ranks import scenarios
+from tests.ranks.launch import free_port
 from tests.ranks.scenarios import Builder
 from trunkline import ranks
-from trunkline.errors import TrunklineError
 
-LAST = ranks.rank() == ranks.world_size() - 1
+
+def last():
+    return ranks.rank() == ranks.world_size() - 1
 
 
 class At(TrainerCallback):
@@ -28,7 +32,7 @@ class At(TrainerCallback):
         self.step, self.action = step, action
 
     def on_step_begin(self, args, state, control, model, **_):
-        if state.global_step + 1 == self.step and LAST:
+        if state.global_step + 1 == self.step and last():
             self.action(model)
 
 
@@ -65,7 +69,7 @@ def mishaps(folder, models, options):
     """Each is an error on every rank, after which they all go on to the next."""
 
     def failing(completion_ids, trainer_state, **_):
-        return 1 / 0 if LAST and trainer_state.global_step == 1 else runs.spread_reward(completion_ids)
+        return 1 / 0 if last() and trainer_state.global_step == 1 else runs.spread_reward(completion_ids)
 
     def train(name, *callbacks, rewards=runs.spread_reward, **more):
         build = Builder(models, folder / name, **options)
@@ -73,13 +77,13 @@ def mishaps(folder, models, options):
 
     def lone_call():
         trainer = scenarios.grpo(Builder(models, folder / "lone", **options), arguments={"eval_dataset": runs.ROWS})
-        trainer.evaluate() if LAST else trainer.train()
+        trainer.evaluate() if last() else trainer.train()
 
     def poison(model):
         model.get_decoder().norm.register_forward_hook(lambda _, __, out: out * torch.nan)
 
     cases = {
-        "reward": lambda: train("reward", rewards=failing, ds3_gather_for_generation=False),
+        "raising": lambda: train("raising", rewards=failing, ds3_gather_for_generation=False),
         "callback": lambda: train("callback", At(2, lambda _: {}["nothing"])),
         "sigterm": lambda: train("sigterm", At(2, lambda _: os.kill(os.getpid(), signal.SIGTERM))),
         "rows": lambda: Builder(models, folder / "rows", **options)("SFT", [{"text": f"on {ranks.rank()}"}]).train(),
@@ -95,14 +99,10 @@ def mishaps(folder, models, options):
             report(folder, f"mishap-{name}", f"{type(error).__name__}: {error}")
 
 
-def killed(folder, models, options, name):
-    trainer = scenarios.SCENARIOS[name](Builder(models, folder / "killed", **options))
+def killed(folder, models, options):
+    trainer = scenarios.SCENARIOS["grpo"](Builder(models, folder / "killed", **options))
     trainer.add_callback(At(3, lambda _: os.kill(os.getpid(), signal.SIGKILL)))
-    try:
-        trainer.train()
-    except TrunklineError as error:
-        report(folder, "killed", str(error))
-        raise
+    trainer.train()
 
 
 def stuck(folder, models, options):
@@ -150,6 +150,32 @@ def memory(folder, models, options):
     report(folder, "memory", {"loading": loading, "saving": peak_of(trainer.save_model)[1]})
 
 
+def run(job, settings):
+    globals()[job](**settings | {"folder": Path(settings["folder"])})
+
+
+def as_rank(rank, port, job, settings):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_PORT=str(port))
+    os.dup2(os.open(Path(settings["folder"]) / f"{job}.{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
+    run(job, settings)
+
+
+def without_launcher(folder, jobs):
+    """Two ranks for each job, with nothing to end one when the other dies. Forking saves them their imports."""
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    for name in ("deepspeed", "peft", "torch.distributed.fsdp", "trunkline.trainers.grpo"):
+        importlib.import_module(name)
+    for job, settings in jobs:
+        port, fork = free_port(), multiprocessing.get_context("fork")
+        processes = [fork.Process(target=as_rank, args=(rank, port, job, settings)) for rank in (0, 1)]
+        for process in processes:
+            process.start()
+        processes[0].join(200)
+        report(Path(settings["folder"]), f"{job}-codes", [process.exitcode for process in processes])
+        for process in processes:
+            process.kill()
+
+
 if __name__ == "__main__":
-    for job, settings in json.loads(sys.argv[1]):
-        globals()[job](**settings | {"folder": Path(settings["folder"])})
+    for job in json.loads(sys.argv[1]):
+        run(*job)

@@ -18,6 +18,7 @@ from trunkline.data.scored import CLOSED
 from trunkline.errors import TrunklineError
 from trunkline.model.blocks import blocks_of
 from trunkline.model.loading import CONFIG_CHANGES, base_of, is_peft
+from trunkline.model.mirror import unsharded
 from trunkline.model.shards import fill, is_sharded, shape_of, shard_of, whole
 from trunkline.model.tensor_files import StoredTensors, files_of, size_of, write_spread
 
@@ -47,7 +48,7 @@ def _save(
                 old.unlink()
             model.save_pretrained(folder, state_dict=tensors, save_original_format=not resumable)
         else:
-            model.save_pretrained(str(folder), state_dict=tensors)
+            model.save_pretrained(str(folder))
             if base.can_generate():
                 base.generation_config.save_pretrained(folder)
             elif getattr(base.config, CLOSED, False):
@@ -57,15 +58,12 @@ def _save(
 
 
 def _save_sharded(model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: Path, resumable: bool) -> None:
-    live = model.state_dict(keep_vars=True)
-    if is_peft(model):  # an adapter is small enough to gather, with the embeddings that it may have grown
-        base = base_of(model)
-        ends = [layer for layer in (base.get_input_embeddings(), base.get_output_embeddings()) if layer is not None]
-        wanted = {id(weight) for layer in ends for weight in layer.parameters()}
-        tensors = {name: whole(w).cpu() for name, w in live.items() if w.requires_grad or id(w) in wanted}
-        if ranks.rank() == 0:
-            _save(model, tokenizer, stop_ids, folder, resumable, tensors)
+    if is_peft(model):
+        with unsharded(model, _adapter_weights(model)) as plain:
+            if ranks.rank() == 0:
+                _save(plain, tokenizer, stop_ids, folder, resumable)
         return
+    live = model.state_dict(keep_vars=True)
     if ranks.rank() == 0:
         _save(model, tokenizer, stop_ids, folder, True, {})
         (folder / f"{WEIGHTS}.safetensors").unlink(missing_ok=True)
@@ -83,6 +81,15 @@ def _save_sharded(model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: P
     files = write_spread(gathered(), size, folder / WEIGHTS)
     if ranks.rank() == 0:
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
+
+
+def _adapter_weights(model: Any) -> list[str]:
+    """With the embeddings, which PEFT stores if they have grown. All this is small enough to gather."""
+    base = base_of(model)
+    ends = [layer for layer in (base.get_input_embeddings(), base.get_output_embeddings()) if layer is not None]
+    wanted = {id(weight) for layer in ends for weight in layer.parameters()}
+    prefix = model.base_model.prefix
+    return [name for name, w in model.named_parameters() if w.requires_grad or prefix in name or id(w) in wanted]
 
 
 def merged(model: Any) -> Any:
@@ -154,6 +161,12 @@ def _with_stop_ids(own: Any, stop_ids: Sequence[int]) -> Any:
 @torch.no_grad()
 def load_weights(model: Any, folder: Path) -> None:
     """Fills `model` from a resumable folder. Nothing is changed unless every trained tensor is there."""
+    if is_peft(model) and is_sharded(model):  # PEFT takes a sharded tensor for a sign of tensor parallelism
+        with unsharded(model, names := _adapter_weights(model)) as plain:
+            _load_adapter(plain, folder)
+            for name in names:
+                fill(model.get_parameter(name), plain.get_parameter(name))
+        return
     if is_peft(model):
         _load_adapter(model, folder)
         return
@@ -173,13 +186,9 @@ def _load_adapter(model: Any, folder: Path) -> None:
     name = model.active_adapter
     file = folder / ("" if name == "default" else name) / "adapter_model.safetensors"
     stored = load_file(file) if file.exists() else {}
-    live = peft.get_peft_model_state_dict(model, model.state_dict(keep_vars=True), name, save_embedding_layers=False)
-    _refuse_if([key for key, w in live.items() if key not in stored or stored[key].shape != shape_of(w)], folder)
-    if not is_sharded(model):
-        peft.set_peft_model_state_dict(model, stored, adapter_name=name)
-        return
-    for key, weight in live.items():
-        fill(weight, stored[key])
+    live = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    _refuse_if([key for key, weight in live.items() if key not in stored or stored[key].shape != weight.shape], folder)
+    peft.set_peft_model_state_dict(model, stored, adapter_name=name)
 
 
 def _refuse_if(wrong: list[str], folder: Path) -> None:

@@ -9,15 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from trunkline import ranks
 from trunkline.model.blocks import blocks_of, empty_out, outside, placeholder, read_in
-from trunkline.model.shards import SHARD, Shard, shard_of
+from trunkline.model.shards import SHARD, Shard, shard_of, whole
 
 LIVE = 0
+_copies: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()  # of each sharded model
 
 
 class Mirror:
@@ -28,6 +30,7 @@ class Mirror:
         for weight in policy.parameters():
             memo[id(weight)] = nn.Parameter(placeholder(weight.shape, weight.dtype, policy.device), False)
         self.policy: Any = copy.deepcopy(policy, memo)
+        _copies[policy.model] = self.policy.model
         copies = [memo[id(block)] for block in blocks]
         self._units = [outside(self.policy, copies), *(list(block.parameters()) for block in copies)]
         for number, block in enumerate(copies, 1):
@@ -91,6 +94,20 @@ class Mirror:
             assert isinstance(shard, Shard)
             values.append(shard.gather(weight.dtype).to(weight.device))
         return values
+
+
+@contextmanager
+def unsharded(model: nn.Module, names: Sequence[str]) -> Iterator[Any]:
+    """The mirror's copy of `model`, with values for these weights alone. Every rank must be here."""
+    weights = [_copies[model].get_parameter(name) for name in names]
+    before = [weight.data for weight in weights]
+    try:
+        for name, weight in zip(names, weights, strict=True):
+            weight.data = whole(model.get_parameter(name)).to(weight.device)
+        yield _copies[model]
+    finally:
+        for weight, data in zip(weights, before, strict=True):
+            weight.data = data
 
 
 def shard_frozen(policy: Any) -> None:

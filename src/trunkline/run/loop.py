@@ -102,6 +102,7 @@ class Loop:
         embedding = self.policy.reader.model.get_input_embeddings()
         with self.interrupts.catching(embedding), tuned(self.args, self.policy.device):
             self._safe = self._progress()
+            ranks.meet()  # so that every rank is in here, or none
             try:
                 yield
             except BaseException as error:

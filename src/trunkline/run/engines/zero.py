@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trunkline import ranks
@@ -19,7 +20,7 @@ from trunkline.errors import TrunklineError
 from trunkline.model.blocks import blocks_of, outside, read_in
 from trunkline.model.mirror import Mirror
 from trunkline.model.policy import Policy
-from trunkline.model.shards import shape_of
+from trunkline.model.shards import shape_of, shard_of
 from trunkline.run.engines.ddp import make_equal
 from trunkline.run.engines.single import Engine
 from trunkline.run.storage import Gathered
@@ -103,7 +104,8 @@ class ZeRO(Engine):
 
     def optimizer_state(self) -> dict[str, Any]:
         self._link_state()
-        flat, state = next(iter(self._zero.optimizer.state.values()), {}), {}
+        flat: dict[str, Any] = next(iter(self._zero.optimizer.state.values()), {})
+        state = {}
         read = self._deepspeed.utils.safe_get_full_optimizer_state
         for index, weight in enumerate(weight for group in self._groups for weight in group):
             if flat and weight.requires_grad:
@@ -133,12 +135,19 @@ class ZeRO(Engine):
         for index, entries in stored["state"].items():
             for name, value in entries.items():
                 if _per_weight(value):
-                    self._deepspeed.utils.safe_set_full_optimizer_state(weights[index], value, name)
+                    self._set_state(weights[index], name, value)
                 else:
                     for flat in self._zero.optimizer.state.values():
                         flat[name] = value.to(flat[name], copy=True) if isinstance(value, Tensor) else value
         for group, settings in zip(self.optimizer.param_groups, stored["param_groups"], strict=True):
             group.update({name: value for name, value in settings.items() if name != "params"})
+
+    def _set_state(self, weight: Any, name: str, value: Tensor) -> None:
+        if (shard := shard_of(weight)) is None:
+            self._deepspeed.utils.safe_set_full_optimizer_state(weight, value, name)
+            return
+        own = shard.own(value)  # that function fails where the ranks do not divide a tensor evenly
+        self._deepspeed.utils.safe_set_local_optimizer_state(weight, F.pad(own, (0, shard.stride - len(own))), name)
 
 
 def _with_input_gradient(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
