@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.ranks import launch, scenarios
+from tests.ranks import scenarios
 from tests.ranks.launch import assert_same_run, reported, tensors
 
 WRAPPED = {
