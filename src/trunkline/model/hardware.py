@@ -6,7 +6,8 @@ import psutil
 import torch
 
 from trunkline.errors import TrunklineError
-from trunkline.model.loading import base_of
+from trunkline.model.loading import base_of, is_peft
+from trunkline.model.tuned import saves_less
 
 # On a CPU a larger micro-batch is no faster, so it gets this much however large the machine is.
 CPU_WORKING_BYTES = 1850 * 10**6
@@ -60,6 +61,8 @@ def plan_memory(policy: Any, longest: int, checkpointing: bool | None, copies: f
     inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
     # Saved per token and layer: about 12 hidden-wide tensors in norms and attention, and 4 in the MLP.
     layer = 12 * width * 4 + 4 * inner * dtype.itemsize
+    if policy.tuned and dtype == torch.float32 and saves_less(base):
+        layer = 4 * (7 * width + (3 if is_peft(policy.model) else 2) * inner)
     reserved = int(copies * sum(4 * weight.numel() for weight in policy.parameters() if weight.requires_grad))
     if checkpointing is None:
         tight = longest * layers * layer > (free_bytes(device) - reserved) // 2

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trunkline.model.linear import product
+from trunkline.kernels import layers
+from trunkline.kernels.check import usable
+from trunkline.model.linear import add_product, product
 from trunkline.sample import Ints
 
-CHUNK_LOGITS = {"cpu": 1 << 23}  # logits alive at once
+CHUNK_LOGITS = {"cpu": 1 << 24}  # logits computed at once
 ACCELERATOR_CHUNK_LOGITS = 1 << 26
+KEPT_CHUNKS = {"cpu": 5}  # whose probabilities wait for the backward pass, which computes the others' again
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,8 @@ class Head:
         ]
         states = hidden.index_select(0, _on(distinct, device))
         if type(self.layer) is nn.Linear:
-            results = _LinearHead.apply(states, self.layer.weight, self.layer.bias, chunks, self.squash, temperature)
+            settings = chunks, self.squash, temperature, torch.is_grad_enabled()
+            results = _LinearHead.apply(states, self.layer.weight, self.layer.bias, *settings)
         else:  # an adapter or a quantised layer: autograd differentiates it, a chunk at a time
 
             def read(part: Tensor, chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
@@ -97,6 +101,29 @@ def entropy_of(logprobs: Tensor, probs: Tensor) -> Tensor:
     return -(probs * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
 
 
+@dataclass(frozen=True)
+class Distribution:
+    """The softmax of [rows, vocabulary] logits, outside autograd. The rest are [rows]."""
+
+    logits: Tensor
+    probs: Tensor
+    top: Tensor  # the largest logit
+    log_sum: Tensor  # of exp(logit - top)
+    entropy: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor) -> "Distribution":
+        if logits.is_cpu and logits.dtype == torch.float32 and usable():
+            probs, summary = layers.softmax(logits)
+            return cls(logits, probs, *summary.unbind(1))
+        logprobs = logits.log_softmax(-1)
+        probs = logprobs.exp()
+        return cls(logits, probs, logits.amax(-1), -logprobs.amax(-1), entropy_of(logprobs, probs))
+
+    def logprobs(self, rows: Tensor, tokens: Tensor) -> Tensor:
+        return self.logits[rows, tokens] - self.top[rows] - self.log_sum[rows]
+
+
 def _on(values: Ints, device: torch.device) -> Tensor:
     return torch.from_numpy(values).to(device)
 
@@ -112,7 +139,7 @@ def _join(parts: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, ...]:
 
 
 class _LinearHead(torch.autograd.Function):
-    """Recomputes each chunk's logits in the backward pass, and adds up one weight gradient in place."""
+    """Keeps a fixed number of chunks for the backward pass, and adds up one weight gradient in place."""
 
     @staticmethod
     def forward(
@@ -123,6 +150,7 @@ class _LinearHead(torch.autograd.Function):
         chunks: list[_Chunk],
         squash: Squash,
         temperature: float,
+        training: bool,
     ) -> tuple[Tensor, ...]:
         kind = states.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
@@ -130,7 +158,16 @@ class _LinearHead(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.settings = chunks, squash, temperature, dtype
         states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        results = _join([_read(squash(product(states[c.states], weight, bias), temperature), c) for c in chunks])
+        ctx.kept, parts = [], []
+        room = KEPT_CHUNKS.get(kind, 0) if training and not squash.cap else 0
+        for chunk in chunks:
+            found = Distribution.of(squash(product(states[chunk.states], weight, bias), temperature))
+            rows, tokens = chunk.source, chunk.target
+            parts.append(
+                (found.logprobs(rows, tokens), found.entropy[rows], found.logits[rows, tokens] >= found.top[rows])
+            )
+            ctx.kept += [found.probs] if len(ctx.kept) < room else []
+        results = _join(parts)
         ctx.mark_non_differentiable(results[2])
         return results
 
@@ -146,12 +183,15 @@ class _LinearHead(torch.autograd.Function):
         for chunk in chunks:
             part, own = states[chunk.states].to(dtype), slice(done, done + len(chunk.target))
             done = own.stop
-            logits = squash(product(part, weight, bias), temperature)
+            probs = ctx.kept.pop(0) if ctx.kept else None
+            if probs is None or d_entropy is not None:
+                logits = squash(product(part, weight, bias), temperature)
+                probs = Distribution.of(logits).probs if probs is None else probs
             d_logits = _logit_gradient(
-                logits,
+                probs,
                 chunk,
                 None if d_logprob is None else d_logprob[own],
-                None if d_entropy is None else d_entropy[own],
+                None if d_entropy is None else (d_entropy[own], logits),
             )
             if squash.cap:
                 d_logits *= 1 - (logits * (temperature / squash.cap)) ** 2
@@ -161,24 +201,24 @@ class _LinearHead(torch.autograd.Function):
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(dtype)
             d_states[chunk.states] = product(d_logits, weight.T)
-            if d_weight is not None and d_weight.dtype == dtype:
-                d_weight.addmm_(d_logits.T, part)
-            elif d_weight is not None:
-                d_weight += d_logits.T @ part
-        return d_states, d_weight, d_bias, None, None, None
+            if d_weight is not None:
+                add_product(d_weight, d_logits.T, part.T)
+        return d_states, d_weight, d_bias, None, None, None, None
 
 
-def _logit_gradient(logits: Tensor, chunk: _Chunk, d_logprob: Tensor | None, d_entropy: Tensor | None) -> Tensor:
-    """d log p(t) / dz = onehot(t) - p, and dH / dz = -p (log p + H)."""
+def _logit_gradient(
+    probs: Tensor, chunk: _Chunk, d_logprob: Tensor | None, d_entropy: tuple[Tensor, Tensor] | None
+) -> Tensor:
+    """d log p(t) / dz = onehot(t) - p, and dH / dz = -p (log p + H). `d_entropy` comes with the logits."""
 
     def per_state(values: Tensor | None) -> Tensor:
-        total = logits.new_zeros(len(logits))
+        total = probs.new_zeros(len(probs))
         return (total if values is None else total.index_add_(0, chunk.source, values))[:, None]
 
-    probs, factor = logits.softmax(-1), per_state(d_logprob)
+    factor = per_state(d_logprob)
     if d_entropy is not None:
-        logprobs = logits.log_softmax(-1)
-        factor = factor + per_state(d_entropy) * (logprobs + entropy_of(logprobs, probs)[:, None])
+        logprobs = d_entropy[1].log_softmax(-1)
+        factor = factor + per_state(d_entropy[0]) * (logprobs + entropy_of(logprobs, probs)[:, None])
     gradient = probs.mul_(-factor)
     if d_logprob is not None:
         gradient.index_put_((chunk.source, chunk.target), d_logprob, accumulate=True)

@@ -1,4 +1,4 @@
-"""Faster fp32 matrix products on the CPU, through oneDNN.
+"""Faster fp32 matrix products on the CPU: by our kernels where they could be built, and else through oneDNN.
 
 torch's default, MKL, is slow on the few rows of a decoding step, and slow at any size on AMD. The oneDNN
 operators are private, so they are checked against the plain product before use. The choice follows from the
@@ -6,19 +6,21 @@ CPU's maker and never from a timing, because a run must round the same way every
 """
 
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
-MIN_WEIGHTS = 1 << 16  # below this, the cost of a oneDNN call exceeds what it saves
-MIN_ROWS = 3  # one or two rows are a matrix-vector product, which MKL does best
+from trunkline.kernels import layers
+from trunkline.kernels.check import usable
+
+MIN_WEIGHTS = 1 << 16  # below this, the cost of a call exceeds what it saves
+MIN_ROWS = 3  # one or two rows are a matrix-vector product, which MKL does better than oneDNN
 PACKED_FOR_ROWS = 32
 
 
@@ -41,24 +43,50 @@ def onednn_works() -> bool:
 
 
 @cache
-def onednn_wins_on_many_rows() -> bool:
+def mkl_is_slow() -> bool:
     cpuinfo = Path("/proc/cpuinfo")
-    return "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor()) and onednn_works()
+    return "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
 
 
-def _eligible(weight: Tensor) -> bool:
-    present = 0 not in weight.stride()  # and no placeholder for a sharded weight
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS and present
+def worth_tuning(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
+
+
+def _tuned(x: Tensor, weight: Tensor) -> bool:
+    return worth_tuning(weight) and x.dtype == weight.dtype and mkl_is_slow() and not torch.is_autocast_enabled("cpu")
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` on many rows, outside autograd."""
-    if _eligible(weight) and onednn_wins_on_many_rows() and not torch.is_autocast_enabled("cpu"):
+    if _tuned(x, weight) and usable():
+        y = layers.product(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], len(weight))
+        return y if bias is None else y.add_(bias)
+    if _tuned(x, weight) and onednn_works():
         return _onednn(x.contiguous(), weight, bias)
     return F.linear(x, weight, bias)
 
 
-class _Linear(torch.autograd.Function):
+def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
+    """total += x @ weight.T"""
+    if total.dtype != x.dtype:
+        total += x @ weight.T
+    elif _tuned(x, total) and usable():
+        layers.product(x, weight, total)
+    else:
+        total.addmm_(x, weight.T)
+
+
+def gradients(grad: Tensor, x: Tensor | None, weight: Tensor, wanted: Any) -> tuple[Tensor | None, ...]:
+    """Of a linear layer's input, weight and bias, where `wanted`."""
+    rows = grad.reshape(-1, grad.shape[-1])
+    return (
+        product(grad, weight.T) if wanted[0] else None,
+        product(rows.T, x.reshape(-1, x.shape[-1]).T) if wanted[1] and x is not None else None,
+        rows.sum(0) if wanted[2] else None,
+    )
+
+
+class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
@@ -66,43 +94,14 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        rows = grad.reshape(-1, grad.shape[-1])
-        return (
-            product(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            product(rows.T, x.reshape(-1, x.shape[-1]).T) if ctx.needs_input_grad[1] else None,
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
-        )
+        return gradients(grad, *ctx.saved_tensors, ctx.needs_input_grad)
 
 
-def _weight(module: Any) -> Tensor:
-    """[out, in], which GPT-2's `Conv1D` stores transposed."""
-    return module.weight.T if type(module) is Conv1D else module.weight
-
-
-def _for_training(module: Any) -> Callable[[Tensor], Tensor]:
-    return lambda x: _Linear.apply(x, _weight(module), module.bias)
-
-
-def _for_decoding(module: Any) -> Callable[[Tensor], Tensor]:
-    plain, packed, bias = module.forward, _prepack(_weight(module)), module.bias
-    fewest = MIN_ROWS * _weight(module).shape[1]
-    return lambda x: _onednn(x, packed, bias) if x.numel() >= fewest else plain(x)
-
-
-@contextmanager
-def fast_linears(model: nn.Module, *, decoding: bool) -> Iterator[None]:
-    """Speeds up the model's plain linear layers while open. Decoding uses a prepacked copy of the weights."""
-    wanted = onednn_works() if decoding else onednn_wins_on_many_rows()
-    layers: list[Any] = [
-        module
-        for module in (model.modules() if wanted and not torch.is_autocast_enabled("cpu") else ())
-        if type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module) and _eligible(_weight(module))
-    ]
-    try:
-        for module in layers:
-            module.forward = _for_decoding(module) if decoding else _for_training(module)
-        yield
-    finally:
-        for module in layers:
-            vars(module).pop("forward", None)
+def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`F.linear` for decoding, on a copy of the weight that is laid out for few rows."""
+    if usable():
+        return layers.Packed(weight, bias)
+    if not onednn_works():
+        return lambda x: F.linear(x, weight, bias)
+    copy, fewest = _prepack(weight), MIN_ROWS * weight.shape[1]
+    return lambda x: _onednn(x, copy, bias) if x.numel() >= fewest else F.linear(x, weight, bias)

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from trunkline import ranks
 from trunkline.errors import TrunklineError
 from trunkline.model.head import Head
-from trunkline.model.linear import fast_linears
 from trunkline.model.loading import base_of
 from trunkline.model.mirror import Mirror
 from trunkline.model.modes import training_mode
 from trunkline.model.scores import Scores
 from trunkline.model.trunk import FrozenTrunk
+from trunkline.model.tuned import Forwards, tuned_forwards, using
 from trunkline.sample import Floats, Ints, Sample
 from trunkline.tree.attention import TreeAttention
 from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, pack
@@ -53,6 +53,7 @@ class Policy(nn.Module):
         self.dtype = dtype  # of the computation; trained weights are always fp32
         self.budget = budget  # tokens in a micro-batch
         self.fallback: str | None = None  # why batches are padded rectangles, if they are
+        self.tuned = True  # whether faster stand-ins may serve for the model's own layers and torch's attention
         self.config = base_of(model).config
         self.text_config = self.config.get_text_config()
         self.device: torch.device = model.get_input_embeddings().weight.device
@@ -83,14 +84,16 @@ class Policy(nn.Module):
         tree = self.fallback is None
         return pack(samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share)
 
+    def forwards(self, *, decoding: bool) -> Forwards:
+        return tuned_forwards(self.model, self.dtype, decoding=decoding) if self.tuned else {}
+
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
         """Must be open for the forward over `batch` and for its backward, which may rerun layers."""
         with ExitStack() as stack:
-            if self.dtype == torch.float32:
-                stack.enter_context(fast_linears(self.model, decoding=False))
+            stack.enter_context(using(self.forwards(decoding=False)))
             if isinstance(batch, TreeBatch):
-                stack.enter_context(attending(self.text_config, TreeAttention(batch.tree)))
+                stack.enter_context(attending(self.text_config, TreeAttention(batch.tree, tuned=self.tuned)))
             for head in self.heads.values():
                 if hasattr(head, "running"):  # a model of its own
                     stack.enter_context(head.running(batch))  # type: ignore[operator]
@@ -167,10 +170,10 @@ class Policy(nn.Module):
         self.read(batches, split, temperature, reference)
         return results
 
-    def autocast(self, *, cache: bool = False) -> torch.autocast:
-        """Only decoding uses a weight often enough for a `cache` of its cast to be worth the memory."""
+    def autocast(self) -> torch.autocast:
+        """Without a cache, which would hold a second copy of each weight for a forward that uses it once."""
         half = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=cache)
+        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=False)
 
     def tensor(self, values: Ints) -> Tensor:
         return torch.from_numpy(values).to(self.device)

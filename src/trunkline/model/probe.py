@@ -39,8 +39,8 @@ def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
                     f"{type(base_of(model)).__name__} gives no token logits ({first_line(error)})."
                 ) from error
             policy.head = _find_head(policy, samples[0], vocabulary)
-            policy.fallback = tree_objection(policy, samples, _compare)
-            if policy.fallback and objection(lambda: _compare(policy, samples)):
+            policy.fallback = tree_objection(policy, samples, _compare_tuned_or_not)
+            if policy.fallback and objection(lambda: _compare_tuned_or_not(policy, samples)):
                 policy.head = Head(None, vocabulary)
                 if problem := objection(lambda: _compare(policy, samples)):
                     raise TrunklineError(
@@ -85,6 +85,19 @@ def objection(check: Callable[[], None]) -> str | None:
     except Exception as error:
         return f"it raised {first_line(error)}"
     return None
+
+
+def tuned_or_not(policy: Policy, check: Callable[[], None]) -> None:
+    """Runs `check`. If it passes only on the model's own layers, the policy keeps to those."""
+    if (problem := objection(check)) is None:
+        return
+    before, policy.tuned = policy.tuned, False
+    try:
+        check()
+    except BaseException:
+        policy.tuned = before
+        raise
+    notice(f"The model runs on its own layers, because with the tuned ones {problem}.")
 
 
 @contextmanager
@@ -133,6 +146,10 @@ def check_against_stock(policy: Policy, samples: Sequence[Sample], logprobs: Seq
 
 def _compare(policy: Policy, samples: Sequence[Sample]) -> None:
     check_against_stock(policy, samples, [scored.logprobs for scored in policy.score_alone(samples)])
+
+
+def _compare_tuned_or_not(policy: Policy, samples: Sequence[Sample]) -> None:
+    tuned_or_not(policy, lambda: _compare(policy, samples))
 
 
 def _find_head(policy: Policy, sample: Sample, vocabulary: int) -> Head:

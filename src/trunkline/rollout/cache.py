@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline.kernels.attention import Decoder
 from trunkline.rollout.scheduler import Lane
 from trunkline.sample import Ints, shared_prefix
-from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.attention import LayerSpec, TreeAttention, suits_kernel
 from trunkline.tree.hook import Attention
 from trunkline.tree.layout import Tree, build_tree
 
@@ -42,8 +43,8 @@ class _Store:
 
 
 class KVCache:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, tuned: bool = True) -> None:
+        self.device, self.tuned = device, tuned
         self.rows, self.span = 0, 0  # how many rows to make room for, and the most tokens that one can have
         self.prompts, self.own = _Store(), _Store()
         self._stored: dict[int, Ints] = {}  # the prompt in each slot; it stays usable until it is overwritten
@@ -54,7 +55,7 @@ class KVCache:
 
     def prefill(self, tree: Tree, slots: Sequence[int], past: int, past_slot: int) -> Attention:
         """Attention over a tree of prompts, which stores each in its slot. The first `past` tokens are reused."""
-        attention, layers = TreeAttention(tree, past), count()
+        attention, layers = TreeAttention(tree, past, self.tuned), count()
         paths = [torch.from_numpy(path).to(self.device) for path in tree.paths]
         self._stored.update((slot, tree.ids[path]) for slot, path in zip(slots, tree.paths, strict=True))
 
@@ -74,7 +75,9 @@ class KVCache:
         layers, counts = count(), [len(lane.tokens) - lane.cached for lane in lanes.values()]
         reserve = self.reserve(max(len(lane.tokens) for lane in lanes.values()))
         chains = [
-            TreeAttention(build_tree([np.array([*lane.prompt, *lane.tokens])]), len(lane.prompt) + lane.cached)
+            TreeAttention(
+                build_tree([np.array([*lane.prompt, *lane.tokens])]), len(lane.prompt) + lane.cached, self.tuned
+            )
             for lane in lanes.values()
         ]
 
@@ -133,12 +136,19 @@ class _DecodeStep:
         self.longest_prompt, self.longest_own = int(self.prompt_length.max()), int(self.own_length.max())
         self.reserve = cache.reserve(self.longest_own)
         self.lane, self.newest = self._tensor(np.arange(len(lanes))), self._tensor(self.own_length - 1)
+        self._decoders: dict[int, Decoder] = {}
         self._masks: dict[int | None, Tensor] = {}
         self._grids: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
         layer, (_, kv_heads, lanes, width) = next(self.layers), key.shape
         own_keys, own_values = self.cache.own.room(layer, *self.reserve, key, value)
+        in_sight = not spec.window or spec.window >= self.longest_prompt + self.longest_own
+        if self.cache.tuned and in_sight and suits_kernel(query, key, value, spec):
+            if (group := query.shape[1] // kv_heads) not in self._decoders:
+                self._decoders[group] = Decoder(self.slot, self.prompt_length, self.own_length, group)
+            prompts = self.cache.prompts.layers[layer]
+            return self._decoders[group]((query, key, value), prompts, (own_keys, own_values), spec.scale)
         own_keys[self.lane, :, self.newest] = key[0].transpose(0, 1)
         own_values[self.lane, :, self.newest] = value[0].transpose(0, 1)
         keys, values = (t[: self.slots, :, : self.longest_prompt] for t in self.cache.prompts.layers[layer])

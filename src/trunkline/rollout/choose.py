@@ -8,7 +8,7 @@ from trunkline.errors import TrunklineError
 from trunkline.model.hardware import working_bytes
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
-from trunkline.model.probe import check_against_stock, exact_as_possible, objection, probe_samples
+from trunkline.model.probe import check_against_stock, exact_as_possible, objection, probe_samples, tuned_or_not
 from trunkline.notices import notice
 from trunkline.rollout.engine import TreeSampler
 from trunkline.rollout.mirrored import MirroredSampler
@@ -40,7 +40,7 @@ def _fastest(policy: Policy, decode: Decode, decoder_start: int | None, max_toke
         candidates.insert(0, (TreeSampler(policy, decode, *limits), "on the tree"))
     problem = None
     for sampler, how in candidates:
-        earlier, problem = problem, objection(partial(_check, policy, sampler))
+        earlier, problem = problem, objection(partial(tuned_or_not, policy, partial(_check, policy, sampler)))
         if problem is None:
             if earlier:
                 notice(f"Sampling {how}: on the faster path {earlier}.")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trunkline.errors import TrunklineError
-from trunkline.model.head import entropy_of
+from trunkline.model.head import Distribution
 from trunkline.rollout.sampler import Decode, Row
 from trunkline.sample import SamplingSpec
 
@@ -20,16 +20,14 @@ def draw(logits: Tensor, lanes: Sequence[Sequence[Row]], spec: SamplingSpec, dec
     rows = [row for lane in lanes for row in lane]
     lane_of = torch.tensor([index for index, lane in enumerate(lanes) for _ in lane], device=logits.device)
     scaled = logits if spec.temperature in (0, 1) else logits / spec.temperature
-    logprobs = scaled.log_softmax(-1)  # [lanes, vocabulary]
-    probs = logprobs.exp()
-    entropy = entropy_of(logprobs, probs)
+    found = Distribution.of(scaled)  # [lanes, vocabulary]
     steered = _steer(scaled, [lane[0] for lane in lanes], spec)
     if spec.temperature == 0:
         tokens = steered.argmax(-1)[lane_of]
     else:
-        mass = _filter(probs if steered is scaled else steered.softmax(-1), spec)
+        mass = _filter(found.probs if steered is scaled else steered.softmax(-1), spec)
         tokens = _pick(mass, lane_of, np.stack([row.random.random(2) for row in rows]))
-    values = torch.stack([logprobs[lane_of, tokens], entropy[lane_of]], dim=1).cpu()
+    values = torch.stack([found.logprobs(lane_of, tokens), found.entropy[lane_of]], dim=1).cpu()
     if values.isnan().any():
         raise TrunklineError(
             "The model gives NaN logits, so nothing can be sampled. If training led here, resume from an earlier "

@@ -39,7 +39,7 @@ class _TreeStream:
         self, policy: Policy, decode: Decode, scheduler: Scheduler, spec: SamplingSpec, hook: LogitsHook | None
     ) -> None:
         self.policy, self.decode, self.scheduler, self.spec, self.hook = policy, decode, scheduler, spec, hook
-        self.cache, self.decoding = KVCache(policy.device), Decoding(policy)
+        self.cache, self.decoding = KVCache(policy.device, policy.tuned), Decoding(policy)
 
     @property
     def ready(self) -> bool:

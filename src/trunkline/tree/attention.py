@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trunkline.kernels import attention as kernels
+from trunkline.kernels.check import usable
 from trunkline.sample import Ints
 from trunkline.tree.layout import Tree
 
@@ -39,14 +41,16 @@ class _Blocks:
 class TreeAttention:
     """Attends within `tree`. Its first `past` tokens have keys and values only, computed earlier."""
 
-    def __init__(self, tree: Tree, past: int = 0) -> None:
-        self.tree, self.past = tree, past
+    def __init__(self, tree: Tree, past: int = 0, tuned: bool = True) -> None:
+        self.tree, self.past, self.tuned = tree, past, tuned
         self._depth = int(tree.positions.max()) + 1
         self._blocks: dict[tuple[int | None, torch.dtype, torch.device], _Blocks] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
         """[1, heads, T - past, D] queries and [1, kv heads, T, D] keys and values to [1, T - past, heads, D]."""
         window = layer.window if layer.window and layer.window < self._depth else None
+        if self.tuned and not window and suits_kernel(query, key, value, layer):
+            return kernels.over_tree(query, key, value, self.tree.parents, self.tree.ends, self._depth, layer.scale)
         kind = (window, query.dtype, query.device)
         if kind not in self._blocks:
             self._blocks[kind] = self._plan(*kind)
@@ -100,6 +104,10 @@ class TreeAttention:
             yield path[:depth].copy(), queries
             np.maximum.at(path, positions[queries], queries)
             start = end
+
+
+def suits_kernel(query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> bool:
+    return query.is_cpu and not (layer.softcap or layer.dropout) and usable() and kernels.fits(query, key, value)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layer: LayerSpec) -> Tensor:

@@ -6,6 +6,7 @@ with the one before. Token q then sees token k exactly when k <= q < ends[k].
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -21,6 +22,14 @@ class Tree:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @cached_property
+    def parents(self) -> Ints:
+        """[T] the token before each, or -1."""
+        parents = np.full(len(self), -1, dtype=np.int64)
+        for path in self.paths:
+            parents[path[1:]] = path[:-1]
+        return parents
 
 
 def walk_order(sequences: Sequence[Ints]) -> list[int]:

@@ -1,0 +1,83 @@
+// Matrix products. Every entry is summed in one order, whatever the threads and whatever the other rows.
+#include "vectors.h"
+
+#define PANEL (2 * WIDTH)  // outputs that a tile covers
+#define DEPTH 256          // a panel this deep stays in the first cache,
+#define HEIGHT 240         // this many rows of that depth in the second,
+#define SPAN 96            // and this many panels in the third
+
+long panel_width(void) { return PANEL; }
+
+// to[depth, lanes] from the first `count` rows of m, filled up with zeros.
+INLINE void transpose(const int lanes, matrix m, long count, long depth, float *to) {
+  if (count >= lanes && m.row == 1) {
+    for (long k = 0; k < depth; k++) memcpy(to + k * lanes, m.at + k * m.column, lanes * sizeof(float));
+  } else if (count >= lanes && m.column == 1) {
+    for (long k = 0; k < depth; k++)
+      for (int i = 0; i < lanes; i++) to[k * lanes + i] = m.at[i * m.row + k];
+  } else {
+    for (long k = 0; k < depth; k++)
+      for (long i = 0; i < lanes; i++) to[k * lanes + i] = i < count ? m.at[i * m.row + k * m.column] : 0;
+  }
+}
+
+// y[rows, outputs] (+)= x[rows, inputs] w[outputs, inputs]^T, for whole panels of outputs. x and w have any strides.
+void product(const float *x, long x_row, long x_column, const float *w, long w_row, long w_column, float *y, long y_row,
+             long rows, long outputs, long inputs, long add, long threads) {
+  long panels = outputs / PANEL, tiles = UP(rows, TILE_ROWS), steps = UP(inputs, DEPTH);
+  long blocks = UP(UP(rows, HEIGHT), threads) * threads;
+  float *right = aligned_alloc(64, SPAN * DEPTH * PANEL * sizeof(float));
+#pragma omp parallel num_threads(threads)
+  {
+    float *left = aligned_alloc(64, HEIGHT * DEPTH * sizeof(float));
+    for (long first = 0; first < panels; first += SPAN)
+      for (long step = 0; step < steps; step++) {
+        long k = inputs * step / steps, depth = inputs * (step + 1) / steps - k, count = MIN(SPAN, panels - first);
+#pragma omp for
+        for (long p = 0; p < count; p++) {
+          matrix part = {w + (first + p) * PANEL * w_row + k * w_column, w_row, w_column};
+          transpose(PANEL, part, PANEL, depth, right + p * depth * PANEL);
+        }
+#pragma omp for schedule(dynamic)
+        for (long block = 0; block < blocks; block++) {
+          long from = tiles * block / blocks * TILE_ROWS, to = MIN(rows, tiles * (block + 1) / blocks * TILE_ROWS);
+          for (long i = from; i < to; i += TILE_ROWS) {
+            matrix part = {x + i * x_row + k * x_column, x_row, x_column};
+            transpose(TILE_ROWS, part, to - i, depth, left + (i - from) * depth);
+          }
+          for (long p = 0; p < count; p++)
+            for (long i = from; i < to; i += TILE_ROWS) {
+              float *c = y + i * y_row + (first + p) * PANEL;
+              for (int r = 0; r < TILE_ROWS; r++) __builtin_prefetch(c + r * y_row, 1);
+              matrix a = {left + (i - from) * depth, 1, TILE_ROWS};
+              TILE(to - i, 2, depth, a, right + p * depth * PANEL, PANEL, c, y_row, add || step, 0, 0)
+            }
+        }
+      }
+    free(left);
+  }
+  free(right);
+}
+
+// weight[outputs, inputs], at any strides, to panels[UP(outputs, PANEL), inputs, PANEL].
+void pack(const float *weight, long row, long column, long outputs, long inputs, float *panels, long threads) {
+#pragma omp parallel for num_threads(threads)
+  for (long first = 0; first < outputs; first += PANEL)
+    transpose(PANEL, (matrix){weight + first * row, row, column}, outputs - first, inputs, panels + first * inputs);
+}
+
+// The same product over those panels, for the few rows of a decoding step. There, reading the weights costs as much
+// as the arithmetic, so the next panel comes from memory while this one is in use.
+void packed_product(const float *x, const float *panels, float *y, long rows, long outputs, long inputs, long threads) {
+  long tiles = UP(rows, TILE_ROWS), pace = UP(PANEL * sizeof(float), tiles);
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (long first = 0; first < outputs; first += PANEL) {
+    const float *panel = panels + first * inputs;
+    for (long t = 0; t < tiles; t++) {
+      long from = rows * t / tiles, to = rows * (t + 1) / tiles;
+      const char *ahead = (const char *)(panel + PANEL * inputs) + t * inputs * pace;
+      matrix a = {x + from * inputs, inputs, 1};
+      TILE(to - from, 2, inputs, a, panel, PANEL, y + from * outputs + first, outputs, 0, ahead, pace)
+    }
+  }
+}

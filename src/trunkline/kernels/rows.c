@@ -1,0 +1,81 @@
+// Work along rows that torch does in many passes over memory, each done here in one.
+#include "vectors.h"
+
+#define PARALLEL _Pragma("omp parallel for num_threads(threads) if (rows * width > 16384)")
+#define ALONG(j) for (long j = 0, left = width; j < width; j += WIDTH, left -= WIDTH)
+
+// y = x / sqrt(mean(x^2) + epsilon) * (weight + offset)
+void norm(const float *x, const float *weight, float *y, long rows, long width, double epsilon, double offset,
+          long threads) {
+  PARALLEL for (long i = 0; i < rows; i++) {
+    const float *in = x + i * width;
+    vec squares = {0};
+    ALONG(j) squares += some(in + j, left, 0) * some(in + j, left, 0);
+    float scale = 1 / sqrtf(total(squares) / width + (float)epsilon);
+    ALONG(j) put(y + i * width + j, left, some(in + j, left, 0) * scale * (some(weight + j, left, 0) + (float)offset));
+  }
+}
+
+// Each of `runs` runs of rows adds to its own row of d_weight[runs, width], so no sum depends on the threads.
+void norm_backward(const float *x, const float *weight, const float *d_y, float *d_x, float *d_weight, long runs,
+                   long rows, long width, double epsilon, double offset, long threads) {
+  PARALLEL for (long run = 0; run < runs; run++)
+    for (long i = rows * run / runs; i < rows * (run + 1) / runs; i++) {
+      const float *in = x + i * width, *out = d_y + i * width;
+      vec squares = {0}, products = {0};
+      ALONG(j) {
+        vec value = some(in + j, left, 0);
+        squares += value * value;
+        products += value * some(out + j, left, 0) * (some(weight + j, left, 0) + (float)offset);
+      }
+      float scale = 1 / sqrtf(total(squares) / width + (float)epsilon), pull = total(products) / width * scale * scale;
+      ALONG(j) {
+        vec value = some(in + j, left, 0), grad = some(out + j, left, 0) * scale;
+        put(d_x + i * width + j, left, grad * (some(weight + j, left, 0) + (float)offset) - value * (pull * scale));
+        put(d_weight + run * width + j, left, some(d_weight + run * width + j, left, 0) + grad * value);
+      }
+    }
+}
+
+INLINE vec sigmoid(vec x) {
+  vec small = exponential(choose(x < 0, x, -x));
+  return choose(x < 0, small, spread(1)) / (1 + small);
+}
+
+// y = silu(gate) * up
+void gated(const float *gate, const float *up, float *y, long rows, long width, long threads) {
+  PARALLEL for (long i = 0; i < rows * width; i += width) ALONG(j) {
+    vec g = some(gate + i + j, left, 0);
+    put(y + i + j, left, g * sigmoid(g) * some(up + i + j, left, 0));
+  }
+}
+
+void gated_backward(const float *gate, const float *up, const float *d_y, float *d_gate, float *d_up, long rows,
+                    long width, long threads) {
+  PARALLEL for (long i = 0; i < rows * width; i += width) ALONG(j) {
+    vec g = some(gate + i + j, left, 0), s = sigmoid(g), grad = some(d_y + i + j, left, 0);
+    put(d_gate + i + j, left, grad * some(up + i + j, left, 0) * s * (1 + g * (1 - s)));
+    put(d_up + i + j, left, grad * g * s);
+  }
+}
+
+// Each row's probabilities, and in summary[rows, 3] its largest logit, the log of the sum beside that, and its entropy.
+void softmax(const float *logits, float *probs, float *summary, long rows, long width, long threads) {
+  PARALLEL for (long i = 0; i < rows; i++) {
+    const float *in = logits + i * width;
+    float *out = probs + i * width;
+    vec tops = spread(-INFINITY), sums = {0}, moments = {0};
+    ALONG(j) tops = larger(some(in + j, left, -INFINITY), tops);
+    float top = largest(tops);
+    double sum = 0, moment = 0;
+    ALONG(j) {
+      vec gap = some(in + j, left, -INFINITY) - top, mass = exponential(gap);
+      put(out + j, left, mass);
+      sums += mass, moments += choose(mass > 0, mass * gap, spread(0));
+      if (j / WIDTH % 32 == 31 || left <= WIDTH)  // short sums in fp32, or a long tail would be lost beside the top
+        sum += total(sums), moment += total(moments), sums = moments = spread(0);
+    }
+    ALONG(j) put(out + j, left, some(out + j, left, 0) * (float)(1 / sum));
+    summary[3 * i] = top, summary[3 * i + 1] = log(sum), summary[3 * i + 2] = log(sum) - moment / sum;
+  }
+}
