@@ -5,7 +5,7 @@ from transformers import AutoModel, BertConfig, BertLMHeadModel
 
 from tests import naive, tiny
 from trunkline import TrunklineError
-from trunkline.model import head, linear
+from trunkline.model import head
 from trunkline.model.probe import build_policy
 from trunkline.sample import Sample
 
@@ -43,18 +43,6 @@ def test_long_rows_in_small_chunks_have_the_stock_gradient(family, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 37 * tiny.VOCABULARY)
     policy = check_gradient(tiny.model(family), forest(200))
     assert policy.fallback is None and policy.head.layer is not None
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "phi"])
-@pytest.mark.skipif(not linear.onednn_works(), reason="this build of torch has no oneDNN")
-def test_onednn_layers_have_the_stock_gradient_and_are_taken_off_again(family, monkeypatch):
-    calls, onednn = [], linear._onednn
-    monkeypatch.setattr(linear, "MIN_WEIGHTS", 1)
-    monkeypatch.setattr(linear, "onednn_wins_on_many_rows", lambda: True)
-    monkeypatch.setattr(linear, "_onednn", lambda *arguments: calls.append(1) or onednn(*arguments))
-    model = tiny.model(family)
-    check_gradient(model, forest())
-    assert calls and not any("forward" in vars(module) for module in model.modules())
 
 
 def test_the_head_sees_only_targets_and_never_all_at_once(monkeypatch):

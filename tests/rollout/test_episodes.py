@@ -178,8 +178,7 @@ def test_a_stop_string_ends_a_turn_and_the_template_closes_it(monkeypatch):
 def test_the_model_is_plain_between_groups_and_is_packed_once(monkeypatch):
     stage, packed = Stage(), []
     monkeypatch.setattr(linear, "MIN_WEIGHTS", 1)
-    monkeypatch.setattr(linear, "onednn_works", lambda: True)
-    monkeypatch.setattr(linear, "_for_decoding", lambda layer: packed.append(layer) or layer.forward)
+    monkeypatch.setattr(linear, "packed", lambda weight, _: packed.append(weight) or (lambda x: x @ weight.T))
     attention = stage.model.train().config._attn_implementation
     with stage.player.open(RANDOM, 0) as play:
         for at in range(2):

@@ -91,7 +91,7 @@ class Decoder:
     def __call__(
         self, fresh: tuple[Tensor, ...], prompts: tuple[Tensor, Tensor], own: tuple[Tensor, Tensor], scale: float
     ) -> Tensor:
-        """`fresh` is the queries, keys and values. The last two are written to `own`. Gives [1, lanes, heads, width]."""
+        """`fresh` is the queries, keys and values. The last two go into `own`. Gives [1, lanes, heads, width]."""
         query, key, value = (tensor.transpose(1, 2).contiguous() for tensor in fresh)
         out, (slots, kv_heads, room, width) = torch.empty_like(query), own[0].shape
         assert query.shape[1] <= slots and self._longest_own <= room and own[0].dtype is torch.float32

@@ -71,7 +71,7 @@ def gated_backward(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tens
 
 
 def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """For [rows, vocabulary]: the probabilities, and as [rows, 3] the top logit, minus its log-prob, and the entropy."""
+    """For [rows, vocabulary]: the probabilities, and as [rows, 3] the top logit, its surprise, and the entropy."""
     logits, probs, summary = logits.contiguous(), logits.new_empty(logits.shape), logits.new_empty(len(logits), 3)
     library().softmax(logits.data_ptr(), probs.data_ptr(), summary.data_ptr(), *logits.shape, get_num_threads())
     return probs, summary

@@ -90,7 +90,7 @@ def _for_decoding(module: Any, dtype: torch.dtype) -> Forward | None:
     layer = module.base_layer if adapted else module
     if (weight := _weight(layer)) is None:
         return None
-    if weight.dtype != dtype:  # cast once, and not for each token
+    if dtype not in (weight.dtype, torch.float32):  # cast once, and not for each token
         return partial(F.linear, weight=weight.to(dtype), bias=None if layer.bias is None else layer.bias.to(dtype))
     if not linear.worth_tuning(weight):
         return None
@@ -116,6 +116,8 @@ def _by_kernel(module: Any, decoding: bool) -> Forward | None:
     if found is not True:
         return (lambda x: layers.norm(x, module.weight, *found)) if _present(module.weight) else None
     gate, up, down = (getattr(module, name) for name in _GATED)
+    if any(_hooked(child) for name, child in module.named_children() if name not in _GATED):
+        return None
     if decoding:
         return lambda x: down(layers.gated(gate(x), up(x)))
     if type(down) is nn.Linear and _present(down.weight) and not _hooked(down):

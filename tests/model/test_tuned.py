@@ -1,0 +1,94 @@
+"""The stand-ins for a model's layers give what the layers give, and only for layers that they really match."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+from tests import naive, tiny
+from tests.model.test_policy import check_gradient, forest
+from trunkline.kernels.check import usable
+from trunkline.model import linear, tuned
+from trunkline.model.probe import build_policy
+from trunkline.rollout.choose import build_sampler
+from trunkline.rollout.sampler import Request
+from trunkline.sample import SamplingSpec
+
+needs_kernels = pytest.mark.skipif(not usable(), reason="the kernels cannot be built here")
+
+
+@pytest.fixture(autouse=True)
+def _every_layer(monkeypatch):
+    monkeypatch.setattr(linear, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(linear, "mkl_is_slow", lambda: True)
+
+
+def adapted(family="llama", **options):
+    config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **options)
+    return get_peft_model(tiny.model(family), config).eval()
+
+
+def kinds(model, decoding=False):
+    return {type(module).__name__ for module in tuned.tuned_forwards(model, torch.float32, decoding=decoding)}
+
+
+@pytest.mark.parametrize("kernels", [pytest.param(True, marks=needs_kernels), False])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "phi", "lora"])
+def test_they_have_the_stock_gradient_and_are_taken_off_again(family, kernels, monkeypatch):
+    for module in (linear, tuned):
+        monkeypatch.setattr(module, "usable", lambda: kernels)
+    model = adapted() if family == "lora" else tiny.model(family, **({"mlp_bias": True} if family == "llama" else {}))
+    for name, weight in model.named_parameters():  # which start at 0 or 1
+        if weight.ndim == 1:
+            weight.data += torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(name))) / 5
+    assert build_policy(model).tuned and kinds(model)
+    check_gradient(model, forest())
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@needs_kernels
+def test_layers_are_known_by_what_they_compute():
+    assert kinds(tiny.model()) == {"Linear", "LlamaRMSNorm", "LlamaMLP"}
+    assert kinds(tiny.model("gemma2")) == {"Linear", "Gemma2RMSNorm"}  # its gate is a GELU
+    assert kinds(tiny.model("cohere")) == {"Linear", "CohereMLP"}  # its norm subtracts the mean
+
+    class Clamped(LlamaMLP):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+
+    class EpsilonOutside(LlamaRMSNorm):
+        def forward(self, x):
+            return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.variance_epsilon)
+
+    assert kinds(torch.nn.Sequential(Clamped(tiny.model().config), EpsilonOutside(32))) == {"Linear"}
+
+
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"use_dora": True}, {"lora_bias": True}, None])
+@pytest.mark.filterwarnings("ignore")
+def test_decoding_folds_in_a_plain_adapter_and_no_other(options):
+    model = adapted("gpt2") if options is None else adapted(**options)
+    before, policy = naive.weights(model), build_policy(model)
+    folded = [module for module in policy.forwards(decoding=True) if hasattr(module, "lora_A")]
+    assert bool(folded) == (not {"use_dora", "lora_bias"} & set(options or ()))
+    [samples] = build_sampler(policy, str).sample([Request((5, 6, 7), 3, (0,))], SamplingSpec(8))
+    for sample in samples:
+        assert abs(naive.logprobs(model, sample).detach().numpy() - sample.sampler_logprobs).max() < 2e-5
+    assert policy.tuned and torch.equal(before, naive.weights(model))
+
+
+def test_a_stand_in_that_is_wrong_is_dropped_at_load(monkeypatch, said):
+    monkeypatch.setattr(
+        tuned, "_for_training", lambda m, _: (lambda x: x @ m.weight.T * 1.01) if type(m) is torch.nn.Linear else None
+    )
+    policy = build_policy(model := tiny.model())
+    assert not policy.tuned and policy.fallback is None and "runs on its own layers" in said()
+    check_gradient(model, forest())
+
+
+@needs_kernels
+def test_a_users_hook_on_a_layer_still_acts():
+    model = tiny.model()
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, __, output: output * 2)
+    model.model.layers[1].mlp.act_fn.register_forward_hook(lambda _, __, output: output * 2)
+    assert build_policy(model).tuned
+    check_gradient(model, forest())
