@@ -22,7 +22,10 @@ def noisy_reward(completion_ids, **_):
 
 
 def untimed(entries):
-    return [{k: v for k, v in entry.items() if "time" not in k and "second" not in k} for entry in entries]
+    return [
+        {k: v for k, v in entry.items() if not any(word in k for word in ("time", "second", "perf/"))}
+        for entry in entries
+    ]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from trunkline.maths.stats import Stats
@@ -75,6 +76,13 @@ class Method(Protocol):
 
 @contextmanager
 def timed(metrics: dict[str, float], phase: str) -> Iterator[None]:
-    start = time.perf_counter()
+    start = _clock()
     yield
-    metrics[f"time/{phase}"] = metrics.get(f"time/{phase}", 0.0) + time.perf_counter() - start
+    metrics[f"time/{phase}"] = metrics.get(f"time/{phase}", 0.0) + _clock() - start
+
+
+def _clock() -> float:
+    """Waits for the GPU, whose queued work would otherwise be charged to the next phase."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

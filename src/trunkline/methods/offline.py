@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from math import ceil
 from typing import Any, Generic, TypeVar
@@ -12,7 +13,7 @@ from trunkline.config.preference import AnchoredConfig
 from trunkline.data.feed import Cursor, Feed
 from trunkline.data.supervised import Example
 from trunkline.errors import TrunklineError
-from trunkline.methods.method import Update
+from trunkline.methods.method import Update, timed
 from trunkline.model.policy import Policy, Swap
 from trunkline.model.reference import Reference
 from trunkline.model.scores import Scores
@@ -88,7 +89,10 @@ class Anchored(Offline[Example]):
             if self.anchor.live and self.config.syncs_after(step + 1):
                 self.anchor.live.move_towards_policy(self.config.ref_model_mixup_alpha)
 
-        return replace(super().collect(step), after=sync)
+        examples, times = self.feed.take(self.batch), dict[str, float]()
+        with timed(times, "reference") if self.anchor.swap or self.anchor.lookup else nullcontext():
+            update = self.update(examples)  # which makes every pass that comes ahead of the policy's own
+        return replace(update, after=sync, metrics=update.metrics | times)
 
     def state(self) -> dict[str, Any]:
         return super().state() | {

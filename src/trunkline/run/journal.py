@@ -15,7 +15,7 @@ from trunkline.errors import TrunklineError, first_line
 FORMAT = 1
 CONFIG, METRICS, COMPLETIONS = "run_config.json", "metrics.jsonl", "completions.jsonl"
 # A report gives these as they last stood, and the mean of everything else since the report before.
-_LATEST = {"epoch", "grad_norm", "learning_rate", "num_tokens", "skipped_steps"}
+_LATEST = {"epoch", "grad_norm", "learning_rate", "num_tokens", "skipped_steps", "perf/peak_memory_gb"}
 
 
 class Journal:

@@ -16,13 +16,14 @@ from transformers.trainer_utils import TrainOutput
 from trunkline import ranks
 from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError
-from trunkline.methods.method import Method, timed
+from trunkline.methods.method import Method
 from trunkline.model.shards import local
 from trunkline.notices import notice, warn
 from trunkline.run.evaluation import EvalSets, evaluate, note_if_best
 from trunkline.run.health import Health, check_gap
 from trunkline.run.interrupts import Interrupts
 from trunkline.run.journal import Journal
+from trunkline.run.meter import Meter
 from trunkline.run.process import tuned
 from trunkline.run.resume import random_state, restore_random_state
 from trunkline.run.saving import Saver, Stored, restore_callbacks
@@ -41,7 +42,7 @@ class Loop:
         self.learner, self.policy = saver.learner, saver.learner.policy
         self.state, self.control = TrainerState(), TrainerControl()
         self.journal, self.terminal = Journal(Path(args.output_dir)), Terminal(args)
-        self.health, self.interrupts = Health(), Interrupts()
+        self.health, self.interrupts, self.meter = Health(), Interrupts(), Meter(self.policy)
         self.log: Callable[[dict[str, float]], None] = self.report
         self._loss_sum, self._ends_by_epoch = 0.0, False
         self._safe: dict[str, Any] | None = None  # the progress that belongs to the weights as they now stand
@@ -65,6 +66,7 @@ class Loop:
         steps, seconds = self.state.global_step, time.perf_counter() - start
         totals = {"train_runtime": seconds, "train_steps_per_second": (steps - first) / seconds}
         totals["train_loss"] = self._loss_sum / max(steps, 1)
+        totals |= self.meter.totals()
         self.log(totals)
         self.tell("on_train_end")
         return TrainOutput(steps, totals["train_loss"], totals | {"epoch": self.state.epoch})
@@ -73,7 +75,7 @@ class Loop:
         """A `driven` run goes on for as long as its caller likes, and `max_steps` only shapes its schedule."""
         args, state = self.args, self.state
         vars(state).update(vars(stored.state if stored else TrainerState()))  # in place: rewards hold this object
-        self.control, self.journal = TrainerControl(), Journal(Path(args.output_dir))
+        self.control, self.journal, self.meter = TrainerControl(), Journal(Path(args.output_dir)), Meter(self.policy)
         self._place()
         self._restore(stored.progress if stored else None)
         if stored and args.restore_callback_states_from_checkpoint:
@@ -113,13 +115,13 @@ class Loop:
     def advance(self) -> dict[str, float]:
         """One optimizer step, and its metrics."""
         ranks.each(self.interrupts.check)
-        state, start = self.state, time.perf_counter()
+        state = self.state
+        self.meter.begin_step()
         self._safe = self._progress()
         self.tell("on_step_begin")
         update = self.method.collect(state.global_step)
-        times: dict[str, float] = {}
-        with timed(times, "update"):
-            metrics, applied = self.learner.step(update, self.method.dropout, self._before_optimizer_step)
+        with self.meter.updating(update) as metered:
+            metrics, applied = self.learner.step(metered, self.method.dropout, self._before_optimizer_step)
         self._safe = None
         metrics |= update.metrics
         if update.after:
@@ -132,8 +134,8 @@ class Loop:
         state.num_input_tokens_seen += update.tokens
         self.health.observe(state.global_step, applied, self.learner.finding_scale, update.no_signal)
         self._loss_sum += metrics["loss"] if applied else 0.0
-        metrics |= times | {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
-        metrics |= {"skipped_steps": self.health.skipped, "step_time": time.perf_counter() - start}
+        metrics |= {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
+        metrics |= {"skipped_steps": self.health.skipped} | self.meter.end_step(update, self.learner.trained)
         self.journal.record(state.global_step, metrics, update.records)
         self._safe = self._progress()
         self.terminal.advance(state.global_step, metrics, update.records)

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from trunkline import ranks
 from trunkline.config.training import TrainingConfig
 from trunkline.notices import printable
+from trunkline.run.meter import PEAK, RATE
 
 _HEADLINE = (
     "loss",
@@ -59,7 +60,10 @@ class Terminal:
     def report(self, step: int, logs: Mapping[str, float]) -> None:
         names = [prefix + name for prefix in ("", "eval_") for name in _HEADLINE if prefix + name in logs]
         place = f"step {step}/{self._total}" if self._total else f"step {step}"
-        _say(f"{place}  {_figures({name: logs[name] for name in names} or logs)}  {self._left(step)}".rstrip())
+        figures = _figures({name: logs[name] for name in names or logs if name not in (RATE, PEAK)})
+        if "train_runtime" in logs and RATE in logs:
+            figures += f"  {logs[RATE]:,.0f} tokens/s  peak memory {logs[PEAK]:.1f} GB"
+        _say(f"{place}  {figures}  {self._left(step)}".rstrip())
         if getattr(self.args, "log_completions", False):
             self._print_completions()
 
