@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -69,3 +71,20 @@ def test_attention_costs_the_visible_pairs_and_not_the_square_of_the_row(monkeyp
     )
     TreeAttention(tree)(*torch.zeros(3, 1, 1, len(tree), 2), LayerSpec(1.0))
     assert sum(pairs) < 2 * (tree.positions + 1).sum() < len(tree) ** 2 / 20
+
+
+def test_planning_ten_times_the_row_takes_ten_times_the_memory_and_not_a_hundred():
+    def cost(prompts):
+        random = np.random.default_rng(0)
+        stems = [random.integers(0, 1000, 200) for _ in range(prompts)]
+        samples = [Sample.of(stem, random.integers(0, 1000, 100)) for stem in stems for _ in range(8)]
+        tracemalloc.start()  # it sees numpy's arrays, and the masks are torch's
+        try:
+            [batch] = pack(samples, 10**6, tree=True)
+            blocks = TreeAttention(batch.tree)._plan(None, torch.float32, torch.device("cpu"))
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        return np.array([peak, blocks.keys.nbytes + sum(mask.nbytes for mask in blocks.masks if mask is not None)])
+
+    assert (cost(20) < 12 * cost(2)).all()
