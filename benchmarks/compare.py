@@ -1,16 +1,20 @@
 """Times workloads beside TRL, each library in a process of its own. Run it on an otherwise idle machine."""
 
-import argparse
 import json
-import subprocess
-import sys
-import tempfile
+from itertools import product
 from pathlib import Path
-from typing import Any
 
-from benchmarks.workloads import WORKLOADS, Rows
+import torch
+import torch.nn.functional as F
+
+from benchmarks.common import DEVICE, LIBRARIES, apart, clock, parser_for
+from benchmarks.workloads import WORKLOADS, Result, Rows, Workload, measure
+from trunkline.model import linear
+from trunkline.run.meter import PHASES
 
 ROWS = 256
+# Tokens, inputs and outputs of a product: the default model's MLP, and a square that suits the device.
+SHAPES = [(2048, 576, 1536), (2048, 1536, 576), (8192,) * 3 if DEVICE.type == "cuda" else (1536,) * 3]
 
 
 def read_gsm8k(path: str | None) -> Rows:
@@ -21,51 +25,71 @@ def read_gsm8k(path: str | None) -> Rows:
     return datasets.load_dataset("openai/gsm8k", "main", split=f"train[:{ROWS}]").to_list()
 
 
-def run(library: str, workload: str, steps: int, batch: int, folder: Path) -> dict[str, Any]:
-    arguments = [library, workload, str(steps), str(batch), str(folder / "rows.json"), str(folder / "result.json")]
-    done = subprocess.run([sys.executable, "-m", "benchmarks.workloads", *arguments], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{library} failed on {workload}:\n{done.stderr[-4000:]}")
-    return json.loads((folder / "result.json").read_text())
+def matrix_rate() -> float:
+    """The most fp32 FLOP/s that torch's product or ours reaches in any one call."""
+    best = 0.0
+    for (tokens, inputs, outputs), multiply in product(SHAPES, (F.linear, linear.product)):
+        x, weight = torch.randn(tokens, inputs, device=DEVICE), torch.randn(outputs, inputs, device=DEVICE)
+        for _ in range(8):
+            start = clock()
+            multiply(x, weight)
+            best = max(best, 2 * tokens * inputs * outputs / (clock() - start))
+    return best
 
 
-def describe(library: str, result: dict[str, Any]) -> str:
-    split = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in result["split"].items())
+def describe(library: str, workload: Workload, result: Result, batch: int) -> str:
+    logged = result.logged
+    parts = [f"{result.seconds:.1f} s a step", f"{result.peak_gb:.1f} GB peak", f"{result.tokens:,.0f} tokens"]
+    if "completions/mean_length" in logged:
+        parts.append(f"{logged['completions/mean_length'] * workload.batch:,.0f} completion tokens")
+    if library == "trl":
+        parts.append(f"device batch {batch}")
+    parts += [f"{phase} {seconds:.1f} s" for phase in PHASES if (seconds := logged.get(f"time/{phase}", 0)) >= 0.05]
+    return f"  {library} {result.version}: {', '.join(parts)}"
+
+
+def describe_floor(workload: Workload, result: Result, rate: float) -> str:
+    distinct, computed = result.logged["perf/tokens_distinct"], result.logged["perf/tokens_computed"]
+    floor = workload.flops_per_weight * result.weights * distinct / rate
     return (
-        f"  {library + ' ' + result['version']:<16}{result['seconds']:7.1f} s a step"
-        f"{result['peak_bytes'] / 1e9:7.1f} GB peak{result['tokens']:8.0f} tokens a step   {split}"
-    ).rstrip()
+        f"  floor: {floor:.1f} s for {distinct:,.0f} distinct tokens ({computed:,.0f} computed) "
+        f"at {rate / 1e9:,.0f} GFLOP/s, {floor / result.seconds:.0%} reached"
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument(
-        "workloads", nargs="*", default=["fewshot", "sft", "dpo"], help=f"any of {', '.join(WORKLOADS)}"
+        "workloads", nargs="*", default=["fewshot", "zeroshot", "sft", "dpo"], help=f"any of {', '.join(WORKLOADS)}"
     )
     parser.add_argument("--steps", type=int, default=2, help="steps to time; the first counts too")
     parser.add_argument("--gsm8k", help="GSM8K's train.jsonl; by default it is read from the Hub")
-    parser.add_argument("--batch", type=int, help="another device batch to try for TRL")
-    parser.add_argument("--alone", action="store_true", help="leave TRL out")
+    parser.add_argument("--batch", nargs="+", type=int, help="device batches to try for TRL; the best counts")
+    parser.add_argument("--only", choices=LIBRARIES, help="run one library alone")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workload: {', '.join(unknown)}")
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "rows.json").write_text(json.dumps(read_gsm8k(options.gsm8k)))
-        for workload in options.workloads:
-            print(f"{workload}, mean of {options.steps} steps", flush=True)
-            seconds = []
-            for library in ["trunkline"] if options.alone else ["trunkline", "trl"]:
-                result = run(
-                    library,
-                    workload,
-                    options.steps,
-                    options.batch or WORKLOADS[workload].trl_device_batch,
-                    Path(folder),
-                )
-                seconds.append(result["seconds"])
-                print(describe(library, result), flush=True)
-            if not options.alone:
-                print(f"  ratio: {seconds[1] / seconds[0]:.1f}x TRL's speed")
+    for name, batch in product(options.workloads, options.batch or ()):
+        if batch < 1 or WORKLOADS[name].batch % batch:
+            parser.error(f"--batch {batch} does not divide the {WORKLOADS[name].batch} rows of a step of {name}")
+    gsm8k, rate = read_gsm8k(options.gsm8k), 0.0
+    for name in options.workloads:
+        print(f"{name}, mean of {options.steps} steps", flush=True)
+        workload, theirs = WORKLOADS[name], dict[int, float]()
+        if options.only != "trl":
+            rate = rate or apart(matrix_rate)
+            ours = apart(measure, "trunkline", name, options.model, options.steps, workload.batch, gsm8k)
+            print(describe("trunkline", workload, ours, workload.batch), flush=True)
+            print(describe_floor(workload, ours, rate), flush=True)
+        if options.only == "trunkline":
+            continue
+        for batch in options.batch or [workload.trl_device_batch]:
+            result = apart(measure, "trl", name, options.model, options.steps, batch, gsm8k)
+            theirs[batch] = result.seconds
+            print(describe("trl", workload, result, batch), flush=True)
+        best = min(theirs, key=theirs.__getitem__)
+        ratio = "" if options.only else f"; trunkline is {theirs[best] / ours.seconds:.2f}x as fast"
+        print(f"  TRL's best: {theirs[best]:.1f} s at device batch {best}{ratio}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.workloads import MODEL
+from benchmarks.common import MODEL
 
 
 def write_rows(path: Path, count: int) -> None:

@@ -5,7 +5,7 @@ import multiprocessing
 import resource
 import tempfile
 
-from benchmarks.workloads import MODEL
+from benchmarks.common import MODEL
 
 
 def measure(unfrozen: int, steps: int) -> str:

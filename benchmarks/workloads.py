@@ -1,19 +1,22 @@
-"""The workloads, written once for both libraries. `python -m benchmarks.workloads` runs one in this process."""
+"""The workloads, written once for both libraries."""
 
 import importlib
-import json
 import os
 import re
-import resource
 import sys
 import tempfile
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+import datasets
+from transformers import TrainerCallback
+
+from benchmarks import scripted
+from benchmarks.common import PLAIN, clock, peak_gb
+
 SYSTEM = {"role": "system", "content": "Solve the problem step by step. End with a line '#### <number>'."}
 Rows = list[dict[str, Any]]
 
@@ -25,6 +28,23 @@ class Workload:
     batch: int  # rows or completions in a step
     trl_device_batch: int
     options: dict[str, Any]
+    lora: bool = False
+    tools: bool = False
+
+    @property
+    def flops_per_weight(self) -> int:
+        """For one token: 6 to train, or 4 if the weight is frozen, and 2 more to sample or to score."""
+        return (4 if self.lora else 6) + (0 if self.method == "SFT" else 2)
+
+
+@dataclass(frozen=True)
+class Result:
+    version: str
+    seconds: float  # of a step
+    peak_gb: float
+    weights: int
+    tokens: float  # of a step, counted row by row
+    logged: dict[str, float]  # the library's own metrics, as means over the steps
 
 
 def _question(row: dict[str, str]) -> dict[str, str]:
@@ -53,6 +73,7 @@ def finishes_briefly(completions: list[Rows], **_: Any) -> list[float]:
 
 
 _GRPO = {"num_generations": 8, "max_completion_length": 128, "temperature": 1.0, "beta": 0.0, "shuffle_dataset": False}
+_TURNS = {"num_generations": 4, "max_completion_length": 1024, "max_tool_calling_iterations": scripted.TURNS - 1}
 WORKLOADS = {
     "fewshot": Workload("GRPO", lambda g: [{"prompt": [*_stem(g), _question(r)]} for r in g[8:]], 32, 2, _GRPO),
     "zeroshot": Workload("GRPO", lambda g: [{"prompt": [SYSTEM, _question(r)]} for r in g[8:]], 32, 4, _GRPO),
@@ -61,58 +82,55 @@ WORKLOADS = {
     ),
     "dpo": Workload("DPO", _pairs, 8, 1, {"beta": 0.1}),
 }
+WORKLOADS["lora"] = replace(WORKLOADS["fewshot"], lora=True)
+WORKLOADS["tools"] = replace(WORKLOADS["zeroshot"], batch=4, trl_device_batch=1, options=_GRPO | _TURNS, tools=True)
 
 
-def measure(library: str, name: str, steps: int, device_batch: int, gsm8k: Rows) -> dict[str, Any]:
-    import datasets
-    import torch
-    from transformers import TrainerCallback
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.marks: list[float] = []
 
-    workload, package, marks = WORKLOADS[name], importlib.import_module(library), []
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.marks.append(clock())
 
-    class Clock(TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            marks.append(time.perf_counter())
+    on_step_end = on_train_begin
 
-        on_step_end = on_train_begin
 
-    with tempfile.TemporaryDirectory() as folder:
+def measure(library: str, name: str, model: str, steps: int, device_batch: int, gsm8k: Rows) -> Result:
+    workload, package, timer = WORKLOADS[name], importlib.import_module(library), Clock()
+    arguments: dict[str, Any] = {"reward_funcs": finishes_briefly} if workload.method == "GRPO" else {}
+    if workload.lora:
+        from peft import LoraConfig
+
+        arguments["peft_config"] = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    if workload.tools:
+        script = scripted.Script(tokenizer := scripted.tool_tokenizer(model))
+        arguments |= {"reward_funcs": script.reward, "tools": [scripted.hint], "processing_class": tokenizer}
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr), ExitStack() as stack:
         os.environ["TRUNKLINE_CACHE"] = folder
         config = getattr(package, f"{workload.method}Config")(
             output_dir=folder,
             max_steps=steps,
             per_device_train_batch_size=device_batch,
             gradient_accumulation_steps=workload.batch // device_batch,
-            bf16=False,
-            gradient_checkpointing=False,
-            use_cpu=not torch.cuda.is_available(),
-            logging_steps=1,
-            save_strategy="no",
-            disable_tqdm=True,
-            **workload.options,
+            **PLAIN | workload.options,
         )
+        rows = datasets.Dataset.from_list(workload.rows(gsm8k))
+        if workload.tools and library == "trunkline":
+            stack.enter_context(scripted.token_by_token())
         trainer = getattr(package, f"{workload.method}Trainer")(
-            MODEL,
-            args=config,
-            train_dataset=datasets.Dataset.from_list(workload.rows(gsm8k)),
-            callbacks=[Clock()],
-            **({"reward_funcs": finishes_briefly} if workload.method == "GRPO" else {}),
+            model, args=config, train_dataset=rows, callbacks=[timer], **arguments
         )
+        if workload.tools:
+            stack.enter_context(script.forcing(library, trainer.model))
         trainer.train()
     history = trainer.state.log_history[:steps]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {
-        "version": package.__version__,
-        "seconds": (marks[-1] - marks[0]) / steps,
-        "peak_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak,
-        "tokens": history[-1]["num_tokens"] / steps,
-        "split": {key[5:]: sum(e[key] for e in history) / steps for key in history[0] if key.startswith("time/")},
-    }
-
-
-if __name__ == "__main__":
-    library, name, steps, batch, rows_file, result_file = sys.argv[1:]
-    result = measure(library, name, int(steps), int(batch), json.loads(Path(rows_file).read_text()))
-    Path(result_file).write_text(json.dumps(result))
+    numeric = [key for key in history[0] if all(isinstance(entry.get(key), int | float) for entry in history)]
+    logged = {key: fmean(entry[key] for entry in history) for key in numeric}
+    if workload.tools:
+        script.check(logged)
+    weights = sum(weight.numel() for key, weight in trainer.model.named_parameters() if "lora_" not in key)
+    seconds, tokens = (timer.marks[-1] - timer.marks[0]) / steps, history[-1]["num_tokens"] / steps
+    if workload.tools and library == "trl":  # whose count leaves out what the tools wrote
+        tokens += script.episode_tokens / steps - logged["completions/mean_length"] * workload.batch
+    return Result(package.__version__, seconds, peak_gb(), weights, tokens, logged)
