@@ -11,30 +11,34 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Stat:
     kind: Literal["mean", "sum", "min", "max"]
-    value: float  # for a mean, the sum
+    value: float | Tensor  # for a mean, the sum. It stays on its device until it is read, which waits for that
     count: int = 1
 
     def __add__(self, other: "Stat") -> "Stat":
         if not (self.count and other.count):
             return self if self.count else other
-        pair = self.value, other.value
+        pair = float(self.value), float(other.value)
         value = min(pair) if self.kind == "min" else max(pair) if self.kind == "max" else sum(pair)
         return Stat(self.kind, value, self.count + other.count)
+
+    def __reduce__(self) -> tuple[type["Stat"], tuple[str, float, int]]:
+        """Another rank gets a number, and not a tensor on this rank's device."""
+        return Stat, (self.kind, float(self.value), self.count)
 
 
 Stats = dict[str, Stat]
 
 
 def mean(values: Tensor) -> Stat:
-    return Stat("mean", float(values.detach().float().sum()), values.numel())
+    return Stat("mean", values.detach().float().sum(), values.numel())
 
 
 def largest(values: Tensor) -> Stat:
-    return Stat("max", float(values.detach().max()) if values.numel() else -torch.inf, values.numel())
+    return Stat("max", values.detach().max() if values.numel() else -torch.inf, values.numel())
 
 
 def smallest(values: Tensor) -> Stat:
-    return Stat("min", float(values.detach().min()) if values.numel() else torch.inf, values.numel())
+    return Stat("min", values.detach().min() if values.numel() else torch.inf, values.numel())
 
 
 def merge(parts: Iterable[Mapping[str, Stat]]) -> Stats:
@@ -47,4 +51,4 @@ def merge(parts: Iterable[Mapping[str, Stat]]) -> Stats:
 
 def resolve(stats: Mapping[str, Stat]) -> dict[str, float]:
     """The numbers to log. A statistic of nothing is left out."""
-    return {name: s.value / s.count if s.kind == "mean" else s.value for name, s in stats.items() if s.count}
+    return {name: float(s.value) / (s.count if s.kind == "mean" else 1) for name, s in stats.items() if s.count}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from trunkline import ranks
 from trunkline.errors import TrunklineError
 from trunkline.model.head import Head
 from trunkline.model.loading import base_of
+from trunkline.model.memory import within_memory
 from trunkline.model.mirror import Mirror
 from trunkline.model.modes import training_mode
 from trunkline.model.scores import Scores
@@ -21,7 +23,9 @@ from trunkline.model.tuned import Forwards, tuned_forwards, using
 from trunkline.sample import Floats, Ints, Sample
 from trunkline.tree.attention import TreeAttention
 from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, pack
+from trunkline.tree.flex import FlexTreeAttention
 from trunkline.tree.hook import Attention, attending
+from trunkline.tree.layout import Tree
 from trunkline.tree.split import WHOLE
 
 T = TypeVar("T")
@@ -54,6 +58,7 @@ class Policy(nn.Module):
         self.budget = budget  # tokens in a micro-batch
         self.fallback: str | None = None  # why batches are padded rectangles, if they are
         self.tuned = True  # whether faster stand-ins may serve for the model's own layers and torch's attention
+        self.flex = False  # whether attention over a tree is FlexAttention
         self.config = base_of(model).config
         self.text_config = self.config.get_text_config()
         self.device: torch.device = model.get_input_embeddings().weight.device
@@ -87,13 +92,16 @@ class Policy(nn.Module):
     def forwards(self, *, decoding: bool) -> Forwards:
         return tuned_forwards(self.model, self.dtype, decoding=decoding) if self.tuned else {}
 
+    def attention(self, tree: Tree, past: int = 0) -> TreeAttention:
+        return (FlexTreeAttention if self.flex else TreeAttention)(tree, past, self.tuned)
+
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
         """Must be open for the forward over `batch` and for its backward, which may rerun layers."""
         with ExitStack() as stack:
             stack.enter_context(using(self.forwards(decoding=False)))
             if isinstance(batch, TreeBatch):
-                stack.enter_context(attending(self.text_config, TreeAttention(batch.tree, tuned=self.tuned)))
+                stack.enter_context(attending(self.text_config, self.attention(batch.tree)))
             for head in self.heads.values():
                 if hasattr(head, "running"):  # a model of its own
                     stack.enter_context(head.running(batch))  # type: ignore[operator]
@@ -127,19 +135,19 @@ class Policy(nn.Module):
             decoder_attention_mask=tokens.mask,
         )
 
-    def extend(self, ids: Ints, positions: Ints, attention: Attention) -> Tensor:
+    def extend(self, ids: Ints | Tensor, positions: Ints | Tensor, attention: Attention) -> Tensor:
         """[T, hidden] for a flat row of tokens, under an attention that keeps its own cache."""
         with attending(self.text_config, attention):
             return self._trunk(input_ids=ids[None], position_ids=positions[None])
 
     def score(self, samples: Sequence[Sample], temperature: float = 1.0, reference: Swap | None = None) -> list[Scored]:
         """What `forward` says of every sample. The ranks share the work, so each must ask about the same samples."""
-        parts = ranks.each(lambda: self._score(samples, self.batches(samples, mine=True), temperature, reference))
+        parts = ranks.each(lambda: self._score(samples, True, temperature, reference))
         results = {row: scored for part in parts for row, scored in part.items()}
         return [results[row] for row in range(len(samples))]
 
     def score_alone(self, samples: Sequence[Sample], reference: Swap | None = None) -> list[Scored]:
-        results = self._score(samples, self.batches(samples), 1.0, reference)
+        results = self._score(samples, False, 1.0, reference)
         return [results[row] for row in range(len(samples))]
 
     def read(
@@ -154,7 +162,7 @@ class Policy(nn.Module):
         return results
 
     def _score(
-        self, samples: Sequence[Sample], batches: Sequence[Batch], temperature: float, reference: Swap | None
+        self, samples: Sequence[Sample], mine: bool, temperature: float, reference: Swap | None
     ) -> dict[int, Scored]:
         results: dict[int, Scored] = {}
 
@@ -167,7 +175,8 @@ class Policy(nn.Module):
                 parts = {name: values[own] for name, values in heads.items()}
                 results[row] = Scored(logprobs[own], entropy[own], parts, None if before is None else before[own])
 
-        self.read(batches, split, temperature, reference)
+        plan = partial(self.batches, samples, mine=mine)
+        within_memory(self, plan, lambda batches: self.read(batches, split, temperature, reference))
         return results
 
     def autocast(self) -> torch.autocast:
@@ -175,13 +184,13 @@ class Policy(nn.Module):
         half = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=False)
 
-    def tensor(self, values: Ints) -> Tensor:
-        return torch.from_numpy(values).to(self.device)
+    def tensor(self, values: np.ndarray | Tensor) -> Tensor:
+        return values if isinstance(values, Tensor) else torch.from_numpy(values).to(self.device)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
-    def _trunk(self, **arrays: Ints) -> Tensor:
+    def _trunk(self, **arrays: Ints | Tensor) -> Tensor:
         inputs = {name: self.tensor(values) for name, values in arrays.items()}
         if self.head.layer is None:
             return self.model(**inputs, use_cache=False).logits.flatten(0, 1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trunkline.errors import TrunklineError, first_line
 from trunkline.model.blocks import reading_through
+from trunkline.model.flex_check import check_flex, layer_kinds
 from trunkline.model.head import Head, Squash
 from trunkline.model.loading import base_of
 from trunkline.model.modes import training_mode
@@ -23,6 +24,7 @@ from trunkline.tree.layout import build_tree
 
 # Mean gap in log-probs that rounding alone stays under.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
+FLEX_DEVICES = {"cuda"}
 
 
 def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
@@ -47,6 +49,8 @@ def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
                         f"{type(base_of(model)).__name__} cannot be trained: in a padded batch {problem}. "
                         "An encoder such as BERT needs is_decoder=True."
                     )
+        if policy.fallback is None and policy.device.type in FLEX_DEVICES:
+            _try_flex(policy)
     return policy
 
 
@@ -142,6 +146,15 @@ def check_against_stock(policy: Policy, samples: Sequence[Sample], logprobs: Seq
     gap = float(np.concatenate(gaps).mean())
     if not gap <= TOLERANCE[policy.rounding]:
         raise Unsupported(f"its log-probs differ from the stock forward by {gap:.1e}")
+
+
+def _try_flex(policy: Policy) -> None:
+    """In the precision that training uses, since each has a kernel of its own."""
+    with reading_through(policy.model):
+        problem = objection(lambda: check_flex(layer_kinds(policy), policy.dtype, policy.device))
+    policy.flex = problem is None
+    if problem:
+        notice(f"Attention runs block by block, because with FlexAttention {problem}.")
 
 
 def _compare(policy: Policy, samples: Sequence[Sample]) -> None:

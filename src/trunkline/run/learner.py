@@ -15,12 +15,16 @@ from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError, first_line
 from trunkline.maths.stats import Stats, merge, resolve
 from trunkline.methods.method import Update
+from trunkline.model.memory import within_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.probe import probe_samples
 from trunkline.run.engines.single import Engine
 from trunkline.run.optim import build_optimizer, build_scheduler
+from trunkline.run.resume import random_state, restore_random_state
 from trunkline.tree.batch import Batch
+
+Results = list[tuple[Tensor, Stats]]  # each micro-batch's loss and statistics, which are read only after the last
 
 
 class Learner:
@@ -57,6 +61,7 @@ class Learner:
             self.optimizer.add_param_group({"params": heads, "lr": self.optimizer.param_groups[0]["lr"]})
             stepped |= set(map(id, heads))
         self._unstepped = [weight for weight in self.weights if id(weight) not in stepped]
+        self.trained: Sequence[Batch] = ()  # this rank's micro-batches of the latest update
         engine.attach(self.optimizer)
 
     def begin(self, total_steps: int | None, step: int = 0, state: dict[str, Any] | None = None) -> None:
@@ -83,8 +88,24 @@ class Learner:
 
     def accumulate(self, update: Update, dropout: bool) -> dict[str, float]:
         """Leaves the gradient of the update's loss on the weights."""
-        policy, count, results = self.policy, update.count or 1.0, list[tuple[float, Stats]]()
-        batches = policy.batches(update.samples, update.together, mine=True)
+        policy, random = self.policy, random_state(self.policy.device)
+        plan = partial(policy.batches, update.samples, update.together, mine=True)
+
+        def undo() -> None:
+            if type(self.engine) is not Engine:  # its hooks, and the other ranks, are in the middle of a pass
+                raise TrunklineError(
+                    f"Out of memory in an update, which cannot be made again under DDP, FSDP or DeepSpeed. Resume "
+                    f"with max_tokens_per_microbatch={max(policy.budget // 2, 1)}, or gradient_checkpointing=True."
+                )
+            self.discard_gradient()
+            restore_random_state(random, policy.device)
+
+        results = within_memory(policy, plan, partial(self._passes, update, dropout), undo)
+        return _summary(results, update.count or 1.0, update.stats)
+
+    def _passes(self, update: Update, dropout: bool, batches: list[Batch]) -> Results:
+        policy, count, results = self.policy, update.count or 1.0, Results()
+        self.trained = batches
         references = self._reference_ahead(update, batches)
         passes = _agree(update, len(batches))
         passes = max(passes if self.engine.in_step else len(batches), 1)
@@ -92,7 +113,7 @@ class Learner:
         def loss(batch: Batch, reference: Tensor | None) -> Tensor:
             scores = policy(batch, update.temperature, update.reference if reference is None else None)
             part = update.loss(scores if reference is None else replace(scores, reference=reference))
-            results.append((float(part.total.detach()), part.stats))
+            results.append((part.total.detach(), part.stats))
             return part.total * (ranks.world_size() / count)  # the engines average over the ranks
 
         with torch.enable_grad(), training_mode(policy, True, dropout=dropout):
@@ -101,16 +122,18 @@ class Learner:
                     self.engine.backward(partial(loss, batch, reference), number == passes)
         for number in range(len(batches) + 1, passes + 1):
             self._idle_pass(number == passes)
-        return _summary(results, count, update.stats)
+        return results
 
     def measure(self, updates: Iterable[Update]) -> dict[str, float]:
         """The loss and statistics of all of `updates` taken as one, without dropout or gradients."""
-        count, stats, metrics, results = 0.0, Stats(), dict[str, float](), list[tuple[float, Stats]]()
+        count, stats, metrics, results = 0.0, Stats(), dict[str, float](), Results()
         for update in updates:
             count, stats, metrics = count + update.count, merge([stats, update.stats]), metrics | update.metrics
-            batches = self.policy.batches(update.samples, update.together, mine=True)
-            losses = self.policy.read(batches, update.loss, update.temperature, update.reference)
-            results += [(float(loss.total), loss.stats) for loss in losses]
+            plan = partial(self.policy.batches, update.samples, update.together, mine=True)
+            read = partial(
+                self.policy.read, use=update.loss, temperature=update.temperature, reference=update.reference
+            )
+            results += [(loss.total, loss.stats) for loss in within_memory(self.policy, plan, read)]
             _agree(update, 0)
         return _summary(results, count or 1.0, stats) | metrics
 
@@ -183,6 +206,7 @@ def _agree(update: Update, passes: int) -> int:
     return max(passes for _, passes in everyone)
 
 
-def _summary(results: list[tuple[float, Stats]], count: float, known: Stats) -> dict[str, float]:
-    everyone = [result for share in ranks.gather(results) for result in share]
+def _summary(results: Results, count: float, known: Stats) -> dict[str, float]:
+    mine = [(float(total), stats) for total, stats in results]
+    everyone = [result for share in ranks.gather(mine) for result in share]
     return {"loss": sum(total for total, _ in everyone) / count, **resolve(merge([known, *(s for _, s in everyone)]))}

@@ -1,0 +1,102 @@
+"""Attention over a prefix tree as one FlexAttention kernel, which skips the blocks that nothing in them sees.
+
+The mask is worked out from each block's extremes, so there is a table of blocks and never one of tokens.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from trunkline.sample import Ints
+from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.layout import Tree
+
+BLOCK = 128
+SHORTEST = 512  # a row of half this is a few plain blocks, and not worth a kernel of its own
+KERNELS = 256  # that may be compiled: one for each padded length, kind of layer, precision and gradient mode
+
+
+class FlexTreeAttention(TreeAttention):
+    """Short rows and layers with dropout, which FlexAttention lacks, take the plain path."""
+
+    def __init__(self, tree: Tree, past: int = 0, tuned: bool = True) -> None:
+        super().__init__(tree, past, tuned)
+        self._masks: dict[int | None, BlockMask] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
+        size = len(self.tree)
+        if layer.dropout or size - self.past <= SHORTEST // 2:
+            return super().__call__(query, key, value, layer)
+        length = padded_length(size)
+        if layer.window not in self._masks:
+            self._masks[layer.window] = block_mask(self.tree, self.past, layer.window, length, query.device)
+        # Queries are padded in front too, so that a token has one index and a kernel has one length.
+        query, key, value = (
+            F.pad(x, (0, 0, size - x.shape[2], length - size)).contiguous() for x in (query, key, value)
+        )
+        # Past its limit on recompiling torch would give up, and under DDP it would try to split the graph.
+        settings = torch._dynamo.config.patch(recompile_limit=KERNELS, optimize_ddp=False)
+        with settings, torch.autocast(query.device.type, enabled=False):
+            output = _kernel(query.device.type)(
+                query, key, value, self._masks[layer.window], layer.scale, layer.softcap
+            )
+        return output[:, :, self.past : size].transpose(1, 2).contiguous()
+
+
+def padded_length(size: int) -> int:
+    return max(SHORTEST, 1 << (size - 1).bit_length())
+
+
+def block_mask(
+    tree: Tree, past: int, window: int | None, length: int, device: torch.device, block: int = BLOCK
+) -> BlockMask:
+    """For the row padded to `length` with tokens that see only themselves."""
+    padding = np.arange(len(tree), length)
+    ends, positions = np.concatenate([tree.ends, padding + 1]), np.concatenate([tree.positions, 0 * padding])
+    horizons = positions - (window or length)  # a token sees only positions after its horizon
+    partial, full = _visible_blocks(*(values.reshape(-1, block) for values in (ends, positions, horizons)))
+    partial[: past // block] = full[: past // block] = False
+
+    def tensor(values: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values, dtype=np.int32)).to(device)
+
+    def listed(table: np.ndarray) -> tuple[Tensor, Tensor]:
+        """How many blocks each row of `table` holds, and their numbers, which come first."""
+        return tensor(table.sum(1))[None, None], tensor(np.argsort(~table, axis=1, kind="stable"))[None, None]
+
+    end, position, horizon = tensor(ends), tensor(positions), tensor(horizons)
+
+    def sees(_batch: Tensor, _head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (k <= q) & (q < end[k]) & (position[k] > horizon[q])
+
+    by_query, by_key = (*listed(partial), *listed(full)), (*listed(partial.T), *listed(full.T))
+    return BlockMask((length, length), *by_query, *by_key, BLOCK_SIZE=(block, block), mask_mod=sees)
+
+
+def _visible_blocks(ends: Ints, positions: Ints, horizons: Ints) -> tuple[np.ndarray, np.ndarray]:
+    """From [blocks, block] values: [query blocks, key blocks] that need the mask, and those that are all visible."""
+    blocks, block = ends.shape
+    starts = np.arange(blocks) * block
+    first = starts[:, None]  # query of each block
+    some = (starts <= first) & (ends.max(1) > first) & (positions.max(1) > horizons.min(1)[:, None])
+    full = (starts < first) & (ends.min(1) >= first + block) & (positions.min(1) > horizons.max(1)[:, None])
+    return some & ~full, full
+
+
+def _flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None) -> Any:
+    def score_mod(score: Tensor, _batch: Tensor, _head: Tensor, _q: Tensor, _k: Tensor) -> Tensor:
+        return torch.tanh(score / softcap) * softcap if softcap else score
+
+    return flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=query.shape[1] != key.shape[1])
+
+
+@cache
+def _kernel(device_type: str) -> Callable[..., Tensor]:
+    """Off CUDA it stays uncompiled, which is slow and has no gradient, but computes the same."""
+    return torch.compile(_flex, dynamic=False, fullgraph=True) if device_type == "cuda" else _flex
