@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from trunkline.kernels.attention import Decoder
-from trunkline.rollout.scheduler import Lane
+from trunkline.rollout.scheduler import Lane, sibling_ranks
 from trunkline.sample import Ints, shared_prefix
 from trunkline.tree.attention import LayerSpec, TreeAttention, suits_kernel
 from trunkline.tree.hook import Attention
-from trunkline.tree.layout import Tree, build_tree
+from trunkline.tree.layout import build_tree
 
 GROWTH = 64  # tokens that a lane's storage grows by, at least
 
@@ -53,9 +53,9 @@ class KVCache:
         """How many leading tokens of `prefix` some slot already holds, and which slot."""
         return max(((shared_prefix(prefix, ids), slot) for slot, ids in self._stored.items()), default=(0, 0))
 
-    def prefill(self, tree: Tree, slots: Sequence[int], past: int, past_slot: int) -> Attention:
-        """Attention over a tree of prompts, which stores each in its slot. The first `past` tokens are reused."""
-        attention, layers = TreeAttention(tree, past, self.tuned), count()
+    def prefill(self, attention: TreeAttention, slots: Sequence[int], past_slot: int) -> Attention:
+        """Attention over a tree of prompts, which stores each in its slot. Its past is in `past_slot`."""
+        tree, past, layers = attention.tree, attention.past, count()
         paths = [torch.from_numpy(path).to(self.device) for path in tree.paths]
         self._stored.update((slot, tree.ids[path]) for slot, path in zip(slots, tree.paths, strict=True))
 
@@ -96,6 +96,18 @@ class KVCache:
         """The slots and the length to allocate, once some lane has `length` tokens."""
         return self.rows, min(self.span, max(GROWTH, 1 << (length - 1).bit_length()))
 
+    def make_room(self, length: int) -> tuple[int, int]:
+        """Grows every layer for lanes of `length` tokens. Returns the slots that there are, and the length to read."""
+        slots, reserved = self.reserve(length)
+        length = max(length, reserved)
+        for layer, pair in self.prompts.layers.items():
+            self.own.room(layer, slots, length, *pair)
+        return len(self.own.layers[0][0]), length
+
+    def shapes(self) -> list[torch.Size]:
+        """The storage moves only when these change."""
+        return [keys.shape for store in (self.prompts, self.own) for keys, _ in store.layers.values()]
+
     def clear(self) -> None:
         self.prompts, self.own, self._stored = _Store(), _Store(), {}
 
@@ -122,6 +134,34 @@ def _extended(prompts: Tensor, own: Tensor, slot: int, lane: Lane, fresh: Tensor
     return torch.cat([prompts[lane.prompt_slot, :, : len(lane.prompt)], own[slot, :, : len(lane.tokens)]], dim=1)[None]
 
 
+def attend_lanes(
+    query: Tensor,
+    prompts: Sequence[Tensor],
+    own: Sequence[Tensor],
+    grid: tuple[Tensor, Tensor],
+    mask: Tensor,
+    spec: LayerSpec,
+) -> Tensor:
+    """[1, heads, B, D] queries over the keys and values of P `prompts` and of B lanes' `own`, to [1, B, heads, D]."""
+    (keys, values), (own_keys, own_values), (to_grid, from_grid) = prompts, own, grid
+    lanes, kv_heads, _, width = own_keys.shape
+
+    def shared_product(by_lane: Tensor, by_prompt: Tensor) -> Tensor:
+        """[B, kv heads, G, X] times each lane's own [kv heads, X, Y] of [P, kv heads, X, Y]."""
+        groups, inner = by_lane.shape[2:]
+        stacked = by_lane.flatten(0, 1).index_select(0, to_grid).view(len(by_prompt), kv_heads, -1, inner)
+        result = (stacked @ by_prompt).view(-1, groups, by_prompt.shape[-1])
+        return result.index_select(0, from_grid).view(lanes, kv_heads, groups, -1)
+
+    query = (query[0].transpose(0, 1) * spec.scale).reshape(lanes, kv_heads, -1, width)  # [B, kv heads, G, D]
+    scores = torch.cat([shared_product(query, keys.mT), query @ own_keys.mT], dim=-1).float()
+    if spec.softcap:
+        scores = torch.tanh(scores / spec.softcap) * spec.softcap
+    weights = (scores + mask).softmax(-1).to(values.dtype)
+    on_prompt, on_own = weights.split([keys.shape[2], own_keys.shape[2]], dim=-1)
+    return (shared_product(on_prompt, values) + on_own @ own_values).view(1, lanes, -1, values.shape[-1])
+
+
 class _DecodeStep:
     """B lanes, over P prompt slots with up to R lanes each. Each kv head serves G query heads."""
 
@@ -130,8 +170,7 @@ class _DecodeStep:
         self.slot = np.array([lane.prompt_slot for lane in lanes])  # [B]
         self.prompt_length = np.array([len(lane.prompt) for lane in lanes])  # [B]
         self.own_length = np.array([len(lane.tokens) for lane in lanes])  # [B], with the token being fed
-        counters = {slot: count() for slot in self.slot.tolist()}
-        self.rank = np.array([next(counters[slot]) for slot in self.slot.tolist()])  # [B] among its siblings
+        self.rank = np.array(sibling_ranks(lanes))  # [B]
         self.slots, self.siblings = int(self.slot.max()) + 1, int(self.rank.max()) + 1
         self.longest_prompt, self.longest_own = int(self.prompt_length.max()), int(self.own_length.max())
         self.reserve = cache.reserve(self.longest_own)
@@ -141,7 +180,7 @@ class _DecodeStep:
         self._grids: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
-        layer, (_, kv_heads, lanes, width) = next(self.layers), key.shape
+        layer, (_, kv_heads, lanes, _) = next(self.layers), key.shape
         own_keys, own_values = self.cache.own.room(layer, *self.reserve, key, value)
         in_sight = not spec.window or spec.window >= self.longest_prompt + self.longest_own
         if self.cache.tuned and in_sight and suits_kernel(query, key, value, spec):
@@ -151,25 +190,9 @@ class _DecodeStep:
             return self._decoders[group]((query, key, value), prompts, (own_keys, own_values), spec.scale)
         own_keys[self.lane, :, self.newest] = key[0].transpose(0, 1)
         own_values[self.lane, :, self.newest] = value[0].transpose(0, 1)
-        keys, values = (t[: self.slots, :, : self.longest_prompt] for t in self.cache.prompts.layers[layer])
-
-        query = (query[0].transpose(0, 1) * spec.scale).reshape(lanes, kv_heads, -1, width)  # [B, kv heads, G, D]
-        own_scores = query @ own_keys[:lanes, :, : self.longest_own].mT
-        scores = torch.cat([self._shared_product(query, keys.mT), own_scores], dim=-1)
-        if spec.softcap:
-            scores = torch.tanh(scores / spec.softcap) * spec.softcap
-        weights = (scores + self._mask(spec.window)).softmax(-1).to(value.dtype)
-        on_prompt, on_own = weights.split([self.longest_prompt, self.longest_own], dim=-1)
-        output = self._shared_product(on_prompt, values) + on_own @ own_values[:lanes, :, : self.longest_own]
-        return output.view(1, lanes, -1, value.shape[-1])
-
-    def _shared_product(self, by_lane: Tensor, by_prompt: Tensor) -> Tensor:
-        """[B, kv heads, G, X] times each lane's own [kv heads, X, Y] of [P, kv heads, X, Y]."""
-        lanes, kv_heads, groups, inner = by_lane.shape
-        to_grid, from_grid = self._grid(kv_heads)
-        stacked = by_lane.flatten(0, 1).index_select(0, to_grid).view(self.slots, kv_heads, -1, inner)
-        result = (stacked @ by_prompt).view(-1, groups, by_prompt.shape[-1])
-        return result.index_select(0, from_grid).view(lanes, kv_heads, groups, -1)
+        shared = [store[: self.slots, :, : self.longest_prompt] for store in self.cache.prompts.layers[layer]]
+        own = [store[:lanes, :, : self.longest_own] for store in (own_keys, own_values)]
+        return attend_lanes(query, shared, own, self._grid(kv_heads), self._mask(spec.window), spec)
 
     def _grid(self, kv_heads: int) -> tuple[Tensor, Tensor]:
         """Indices from [B, kv heads] to [P, kv heads, R] and back. Empty cells repeat lane 0 and are not read."""

@@ -17,6 +17,7 @@ from trunkline.rollout.sampler import Decode, Request, Sampler
 from trunkline.sample import SamplingSpec
 
 MAX_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}
+BURST = {"cuda": 16}  # steps between two looks by the host; a row that ends idles for half as many
 
 
 def build_sampler(
@@ -25,6 +26,9 @@ def build_sampler(
     """`gather` says whether sharded weights are gathered for the length of a rollout."""
     with policy.reading(whole=gather):
         sampler = _fastest(policy.reader, decode, decoder_start, max_tokens)
+        # Weights that are fetched block by block need the host at every block.
+        if isinstance(sampler, TreeSampler) and (gather or not policy.mirror):
+            _try_bursts(sampler)
     return MirroredSampler(sampler, policy.mirror, gather, decoder_start) if policy.mirror else sampler
 
 
@@ -48,13 +52,20 @@ def _fastest(policy: Policy, decode: Decode, decoder_start: int | None, max_toke
     raise TrunklineError(f"This model cannot be sampled from: in generate {problem}.")
 
 
-def _check(policy: Policy, sampler: Sampler) -> None:
+def _try_bursts(sampler: TreeSampler) -> None:
+    sampler.burst = BURST.get(sampler.policy.device.type, 0)
+    if sampler.burst and (problem := objection(partial(_check, sampler.policy, sampler, sampler.burst + 4))):
+        sampler.burst = 0
+        notice(f"Decoding one token at a time, because in bursts {problem}.")
+
+
+def _check(policy: Policy, sampler: Sampler, length: int = 3) -> None:
     prompts = [
         tuple(sample.ids[:length].tolist()) for sample, length in zip(probe_samples(policy), (6, 5, 2), strict=True)
     ]
     requests = [Request(prompt, 2, (number,)) for number, prompt in enumerate(prompts)]
     with torch.no_grad(), training_mode(policy.model, False), exact_as_possible(policy):
-        samples = [sample for group in sampler.sample(requests, SamplingSpec(3)) for sample in group][::2]
+        samples = [sample for group in sampler.sample(requests, SamplingSpec(length)) for sample in group][::2]
         check_against_stock(policy, samples, [s.sampler_logprobs for s in samples if s.sampler_logprobs is not None])
 
 

@@ -1,5 +1,6 @@
 """Logits to tokens, by random numbers that each row brings with it."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,16 +26,21 @@ def draw(logits: Tensor, lanes: Sequence[Sequence[Row]], spec: SamplingSpec, dec
     if spec.temperature == 0:
         tokens = steered.argmax(-1)[lane_of]
     else:
-        mass = _filter(found.probs if steered is scaled else steered.softmax(-1), spec)
-        tokens = _pick(mass, lane_of, np.stack([row.random.random(2) for row in rows]))
+        mass = filtered(found.probs if steered is scaled else steered.softmax(-1), spec)
+        uniforms = torch.from_numpy(np.stack([row.random.random(2) for row in rows]))
+        tokens = pick(mass, lane_of, uniforms.to(uniform_dtype(mass.device)).to(mass.device))
     values = torch.stack([found.logprobs(lane_of, tokens), found.entropy[lane_of]], dim=1).cpu()
-    if values.isnan().any():
+    check_numbers(float(values.sum()))
+    for row, token, (logprob, spread) in zip(rows, tokens.tolist(), values.tolist(), strict=True):
+        row.append(token, logprob, spread, spec, decode)
+
+
+def check_numbers(total: float) -> None:
+    if math.isnan(total):
         raise TrunklineError(
             "The model gives NaN logits, so nothing can be sampled. If training led here, resume from an earlier "
             "checkpoint with a lower learning_rate; under fp16, try bf16 or fp32."
         )
-    for row, token, (logprob, spread) in zip(rows, tokens.tolist(), values.tolist(), strict=True):
-        row.append(token, logprob, spread, spec, decode)
 
 
 def _steer(logits: Tensor, histories: Sequence[Row], spec: SamplingSpec) -> Tensor:
@@ -48,16 +54,22 @@ def _steer(logits: Tensor, histories: Sequence[Row], spec: SamplingSpec) -> Tens
         for index, row in enumerate(histories):
             ids = np.array([*row.prompt, *row.tokens])
             seen[index, ids[ids < seen.shape[1]]] = True
-        penalised = torch.where(logits < 0, logits * spec.repetition_penalty, logits / spec.repetition_penalty)
-        logits = torch.where(torch.from_numpy(seen).to(logits.device), penalised, logits)
+        logits = penalised(logits, torch.from_numpy(seen).to(logits.device), spec.repetition_penalty)
     logits[:, list(spec.suppress_ids)] = -torch.inf
     for stop in spec.stop_ids:
         logits[early, stop : stop + 1] = -torch.inf
     return logits
 
 
-def _filter(probs: Tensor, spec: SamplingSpec) -> Tensor:
-    """Top-k, then top-p within what is left, then min-p. Each is a floor on the probability."""
+def penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def filtered(probs: Tensor, spec: SamplingSpec, *, blind: bool = False) -> Tensor:
+    """Top-k, then top-p within what is left, then min-p. Each is a floor on the probability.
+
+    If `blind`, the host reads no value.
+    """
     vocabulary = probs.shape[1]
     floors = [probs.amax(-1, keepdim=True) * spec.min_p] if spec.min_p else []
     top = probs.topk(spec.top_k).values if 0 < spec.top_k < vocabulary else None
@@ -65,7 +77,7 @@ def _filter(probs: Tensor, spec: SamplingSpec) -> Tensor:
         floors.append(top[:, -1:])
     if spec.top_p < 1:
         wanted = spec.top_p * (probs if top is None else top).sum(-1, keepdim=True)
-        width = 64  # sorting the whole vocabulary is slow, and seldom needed
+        width = vocabulary if blind else 64  # sorting the whole vocabulary is slow, and seldom needed
         while top is None:
             widest = probs.topk(min(width, vocabulary)).values
             top = widest if width >= vocabulary or (widest.sum(-1, keepdim=True) >= wanted).all() else None
@@ -75,10 +87,13 @@ def _filter(probs: Tensor, spec: SamplingSpec) -> Tensor:
     return probs * (probs >= torch.stack(floors).amax(0)) if floors else probs
 
 
-def _pick(mass: Tensor, lane_of: Tensor, uniforms: np.ndarray) -> Tensor:
+def uniform_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def pick(mass: Tensor, lane_of: Tensor, points: Tensor) -> Tensor:
     """Draws a block, then a token in it. One inverse CDF over the vocabulary would flip on rounding noise."""
-    dtype = torch.float32 if mass.device.type == "mps" else torch.float64
-    points = torch.from_numpy(uniforms).to(dtype).to(mass.device)
+    dtype = points.dtype
     if mass.shape[1] % BLOCK:
         mass = F.pad(mass, (0, -mass.shape[1] % BLOCK))
     blocks = mass.reshape(len(mass), -1, BLOCK)

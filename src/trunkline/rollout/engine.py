@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline.errors import TrunklineError
+from trunkline.model.memory import release_memory
 from trunkline.model.policy import Policy
+from trunkline.notices import warn
+from trunkline.rollout.burst import Bursts
 from trunkline.rollout.cache import KVCache
 from trunkline.rollout.draw import draw
+from trunkline.rollout.graphs import Graphs
 from trunkline.rollout.modes import Decoding
 from trunkline.rollout.sampler import Decode, LogitsHook, Row, Sampler, Stream
 from trunkline.rollout.scheduler import Lane, Scheduler
@@ -26,38 +32,91 @@ class TreeSampler(Sampler):
     def __init__(self, policy: Policy, decode: Decode, max_rows: int, max_tokens: int) -> None:
         self.policy, self.decode = policy, decode
         self.max_rows, self.max_tokens = max_rows, max_tokens
+        self.burst = 0  # steps to make on the device before the host looks, if any
+        self.graphs = Graphs(policy.device)
 
     def open(
         self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None
     ) -> AbstractContextManager[Stream]:
-        scheduler = Scheduler(self.max_rows, self.max_tokens, span or spec.max_new_tokens)
-        return closing(_TreeStream(self.policy, self.decode, scheduler, spec, hook))
+        return closing(_TreeStream(self, spec, hook, span or spec.max_new_tokens))
 
 
 class _TreeStream:
-    def __init__(
-        self, policy: Policy, decode: Decode, scheduler: Scheduler, spec: SamplingSpec, hook: LogitsHook | None
-    ) -> None:
-        self.policy, self.decode, self.scheduler, self.spec, self.hook = policy, decode, scheduler, spec, hook
+    def __init__(self, sampler: TreeSampler, spec: SamplingSpec, hook: LogitsHook | None, span: int) -> None:
+        policy = sampler.policy
+        self.sampler, self.policy, self.decode, self.spec, self.hook = sampler, policy, sampler.decode, spec, hook
+        self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, span)
         self.cache, self.decoding = KVCache(policy.device, policy.tuned), Decoding(policy)
+        self.bursts = Bursts(policy, self.cache, sampler.graphs, sampler.burst, spec, hook)
+        self._origins: dict[Row, Any] = {}  # the random state that each row under way began with
 
     @property
     def ready(self) -> bool:
         return self.scheduler.busy
 
     def submit(self, siblings: Sequence[Row]) -> None:
+        self._origins.update((row, row.random.bit_generator.state) for row in siblings)
         self.scheduler.submit(siblings)
 
     def resume(self, row: Row) -> None:
         self.scheduler.resume(row)
 
     def release(self, row: Row) -> None:
+        self._origins.pop(row)
         self.scheduler.release(row)
 
     def running(self) -> AbstractContextManager[None]:
         return self.decoding()
 
     def step(self) -> list[Row]:
+        try:
+            ended = self._burst() if self.bursts.steps and self.scheduler.steady else self._step()
+        except torch.OutOfMemoryError:
+            pass  # its traceback holds the step's tensors until this block is left
+        else:
+            for row in ended:
+                if not row.resumable:
+                    del self._origins[row]
+            return ended
+        self._start_again()
+        return []
+
+    def close(self) -> None:
+        self.bursts.clear()
+        self.cache.clear()
+        self.decoding.close()
+
+    def _start_again(self) -> None:
+        """With half the rows and cache. Unfinished rows draw the same tokens again, but tools cannot be run again."""
+        sampler, rows = self.sampler, min(self.sampler.max_rows, len(self._origins))
+        if rows <= 1 or any(row.resumable for row in self._origins):
+            raise TrunklineError(
+                f"Out of memory while sampling {'one completion' if rows <= 1 else 'episodes of several turns'}. "
+                "Try a lower max_completion_length, shorter or fewer prompts, a LoRA adapter, or use_vllm=True."
+            )
+        self.bursts.clear()
+        self.cache.clear()
+        release_memory()
+        sampler.max_rows, sampler.max_tokens = rows // 2, sampler.max_tokens // 2
+        warn(f"Out of memory while sampling, so the cache is halved, and {sampler.max_rows} rows decode at once.")
+        self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, self.scheduler.span)
+        siblings: dict[tuple[int, ...], list[Row]] = {}
+        for row, origin in self._origins.items():
+            row.begin_turn(0, (), row.limit or self.spec.max_new_tokens)
+            row.random.bit_generator.state = origin
+            siblings.setdefault(row.prompt, []).append(row)
+        for group in siblings.values():
+            self.scheduler.submit(group)
+
+    def _burst(self) -> list[Row]:
+        self.cache.rows = self.scheduler.held
+        self.cache.copy(self.scheduler.separate())
+        lanes = list(self.scheduler.lanes)
+        self.bursts.run(lanes, self.decode)
+        self.cache.copy(self.scheduler.advance())
+        return [row for lane in lanes for row in lane.rows if row.finish_reason]
+
+    def _step(self) -> list[Row]:
         scheduler = self.scheduler
         states = [self._decode(scheduler.lanes)] if scheduler.lanes else []
         first = len(scheduler.lanes)
@@ -73,10 +132,6 @@ class _TreeStream:
         draw(self.hook(hidden, logits) if self.hook else logits, lanes, self.spec, self.decode)
         self.cache.copy(scheduler.advance())
         return [row for rows in lanes for row in rows if row.finish_reason]
-
-    def close(self) -> None:
-        self.cache.clear()
-        self.decoding.close()
 
     def _decode(self, lanes: Sequence[Lane]) -> Tensor:
         ids = np.array([lane.tokens[-1] for lane in lanes])
@@ -112,7 +167,8 @@ class _TreeStream:
             trunk = min(shared_prefix(prompts[part[0]], prompts[index][:-1]) for index in part)
             past, past_slot = self.cache.longest_stored(prompts[part[0]][:trunk])
             tree = build_tree([prompts[index] for index in part])
-            attention = self.cache.prefill(tree, [lanes[index].prompt_slot for index in part], past, past_slot)
+            slots = [lanes[index].prompt_slot for index in part]
+            attention = self.cache.prefill(self.policy.attention(tree, past), slots, past_slot)
             hidden = self.policy.extend(tree.ids[past:], tree.positions[past:], attention)
             states.update(zip(part, hidden[[int(path[-1]) - past for path in tree.paths]], strict=True))
         return torch.stack([states[index] for index in range(len(lanes))])

@@ -38,6 +38,12 @@ class _Parked:
 Moves = list[tuple[int, int]]  # (from, to) copies between KV slots, to be made at once
 
 
+def sibling_ranks(lanes: Sequence[Lane]) -> list[int]:
+    """Each lane's number among those of its prompt."""
+    counters = {lane.prompt_slot: count() for lane in lanes}
+    return [next(counters[lane.prompt_slot]) for lane in lanes]
+
+
 class Scheduler:
     """A lane's place in `lanes` is its KV slot, so the live slots are always the first ones. Parked KV lies behind."""
 
@@ -54,6 +60,12 @@ class Scheduler:
     def busy(self) -> bool:
         """Whether any row can decode now. A waiting group cannot while parked rows hold the memory that it needs."""
         return bool(self.lanes or self._returning or (self._waiting and self._fits(self._waiting[0])))
+
+    @property
+    def steady(self) -> bool:
+        """Whether rows are decoding, and no other could join them now."""
+        returning = self._returning and self._decoding < self.max_rows
+        return bool(self.lanes) and not returning and not (self._waiting and self._fits(self._waiting[0]))
 
     @property
     def held(self) -> int:
@@ -102,6 +114,16 @@ class Scheduler:
         """After lanes are appended: brings the resumed ones their KV, and moves parked KV out of their way."""
         restores, self._restores = self._restores, []
         return [(slot, to) for slot, to in restores if slot != to] + self._clear_lanes()
+
+    def separate(self) -> Moves:
+        """Gives every row a lane of its own, so that no lane has to fork for any number of draws."""
+        moves = []
+        for slot, lane in enumerate(list(self.lanes)):
+            self.lanes[slot] = Lane(lane.prompt_slot, lane.rows[:1])
+            for row in lane.rows[1:]:
+                moves.append((slot, len(self.lanes)))
+                self.lanes.append(Lane(lane.prompt_slot, [row]))
+        return moves + self._clear_lanes()
 
     def advance(self) -> Moves:
         """After a draw: drops or parks finished rows, and forks lanes."""

@@ -1,0 +1,87 @@
+"""Running one step many times: as a CUDA graph where that works, and else by calling it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Protocol
+
+import torch
+
+from trunkline.errors import first_line
+from trunkline.notices import notice
+
+Step = Callable[[], None]
+
+
+class Recorder(Protocol):
+    def __call__(self, step: Step) -> Step:
+        """Runs `step` once, and returns what repeats its work on the same tensors."""
+
+
+class Graphs:
+    """Makes the recorders of one sampler. After a failure to record, they all give the step back as it is."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.enabled = device, device.type == "cuda"
+
+    def recorder(self) -> Recorder:
+        """What it records shares one pool of memory, which is freed with the last of them."""
+        pool = torch.cuda.graph_pool_handle() if self.enabled else None
+
+        def record(step: Step) -> Step:
+            if not self.enabled:
+                step()
+                return step
+            with self._aside():
+                step()  # whatever is set up on first use must not be captured
+                try:
+                    return self._capture(step, pool)
+                except torch.OutOfMemoryError:
+                    raise
+                except RuntimeError as error:
+                    self.enabled = False
+                    notice(f"Decoding without CUDA graphs, because recording a step raised {first_line(error)}.")
+            return step
+
+        return record
+
+    def _capture(self, step: Step, pool: "torch.cuda._POOL_HANDLE | None") -> Step:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads serve tools and other ranks
+        try:
+            with _refusing_syncs():
+                step()
+        finally:
+            graph.capture_end()
+        return graph.replay
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """The default stream cannot be captured."""
+        main, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
+        side.wait_stream(main)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:
+            main.wait_stream(side)
+
+
+@contextmanager
+def _refusing_syncs() -> Iterator[None]:
+    """torch then raises before a sync reaches the driver, where it would break the capture off."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since each stream keeps a cuBLAS workspace and a cache of memory."""
+    return torch.cuda.Stream(device)
