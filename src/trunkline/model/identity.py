@@ -29,5 +29,5 @@ def weights_checksum(model: Any) -> str:
     digest = xxhash.xxh3_128()
     for name, weight in whole_weights(model):
         digest.update(name.encode())
-        digest.update(weight.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        digest.update(weight.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest() + repr(identity(model))

@@ -81,8 +81,8 @@ def test_refusals_come_before_the_weights(family, more, message, monkeypatch):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
-def test_colocate_without_vllm_names_the_extra():
-    with pytest.raises(TrunklineError, match=r"trunkline\[vllm\]"):
+def test_colocate_without_vllm_says_how_to_install_it():
+    with pytest.raises(TrunklineError, match="pip install vllm=="):
         runs.grpo(use_vllm=True)
 
 

@@ -31,9 +31,8 @@ class Colocated(Engine):
     def __init__(self, args: OnlineConfig, tokenizer: Any, quantised: bool) -> None:
         if not importlib.util.find_spec("vllm"):
             raise TrunklineError(
-                "vllm_mode='colocate' needs vLLM in this environment: the extra trunkline[vllm]. If pip finds that "
-                "their versions of transformers conflict, install vllm first and trunkline after it. "
-                "vllm_mode='server' needs no vLLM here."
+                "vllm_mode='colocate' needs vLLM in this environment: pip install vllm==0.31.0, and then install "
+                "trunkline again, which restores its newer transformers. vllm_mode='server' needs no vLLM here."
             )
         if quantised:
             raise TrunklineError("An adapter cannot be folded into quantised weights. Use vllm_mode='server'.")
