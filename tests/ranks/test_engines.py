@@ -24,7 +24,8 @@ def test_two_ranks_give_the_update_of_one(engine, name, launched, alone):
     for rank in (0, 1):
         found = reported(folder, name, rank)
         assert (found["world"], found["stage"], found["weight"]) == (2, stage, weight) and wrapper in found["wrapper"]
-        assert found.get("replies", []) == reported(alone, name, 0).get("replies", [])[: 2 - rank]
+        asked = 2 - rank * (1 + (name == "kto"))
+        assert found.get("replies", []) == reported(alone, name, 0).get("replies", [])[:asked]
     assert_same_run(folder / name, alone / name)
 
 
@@ -76,6 +77,14 @@ def test_a_failure_on_one_rank_stops_both_with_its_cause_and_a_checkpoint(engine
     checkpoints = list((folder / mishap).glob("checkpoint-*"))
     assert [path.name for path in checkpoints] == ([] if saved is None else [f"checkpoint-{saved}"])
     assert all(tensor.isfinite().all() for path in checkpoints for tensor in tensors(path).values())
+
+
+def test_a_gradient_that_was_given_up_never_reaches_the_weights(engine, launched, alone):
+    folder = launched(engine)
+    for rank in (0, 1):
+        assert ("cannot drop its gradient" if "zero" in engine else "went on") in reported(folder, "mishap-twice", rank)
+    if "zero" not in engine:
+        assert_same_run(folder / "twice", alone / "sft")
 
 
 def test_a_killed_rank_stops_the_other_and_the_run_resumes(engine, launched, alone):

@@ -1,5 +1,6 @@
 """What each rank runs: `python -m tests.ranks.worker JOBS`, where a job is a function here and its keywords."""
 
+import contextlib
 import importlib
 import json
 import multiprocessing
@@ -54,8 +55,10 @@ def every_scenario(folder, models, options, names):
     for name in names:
         trainer = scenarios.play(name, Builder(models, folder / name, **options))
         found = describe(trainer)
-        if name != "reward":  # ranks may ask about different prompts
-            found["replies"] = trainer.generate(["Rain is", "Why?"][: 2 - ranks.rank() % 2], max_new_tokens=4)
+        if name != "reward":  # ranks may ask about different prompts, or none
+            found["replies"] = trainer.generate(
+                ["Rain is", "Why?"][: 2 - ranks.rank() % 2 * (1 + (name == "kto"))], max_new_tokens=4
+            )
         report(folder, name, found)
 
 
@@ -82,7 +85,27 @@ def mishaps(folder, models, options):
     def poison(model):
         model.get_decoder().norm.register_forward_hook(lambda _, __, out: out * torch.nan)
 
+    def twice():
+        """Goes on after an error in mid-update, and then hands the saved model straight to another trainer."""
+
+        class Once(TrainerCallback):
+            errors = [KeyError("once")]
+
+            def on_pre_optimizer_step(self, *_, **__):
+                if self.errors:
+                    raise self.errors.pop()
+
+        trainer = scenarios.SCENARIOS["sft"](Builder(models, folder / "twice", **options))
+        trainer.add_callback(Once())
+        with contextlib.suppress(KeyError):
+            trainer.train()
+        trainer.train()
+        trainer.save_model(folder / "twice" / "model")
+        Builder(folder / "twice", folder / "next", **options)("DPO", runs.PAIRS, model="model")
+        raise SystemExit("went on")
+
     cases = {
+        "twice": twice,
         "raising": lambda: train("raising", rewards=failing, ds3_gather_for_generation=False),
         "callback": lambda: train("callback", At(2, lambda _: {}["nothing"])),
         "sigterm": lambda: train("sigterm", At(2, lambda _: os.kill(os.getpid(), signal.SIGTERM))),

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from tests import naive
-from tests.runs import grpo
+from tests.runs import grpo, sft
 from trunkline import TrunklineError
 from trunkline.run import saving
 
@@ -130,3 +130,18 @@ def test_a_run_does_not_delete_the_model_that_it_starts_from():
     grpo(**SAVING).train()
     with pytest.raises(TrunklineError, match="the model being trained"):
         grpo("out/checkpoint-2", overwrite_output_dir=True).train()
+
+
+def test_a_save_that_fails_leaves_the_model_that_was_in_the_folder():
+    resource = pytest.importorskip("resource")
+    trainer, limits = sft([{"text": "Rain is wet."}]), resource.getrlimit(resource.RLIMIT_FSIZE)
+    trainer.save_model("model")
+    before = {path.name: path.read_bytes() for path in Path("model").iterdir()}
+    trainer.train()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(TrunklineError, match="Cannot write the model to model"):
+            trainer.save_model("model")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path.name: path.read_bytes() for path in Path("model").iterdir()} == before

@@ -20,7 +20,7 @@ from trunkline.model.blocks import blocks_of
 from trunkline.model.loading import CONFIG_CHANGES, base_of, is_peft
 from trunkline.model.mirror import unsharded
 from trunkline.model.shards import fill, is_sharded, shape_of, shard_of, whole
-from trunkline.model.tensor_files import StoredTensors, files_of, size_of, write_spread
+from trunkline.model.tensor_files import StoredTensors, size_of, write_spread
 
 WEIGHTS, INDEX = "model", "model.safetensors.index.json"
 
@@ -32,7 +32,8 @@ def save_model(model: Any, tokenizer: Any, stop_ids: Sequence[int], folder: Path
     a model that it holds whole, and waits for no other. A sharded one needs them all.
     """
     if is_sharded(model):
-        ranks.each(partial(_save_sharded, model, tokenizer, stop_ids, folder, resumable))
+        write = partial(_save_sharded, model, tokenizer, stop_ids, folder, resumable)
+        write() if ranks.alone() else ranks.each(write)  # a caller's own `each` words the error first
     elif ranks.rank() == 0:
         _save(model, tokenizer, stop_ids, folder, resumable)
 
@@ -44,8 +45,6 @@ def _save(
     base = base_of(model)
     with _true_to_the_weights(base, stop_ids):
         if not is_peft(model):
-            for old in [*files_of(folder / WEIGHTS), *folder.glob(INDEX)]:
-                old.unlink()
             model.save_pretrained(folder, state_dict=tensors, save_original_format=not resumable)
         else:
             model.save_pretrained(str(folder))
@@ -137,12 +136,17 @@ def _memory(weight: torch.Tensor) -> int:
     return id(weight) if shard_of(weight) else weight.data_ptr()
 
 
-def remove_other_kind(model: Any, folder: Path, source: str) -> None:
-    """A new model replaces the folder's old one. An adapter left beside full weights would be applied to them."""
-    if is_peft(model) and folder.resolve() == Path(source).resolve():
-        return  # those are the adapter's own base
-    patterns = ("config.json", "model*.safetensors*") if is_peft(model) else ("adapter_config.json", "adapter_model.*")
-    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+def move_in(draft: Path, folder: Path, source: str) -> None:
+    """The model written to `draft` replaces the folder's old one. Weights or an adapter left over would be mixed in."""
+    new = {path.relative_to(draft) for path in draft.rglob("*") if path.is_file()}
+    patterns = ["heads*.safetensors", "adapter_config.json", "adapter_model.*"]
+    if Path("config.json") in new or folder.resolve() != Path(source).resolve():  # or those are the adapter's own base
+        patterns += ["config.json", "model*.safetensors*"]
+    stale = [path for pattern in patterns for path in folder.glob(pattern) if Path(path.name) not in new]
+    for name in new - ({Path("README.md")} if (folder / "README.md").exists() else set()):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (draft / name).replace(folder / name)
+    for path in stale:
         path.unlink()
 
 

@@ -52,9 +52,6 @@ class ValueModel(nn.Module):
 
 def save_heads(heads: nn.ModuleDict, folder: Path) -> None:
     """Sharded heads need every rank here, since a value model may be as large as the policy."""
-    if ranks.rank() == 0:
-        for old in head_files(folder):
-            old.unlink()
     if is_sharded(heads):
         write_spread(whole_weights(heads), size_of(heads.parameters()), folder / STEM)
     elif heads and ranks.rank() == 0:

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState, set_seed
 from transformers.trainer_callback import CallbackHandler
@@ -85,15 +87,29 @@ class Trainer:
 
         With sharded weights, call it on every rank.
         """
-        export_it = partial(self._export, folder := Path(output_dir or self.args.output_dir))
+        folder = Path(output_dir or self.args.output_dir)
+        draft, first = folder / ".saving", ranks.rank() == 0
+
+        def guarded(work: Callable[[], Any]) -> None:
+            try:
+                work()
+            except (OSError, SafetensorError) as error:
+                raise TrunklineError(f"Cannot write the model to {folder} ({first_line(error)}).") from error
+
+        def write() -> None:
+            if first:
+                shutil.rmtree(draft, ignore_errors=True)
+            self._export(draft)
+
+        steps = [write, lambda: first and export.move_in(draft, folder, self._setup.source.name)]
         try:
-            if self._loop.policy.mirror:
+            if sharded := self._loop.policy.mirror is not None:
                 ranks.meet("save_model")
-                ranks.each(export_it)
-            else:
-                export_it()
-        except OSError as error:
-            raise TrunklineError(f"Cannot write the model to {folder} ({first_line(error)}).") from error
+            for step in (partial(guarded, step) for step in steps):
+                ranks.each(step) if sharded else step()
+        finally:
+            if first:
+                shutil.rmtree(draft, ignore_errors=True)
 
     def save_state(self) -> None:
         if self.args.should_save:
@@ -166,6 +182,7 @@ class Trainer:
         refuse_hooks(type(self))
         self.args: Any = adopt(args, self.config_class)
         self._engine = start_engine(self.args)
+        ranks.meet("a trainer's constructor")  # the first rank may still be writing the model that this one reads
         self._trackers = _trackers(self.args.report_to)
         self._setup = Setup(model, self.args, tokenizer, quantization, peft_config)
         self.processing_class = self._setup.tokenizer
@@ -258,8 +275,6 @@ class Trainer:
 
     def _export(self, folder: Path, *, resumable: bool = False) -> None:
         model = self._exported(resumable)
-        if ranks.rank() == 0:
-            export.remove_other_kind(model, folder, self._setup.source.name)
         export.save_model(model, self.processing_class, self._setup.renderer.stop_ids, folder, resumable=resumable)
         save_heads(self._generator.policy.heads, folder)
 

@@ -46,6 +46,8 @@ class Generator:
         if isinstance(prompts, str | Mapping) or not isinstance(count, int) or count < 1:
             raise TrunklineError("generate takes a list of prompts, and num_return_sequences of 1 or more.")
         replies = self._replies(prompts, count, step, options, hook) if len(prompts) else []
+        if not len(prompts) and ranks.world_size() > 1:  # opening a sampler may need every rank
+            self.sampler.sample([], self._spec(dict(options)), step)
         if self.policy.mirror:  # the other ranks may still need this one's shards
             ranks.meet("generate")
         return replies

@@ -130,7 +130,7 @@ class VllmSampler(Sampler):
 
     def _draw(self, place: int) -> tuple[str, list[Row]]:
         """On a prompt of the last rollout, which a cache that was not cleared would still hold."""
-        ids, length = tuple(probe_samples(self.policy)[0].ids[:4].tolist()), CHECK_TOKENS
+        ids, length = tuple(probe_samples(self.policy.reader)[0].ids[:4].tolist()), CHECK_TOKENS
         if last := self._last_orders.get(place):
             ids, length = last.ids, min(length, last.spec.max_new_tokens)
         facts, rows = self.engine.facts[place], rows_of(Request(ids, CHECK_ROWS, (0,)))

@@ -41,6 +41,7 @@ class ZeRO(Engine):
         # On a CPU it would compile this at start, and only inference uses it.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self._deepspeed = deepspeed
+        self._pending = self._stale = False  # whether DeepSpeed holds a gradient, and whether that was given up
 
     def spread(self, policy: Policy) -> None:
         super().spread(policy)
@@ -74,6 +75,12 @@ class ZeRO(Engine):
             raise TrunklineError(f"{self.plan.name} was asked for, and DeepSpeed gave stage {stage} on {count} ranks.")
 
     def backward(self, loss: Callable[[], Tensor], last: bool) -> None:
+        if self._stale:
+            raise TrunklineError(
+                "An update was cut short, and DeepSpeed cannot drop its gradient. Go on with resume_from_checkpoint, "
+                "or build a new trainer."
+            )
+        self._pending = True
         self.wrapped.set_gradient_accumulation_boundary(last)
         self.wrapped.backward(self.wrapped(loss))
 
@@ -81,11 +88,12 @@ class ZeRO(Engine):
         self._zero.clip_grad = self.args.max_grad_norm or 0.0
         before()
         self.wrapped.step()
+        self._pending = False
         self._release()  # a method may now move a frozen weight
         return (math.inf, False) if self._zero.overflow else (float(self.wrapped.get_global_grad_norm()), True)
 
     def discard_gradient(self) -> None:
-        """DeepSpeed's step does that. One that was cut short leaves the ranks unable to go on in any case."""
+        self._stale |= self._pending
 
     def weights_written(self) -> None:
         self._release()
@@ -128,8 +136,10 @@ class ZeRO(Engine):
             # DeepSpeed makes room for the moments in its first step, so it gets one that moves nothing.
             for group in self.optimizer.param_groups:
                 group["lr"] = 0.0
+            self._stale = False
             idle_pass()
             self.wrapped.step()
+            self._pending = False
             self._link_state()
         weights = [weight for group in self._groups for weight in group]
         for index, entries in stored["state"].items():
