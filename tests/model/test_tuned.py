@@ -12,7 +12,7 @@ from trunkline.model import linear, tuned
 from trunkline.model.probe import build_policy
 from trunkline.rollout.choose import build_sampler
 from trunkline.rollout.sampler import Request
-from trunkline.sample import SamplingSpec
+from trunkline.sample import Sample, SamplingSpec
 
 needs_kernels = pytest.mark.skipif(not usable(), reason="the kernels cannot be built here")
 
@@ -92,3 +92,30 @@ def test_a_users_hook_on_a_layer_still_acts():
     model.model.layers[1].mlp.act_fn.register_forward_hook(lambda _, __, output: output * 2)
     assert build_policy(model).tuned
     check_gradient(model, forest())
+
+
+@needs_kernels
+def test_an_input_that_was_changed_in_place_is_not_made_again_without_the_change():
+    model = tiny.model()
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda _, __, output: output.mul_(2))
+    model.model.layers[0].self_attn.o_proj.register_forward_hook(lambda _, __, output: output.mul_(2))
+    check_gradient(model, forest())
+
+
+@needs_kernels
+def test_they_keep_for_the_backward_pass_what_the_budget_plans_for():
+    def kept(tuned):
+        policy, sizes = build_policy(tiny.model(num_hidden_layers=8, vocab_size=8, hidden_size=64)), {}
+        policy.tuned, [batch] = tuned, policy.batches([Sample.of([4], [5] * 400)])
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with policy.running(batch), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            scores = policy(batch)
+        assert scores.logprobs.requires_grad
+        weights = {weight.data_ptr() for weight in policy.parameters()}
+        return sum(size for address, size in sizes.items() if address not in weights) / (4 * 400 * 8)
+
+    assert kept(True) == pytest.approx(5 * 64 + 2 * 48, rel=0.1) and kept(False) > 12 * 64

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from trunkline.kernels.build import library
+from trunkline.kernels.memory import empty
 from trunkline.sample import Ints
 
 QUERIES = 32  # as in attention.c
@@ -54,7 +55,7 @@ def _describe(query: Tensor, key: Tensor, value: Tensor, parents: Ints, ends: In
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *shape: Any) -> Tensor:
-        out, log_sums = torch.empty_like(query), query.new_empty(query.shape[2], query.shape[1])
+        out, log_sums = empty(query.shape), query.new_empty(query.shape[2], query.shape[1])
         tree = _describe(query, key, value, *shape)
         library().tree_attention(tree, out.data_ptr(), log_sums.data_ptr(), get_num_threads())
         ctx.save_for_backward(query, key, value, out, log_sums)
@@ -68,7 +69,7 @@ class _TreeAttention(torch.autograd.Function):
         assert tokens == key.shape[1]
         parts = ceil(threads / heads)
         d_both = query.new_zeros(2, kv_heads, heads // kv_heads * parts, tokens, width)
-        tensors = [out, log_sums, grad.contiguous(), torch.empty_like(query), *d_both]
+        tensors = [out, log_sums, grad.contiguous(), empty(query.shape), *d_both]
         tree = _describe(query, key, value, *ctx.shape)
         library().tree_attention_backward(tree, *(tensor.data_ptr() for tensor in tensors), parts, threads)
         d_key, d_value = d_both.sum(2).transpose(1, 2)

@@ -1,26 +1,29 @@
 """The kernels for a layer's rows, as functions on fp32 tensors on the CPU. The caller checks `usable()` first."""
 
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
 
 from trunkline.kernels.build import library
+from trunkline.kernels.memory import empty
 
 NORM_RUNS = 32
 
 
 def product(x: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
-    """[rows, inputs] times the transpose of [outputs, inputs], at any strides. It is added to `total` if given."""
-    (rows, inputs), (outputs, _) = x.shape, weight.shape
-    assert weight.shape[1] == inputs and x.dtype is weight.dtype is torch.float32
-    y = x.new_empty(rows, outputs) if total is None else total
+    """[..., inputs] times the transpose of [outputs, inputs], at any strides. It is added to `total` if given."""
+    (outputs, inputs), rows = weight.shape, prod(x.shape[:-1])
+    assert x.shape[-1] == inputs and x.dtype is weight.dtype is torch.float32
+    result = empty((*x.shape[:-1], outputs)) if total is None else total  # no view, or it could not be changed in place
+    x, y = x.reshape(rows, inputs), result.view(rows, outputs)
     whole = outputs - outputs % library().panel_width() if inputs and y.stride(1) == 1 else 0
     operands = x.data_ptr(), *x.stride(), weight.data_ptr(), *weight.stride(), y.data_ptr(), y.stride(0)
     library().product(*operands, rows, whole, inputs, total is not None, get_num_threads())
     if whole < outputs:
         y[:, whole:].addmm_(x, weight[whole:].T, beta=total is not None)
-    return y
+    return result
 
 
 class Packed:
@@ -29,7 +32,7 @@ class Packed:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         (self._outputs, self._inputs), self._bias, panel = weight.shape, bias, library().panel_width()
         self._padded = -(-self._outputs // panel) * panel
-        self._panels = torch.empty(self._padded * self._inputs, dtype=torch.float32)
+        self._panels = empty((self._padded, self._inputs))
         library().pack(weight.data_ptr(), *weight.stride(), *weight.shape, self._panels.data_ptr(), get_num_threads())
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -53,7 +56,7 @@ def norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up, without gradients."""
     assert gate.shape == up.shape and gate.dtype is up.dtype is torch.float32
-    gate, up, y = gate.contiguous(), up.contiguous(), gate.new_empty(gate.shape)
+    gate, up, y = gate.contiguous(), up.contiguous(), empty(gate.shape)
     library().gated(gate.data_ptr(), up.data_ptr(), y.data_ptr(), *_rows(y), get_num_threads())
     return y
 
@@ -63,8 +66,8 @@ def gated_backward(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tens
         gate.contiguous(),
         up.contiguous(),
         grad.contiguous(),
-        gate.new_empty(gate.shape),
-        up.new_empty(up.shape),
+        empty(gate.shape),
+        empty(up.shape),
     ]
     library().gated_backward(*(tensor.data_ptr() for tensor in tensors), *_rows(gate), get_num_threads())
     return tensors[3], tensors[4]
@@ -72,7 +75,7 @@ def gated_backward(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tens
 
 def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     """For [rows, vocabulary]: the probabilities, and as [rows, 3] the top logit, its surprise, and the entropy."""
-    logits, probs, summary = logits.contiguous(), logits.new_empty(logits.shape), logits.new_empty(len(logits), 3)
+    logits, probs, summary = logits.contiguous(), empty(logits.shape), logits.new_empty(len(logits), 3)
     library().softmax(logits.data_ptr(), probs.data_ptr(), summary.data_ptr(), *logits.shape, get_num_threads())
     return probs, summary
 
@@ -82,7 +85,7 @@ def _rows(x: Tensor) -> tuple[int, int]:
 
 
 def _norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
-    y = torch.empty_like(x)
+    y = empty(x.shape)
     library().norm(x.data_ptr(), weight.data_ptr(), y.data_ptr(), *_rows(x), epsilon, offset, get_num_threads())
     return y
 
@@ -97,7 +100,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        tensors = [x, weight, grad.contiguous(), torch.empty_like(x), x.new_zeros(NORM_RUNS, len(weight))]
+        tensors = [x, weight, grad.contiguous(), empty(x.shape), x.new_zeros(NORM_RUNS, len(weight))]
         addresses = (tensor.data_ptr() for tensor in tensors)
         library().norm_backward(*addresses, NORM_RUNS, *_rows(x), *ctx.settings, get_num_threads())
         return tensors[3], tensors[4].sum(0) if ctx.needs_input_grad[1] else None, None, None

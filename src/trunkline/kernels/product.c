@@ -2,8 +2,8 @@
 #include "vectors.h"
 
 #define PANEL (2 * WIDTH)  // outputs that a tile covers
-#define DEPTH 256          // a panel this deep stays in the first cache,
-#define HEIGHT 240         // this many rows of that depth in the second,
+#define DEPTH 288          // a panel this deep stays in the first cache,
+#define HEIGHT 144         // this many rows of that depth in the second,
 #define SPAN 96            // and this many panels in the third
 
 long panel_width(void) { return PANEL; }

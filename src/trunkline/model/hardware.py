@@ -6,11 +6,12 @@ import psutil
 import torch
 
 from trunkline.errors import TrunklineError
+from trunkline.model.linear import mkl_is_slow
 from trunkline.model.loading import base_of, is_peft
 from trunkline.model.tuned import saves_less
 
 # On a CPU a larger micro-batch is no faster, so it gets this much however large the machine is.
-CPU_WORKING_BYTES = 1850 * 10**6
+CPU_WORKING_BYTES = 2050 * 10**6
 MIN_BUDGET, MAX_BUDGET = 256, 32768
 
 
@@ -62,7 +63,8 @@ def plan_memory(policy: Any, longest: int, checkpointing: bool | None, copies: f
     # Saved per token and layer: about 12 hidden-wide tensors in norms and attention, and 4 in the MLP.
     layer = 12 * width * 4 + 4 * inner * dtype.itemsize
     if policy.tuned and dtype == torch.float32 and saves_less(base):
-        layer = 4 * (7 * width + (3 if is_peft(policy.model) else 2) * inner)
+        remade = mkl_is_slow() and not is_peft(policy.model)  # our linear layers make their inputs again
+        layer = 4 * (5 * width + 2 * inner if remade else 7 * width + 3 * inner)
     reserved = int(copies * sum(4 * weight.numel() for weight in policy.parameters() if weight.requires_grad))
     if checkpointing is None:
         tight = longest * layers * layer > (free_bytes(device) - reserved) // 2

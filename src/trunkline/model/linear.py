@@ -8,6 +8,7 @@ CPU's maker and never from a timing, because a run must round the same way every
 import platform
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def _tuned(x: Tensor, weight: Tensor) -> bool:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` on many rows, outside autograd."""
     if _tuned(x, weight) and usable():
-        y = layers.product(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], len(weight))
+        y = layers.product(x, weight)
         return y if bias is None else y.add_(bias)
     if _tuned(x, weight) and onednn_works():
         return _onednn(x.contiguous(), weight, bias)
@@ -86,15 +87,33 @@ def gradients(grad: Tensor, x: Tensor | None, weight: Tensor, wanted: Any) -> tu
     )
 
 
+@dataclass(frozen=True)
+class _Recipe:
+    make: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]
+    version: int
+
+
+def remakable(result: Tensor, make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Tells a linear layer that takes `result` to keep `inputs`, which are kept anyway, and to `make` it again."""
+    vars(result)["_recipe"] = _Recipe(make, inputs, result._version)
+    return result
+
+
 class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        recipe = vars(x).get("_recipe")
+        if recipe is None or recipe.version != x._version:  # which counts changes in place
+            recipe = _Recipe(lambda same: same, (x,), 0)
+        ctx.make = recipe.make
+        ctx.save_for_backward(weight, *(one.detach() for one in recipe.inputs if ctx.needs_input_grad[1]))
         return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients(grad, *ctx.saved_tensors, ctx.needs_input_grad)
+        weight, *inputs = ctx.saved_tensors
+        return gradients(grad, ctx.make(*inputs) if inputs else None, weight, ctx.needs_input_grad)
 
 
 def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

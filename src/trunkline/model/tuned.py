@@ -114,7 +114,12 @@ def _by_kernel(module: Any, decoding: bool) -> Forward | None:
     if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in module.parameters()) or not usable():
         return None
     if found is not True:
-        return (lambda x: layers.norm(x, module.weight, *found)) if _present(module.weight) else None
+        if not _present(module.weight):
+            return None
+        norm = partial(layers.norm, epsilon=found[0], offset=found[1])
+        if decoding:
+            return partial(norm, weight=module.weight)
+        return lambda x: linear.remakable(norm(x, module.weight), norm, x, module.weight)
     gate, up, down = (getattr(module, name) for name in _GATED)
     if any(_hooked(child) for name, child in module.named_children() if name not in _GATED):
         return None
