@@ -83,7 +83,8 @@ def main() -> None:
             print(describe_floor(workload, ours, rate), flush=True)
         if options.only == "trunkline":
             continue
-        for batch in options.batch or [workload.trl_device_batch]:
+        sweep = [size for size in (4, 8, 16, 32) if workload.batch % size == 0]  # the usual one suits a CPU
+        for batch in options.batch or (sweep if DEVICE.type == "cuda" else [workload.trl_device_batch]):
             result = apart(measure, "trl", name, options.model, options.steps, batch, gsm8k)
             theirs[batch] = result.seconds
             print(describe("trl", workload, result, batch), flush=True)

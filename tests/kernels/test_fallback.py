@@ -1,6 +1,7 @@
 """Nothing depends on the kernels, and a wrong one is never used."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,11 +20,12 @@ def trained(monkeypatch, folder):
 
 
 @pytest.mark.parametrize(("name", "value"), [("CC", "no-such-compiler"), ("CC", "false"), ("TRUNKLINE_KERNELS", "off")])
-def test_training_gives_the_same_without_them(monkeypatch, name, value):
+def test_training_gives_the_same_without_them(monkeypatch, name, value, said):
     gradient, tokens = trained(monkeypatch, "with")
     monkeypatch.setenv(name, value)
     build.library.cache_clear(), check.objection.cache_clear()
     plain_gradient, plain_tokens = trained(monkeypatch, "without")
+    assert "kernels are not in use" in said()
     assert not check.usable() and tokens == plain_tokens and naive.relative_error(gradient, plain_gradient) < 1e-5
 
 
@@ -37,3 +39,13 @@ def test_a_kernel_that_is_wrong_turns_them_off(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(sources / "rows.c"))  # where no folder can be made, which is no obstacle
     state = torch.get_rng_state()
     assert check.objection() == "their results differ from torch's" and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.usefixtures("vectors")
+def test_a_damaged_build_is_made_again(monkeypatch, tmp_path):
+    name = Path(build.library()._name).name
+    (folder := tmp_path / "trunkline" / "kernels").mkdir(parents=True)
+    (folder / name).touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    build.library.cache_clear()
+    assert check.usable() and (folder / name).stat().st_size > 0

@@ -3,12 +3,15 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForSequenceClassification
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.mamba2.modeling_mamba2 import MambaRMSNormGated
 
 from tests import naive, tiny
 from tests.model.test_policy import check_gradient, forest
 from trunkline.kernels.check import usable
 from trunkline.model import linear, tuned
+from trunkline.model.classifier import Classifier
 from trunkline.model.probe import build_policy
 from trunkline.rollout.choose import build_sampler
 from trunkline.rollout.sampler import Request
@@ -119,3 +122,22 @@ def test_they_keep_for_the_backward_pass_what_the_budget_plans_for():
         return sum(size for address, size in sizes.items() if address not in weights) / (4 * 400 * 8)
 
     assert kept(True) == pytest.approx(5 * 64 + 2 * 48, rel=0.1) and kept(False) > 12 * 64
+
+
+def test_they_work_in_inference_mode():
+    policy = build_policy(tiny.model())
+    with torch.inference_mode():
+        inside = policy.score(forest())
+    assert all((a.logprobs == b.logprobs).all() for a, b in zip(inside, policy.score(forest()), strict=True))
+
+
+def test_a_norm_that_takes_a_gate_is_left_alone():
+    assert not kinds(torch.nn.Sequential(MambaRMSNormGated(32)))
+
+
+@pytest.mark.parametrize("family", ["llama", "roberta-decoder"])
+def test_a_classifier_drops_a_wrong_stand_in_too(family, monkeypatch):
+    model = AutoModelForSequenceClassification.from_config(tiny.model(family, num_labels=1).config)
+    assert Classifier(model).tuned
+    monkeypatch.setattr(linear, "product", lambda *arguments: torch.nn.functional.linear(*arguments) * 1.01)
+    assert not Classifier(model).tuned

@@ -19,7 +19,7 @@ import trunkline
 from tests import runs
 from tests.ranks import launch, scenarios
 from tests.ranks.launch import assert_same_run, reported, tensors
-from tests.ranks.worker import describe, report
+from tests.ranks.worker import describe, report, warm_up
 from trunkline import ranks
 from trunkline.cli import demo
 from trunkline.cli.main import ONE_PROCESS, main
@@ -364,4 +364,5 @@ def test_accelerate_starting_one_process_for_two_is_an_error(models, tmp_path):
 
 
 if __name__ == "__main__":
+    warm_up()
     globals()[sys.argv[1]](sys.argv[2])

@@ -1,6 +1,7 @@
 """What each rank runs: `python -m tests.ranks.worker JOBS`, where a job is a function here and its keywords."""
 
 import contextlib
+import gc
 import importlib
 import json
 import multiprocessing
@@ -186,8 +187,6 @@ def as_rank(rank, port, job, settings):
 def without_launcher(folder, jobs):
     """Two ranks for each job, with nothing to end one when the other dies. Forking saves them their imports."""
     os.environ["MASTER_ADDR"] = "127.0.0.1"
-    for name in ("deepspeed", "peft", "torch.distributed.fsdp", "trunkline.trainers.grpo"):
-        importlib.import_module(name)
     for job, settings in jobs:
         port, fork = free_port(), multiprocessing.get_context("fork")
         processes = [fork.Process(target=as_rank, args=(rank, port, job, settings)) for rank in (0, 1)]
@@ -199,6 +198,14 @@ def without_launcher(folder, jobs):
             process.kill()
 
 
+def warm_up():
+    """DeepSpeed collects garbage a dozen times as it starts, which is slow while every library's objects count."""
+    for name in ("deepspeed", "peft", "torch.distributed.fsdp", "trunkline.trainers.grpo"):
+        importlib.import_module(name)
+    gc.freeze()
+
+
 if __name__ == "__main__":
+    warm_up()
     for job in json.loads(sys.argv[1]):
         run(*job)

@@ -110,3 +110,16 @@ def test_the_probe_takes_only_a_kernel_that_is_right(kernel, reason, monkeypatch
     samples = [Sample.of(ids[0, :20], row) for row in ids]
     for sample, scored in zip(samples, policy.score(samples), strict=True):
         assert np.allclose(scored.logprobs, naive.logprobs(model, sample).detach(), atol=1e-4)
+
+
+def test_a_kernel_that_fails_to_compile_later_is_given_up_once(monkeypatch, caplog):
+    def failing(*_):
+        raise torch._dynamo.exc.TorchDynamoException("out of shared memory")
+
+    monkeypatch.setattr(flex, "_kernel", lambda _: failing)
+    monkeypatch.setattr(flex.FlexTreeAttention, "failed", False)
+    tree, values = build_tree([np.arange(300)]), torch.randn(3, 1, 2, 300, 8)
+    for _ in range(2):
+        ours = flex.FlexTreeAttention(tree)(*values, LayerSpec(0.3))
+        assert torch.equal(ours, TreeAttention(tree)(*values, LayerSpec(0.3)))
+    assert caplog.text.count("without FlexAttention") == 1

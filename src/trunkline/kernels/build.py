@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ def library() -> Any:
     texts = [file.read_text() for file in sorted(SOURCES.glob("*.[ch]"))]
     name = xxhash.xxh3_64_hexdigest(repr([command, features, texts]).encode()) + ".so"
     folder = platformdirs.user_cache_path("trunkline") / "kernels"
-    if (folder / name).exists():
+    with suppress(OSError):  # it is not built yet, or is damaged
         return _load(folder / name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -52,6 +53,8 @@ def library() -> Any:
         # Linked without -fopenmp, so that they share torch's threads and do not spin beside them.
         for arguments in (["-fopenmp", "-c", *sources], ["-shared", "-o", name, *(f"{s.stem}.o" for s in sources)]):
             subprocess.run([*command, *arguments], cwd=work, check=True, capture_output=True, timeout=120)
+        with (Path(work) / name).open("rb") as file:
+            os.fsync(file.fileno())
         return _load((Path(work) / name).replace(folder / name))
 
 

@@ -1,7 +1,7 @@
 // Work along rows that torch does in many passes over memory, each done here in one.
 #include "vectors.h"
 
-#define PARALLEL _Pragma("omp parallel for num_threads(threads) if (rows * width > 16384)")
+#define PARALLEL _Pragma("omp parallel for num_threads(threads) if (rows * width > 65536)")
 #define ALONG(j) for (long j = 0, left = width; j < width; j += WIDTH, left -= WIDTH)
 
 // y = x / sqrt(mean(x^2) + epsilon) * (weight + offset)

@@ -11,7 +11,7 @@ from trunkline.model.head import Head
 from trunkline.model.loading import base_of
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
-from trunkline.model.probe import TOLERANCE, exact_as_possible, probe_samples, tree_objection
+from trunkline.model.probe import TOLERANCE, exact_as_possible, probe_samples, tree_objection, tuned_or_not
 from trunkline.model.scores import Scores
 from trunkline.sample import Ints, Sample
 from trunkline.tree.batch import Batch, PaddedBatch
@@ -30,10 +30,12 @@ class Classifier(Policy):
         layer = getattr(base_of(model), "score", None)
         super().__init__(model, Head(layer if isinstance(layer, nn.Module) else None, 1), dtype)
         with torch.no_grad(), training_mode(model, False), exact_as_possible(self):
-            self.fallback = "it reads its input both ways"
+            self.fallback, self.tuned, samples = "it reads its input both ways", False, probe_samples(self)
             if self.head.layer is not None:
                 self.fallback = None
-                self.fallback = tree_objection(self, probe_samples(self), self._compare)
+                self.fallback = tree_objection(self, samples, self._compare)
+            plain, self.tuned = self._scores(samples), True
+            tuned_or_not(self, lambda: self._hold_to(plain, self._scores(samples), "scores"))
 
     def forward(self, batch: Batch, temperature: float = 1.0, reference: Any = None) -> Scores:
         with self.autocast():
@@ -46,7 +48,7 @@ class Classifier(Policy):
         none = torch.zeros(0, device=self.device)
         return Scores(batch.rows, none.long(), none, none, none, {"score": scores[:, 0].float()})
 
-    def _trunk(self, **arrays: Ints) -> Tensor:
+    def _trunk(self, **arrays: Ints | Tensor) -> Tensor:
         inputs = {name: self.tensor(values) for name, values in arrays.items()}
         return base_of(self.model).base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
@@ -56,5 +58,11 @@ class Classifier(Policy):
                 ours = self.hidden_states(batch)[batch.last].float()
             with self.autocast():
                 stock = torch.stack([self._trunk(input_ids=samples[row].ids[None])[-1] for row in batch.rows]).float()
-            if not (gap := float((ours - stock).norm() / stock.norm())) <= TOLERANCE[self.rounding]:
-                raise Unsupported(f"its hidden states differ from the stock forward by {gap:.1e}")
+            self._hold_to(stock, ours, "hidden states")
+
+    def _scores(self, samples: Sequence[Sample]) -> Tensor:
+        return torch.cat(self.read(self.batches(samples), lambda scores: scores.heads["score"], 1.0))
+
+    def _hold_to(self, stock: Tensor, ours: Tensor, what: str) -> None:
+        if not (gap := float((ours - stock).norm() / stock.norm().clamp(min=1e-2))) <= TOLERANCE[self.rounding]:
+            raise Unsupported(f"its {what} differ from the stock forward by {gap:.1e}")

@@ -9,8 +9,8 @@ from torch import Tensor
 from trunkline.model.policy import Policy
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.flex import BLOCK, FlexTreeAttention
-from trunkline.tree.hook import Unsupported
-from trunkline.tree.layout import Tree, build_tree
+from trunkline.tree.hook import Attention, Unsupported
+from trunkline.tree.layout import build_tree
 
 # Relative error that rounding alone stays under. That of fp32 allows for TF32 products.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -40,17 +40,17 @@ def check_flex(kinds: set[Kind], dtype: torch.dtype, device: torch.device) -> No
             torch.randn(1, heads, len(tree), width, generator=generator).to(device, dtype)
             for heads, width in (*shapes, (shapes[0][0], shapes[2][1]))
         ]
-        ours = _results(FlexTreeAttention, tree, within, values)
-        plain = _results(TreeAttention, tree, within, [x.float() for x in values])
+        ours = _results(FlexTreeAttention(tree, tuned=False).compiled, within, values)
+        plain = _results(TreeAttention(tree, tuned=False), within, [x.float() for x in values])
         for name, found, expected in zip(("output", *["gradient"] * 3), ours, plain, strict=True):
             error = float((found.float() - expected).norm() / expected.norm())
             if not error <= TOLERANCE[dtype]:
                 raise Unsupported(f"its {name} differs from the plain one by {error:.1e}")
 
 
-def _results(attention: type[TreeAttention], tree: Tree, layer: LayerSpec, values: list[Tensor]) -> list[Tensor]:
+def _results(attention: Attention, layer: LayerSpec, values: list[Tensor]) -> list[Tensor]:
     """`values` are the query, the key, the value and the output's gradient."""
     query, key, value = inputs = [x.detach().requires_grad_() for x in values[:3]]
     with torch.enable_grad():
-        output = attention(tree, tuned=False)(query, key, value, layer)
+        output = attention(query, key, value, layer)
     return [output.detach(), *torch.autograd.grad(output, inputs, values[3].transpose(1, 2))]

@@ -17,7 +17,7 @@ from trunkline.sample import Ints
 
 CHUNK_LOGITS = {"cpu": 1 << 24}  # logits computed at once
 ACCELERATOR_CHUNK_LOGITS = 1 << 26
-KEPT_CHUNKS = {"cpu": 5}  # whose probabilities wait for the backward pass, which computes the others' again
+KEPT_CHUNKS = {"cpu": 8}  # whose probabilities wait for the backward pass, which computes the others' again
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,8 @@ class _Recipe:
 
 def remakable(result: Tensor, make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Tells a linear layer that takes `result` to keep `inputs`, which are kept anyway, and to `make` it again."""
-    vars(result)["_recipe"] = _Recipe(make, inputs, result._version)
+    if torch.is_grad_enabled() and not result.is_inference():
+        vars(result)["_recipe"] = _Recipe(make, inputs, result._version)
     return result
 
 

@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from inspect import signature
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -108,7 +109,8 @@ def _is_plain_lora(module: Any) -> bool:
 
 def _by_kernel(module: Any, decoding: bool) -> Forward | None:
     if module not in _known:
-        _known[module] = _norm_settings(module) or _is_gated(module)
+        alone = len(signature(module.forward).parameters) == 1  # a gated norm takes its gate as a second argument
+        _known[module] = alone and (_norm_settings(module) or _is_gated(module))
     if not (found := _known[module]):
         return None
     if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in module.parameters()) or not usable():

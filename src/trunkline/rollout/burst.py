@@ -28,14 +28,8 @@ class Bursts:
     def __init__(
         self, policy: Policy, cache: KVCache, graphs: Graphs, steps: int, spec: SamplingSpec, hook: LogitsHook | None
     ) -> None:
-        self.policy, self.cache, self.graphs, self.steps, self.spec, self.hook = (
-            policy,
-            cache,
-            graphs,
-            steps,
-            spec,
-            hook,
-        )
+        self.policy, self.cache, self.graphs = policy, cache, graphs
+        self.steps, self.spec, self.hook = steps, spec, hook
         self._recorded: dict[tuple[int, int, int], tuple[_Rows, FixedLanes, Step]] = {}
         self._storage: list[torch.Size] = []
 

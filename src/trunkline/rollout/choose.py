@@ -64,9 +64,17 @@ def _check(policy: Policy, sampler: Sampler, length: int = 3) -> None:
         tuple(sample.ids[:length].tolist()) for sample, length in zip(probe_samples(policy), (6, 5, 2), strict=True)
     ]
     requests = [Request(prompt, 2, (number,)) for number, prompt in enumerate(prompts)]
-    with torch.no_grad(), training_mode(policy.model, False), exact_as_possible(policy):
+
+    def compare() -> None:
         samples = [sample for group in sampler.sample(requests, SamplingSpec(length)) for sample in group][::2]
         check_against_stock(policy, samples, [s.sampler_logprobs for s in samples if s.sampler_logprobs is not None])
+
+    with torch.no_grad(), training_mode(policy.model, False):
+        with exact_as_possible(policy):
+            compare()
+            exact = policy.dtype
+        if policy.dtype != exact:  # half precision has code of its own
+            compare()
 
 
 def _cache_tokens(policy: Policy) -> int:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Protocol
 
@@ -24,10 +24,13 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.enabled = device, device.type == "cuda"
+        self._probed = False
 
     def recorder(self) -> Recorder:
         """What it records shares one pool of memory, which is freed with the last of them."""
         pool = torch.cuda.graph_pool_handle() if self.enabled else None
+        if self.enabled:
+            torch.cuda.empty_cache()  # earlier pools cannot be given back during a capture
 
         def record(step: Step) -> Step:
             if not self.enabled:
@@ -38,7 +41,7 @@ class Graphs:
                 try:
                     return self._capture(step, pool)
                 except torch.OutOfMemoryError:
-                    raise
+                    pass  # the step has just run, so only its graph does not fit
                 except RuntimeError as error:
                     self.enabled = False
                     notice(f"Decoding without CUDA graphs, because recording a step raised {first_line(error)}.")
@@ -50,10 +53,12 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads serve tools and other ranks
         try:
-            with _refusing_syncs():
+            # The guard acts on every thread, so it serves the probe's capture alone, when no tool is running.
+            with nullcontext() if self._probed else _refusing_syncs():
                 step()
         finally:
             graph.capture_end()
+        self._probed = True
         return graph.replay
 
     @contextmanager

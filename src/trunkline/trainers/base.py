@@ -23,6 +23,7 @@ from trunkline.data.corpus import Corpus
 from trunkline.data.render import Chat
 from trunkline.data.rows import Data, Kind, open_evals
 from trunkline.errors import TrunklineError, first_line
+from trunkline.kernels.check import objection as kernels_objection
 from trunkline.methods.method import Method, Update
 from trunkline.model import export
 from trunkline.model.hardware import pick_dtype, plan_memory
@@ -101,11 +102,14 @@ class Trainer:
                 shutil.rmtree(draft, ignore_errors=True)
             self._export(draft)
 
-        steps = [write, lambda: first and export.move_in(draft, folder, self._setup.source.name)]
+        def publish() -> None:
+            if first:
+                export.move_in(draft, folder, self._setup.source.name)
+
         try:
             if sharded := self._loop.policy.mirror is not None:
                 ranks.meet("save_model")
-            for step in (partial(guarded, step) for step in steps):
+            for step in (partial(guarded, write), partial(guarded, publish)):
                 ranks.each(step) if sharded else step()
         finally:
             if first:
@@ -209,6 +213,8 @@ class Trainer:
         name = type(base_of(model)).__name__
         if policy.fallback:
             notice(f"{name} trains in padded batches and not on the prefix tree, because {policy.fallback}.")
+        if policy.device.type == "cpu" and (why := kernels_objection()):
+            notice(f"The faster CPU kernels are not in use: {why}.")
         if getattr(policy.text_config, "router_aux_loss_coef", None):
             notice(f"{name}'s router balancing loss is off, because it would depend on how batches are split.")
         self._engine.spread(policy)

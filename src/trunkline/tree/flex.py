@@ -5,7 +5,7 @@ The mask is worked out from each block's extremes, so there is a table of blocks
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from trunkline.errors import first_line
+from trunkline.notices import warn
 from trunkline.sample import Ints
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.layout import Tree
@@ -25,14 +27,23 @@ KERNELS = 256  # that may be compiled: one for each padded length, kind of layer
 class FlexTreeAttention(TreeAttention):
     """Short rows and layers with dropout, which FlexAttention lacks, take the plain path."""
 
+    failed: ClassVar[bool] = False  # to compile, at some length or in some mode that the probe did not try
+
     def __init__(self, tree: Tree, past: int = 0, tuned: bool = True) -> None:
         super().__init__(tree, past, tuned)
         self._masks: dict[int | None, BlockMask] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
+        if not (self.failed or layer.dropout or len(self.tree) - self.past <= SHORTEST // 2):
+            try:
+                return self.compiled(query, key, value, layer)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                FlexTreeAttention.failed = True
+                warn(f"Attention goes on without FlexAttention, because compiling it raised {first_line(error)}.")
+        return super().__call__(query, key, value, layer)
+
+    def compiled(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
         size = len(self.tree)
-        if layer.dropout or size - self.past <= SHORTEST // 2:
-            return super().__call__(query, key, value, layer)
         length = padded_length(size)
         if layer.window not in self._masks:
             self._masks[layer.window] = block_mask(self.tree, self.past, layer.window, length, query.device)
