@@ -8,6 +8,7 @@ rank that is waiting still serves one that is working, and an error on one is ra
 import atexit
 import heapq
 import os
+import time
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -68,7 +69,10 @@ def start(on: Any, backend: str | None, seconds: float) -> None:
         raise TrunklineError(
             f"The process group has {dist.get_world_size()} ranks, and the launcher's WORLD_SIZE is {world_size()}."
         )
-    _group = _group or dist.new_group(backend="gloo", timeout=timeout)
+    if _group is None:
+        _group = dist.new_group(backend="gloo", timeout=timeout)
+        # Gloo's threads free a finished operation's tensors, and abort the process if Python has begun to shut down.
+        atexit.register(time.sleep, 0.5)
 
 
 def joined() -> bool:

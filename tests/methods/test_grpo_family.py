@@ -57,7 +57,7 @@ def test_the_optimizer_steps_even_if_every_group_is_skipped():
     counts = tokens_trained(skipping)
     for trainer in (computing, skipping):
         trainer.train()
-    assert np.count_nonzero(counts) == 1
+    assert [count for count in counts if count][1:] == [4, 4]  # the pass that adds zero, over a made-up sample
     assert torch.allclose(naive.weights(skipping.model), naive.weights(computing.model), atol=1e-6)
     assert all(line["sampling/sampling_logp_difference/max"] < 1e-4 for line in lines("out/metrics.jsonl"))
 

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
-from transformers.models.mamba2.modeling_mamba2 import MambaRMSNormGated
+from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
 
 from tests import naive, tiny
 from tests.model.test_policy import check_gradient, forest
@@ -132,7 +132,7 @@ def test_they_work_in_inference_mode():
 
 
 def test_a_norm_that_takes_a_gate_is_left_alone():
-    assert not kinds(torch.nn.Sequential(MambaRMSNormGated(32)))
+    assert not kinds(torch.nn.Sequential(Mamba2RMSNormGated(32, 32)))
 
 
 @pytest.mark.parametrize("family", ["llama", "roberta-decoder"])

@@ -62,7 +62,7 @@ def plan_memory(policy: Any, longest: int, checkpointing: bool | None, copies: f
     inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
     # Saved per token and layer: about 12 hidden-wide tensors in norms and attention, and 4 in the MLP.
     layer = 12 * width * 4 + 4 * inner * dtype.itemsize
-    if policy.tuned and dtype == torch.float32 and saves_less(base):
+    if policy.tuned and not policy.sharded and dtype == torch.float32 and saves_less(base):
         remade = mkl_is_slow() and not is_peft(policy.model)  # our linear layers make their inputs again
         layer = 4 * (5 * width + 2 * inner if remade else 7 * width + 3 * inner)
     reserved = int(copies * sum(4 * weight.numel() for weight in policy.parameters() if weight.requires_grad))

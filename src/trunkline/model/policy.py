@@ -53,6 +53,7 @@ class Policy(nn.Module):
         self.head = head
         self.heads = nn.ModuleDict()  # see `model.heads`
         self.frozen: FrozenTrunk | None = None
+        self.sharded = False  # or about to be
         self.mirror: Mirror | None = None  # once the weights are sharded
         self.dtype = dtype  # of the computation; trained weights are always fp32
         self.budget = budget  # tokens in a micro-batch
@@ -90,7 +91,9 @@ class Policy(nn.Module):
         return pack(samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share)
 
     def forwards(self, *, decoding: bool) -> Forwards:
-        return tuned_forwards(self.model, self.dtype, decoding=decoding) if self.tuned else {}
+        """Few of them can take a sharded weight, and the policy and its reference must round alike."""
+        wanted = self.tuned and (decoding or not self.sharded)
+        return tuned_forwards(self.model, self.dtype, decoding=decoding) if wanted else {}
 
     def attention(self, tree: Tree, past: int = 0) -> TreeAttention:
         return (FlexTreeAttention if self.flex else TreeAttention)(tree, past, self.tuned)

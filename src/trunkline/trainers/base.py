@@ -209,6 +209,7 @@ class Trainer:
         if args.num_layers_unfrozen >= 0:
             freeze_trunk(policy, args.num_layers_unfrozen)
         self._add_heads(policy, self._heads(policy))
+        policy.sharded = plan.shards_weights
         self._plan_memory(policy, longest, reference)
         name = type(base_of(model)).__name__
         if policy.fallback:
