@@ -5,6 +5,7 @@
 #define DEPTH 288          // a panel this deep stays in the first cache,
 #define HEIGHT 144         // this many rows of that depth in the second,
 #define SPAN 96            // and this many panels in the third
+#define PACKED_TILES 22    // of a long prompt that meet the panels at a time, so that their rows stay in the cache
 
 long panel_width(void) { return PANEL; }
 
@@ -69,15 +70,20 @@ void pack(const float *weight, long row, long column, long outputs, long inputs,
 // The same product over those panels, for the few rows of a decoding step. There, reading the weights costs as much
 // as the arithmetic, so the next panel comes from memory while this one is in use.
 void packed_product(const float *x, const float *panels, float *y, long rows, long outputs, long inputs, long threads) {
-  long tiles = UP(rows, TILE_ROWS), pace = UP(PANEL * sizeof(float), tiles);
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (long first = 0; first < outputs; first += PANEL) {
-    const float *panel = panels + first * inputs;
-    for (long t = 0; t < tiles; t++) {
-      long from = rows * t / tiles, to = rows * (t + 1) / tiles;
-      const char *ahead = (const char *)(panel + PANEL * inputs) + t * inputs * pace;
-      matrix a = {x + from * inputs, inputs, 1};
-      TILE(to - from, 2, inputs, a, panel, PANEL, y + from * outputs + first, outputs, 0, ahead, pace)
+  long tiles = UP(rows, TILE_ROWS), blocks = UP(tiles, PACKED_TILES);
+#pragma omp parallel num_threads(threads)
+  for (long block = 0; block < blocks; block++) {
+    long start = tiles * block / blocks, count = tiles * (block + 1) / blocks - start;
+    long pace = UP(PANEL * sizeof(float), count);
+#pragma omp for schedule(static) nowait
+    for (long first = 0; first < outputs; first += PANEL) {
+      const float *panel = panels + first * inputs;
+      for (long t = 0; t < count; t++) {
+        long from = rows * (start + t) / tiles, to = rows * (start + t + 1) / tiles;
+        const char *ahead = (const char *)(panel + PANEL * inputs) + t * inputs * pace;
+        matrix a = {x + from * inputs, inputs, 1};
+        TILE(to - from, 2, inputs, a, panel, PANEL, y + from * outputs + first, outputs, 0, ahead, pace)
+      }
     }
   }
 }

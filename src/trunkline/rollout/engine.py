@@ -24,6 +24,7 @@ from trunkline.tree.layout import build_tree
 from trunkline.tree.split import split_tree
 
 PREFILL_BUDGETS = 4  # without a backward pass to feed, this many micro-batches' worth of tokens fit at once
+CPU_PREFILL = 1024  # more would be no faster there, and would leave its caches
 
 
 class TreeSampler(Sampler):
@@ -53,6 +54,11 @@ class _TreeStream:
     @property
     def ready(self) -> bool:
         return self.scheduler.busy
+
+    @property
+    def _prefill_budget(self) -> int:
+        budget = PREFILL_BUDGETS * self.policy.budget
+        return min(budget, CPU_PREFILL) if self.policy.device.type == "cpu" else budget
 
     def submit(self, siblings: Sequence[Row]) -> None:
         self._origins.update((row, row.random.bit_generator.state) for row in siblings)
@@ -144,7 +150,7 @@ class _TreeStream:
         size = 0
         for slot, lane in lanes.items():
             fresh = len(lane.tokens) - lane.cached
-            if part and size + fresh > PREFILL_BUDGETS * self.policy.budget:
+            if part and size + fresh > self._prefill_budget:
                 yield part
                 part, size = {}, 0
             part[slot], size = lane, size + fresh
@@ -162,7 +168,7 @@ class _TreeStream:
         """Stores the lanes' prompts, and returns the hidden state at the end of each."""
         prompts = [np.array(lane.prompt) for lane in lanes]
         states: dict[int, Tensor] = {}
-        for part in split_tree([[prompt] for prompt in prompts], PREFILL_BUDGETS * self.policy.budget):
+        for part in split_tree([[prompt] for prompt in prompts], self._prefill_budget):
             # A prompt's last token is always computed, since only its KV is stored and not its hidden state.
             trunk = min(shared_prefix(prompts[part[0]], prompts[index][:-1]) for index in part)
             past, past_slot = self.cache.longest_stored(prompts[part[0]][:trunk])
