@@ -1,4 +1,4 @@
-"""`trunkline check METHOD`: what that command would train on, from the same code, with no weights loaded."""
+"""`trunkline check METHOD`: what that command would train on and the memory it would need, with no weights loaded."""
 
 import argparse
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +13,9 @@ from trunkline.cli.grpo import RewardInputs
 from trunkline.cli.inputs import Inputs
 from trunkline.cli.sft import SFTInputs
 from trunkline.config.grpo import GRPOConfig, RLOOConfig
-from trunkline.config.idle import warn_idle
+from trunkline.config.idle import if_config, warn_idle
 from trunkline.config.ilql import ILQLConfig
-from trunkline.config.options import Natural, Options, option
+from trunkline.config.options import Count, Natural, Options, Positive, option
 from trunkline.config.ppo import PPOConfig
 from trunkline.config.preference import DPOConfig, KTOConfig, RewardConfig
 from trunkline.config.rft import RFTConfig
@@ -41,6 +41,13 @@ class CheckOptions(Options):
     """Checking"""
 
     show: Natural = option(3, "How many rows to show.")
+    gpu_memory: Positive | None = option(None, "Plan memory for a CUDA card of so many GB, and not for this machine.")
+    gpu_bf16: bool = option(
+        True,
+        "Whether that card has bfloat16. A T4 or a V100 has not.",
+        when=if_config(lambda c: c.gpu_memory, "there is no gpu_memory"),
+    )
+    num_ranks: Count = option(1, "Plan memory for one of so many ranks, each with a device of its own.")
 
 
 def run(argv: Sequence[str], summary: str) -> None:
@@ -59,17 +66,27 @@ def run(argv: Sequence[str], summary: str) -> None:
     classes, check = METHODS[argv[0]]
     options, inputs, config = parse(argv[1:], f"check {argv[0]}", summary, [CheckOptions, *classes])
 
+    from trunkline.cli.memory import memory_report
+    from trunkline.trainers.forecast import Forecast, Scenario
     from trunkline.trainers.idle import facts_before_loading
     from trunkline.trainers.setup import Setup
 
     inputs.apply_to(config)
     setup, sources = Setup(inputs.model, config, peft_config=inputs.peft_config()), inputs.sources(config)
+    for name in ("ref_model", "value_model"):
+        if hasattr(config, name):
+            setup.companion(name, None)
     data, shown, task = check(setup, inputs, sources)
     facts = facts_before_loading(setup, data.train, sources[0], sources[1], task)
-    warn_idle(config.idle_options(replace(facts, resumes=bool(config.resume_from_checkpoint))))
+    on_cuda = facts.on_cuda or bool(options.gpu_memory)
+    facts = replace(facts, resumes=bool(config.resume_from_checkpoint), on_cuda=on_cuda)
+    warn_idle(options.idle_options(facts) | config.idle_options(facts))
+    forecast = Forecast(setup, task, options.gpu_memory, options.gpu_bf16)
     rows = [f"\n--- example {number} ---\n{text}" for number, text in enumerate(islice(shown, options.show), 1)]
     for text in [*data.report(), *rows, "\nTokens in a row, before any cut:", *_histogram(data.train.tally.lengths)]:
         print(printable(text))
+    bits = 4 if inputs.load_in_4bit else 8 if inputs.load_in_8bit else None
+    print("", *memory_report(forecast, Scenario(config, setup.adapter_config, bits, options.num_ranks)), sep="\n")
 
 
 def _sft(setup: "Setup", inputs: SFTInputs, sources: Sources) -> Checked:

@@ -1,12 +1,13 @@
 """Picks the fastest sampler whose cached decoding matches the stock forward."""
 
 from functools import partial
-from typing import Any
 
 import torch
 
 from trunkline.errors import TrunklineError
-from trunkline.model.hardware import working_bytes
+from trunkline.model.footprint import Footprint
+from trunkline.model.hardware import free_bytes
+from trunkline.model.memory_plan import MAX_ROWS, cache_tokens
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.probe import check_against_stock, exact_as_possible, objection, probe_samples, tuned_or_not
@@ -17,7 +18,6 @@ from trunkline.rollout.padded import PaddedSampler
 from trunkline.rollout.sampler import Decode, Request, Sampler
 from trunkline.sample import SamplingSpec
 
-MAX_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}
 BURST = {"cuda": 16}  # steps between two looks by the host; a row that ends idles for half as many
 
 
@@ -78,15 +78,6 @@ def _check(policy: Policy, sampler: Sampler, length: int = 3) -> None:
 
 
 def _cache_tokens(policy: Policy) -> int:
-    widths = (_key_width(config, policy.embedding_shape[1]) for config in policy.layer_configs)
-    moments = 2 * sum(4 * weight.numel() for weight in policy.trainable().values())
-    return working_bytes(policy.device, moments) // (2 * sum(widths) * policy.dtype.itemsize)
-
-
-def _key_width(config: Any, width: int) -> int:
-    """Of one token's keys in a layer, over all heads."""
-    heads = getattr(config, "num_attention_heads", None)
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    if isinstance(heads, int) and isinstance(kv_heads, int):
-        return kv_heads * (getattr(config, "head_dim", None) or width // heads)
-    return width
+    """For a policy that no run has planned for."""
+    footprint = Footprint(policy, policy.device.type)
+    return cache_tokens(footprint, free_bytes(policy.device) - footprint.sampling_copies())

@@ -1,6 +1,7 @@
 """Fits a loaded policy to its run: the tokens that it learns, its heads, and the memory that it may use."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,20 +10,23 @@ from torch import nn
 
 from trunkline import ranks
 from trunkline.config.engines.plan import EnginePlan
-from trunkline.config.training import TrainingConfig
 from trunkline.data.rows import Kind
 from trunkline.kernels.check import objection as kernels_objection
 from trunkline.model.export import use_published_names
-from trunkline.model.hardware import plan_memory
-from trunkline.model.heads import ValueModel, heads_fit, load_heads
+from trunkline.model.hardware import Hardware
+from trunkline.model.heads import heads_fit, load_heads
 from trunkline.model.loading import ModelSource
 from trunkline.model.modes import is_checkpointing, set_checkpointing, shares_keys
 from trunkline.model.policy import Policy
+from trunkline.model.shards import STORED
+from trunkline.model.tensor_files import size_of
 from trunkline.model.token_rows import twinned
 from trunkline.model.wrappers import base_of, unwrapped
 from trunkline.notices import notice, warn
 from trunkline.run.checkpoints import manifest
+from trunkline.trainers.planning import frozen_sources, plan_memory, value_models
 from trunkline.trainers.setup import Setup
+from trunkline.trainers.task import Task
 
 
 def load_model(setup: Setup, kind: Kind | None, *, to_shard: bool) -> Any:
@@ -64,21 +68,23 @@ def add_heads(policy: Policy, heads: dict[str, nn.Module], source: ModelSource) 
         warn(f"The heads in {name} are not the ones that these options ask for, so new ones start from scratch.")
 
 
-def fit_memory(policy: Policy, args: TrainingConfig, plan: EnginePlan, longest: int, reference: bool) -> None:
-    """Sets the token budget and gradient checkpointing, for samples of up to `longest` tokens."""
-    on = is_checkpointing(policy.model)
-    asked = True if args.gradient_checkpointing is None and on else args.gradient_checkpointing
-    # Gradient and moments, and the reference. Weights that will be sharded are still on disk.
-    spread = 4 + reference if plan.shards_weights else {0: 0, 1: 2, 2: 3}[plan.stage]
-    copies = spread / ranks.world_size() + (0 if plan.shards_weights else 3 + reference - spread)
-    budgets, wishes = zip(*ranks.gather(plan_memory(policy, longest, asked, copies)), strict=True)
-    policy.budget = args.max_tokens_per_microbatch or min(budgets)
-    if any(wishes) != on or args.gradient_checkpointing_kwargs or shares_keys(policy.model):
-        set_checkpointing(policy.model, any(wishes), args.gradient_checkpointing_kwargs)
-    for critic in (head.backbone.model for head in policy.heads.values() if isinstance(head, ValueModel)):
-        policy.budget = args.max_tokens_per_microbatch or policy.budget // 2
-        if any(wishes) and base_of(critic).supports_gradient_checkpointing:
-            set_checkpointing(critic, True, args.gradient_checkpointing_kwargs)
+def fit_memory(policy: Policy, setup: Setup, engine: EnginePlan, task: Task | None) -> int:
+    """Sets the token budget and gradient checkpointing as the memory plan says, and returns the sampler's cache."""
+    args, on = setup.args, is_checkpointing(policy.model)
+    given = (source.given for source in frozen_sources(setup, task) if source.given is not None)
+    weights = {weight for model in (policy, *given) for weight in model.parameters()}
+    # Weights that will be sharded are still on disk.
+    loaded = size_of(weight for weight in weights if weight.device == policy.device and not hasattr(weight, STORED))
+    plan = plan_memory(policy, setup, task, args, Hardware.of(policy.device, loaded), engine, ranks.world_size())
+    wish = plan.checkpointing or (on and args.gradient_checkpointing is None)
+    plan = replace(plan, given_checkpointing=any(ranks.gather(wish)))
+    policy.budget = min(ranks.gather(plan.budget))
+    if plan.checkpointing != on or args.gradient_checkpointing_kwargs or shares_keys(policy.model):
+        set_checkpointing(policy.model, plan.checkpointing, args.gradient_checkpointing_kwargs)
+    for critic in value_models(policy):
+        if plan.checkpointing and base_of(critic.model).supports_gradient_checkpointing:
+            set_checkpointing(critic.model, True, args.gradient_checkpointing_kwargs)
+    return plan.cache_tokens
 
 
 def note_limits(policy: Policy) -> None:

@@ -1,0 +1,225 @@
+"""The memory model: what a run holds in each phase, and the budgets that follow from the room which is left.
+
+A trainer takes its choices from here once the weights are loaded, and `trunkline check` from skeletons before that.
+Sizes are in bytes and for one rank.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from trunkline.config.engines.plan import EnginePlan
+from trunkline.model.footprint import CPU_WORKING_BYTES, Footprint
+from trunkline.model.hardware import Hardware
+from trunkline.model.workload import Workload
+
+MIN_BUDGET, MAX_BUDGET = 256, 32768
+MAX_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # that decode at once
+PREFILL_BUDGETS, CPU_PREFILL = 4, 1024
+# What the allocator loses between the tensors that come and go, as a share of them. Only the CPU's is measured.
+SLACK = {"cpu": 0.2, "mps": 0.1, "cuda": 0.1}
+
+Parts = dict[str, int]  # sizes, under the names that the user sees
+
+
+@dataclass(frozen=True)
+class OptimizerSize:
+    """In multiples of the fp32 weights that it trains."""
+
+    state: float
+    scratch: float = 0.0  # during a step, where it updates all tensors at once
+    scratch_of_one: float = 0.0  # the same where it takes them in turn, in multiples of the largest
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    hardware: Hardware
+    models: Sequence[Footprint]  # those that are trained: the policy, and any value model
+    workload: Workload
+    optimizer: OptimizerSize
+    engine: EnginePlan
+    ranks: int = 1
+    reference_model: int = 0  # the weights of a ref_model
+    reward_models: int = 0
+    converted: int = 0  # the files of weights that change their precision as they load
+    vllm_share: float = 0.0  # of the device, for a colocated engine
+    vllm_sleeps: bool = False
+    samples_itself: bool = True  # and not through vLLM
+    gathers: bool = True  # sharded weights, for the length of a rollout
+    # What the options set. The plan chooses those that are None.
+    given_budget: int | None = None
+    given_checkpointing: bool | None = None
+    given_cache_tokens: int | None = None
+
+    @cached_property
+    def checkpointing(self) -> bool:
+        """By default it is on if the longest row would not fit the budget without it."""
+        if self.given_checkpointing is not None:
+            return self.given_checkpointing
+        needed = max(self.workload.smallest_batch, self.given_budget or MIN_BUDGET)
+        return self.models[0].can_checkpoint and self._tokens_that_fit(False) < needed
+
+    @cached_property
+    def budget(self) -> int:
+        """The tokens in a micro-batch."""
+        if self.given_budget:
+            return self.given_budget
+        budget = self._tokens_that_fit(self.checkpointing)
+        if self.hardware.kind == "cpu":
+            fastest = self.models[0].fastest_on_cpu(self.checkpointing)
+            budget = min(budget, fastest // len(self.models))
+        return min(max(budget // 128 * 128, MIN_BUDGET), MAX_BUDGET)
+
+    @cached_property
+    def cache_tokens(self) -> int:
+        taken = sum((self.resident | self._for_sampling()).values())
+        return self.given_cache_tokens or cache_tokens(self.models[0], self.hardware.capacity - taken)
+
+    @cached_property
+    def resident(self) -> Parts:
+        """What is held from the first update to the last."""
+        engine, ranks, trained = self.engine, self.ranks, self._trained
+        shards, on_device = ranks if engine.shards_weights else 1, not self._offloads("offload_param")
+        state = self.optimizer.state * trained
+        if engine.kind == "deepspeed":
+            state += trained  # its own copy of the weights
+        if engine.shards_weights or engine.stage:
+            state = 0 if self._offloads("offload_optimizer") else state / ranks
+        return {
+            "the process itself": self.hardware.overhead,
+            "weights": self.models[0].weights // shards * on_device,
+            "value model": sum(model.weights for model in self.models[1:]) // shards * on_device,
+            "optimizer state": int(state),
+            "DDP's buckets": trained if engine.kind == "ddp" else 0,
+            "reference": (self.reference_model + self.models[0].trained * self.workload.reference) // shards,
+            "reward models": self.reward_models,
+            "vLLM": 0 if self.vllm_sleeps else self.vllm_bytes,
+        }
+
+    @cached_property
+    def phases(self) -> dict[str, Parts]:
+        """What each phase holds beside `resident`. One ends before the next begins."""
+        tokens, targets, passes = self.workload.largest_batch(self.budget, self.models[0].run.padded)
+        training = self._for_training(self.checkpointing, targets)
+        training["activations"] = tokens * self._per_token(self.checkpointing)
+        if passes == 1:  # the gradients then come as the activations go
+            training["gradients"] = 0
+        scratch = self.optimizer.scratch_of_one * max(model.largest_trained for model in self.models)
+        if self.hardware.kind == "cuda" and self.optimizer.scratch:
+            scratch = self.optimizer.scratch * self._trained / (1 if self.engine.kind == "ddp" else self.ranks)
+        scratch = max(int(scratch), self.models[0].head_copies())
+        phases = {"training pass": training, "optimizer step": {"gradients": self._gradients, "scratch": scratch}}
+        if self.workload.rollout:
+            phases["sampling"] = self._for_sampling() | (self._decoding() if self.samples_itself else {})
+        for parts in phases.values():
+            changing = sum(size for name, size in parts.items() if name != "vLLM")
+            parts["allocator's slack"] = int(SLACK[self.hardware.kind] * changing)
+        return phases
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """The peak of each phase."""
+        resident = sum(self.resident.values())
+        totals = {name: resident + sum(parts.values()) for name, parts in self.phases.items()}
+        if self.hardware.kind == "cpu" and self.converted and not self.engine.shards_weights:
+            totals["loading"] = self.hardware.overhead + self.resident["weights"] + self.converted
+        return totals
+
+    @property
+    def peak(self) -> int:
+        return max(self.totals.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.hardware.capacity and self.vllm_bytes >= self.vllm_needs
+
+    @property
+    def vllm_bytes(self) -> int:
+        return int(self.vllm_share * self.hardware.total)
+
+    @property
+    def vllm_needs(self) -> int:
+        """A colocated engine holds a copy of the weights, and does not start without a cache for the longest row."""
+        policy = self.models[0]
+        least = policy.parameters * policy.run.dtype.itemsize + self.workload.length * policy.cache_per_token
+        return int(least * (1 + SLACK[self.hardware.kind])) if self.vllm_share else 0
+
+    @property
+    def _trained(self) -> int:
+        return sum(model.trained for model in self.models)
+
+    @property
+    def _gradients(self) -> int:
+        if self.engine.shards_weights or self.engine.stage == 2:
+            return 0 if self._offloads("offload_optimizer") else self._trained // self.ranks
+        return self._trained
+
+    def _offloads(self, section: str) -> bool:
+        """Tells whether the engine keeps that on the host. `section` is DeepSpeed's name for it."""
+        zero: dict[str, Any] = (self.engine.deepspeed or {}).get("zero_optimization", {})
+        asked = self.engine.offload or (zero.get(section) or {}).get("device") == "cpu"
+        return asked and self.hardware.kind != "cpu"
+
+    def _per_token(self, checkpointing: bool) -> int:
+        return sum(model.activations_per_token(checkpointing and model.can_checkpoint) for model in self.models)
+
+    def _tokens_that_fit(self, checkpointing: bool) -> int:
+        """Activations get half of the room. The rest is for what the plan cannot know."""
+        taken = self.resident | self._for_training(checkpointing, MAX_BUDGET)
+        return max(0, self.hardware.capacity - sum(taken.values())) // 2 // self._per_token(checkpointing)
+
+    def _for_training(self, checkpointing: bool, targets: int) -> Parts:
+        """Returns all of a pass but its activations. FSDP gathers blocks in half precision, so none is cast."""
+        policy, engine, gathered = self.models[0], self.engine, 0
+        casts = sum(model.copies(checkpointing or engine.kind == "fsdp") for model in self.models)
+        if engine.shards_weights:
+            blocks = 2 * policy.largest_block if engine.reshard_after_forward else self._gathered_whole()
+            gathered = policy.outside_blocks + blocks
+            gathered += (policy.outside_blocks + policy.largest_block) * policy.trained // policy.weights  # gradients
+        return {
+            "gradients": self._gradients,
+            "gathered weights": gathered,
+            "copies of weights": casts + policy.head_copies(),
+            "logits": policy.logits(targets),
+        }
+
+    def _gathered_whole(self) -> int:
+        policy = self.models[0]
+        if self.engine.kind == "fsdp" and policy.run.half:
+            return 2 * policy.parameters + policy.outside_blocks // 2
+        return policy.weights
+
+    def _for_sampling(self) -> Parts:
+        """Returns what a rollout holds whatever its size."""
+        policy, engine = self.models[0], self.engine
+        whole = self.gathers or not engine.shards_weights
+        gathered = self._gathered_whole() if whole else policy.outside_blocks + policy.largest_block
+        casts = self.samples_itself and whole and not (engine.kind == "fsdp" and policy.run.half)
+        return {
+            "gathered weights": gathered if engine.shards_weights else 0,
+            "copies of weights": policy.sampling_copies() if casts else 0,
+            "vLLM": self.vllm_bytes if self.vllm_sleeps else 0,
+        }
+
+    def _decoding(self) -> Parts:
+        """The sampler lets in as many rows as its cache has room for, and always one."""
+        policy, rollout = self.models[0], self.workload.rollout
+        assert rollout is not None
+        sharing = 1 if policy.run.padded else rollout.group  # rows that have one copy of their prompt
+        per_row = rollout.prompt_length / sharing + rollout.completion_length
+        rows = max(1, min(rollout.prompts * rollout.group, MAX_ROWS[policy.run.device], self.cache_tokens // per_row))
+        prompts = -(-rows // sharing) * rollout.prompt_length
+        prefill = CPU_PREFILL if policy.run.device == "cpu" else PREFILL_BUDGETS * self.budget
+        fed = prompts if policy.run.padded else min(prompts, max(prefill, rollout.prompt_length))
+        return {
+            "KV cache": int(prompts + rows * rollout.completion_length) * policy.cache_per_token,
+            "activations": int(fed) * policy.forward_per_token,
+            "logits": policy.sampled_logits(int(rows)),
+        }
+
+
+def cache_tokens(model: Footprint, room: int) -> int:
+    """The sampler's KV cache gets half of the `room` that weights and their copies leave."""
+    share = max(0, room) // 2
+    return max(1, (min(share, CPU_WORKING_BYTES) if model.run.device == "cpu" else share) // model.cache_per_token)

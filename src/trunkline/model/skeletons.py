@@ -1,0 +1,106 @@
+"""Models on the meta device, with the shapes, precisions and adapter that loading would give them."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForSequenceClassification
+
+from trunkline.model.activations import features
+from trunkline.model.adapters import with_new_adapter
+from trunkline.model.architecture import auto_class, media_weights
+from trunkline.model.blocks import blocks_of
+from trunkline.model.head import Head
+from trunkline.model.loading import ModelSource
+from trunkline.model.policy import Policy
+from trunkline.model.probe import config_objection
+from trunkline.model.wrappers import base_of
+
+SCALE_BITS = 0.5  # for each 4-bit weight: bitsandbytes keeps one fp32 scale for 64 of them
+
+
+def skeleton_of(
+    source: ModelSource, compute: torch.dtype, *, trained: bool, adapter: Any = None, bits: int | None = None
+) -> Any:
+    """Builds the model from its config. `bits` quantises it, unless its own options or files do."""
+    classifies = source.is_classifier or source.config.num_labels == 1
+    loader = source.loader or (AutoModelForSequenceClassification if classifies else auto_class(source.config))
+    config = deepcopy(source.config)
+    config.num_labels = source.init_kwargs.get("num_labels", config.num_labels)
+    options = {
+        name: source.init_kwargs[name]
+        for name in ("trust_remote_code", "attn_implementation")
+        if name in source.init_kwargs
+    }
+    with torch.device("meta"):
+        model = loader.from_config(config, dtype=frozen_dtype(source, compute), **options)
+        if (source.vocabulary or 0) > getattr(config.get_text_config(), "vocab_size", 0):
+            model.resize_token_embeddings(source.vocabulary, mean_resizing=False)
+        layers = [one for block in blocks_of(model).values() for one in block.modules() if features(one)]
+        model.requires_grad_(trained)
+        if adapter is not None:
+            model = with_new_adapter(model, _plainly_initialised(adapter), ())
+    for weight in media_weights(base_of(model)):
+        weight.requires_grad_(False)
+    if bits := bits or stored_bits(source):
+        for layer in layers:
+            size = int(layer.weight.numel() * (bits + SCALE_BITS * (bits < 8)) / 8)
+            layer.weight = nn.Parameter(torch.empty(size, dtype=torch.uint8, device="meta"), requires_grad=False)
+    return model
+
+
+def policy_of(model: Any, compute: torch.dtype, unfrozen: int = -1) -> Policy:
+    """Wraps a skeleton that is to be trained. Only the config can tell whether it would take the tree."""
+    base = base_of(model)
+    if unfrozen >= 0:
+        _freeze_below(base, unfrozen)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+    layer = base.get_output_embeddings() or getattr(base, "score", None)
+    policy = Policy(model, Head(layer, (features(layer) or (0, 1))[1]), compute)
+    policy.fallback = config_objection(policy) if layer else "it reads its input both ways"
+    return policy
+
+
+def stored_dtype(source: ModelSource) -> torch.dtype:
+    return getattr(source.config, "dtype", None) or torch.float32
+
+
+def frozen_dtype(source: ModelSource, compute: torch.dtype) -> torch.dtype:
+    asked = source.init_kwargs.get("dtype") or source.init_kwargs.get("torch_dtype")
+    if asked:
+        return stored_dtype(source) if asked == "auto" else getattr(torch, str(asked).removeprefix("torch."))
+    return compute if stored_dtype(source).itemsize == 2 else torch.float32
+
+
+def stored_bits(source: ModelSource) -> int | None:
+    """Returns the bits of a quantised model's weights. Of the formats that state none, only FP8 has eight."""
+    given = source.init_kwargs.get("quantization_config") or getattr(source.config, "quantization_config", None)
+    if not given:
+        return None
+    settings = given if isinstance(given, Mapping) else given.to_dict()
+    return settings.get("bits") or (
+        8 if settings.get("load_in_8bit") or "fp8" in settings.get("quant_method", "") else 4
+    )
+
+
+def _plainly_initialised(adapter: Any) -> Any:
+    """PiSSA and its like read the weights, and a saved adapter's config says that it is frozen."""
+    adapter = deepcopy(adapter)
+    adapter.inference_mode = False
+    if isinstance(getattr(adapter, "init_lora_weights", None), str):
+        adapter.init_lora_weights = True
+    return adapter
+
+
+def _freeze_below(model: Any, unfrozen: int) -> None:
+    """`FrozenTrunk` finds these weights by running the model. Here they are known by their place."""
+    decoder = model.get_decoder()
+    blocks = list(blocks_of(decoder).values())
+    frozen = [model.get_input_embeddings(), *blocks[: max(0, len(blocks) - unfrozen)]]
+    frozen += [module for module in decoder.children() if isinstance(module, nn.Embedding)]
+    for module in frozen + ([model.get_encoder()] if model.config.is_encoder_decoder else []):
+        module.requires_grad_(False)

@@ -1,0 +1,152 @@
+"""Turns a run's options and data into a memory plan. A trainer and `trunkline check` both come through here."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from trunkline.config.engines.plan import EnginePlan
+from trunkline.config.online import OnlineConfig
+from trunkline.config.preference import AnchoredConfig, PreferenceConfig
+from trunkline.config.rft import RFTConfig
+from trunkline.config.sft import SupervisedConfig
+from trunkline.data.corpus import Corpus
+from trunkline.model.footprint import Footprint
+from trunkline.model.hardware import Hardware
+from trunkline.model.heads import ValueModel
+from trunkline.model.loading import ModelSource
+from trunkline.model.memory_plan import MemoryPlan, OptimizerSize
+from trunkline.model.policy import Policy
+from trunkline.model.reward_model import RewardModel
+from trunkline.model.skeletons import skeleton_of
+from trunkline.model.tensor_files import size_of
+from trunkline.model.workload import RolloutSize, Step, Workload
+from trunkline.run.optim import parse_optim_args
+from trunkline.trainers.setup import Setup
+from trunkline.trainers.task import Task
+
+PLANNED_LENGTH = 1024  # of rows that are not known beforehand, unless max_length says otherwise
+SAMPLED_STEPS = 32  # that are laid out to find the largest micro-batch
+
+# Only "adamw_torch", "adagrad" and "rmsprop" use torch's operations on lists of tensors, and only on CUDA.
+OPTIMIZERS = {
+    "adamw_torch_fused": OptimizerSize(2),
+    "adamw_torch": OptimizerSize(2, 1, 2),
+    "adamw_8bit": OptimizerSize(0.51),  # two moments of one byte, and a scale for 256 of each
+    "adamw_bnb_8bit": OptimizerSize(0.51),
+    "paged_adamw_8bit": OptimizerSize(0.51),
+    "paged_adamw_32bit": OptimizerSize(2),
+    "adafactor": OptimizerSize(0, 0, 3),
+    "sgd": OptimizerSize(0),
+    "adagrad": OptimizerSize(1, 2, 1),
+    "rmsprop": OptimizerSize(1, 1, 1),
+}
+
+
+def plan_memory(
+    policy: Policy, setup: Setup, task: Task | None, args: Any, hardware: Hardware, engine: EnginePlan, ranks: int
+) -> MemoryPlan:
+    """`policy` is loaded or a skeleton. `args` are those of `setup`, or a copy with changes that are to be tried."""
+    workload = workload_of(setup, task, args, ranks)
+    trained = [policy, *value_models(policy)]
+    rewards = _reward_sources(task)
+    # With precompute_ref_log_probs a ref_model is gone before the first update.
+    references = [] if getattr(args, "precompute_ref_log_probs", False) else _reference_sources(setup)
+    uses_vllm = getattr(args, "use_vllm", False)
+    return MemoryPlan(
+        hardware,
+        [Footprint(one, hardware.kind, workload.length, workload.dropout) for one in trained],
+        workload,
+        _optimizer_size(args),
+        engine,
+        ranks,
+        reference_model=sum(_frozen_size(source, policy.dtype) for source in references),
+        reward_models=sum(_frozen_size(source, policy.dtype) for source in rewards),
+        vllm_share=args.vllm_gpu_memory_utilization if uses_vllm and args.vllm_mode == "colocate" else 0.0,
+        vllm_sleeps=uses_vllm and args.vllm_enable_sleep_mode and hardware.kind == "cuda",
+        samples_itself=not uses_vllm,
+        gathers=args.ds3_gather_for_generation,
+        given_budget=args.max_tokens_per_microbatch,
+        given_checkpointing=args.gradient_checkpointing,
+        given_cache_tokens=getattr(args, "max_cache_tokens", None),
+    )
+
+
+def value_models(policy: Policy) -> list[Policy]:
+    return [head.backbone for head in policy.heads.values() if isinstance(head, ValueModel)]
+
+
+def frozen_sources(setup: Setup, task: Task | None) -> list[ModelSource]:
+    return _reference_sources(setup) + _reward_sources(task)
+
+
+def workload_of(setup: Setup, task: Task | None, args: Any, ranks: int) -> Workload:
+    corpus, rows = setup.training_rows, args.rows_per_update // args.world_size
+    if task is not None:
+        assert corpus is not None
+        return _sampled_workload(args, corpus, task.encoder.room[0], ranks)
+    packs, limit = getattr(args, "packing", False), args.max_length
+    if corpus is None or corpus.survey.data.streaming:
+        length = limit or (corpus.longest if corpus else PLANNED_LENGTH)
+    else:
+        length = min(corpus.longest, limit or corpus.longest)
+    if packs:
+        rows = -(-rows * limit // length)
+    together = 2 if isinstance(args, PreferenceConfig) else 1
+    copied = isinstance(args, AnchoredConfig) and args.needs_reference and not args.precompute_ref_log_probs
+    known = corpus is not None and not (packs or corpus.survey.data.streaming)
+    return Workload(
+        length,
+        rows * together,
+        together,
+        dropout=isinstance(args, SupervisedConfig),
+        reference=copied and not setup.companions,
+        steps=partial(_steps, corpus, rows) if corpus is not None and known else None,
+    )
+
+
+def _sampled_workload(args: OnlineConfig, prompts: Corpus[Any], room: int | None, ranks: int) -> Workload:
+    prompt = min(filter(None, (prompts.longest, room, args.prompt_limit[0])))
+    completion = args.sampling_spec().max_new_tokens
+    if isinstance(args, RFTConfig):  # a round samples every prompt, and an update mixes the completions of many
+        rollout = RolloutSize(-(-len(prompts.items) // ranks), args.n_generations_per_prompt, prompt, completion)
+        return Workload(prompt + completion, args.rows_per_update // args.world_size, rollout=rollout, mixed=True)
+    options: Any = args
+    shape = options.rollout_shape()[0]
+    own = -(-shape.prompts // (ranks if options.prompts_per_step else args.world_size))
+    return Workload(
+        prompt + completion,
+        own * shape.group,
+        reference=bool(options.init_kl_coef if hasattr(args, "init_kl_coef") else options.beta),
+        rollout=RolloutSize(own * shape.updates, shape.group, prompt, completion),
+    )
+
+
+def _steps(corpus: Corpus[Any], rows: int) -> Iterator[Step]:
+    """Yields an update of the longest rows, and some of rows at random."""
+    items, random = corpus.items, np.random.default_rng(0)
+    by_length = np.argsort(np.asarray(corpus.tally.lengths)[corpus.tally.used])
+    count = min(SAMPLED_STEPS, len(items) // rows)
+    for chosen in [by_length[-rows:], *random.choice(len(items), (count, rows), replace=False)]:
+        yield [getattr(item, "samples", item) for item in map(items.__getitem__, chosen.tolist())]  # ILQL's have more
+
+
+def _optimizer_size(args: Any) -> OptimizerSize:
+    size, extra = OPTIMIZERS[args.optim], parse_optim_args(args.optim_args)
+    more = sum(bool(extra.get(name)) for name in ("momentum", "centered", "amsgrad", "beta1"))
+    return OptimizerSize(size.state + more, size.scratch, size.scratch_of_one)
+
+
+def _reference_sources(setup: Setup) -> list[ModelSource]:
+    return list(setup.companions) if isinstance(setup.args, AnchoredConfig) else []
+
+
+def _reward_sources(task: Task | None) -> list[ModelSource]:
+    functions = task.rewards.functions.values() if task else ()
+    return [function.source for function in functions if isinstance(function, RewardModel)]
+
+
+def _frozen_size(source: ModelSource, compute: torch.dtype) -> int:
+    return size_of((source.given or skeleton_of(source, compute, trained=False)).parameters())
