@@ -19,10 +19,10 @@ from trunkline.sample import Sample
 IDS = np.random.default_rng(0).integers(4, 200, (8, 20))
 
 
-def limit(model, too_much):
+def limit(model, too_much, error=None):
     def hook(_, inputs, output):
         if too_much(output.shape[1]):
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+            raise error or torch.OutOfMemoryError("CUDA out of memory.")
 
     model.get_input_embeddings().register_forward_hook(hook)
 
@@ -88,13 +88,38 @@ def test_an_engine_that_wraps_the_model_says_what_to_resume_with(monkeypatch):
         trainer.train()
 
 
-def test_scoring_halves_the_budget():
+def failed_cpu_allocation():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**60, dtype=torch.uint8)
+    return raised.value
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory."),
+        RuntimeError("MPS backend out of memory (MPS allocated: 17.2 GiB, other allocations: 0.7 GiB)."),
+        RuntimeError("Invalid buffer size: 19.38 GiB"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("CUDA error: out of memory"),
+        failed_cpu_allocation(),
+    ],
+    ids=["cuda", "mps", "mps buffer", "cublas", "driver", "cpu"],
+)
+def test_scoring_halves_the_budget(error):
     policy, samples = build_policy(tiny.model()), [Sample.of(ids[:3], ids[3:]) for ids in IDS]
     expected = policy.score(samples)
-    limit(policy.model, lambda size: size > 60)
+    limit(policy.model, lambda size: size > 60, error)
     for ours, theirs in zip(policy.score(samples), expected, strict=True):
         assert np.allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
     assert policy.budget == 64
+
+
+def test_another_runtime_error_is_not_retried():
+    policy = build_policy(tiny.model())
+    limit(policy.model, lambda size: size > 60, RuntimeError("CUDA error: an illegal memory access was encountered"))
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        policy.score([Sample.of(ids[:3], ids[3:]) for ids in IDS])
 
 
 @pytest.mark.parametrize("burst", [0, 4])

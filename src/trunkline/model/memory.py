@@ -1,4 +1,4 @@
-"""Going on with smaller micro-batches after the device has run out of memory."""
+"""Recognises an out-of-memory error, and repeats the work in smaller micro-batches."""
 
 import gc
 from collections.abc import Callable
@@ -11,6 +11,27 @@ from trunkline.notices import warn
 from trunkline.tree.batch import Batch
 
 T = TypeVar("T")
+
+# Only CUDA's caching allocator raises `torch.OutOfMemoryError`. These come in a plain `RuntimeError`.
+_ALLOCATION_FAILURES = (
+    "MPS backend out of memory",
+    "Invalid buffer size",  # MPS: one tensor is larger than Metal's largest buffer
+    "CUDA error: out of memory",  # the driver, when it loads a kernel, pins memory or instantiates a graph
+    "CUDA driver error: out of memory",
+    "HIP error: out of memory",
+    "[CUDA]: out of memory",  # Triton
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, hipBLAS and cuDNN, which allocate outside torch's cache
+    "_DEVICE_ALLOCATION_FAILED",  # cuDNN 9
+    "DefaultCPUAllocator: can't allocate memory",
+    "DefaultCPUAllocator: not enough memory",  # Windows
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether `error` reports a failed allocation, on any device."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _ALLOCATION_FAILURES)
 
 
 def within_memory(
@@ -25,9 +46,10 @@ def within_memory(
         try:
             result = work(batches)
             break
-        except torch.OutOfMemoryError:
-            pass  # its traceback holds the activations until this block is left
-        if undo:
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        if undo:  # outside the handler, because the traceback holds the activations
             undo()
         release_memory()
         failed = batches
@@ -48,5 +70,8 @@ def within_memory(
 
 
 def release_memory() -> None:
+    """Frees unreachable tensors, and gives the accelerator's cached blocks back to its driver."""
     gc.collect()
-    torch.cuda.empty_cache()
+    torch.cuda.empty_cache()  # which does nothing until CUDA is in use
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
