@@ -179,8 +179,7 @@ def trainer_arguments(options: SwiftOptions, config: GRPOConfig) -> Values:
     from trunkline.model.loading import ModelSource
 
     lora = options.tuner_type == "lora"
-    stored = "auto" if lora and config.device.type == "cuda" else None
-    loading = {"dtype": options.torch_dtype or stored, "revision": options.model_revision}
+    loading = {"dtype": options.torch_dtype, "revision": options.model_revision}
     config.model_init_kwargs = {name: v for name, v in loading.items() if v} | (config.model_init_kwargs or {}) or None
     model = options.adapters or options.model
     base = ModelSource(model, config.model_init_kwargs, config.trust_remote_code).adapter_base

@@ -48,7 +48,7 @@ class TunerOptions(Options):
     quant_bits: int | None = option(None, "To 4 or 8 bits.")
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit format.", when=_4_BITS)
     bnb_4bit_use_double_quant: bool = option(True, "Also quantise its scales.", when=_4_BITS)
-    bnb_4bit_compute_dtype: Precision | None = option(None, "By default torch_dtype, or else float32.", when=_4_BITS)
+    bnb_4bit_compute_dtype: Precision | None = option(None, "By default that of the computation.", when=_4_BITS)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

@@ -73,7 +73,9 @@ class LoadingOptions(Options):
 
     aliases: ClassVar[dict[str, str]] = {"torch_dtype": "dtype"}
 
-    dtype: str | None = option(None, "The precision that weights load in. By default float32.")
+    dtype: str | None = option(
+        None, "The precision that weights load in. By default float32, or as stored for frozen ones under bf16 or fp16."
+    )
     attn_implementation: str | None = option(None, "The attention of a model that cannot take the tree.")
     model_revision: str | None = option(None, "A branch, tag or commit on the Hub.", when=FROM_HUB)
     load_in_4bit: bool = option(False, "Quantise the frozen weights to 4 bits, as QLoRA does. Needs bitsandbytes.")

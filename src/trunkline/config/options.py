@@ -201,6 +201,10 @@ class Options(metaclass=_Checked):
         default = self._derived[name](self, default) if name in self._derived else default
         return unmasked(getattr(self, name)) in (unmasked(default), [default])
 
+    def is_set(self, name: str) -> bool:
+        """Whether the user gave the option, even at its default value."""
+        return name in self._given
+
     def count_as_set(self, names: Mapping[str, str]) -> None:
         """Says which options the user set, each with the user's name for it. A translator sets others besides."""
         self._given = dict(names)

@@ -44,7 +44,7 @@ class ScoringConfig(SamplingOptions, DataOptions, RewardOptions, TurnOptions):
     trust_remote_code: bool = option_of(OnlineConfig, "trust_remote_code")
     use_cpu: bool = option_of(OnlineConfig, "use_cpu")
     bf16: bool | None = option_of(OnlineConfig, "bf16")
-    fp16: bool = option(False, "Compute in float16.")
+    fp16: bool = option(False, "Compute in float16. Unless it is set, a GPU without bfloat16 does.")
     output: PathText | None = option(None, "The file to write. By default standard output.")
     overwrite: bool = option(
         False, "Replace that file if it exists.", when=if_config(lambda c: c.output, "there is no output file")
@@ -63,7 +63,9 @@ class ScoringConfig(SamplingOptions, DataOptions, RewardOptions, TurnOptions):
     def online(self) -> OnlineConfig:
         """The same options, as the parts that training shares take them."""
         shared = {field.name for field in fields(OnlineConfig)} & {field.name for field in fields(self)}
-        return OnlineConfig(**{name: getattr(self, name) for name in shared})
+        config = OnlineConfig(**{name: getattr(self, name) for name in shared})
+        config.count_as_default([name for name in shared if not self.is_set(name)])
+        return config
 
 
 # So that the file which configures a run also configures its evaluation.

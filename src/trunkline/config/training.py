@@ -126,7 +126,7 @@ class HardwareOptions(Options):
     trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")
     use_cpu: bool = option(False, "Stay on the CPU even if CUDA or MPS is there.")
     bf16: bool | None = option(None, "Compute in bfloat16. By default, on a GPU that has it.")
-    fp16: bool = option(False, "Compute in float16, with loss scaling.")
+    fp16: bool = option(False, "Compute in float16, with loss scaling. Unless it is set, a GPU without bfloat16 does.")
     tf32: bool | None = option(None, "Allow TensorFloat-32 products on CUDA while training.", when=ON_CUDA)
     full_determinism: bool = option(False, "Use only deterministic kernels, which is slower on a GPU.")
     max_tokens_per_microbatch: Count | None = option(

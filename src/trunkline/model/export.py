@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from trunkline.model.architecture import auto_class, renamed, skeleton, text_onl
 from trunkline.model.blocks import blocks_of
 from trunkline.model.mirror import unsharded
 from trunkline.model.origin import Origin, has_grown
+from trunkline.model.precision import HALF
 from trunkline.model.quiet import no_bars
 from trunkline.model.shards import fill, is_sharded, shape_of, shard_of, whole
 from trunkline.model.tensor_files import StoredTensors, size_of, write_spread
@@ -83,10 +84,12 @@ def _save_weights(model: Any, origin: Origin, folder: Path, resumable: bool) -> 
             base.save_pretrained(folder, state_dict=unused | tensors, save_original_format=False)
         else:
             base.save_pretrained(folder, save_original_format=not resumable)
+        _declare_fp32(model, base, folder)
         return
     if ranks.rank() == 0:
         base.save_pretrained(folder, state_dict={}, save_original_format=False)
         (folder / f"{WEIGHTS}.safetensors").unlink(missing_ok=True)
+        _declare_fp32(model, base, folder)
     first_names = {id(weight): name for name, weight in reversed(live.items())}  # a tied tensor is stored once
     blocks, units = [f"{name}." for name in blocks_of(base)], dict[str, list[str]]()
     for name in (name for name, weight in live.items() if first_names[id(weight)] == name):
@@ -101,6 +104,19 @@ def _save_weights(model: Any, origin: Origin, folder: Path, resumable: bool) -> 
     files = write_spread(gathered(), size, folder / WEIGHTS)
     if ranks.rank() == 0:
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
+
+
+def _declare_fp32(model: Any, base: Any, folder: Path) -> None:
+    """transformers declares the type of the first weight. If that is a frozen one, a load would round the trained."""
+    has_masters = any(weight.requires_grad and weight.dtype == torch.float32 for weight in model.parameters())
+    if base.dtype in HALF and has_masters and not is_peft(model):
+        _declare(config := deepcopy(base.config), torch.float32)
+        config.save_pretrained(folder)
+
+
+def _declare(config: Any, dtype: torch.dtype) -> None:
+    for one in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+        one.dtype = dtype
 
 
 def _as_declared(text_only: Any, origin: Origin) -> Any:
@@ -176,8 +192,7 @@ def cast_weights(model: Any, dtype: torch.dtype) -> None:
     for name, weight in model.named_parameters():
         if weight.is_floating_point() and not any(re.search(pattern, name) for pattern in kept):
             weight.data = weight.data.to(dtype)
-    for config in filter(None, (getattr(model.config, name) for name in model.config.sub_configs)):
-        config.dtype = dtype
+    _declare(model.config, dtype)
 
 
 def use_published_names(model: Any) -> None:

@@ -1,11 +1,10 @@
-"""Which device and precision to use, and how many tokens fit."""
+"""How many tokens fit on the device."""
 
 from typing import Any
 
 import psutil
 import torch
 
-from trunkline.errors import TrunklineError
 from trunkline.model.policy import Policy
 from trunkline.model.tuned import kept_bytes
 from trunkline.model.wrappers import base_of
@@ -13,25 +12,6 @@ from trunkline.model.wrappers import base_of
 # On a CPU a larger micro-batch is no faster, so it gets this much however large the machine is.
 CPU_WORKING_BYTES = 2050 * 10**6
 MIN_BUDGET, MAX_BUDGET = 256, 32768
-
-
-def has_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def check_precision(device: torch.device, bf16: bool | None) -> None:
-    if bf16 and device.type == "cuda" and not has_bf16(device):
-        raise TrunklineError("bf16=True, but this GPU has no bfloat16. Use fp16=True, or leave both unset.")
-
-
-def pick_dtype(model: Any, device: torch.device, bf16: bool | None, fp16: bool) -> torch.dtype:
-    """The precision of the computation. Frozen half-precision weights set it, unless an option does."""
-    if bf16 or fp16:
-        return torch.bfloat16 if bf16 else torch.float16
-    for weight in model.parameters():
-        if weight.dtype in (torch.bfloat16, torch.float16):
-            return weight.dtype
-    return torch.bfloat16 if bf16 is None and has_bf16(device) else torch.float32
 
 
 def free_bytes(device: torch.device) -> int:

@@ -200,9 +200,11 @@ def outline(model: Any, weights: Iterable[Tensor] | None = None) -> dict[str, st
     return {"frozen weights": digest.hexdigest(), **plain}
 
 
-def weights_checksum(model: Any) -> str:
+def weights_checksum(model: Any, *, as_fp32: bool) -> str:
+    """With `as_fp32`, it is the same whether the weights are held in float32 or in the half type that they came in."""
     digest = xxhash.xxh3_128()
     for name, weight in whole_weights(model):
         digest.update(name.encode())
-        digest.update(weight.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        values = weight.cpu().float() if as_fp32 and weight.is_floating_point() else weight.cpu()
+        digest.update(values.contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest() + repr(outline(model))

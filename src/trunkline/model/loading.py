@@ -23,13 +23,13 @@ from trunkline.model.adapters import (
     with_saved_adapter,
 )
 from trunkline.model.architecture import auto_class, media_paths, media_weights, text_only_prefixes
-from trunkline.model.blocks import empty_out
 from trunkline.model.lazy import load_lazily
 from trunkline.model.metadata import ModelMetadata
 from trunkline.model.origin import Origin, files_of, origin_of, settings_of
+from trunkline.model.precision import HALF, half_dtype, keep_fp32_masters
 from trunkline.model.quiet import no_bars, no_load_report
 from trunkline.model.repository import Repository
-from trunkline.model.shards import STORED, is_sharded
+from trunkline.model.shards import is_sharded
 from trunkline.model.token_rows import train_twinned_rows
 from trunkline.model.trunk import freeze, thaw
 from trunkline.model.wrappers import base_of, is_peft, unwrapped
@@ -45,12 +45,19 @@ class ModelSource(ModelMetadata):
     _new_modules: Sequence[str] = ()  # whose weights the files lacked
 
     def load(
-        self, device: torch.device, peft_config: Any = None, *, to_shard: bool = False, tokens: Collection[int] = ()
+        self,
+        device: torch.device,
+        peft_config: Any = None,
+        *,
+        to_shard: bool = False,
+        tokens: Collection[int] = (),
+        half: bool = False,
     ) -> Any:
         """The model on `device`, with its adapter, and with fp32 master weights for whatever is trained.
 
         With `to_shard`, the blocks' weights stay on disk until `blocks.read_in`. An adapter is made able to learn
-        `tokens`, even if the base model cannot tell them from others.
+        `tokens`, even if the base model cannot tell them from others. With `half`, weights that are stored in half
+        precision are read so. Without an adapter, the caller then freezes some and calls `keep_fp32_masters`.
         """
         if peft_config is not None and (self.adapter_base or is_peft(self.given)):
             raise TrunklineError("peft_config was given for a model that has an adapter. Drop it, or merge first.")
@@ -61,7 +68,7 @@ class ModelSource(ModelMetadata):
             raise TrunklineError("A quantised model cannot be sharded. Use DDP or ZeRO-2, or load it unquantised.")
         if adapter := peft_config or self.adapter_config:
             check_supported(adapter)
-        model = self.given if self.given is not None else self._read_weights(device, to_shard, peft_config)
+        model = self.given if self.given is not None else self._read_weights(device, to_shard, half, peft_config)
         thaw(model)
         self.origin = self._origin_of(model, adapter)
         model = self._grown(model)
@@ -84,22 +91,19 @@ class ModelSource(ModelMetadata):
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         if not trained:
             raise TrunklineError("The model has no trainable weights. Load an adapter with is_trainable=True.")
-        if any(weight.dtype != torch.float32 for weight in trained):
+        if self.has_chosen_dtype and half_dtype(trained):
             notice("Trained weights are kept in float32, because small updates vanish in half precision.")
-            for weight in trained:
-                if hasattr(weight, STORED):
-                    empty_out(weight, torch.float32)
-                else:
-                    weight.data = weight.data.float()
+        if adapter or not half:
+            keep_fp32_masters(model)
         return model
 
     def load_frozen(
-        self, device: torch.device, *, to_shard: bool = False, to_save: bool = False, **options: Any
+        self, device: torch.device, *, to_shard: bool = False, to_save: bool = False, half: bool = False, **options: Any
     ) -> Any:
         """For a model that is not trained. One that was handed in keeps its flags."""
         if self.given is not None:
             return self.given if getattr(base_of(self.given), "is_quantized", False) else self.given.to(device)
-        model = self._read_weights(device, to_shard, **options)
+        model = self._read_weights(device, to_shard, half, **options)
         if to_save:
             self.origin = self._origin_of(model)
         model = self._grown(model)
@@ -129,11 +133,12 @@ class ModelSource(ModelMetadata):
             notice(f"No folder holds the base weights as they are now, so each save holds them in {ADAPTER_BASE}/.")
         return origin if self._processor is None else replace(origin, files=origin.files | files_of(self._processor))
 
-    def _read_weights(self, device: torch.device, lazily: bool = False, adapter: Any = None, **more: Any) -> Any:
+    def _read_weights(self, device: torch.device, lazily: bool, half: bool, adapter: Any = None, **more: Any) -> Any:
         files, lazily = self._base_files, lazily and not holds_base_weights(self.adapter_config)
         options = {n: v for n, v in self.init_kwargs.items() if n not in ("revision", "subfolder")} | files.where | more
         options = settings_of(self.config, self._config_changes) | options
-        options.setdefault("dtype", options.pop("torch_dtype", None) or torch.float32)
+        stored = self.stored_dtype if half and self.stored_dtype in HALF else torch.float32
+        options["dtype"] = options.get("dtype") or options.pop("torch_dtype", None) or stored
         if "quantization_config" in options:
             options.setdefault("device_map", {"": device})
         quantization = options.get("quantization_config") or getattr(self.config, "quantization_config", None) or {}
@@ -159,7 +164,7 @@ class ModelSource(ModelMetadata):
         lacks_towers = missing and all(name.startswith(towers) for name in missing)
         if lacks_towers and not self.loader and text_only_prefixes(self.config):
             self.loader = transformers.AutoModelForCausalLM  # the files hold the language model alone
-            return self._read_weights(device, lazily, adapter, **more)
+            return self._read_weights(device, lazily, half, adapter, **more)
         expects_head = classifies and bool(self.adapter_base or resized or not self.is_classifier)
         self._new_modules = _new_head(model, missing, report["unexpected_keys"], files.name, expects_head)
         if self._new_modules and not self.adapter_base:

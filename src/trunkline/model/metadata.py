@@ -183,6 +183,16 @@ class ModelMetadata:
         return any(note.get(CLOSED) for note in notes)
 
     @property
+    def stored_dtype(self) -> Any:
+        """The type that the config says the weights are stored in, if it says."""
+        return self.config.dtype or self.config.get_text_config().dtype
+
+    @property
+    def has_chosen_dtype(self) -> bool:
+        """Whether the user has decided the type of the weights, by loading them or by naming one."""
+        return self.given is not None or any(map(self.init_kwargs.get, ("dtype", "torch_dtype")))
+
+    @property
     def is_quantized(self) -> bool:
         return "quantization_config" in self.init_kwargs or bool(getattr(self.config, "quantization_config", None))
 

@@ -16,7 +16,9 @@ from trunkline.model.memory import within_memory
 from trunkline.model.mirror import Mirror
 from trunkline.model.modes import training_mode
 from trunkline.model.origin import Origin
+from trunkline.model.precision import MixedPrecision, own_rounding
 from trunkline.model.scores import Scored, Scores
+from trunkline.model.tf32 import uses_tf32
 from trunkline.model.trunk import FrozenTrunk
 from trunkline.model.tuned import Forwards, tuned_forwards, using
 from trunkline.model.wrappers import base_of, unwrapped
@@ -47,6 +49,9 @@ class Policy(nn.Module):
         self.sharded = False  # or about to be
         self.mirror: Mirror | None = None  # once the weights are sharded
         self.dtype = dtype  # of the computation; trained weights are always fp32
+        self.own_rounding = own_rounding(model, dtype)  # see `rounding`
+        self.tf32: bool | None = None  # whether training allows TensorFloat-32; None leaves torch's setting
+        self._mixed = MixedPrecision(model)
         self.budget = budget  # tokens in a micro-batch
         self.fallback: str | None = None  # why batches are padded rectangles, if they are
         self.tuned = True  # whether faster stand-ins may serve for the model's own layers and torch's attention
@@ -67,8 +72,10 @@ class Policy(nn.Module):
 
     @property
     def rounding(self) -> torch.dtype:
-        """The precision that its results are good to. 8-bit layers round each row by what else is in the batch."""
-        return torch.bfloat16 if getattr(base_of(self.model), "is_loaded_in_8bit", False) else self.dtype
+        """The precision that its results are good to. TensorFloat-32 has as many digits as float16."""
+        tf32 = uses_tf32(self.device, self.tf32)
+        types = self.dtype, self.own_rounding, torch.float16 if tf32 else torch.float32
+        return max(types, key=lambda dtype: torch.finfo(dtype).eps)
 
     @property
     def width(self) -> int:
@@ -189,10 +196,8 @@ class Policy(nn.Module):
         within_memory(self, plan, lambda batches: self.read(batches, split, temperature, reference))
         return results
 
-    def autocast(self) -> torch.autocast:
-        """Without a cache, which would hold a second copy of each weight for a forward that uses it once."""
-        half = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=False)
+    def autocast(self) -> AbstractContextManager[None]:
+        return self._mixed(self.dtype)
 
     def tensor(self, values: np.ndarray | Tensor) -> Tensor:
         return values if isinstance(values, Tensor) else torch.from_numpy(values).to(self.device)

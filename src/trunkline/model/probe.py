@@ -14,6 +14,8 @@ from trunkline.model.flex_check import check_flex, layer_kinds
 from trunkline.model.head import Head, Squash
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
+from trunkline.model.precision import can_run_in_fp32, in_fp32
+from trunkline.model.tf32 import without_tf32
 from trunkline.model.trunk import FrozenTrunk
 from trunkline.model.wrappers import base_of
 from trunkline.notices import notice
@@ -106,15 +108,16 @@ def tuned_or_not(policy: Policy, check: Callable[[], None]) -> None:
 
 @contextmanager
 def exact_as_possible(policy: Policy) -> Iterator[None]:
-    """Computes in fp32 where the weights allow it, so that rounding cannot hide a fault."""
-    dtype = policy.dtype
-    if all(weight.dtype == torch.float32 for weight in policy.model.parameters()):
-        policy.dtype = torch.float32
+    """Computes in full fp32 where the layers allow it, so that rounding can neither hide a fault nor look like one."""
+    before, exact = (policy.dtype, policy.own_rounding, policy.tf32), can_run_in_fp32(policy.model)
+    if exact:
+        policy.dtype = policy.own_rounding = torch.float32
+    policy.tf32 = False
     try:
-        with reading_through(policy.model):
+        with without_tf32(), reading_through(policy.model), in_fp32(policy.model) if exact else nullcontext():
             yield
     finally:
-        policy.dtype = dtype
+        policy.dtype, policy.own_rounding, policy.tf32 = before
 
 
 def probe_samples(policy: Policy) -> list[Sample]:

@@ -16,6 +16,7 @@ from trunkline.data.scored import classifier_ids
 from trunkline.errors import TrunklineError
 from trunkline.model.loading import ModelSource
 from trunkline.model.modes import training_mode
+from trunkline.model.precision import HALF, MixedPrecision, half_dtype, match_frozen, usable_dtype
 from trunkline.notices import warn
 from trunkline.sample import Ints
 from trunkline.tree.batch import Rectangle
@@ -39,11 +40,18 @@ class RewardModel:
             )
         self.tokenizer = source.tokenizer(tokenizer)
         self.model: Any = None
+        self.dtype = torch.float32  # of the computation
         self.clock = Clock()  # a trainer puts its run's here
 
-    def load(self, device: torch.device) -> None:
-        self.source.loader = transformers.AutoModelForSequenceClassification
-        self.model = self.source.load_frozen(device, num_labels=1)
+    def load(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        """In a run whose `dtype` is a half type, a model that is stored in half precision computes in that `dtype`."""
+        source = self.source
+        source.loader = transformers.AutoModelForSequenceClassification
+        self.model = source.load_frozen(device, half=dtype in HALF, num_labels=1)
+        own = half_dtype(self.model.parameters())
+        self.dtype = usable_dtype(self.model, dtype if own and dtype in HALF else own or torch.float32)
+        if source.given is None:
+            match_frozen(self.model, self.dtype)
 
     def __call__(
         self,
@@ -60,7 +68,7 @@ class RewardModel:
         if len(fitting) < len(rows):
             warn(f"{self.__name__} gives {len(rows) - len(fitting)} texts no score: it reads 1 to {limit} tokens.")
         scores = np.full(len(rows), np.nan)
-        with torch.no_grad(), training_mode(self.model, False):
+        with torch.no_grad(), training_mode(self.model, False), MixedPrecision(self.model)(self.dtype):
             for part in split_padded([len(rows[at]) for at in fitting], 1, BATCH_TOKENS):
                 members = [fitting[index] for index in part]
                 scores[members] = self._score([rows[at] for at in members])

@@ -1,7 +1,8 @@
 """Opens the checkpoints that hold no identity of their model, which is how the first release wrote them.
 
-That release loaded some multimodal models as their text-only class, left the towers of the others trainable, and gave
-an adapter neither token rows nor fused experts. Such a run's state is moved onto the model as it is built now.
+That release loaded some multimodal models as their text-only class, left the towers of the others trainable, gave
+an adapter neither token rows nor fused experts, and held its base in fp32.
+Such a run's state is moved onto the model as it is built now.
 """
 
 import re
@@ -15,6 +16,7 @@ from trunkline.model.adapters import OUTER, stored_names
 from trunkline.model.architecture import media_weights, renamed, text_only_prefixes
 from trunkline.model.identity import outline
 from trunkline.model.policy import Policy
+from trunkline.model.precision import half_dtype
 from trunkline.model.shards import whole
 from trunkline.model.wrappers import base_of, base_weights, is_peft
 from trunkline.notices import notice, warn
@@ -44,20 +46,22 @@ def migrate(run: dict[str, Any], policy: Policy, checkpoint: Path) -> list[str]:
             name: re.sub(rf"(\.modules_to_save)?\.{re.escape(model.active_adapter)}\b", "", name) for name in trained
         }
         added = [name for name in trained if _ADDED_SINCE.search(name) and as_saved[name] not in held]
-    if not (added or media_weights(base)):
+    method, rebuilt = run["progress"]["method"], bool(added or media_weights(base))
+    # On a half-precision base, an adapter starts from rounded values, so the starting weights have another checksum.
+    rounded = is_peft(model) and half_dtype(model.parameters()) and run["options"].get("precompute_ref_log_probs")
+    if method.get("anchor") and (rebuilt or rounded):
+        warn("The checkpoint cannot show that the reference is the one that the run began with. It is taken to be.")
+        del method["anchor"]
+    if not rebuilt:
         return []
     if added:
         notice(
             f"The adapter has {len(added)} weights that the checkpoint lacks, such as {added[0]}. They start afresh."
         )
     _renumber(run["learner"]["optimizer"], policy, {id(trained[name]) for name in added})
-    method = run["progress"]["method"]
     if reference := method.get("reference"):
         moved = {renamed(name, prefixes, OUTER if is_peft(model) else ""): weight for name, weight in reference.items()}
         method["reference"] = moved | {name: whole(trained[name]).clone() for name in added}
-    if method.get("anchor"):
-        warn("The checkpoint cannot show that the reference is the one that the run began with. It is taken to be.")
-        del method["anchor"]
     return added
 
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from trunkline.config.training import HardwareOptions
+from trunkline.model.tf32 import tf32_products
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
@@ -17,9 +18,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from glibc's malloc.
 def tuned(args: HardwareOptions, device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         if args.tf32 is not None and device.type == "cuda":
-            matmul = torch.backends.cuda.matmul
-            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
+            stack.enter_context(tf32_products(args.tf32))
         if args.full_determinism and not torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             stack.callback(torch.use_deterministic_algorithms, False)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import torch
 import xxhash
 
 from trunkline import ranks
@@ -19,6 +20,7 @@ from trunkline.model.identity import weights_checksum
 from trunkline.model.loading import ModelSource
 from trunkline.model.mirror import shard_frozen
 from trunkline.model.policy import Policy
+from trunkline.model.precision import HALF, convert, usable_dtype
 from trunkline.model.probe import build_policy
 from trunkline.model.reference import Reference
 from trunkline.notices import notice
@@ -28,14 +30,18 @@ FORMAT = 1
 Chunks = Callable[[], Iterable[Sequence[Sample]]]  # every sample that the run will ask about
 
 
-def build_anchor(config: AnchoredConfig, policy: Policy, given: ModelSource | None, chunks: Chunks) -> Anchor:
+def build_anchor(
+    config: AnchoredConfig, policy: Policy, trained: ModelSource, given: ModelSource | None, chunks: Chunks
+) -> Anchor:
+    """`trained` is the source of the policy, and `given` that of any ref_model."""
     if not config.needs_reference:
         return Anchor()
     if given is None and not config.precompute_ref_log_probs:
         reference = Reference(policy)
         return Anchor(swap=reference.installed, live=reference)
-    scorer = policy if given is None else _frozen(given, policy)
-    scorer.budget, checksum = policy.budget, weights_checksum(scorer.model)
+    scorer = policy if given is None else _frozen(given, policy, config.sync_ref_model)
+    scorer.budget = policy.budget
+    checksum = weights_checksum(scorer.model, as_fp32=not (given or trained).has_chosen_dtype)
     if config.precompute_ref_log_probs:
         return Anchor(
             lookup=_precomputed(scorer, checksum, chunks, TokenCache(config.token_cache_dir)), checksum=checksum
@@ -46,10 +52,14 @@ def build_anchor(config: AnchoredConfig, policy: Policy, given: ModelSource | No
     )
 
 
-def _frozen(source: ModelSource, policy: Policy) -> Policy:
+def _frozen(source: ModelSource, policy: Policy, synced: bool) -> Policy:
     """Sharded as the policy is, unless the model is the user's own object."""
     shard = policy.mirror is not None and source.given is None and not source.is_quantized
-    scorer = build_policy(source.load_frozen(policy.device, to_shard=shard), policy.dtype)
+    model = source.load_frozen(policy.device, to_shard=shard, half=policy.dtype in HALF)
+    if synced:  # it moves in small steps, as the trained weights do
+        trained = policy.trainable()
+        convert((weight for name, weight in model.named_parameters() if name in trained), torch.float32)
+    scorer = build_policy(model, usable_dtype(model, policy.dtype))
     if shard:
         shard_frozen(scorer)
     return scorer

@@ -24,9 +24,9 @@ from trunkline.data.rows import Data, Kind, open_evals
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import Method, Update
 from trunkline.model import export
-from trunkline.model.hardware import pick_dtype
 from trunkline.model.heads import save_heads
 from trunkline.model.policy import Policy
+from trunkline.model.precision import keep_fp32_masters, match_frozen
 from trunkline.model.probe import build_policy, freeze_trunk
 from trunkline.notices import notice
 from trunkline.run.disk import writing
@@ -213,10 +213,14 @@ class Trainer(Saving):
         set_seed(args.seed)
         setup = self._setup
         self.model = model = load_model(setup, self.kind, to_shard=plan.shards_weights)
-        policy = self._policy(model, pick_dtype(model, setup.device, args.bf16, args.fp16))
-        policy.origin = setup.source.origin
+        policy = self._policy(model, dtype := setup.settle_dtype(model))
+        policy.origin, policy.tf32 = setup.source.origin, args.tf32
         if args.num_layers_unfrozen >= 0:
             freeze_trunk(policy, args.num_layers_unfrozen)
+            keep_fp32_masters(model)
+        # Frozen weights that are saved keep their type, and a user's own model does not lose digits to bfloat16.
+        if setup.adapter_config and (setup.source.given is None or dtype == torch.float16):
+            match_frozen(model, dtype)
         add_heads(policy, self._heads(policy), setup.source)
         policy.sharded = plan.shards_weights
         fit_memory(policy, args, plan, longest, reference)

@@ -68,7 +68,8 @@ class AnchoredTrainer(OfflineTrainer):
         self._method = self.method_class(args, policy, feed, Anchor())
         self._method.context = setup.source.context
         self._ref_source = given
-        self._build_anchor = partial(build_anchor, args, policy, given, partial(weakly(self._every_sample), data))
+        chunks = partial(weakly(self._every_sample), data)
+        self._build_anchor = partial(build_anchor, args, policy, setup.source, given, chunks)
         self._method.anchor = self._build_anchor()
         self._start(data, callbacks, optimizers)
 

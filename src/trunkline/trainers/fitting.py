@@ -30,7 +30,8 @@ def load_model(setup: Setup, kind: Kind | None, *, to_shard: bool) -> Any:
     source, tokens = setup.source, _special_targets(setup, kind) if setup.adapter_config else ()
     # vLLM cannot apply single rows, and nothing can be folded into quantised weights.
     lora_alone = getattr(setup.args, "use_vllm", False) and source.is_quantized
-    model = source.load(setup.device, setup.peft_config, to_shard=to_shard, tokens=() if lora_alone else tokens)
+    taught = () if lora_alone else tokens
+    model = source.load(setup.device, setup.peft_config, to_shard=to_shard, tokens=taught, half=setup.loads_half)
     if lora_alone and (twins := twinned(unwrapped(model.get_output_embeddings()).weight, tokens)):
         warn(
             f"The base model cannot tell the tokens {twins} from others, so it can hardly learn to end a reply with "

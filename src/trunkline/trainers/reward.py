@@ -15,6 +15,7 @@ from trunkline.methods.reward import BradleyTerry
 from trunkline.model.classifier import Classifier
 from trunkline.model.export import merged
 from trunkline.model.policy import Policy
+from trunkline.model.precision import fp32_copy
 from trunkline.model.wrappers import base_of, is_peft
 from trunkline.notices import notice
 from trunkline.trainers.guards import refuse
@@ -104,7 +105,7 @@ class RewardTrainer(OfflineTrainer):
             notice("The adapter is saved alone. For plain transformers to score with it, run trunkline merge on it.")
             return self.model
         try:
-            return merged(copy.deepcopy(self.model))
+            return merged(fp32_copy(self.model))  # in half precision, folding the adapter in would round it away
         except TrunklineError as error:
             notice(f"{error} It is saved as an adapter.")
             return self.model

@@ -17,7 +17,7 @@ from trunkline.data.prompts import Prompt
 from trunkline.errors import TrunklineError, suggest
 from trunkline.maths.estimates import pass_at, prompt_means
 from trunkline.methods.rollouts import Rollout, Rollouts
-from trunkline.model.hardware import pick_dtype
+from trunkline.model.precision import HALF, match_frozen
 from trunkline.model.probe import build_policy
 from trunkline.notices import notice, warn
 from trunkline.rollout.environments import Environments
@@ -57,8 +57,9 @@ class Scorer:
 def frozen_sampler(setup: Setup, config: ScoringConfig) -> Sampler:
     """Loads the weights."""
     set_seed(config.seed)
-    model = setup.source.load_frozen(setup.device).requires_grad_(False)
-    policy = build_policy(model, pick_dtype(model, setup.device, config.bf16, config.fp16))
+    model = setup.source.load_frozen(setup.device, half=setup.dtype in HALF).requires_grad_(False)
+    match_frozen(model, dtype := setup.settle_dtype(model))
+    policy = build_policy(model, dtype)
     return guidance.as_saved(Generator(setup, policy).sampler, policy, setup.source, config.top_k)
 
 

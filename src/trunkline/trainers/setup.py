@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from trunkline.config.training import TrainingConfig
 from trunkline.data.corpus import Corpus, token_bytes
 from trunkline.data.feed import Feed, ListFeed, StreamFeed
@@ -14,8 +16,8 @@ from trunkline.data.render import Needs, Renderer
 from trunkline.data.rows import Data
 from trunkline.data.survey import Survey
 from trunkline.errors import TrunklineError
-from trunkline.model.hardware import check_precision
 from trunkline.model.loading import ModelSource
+from trunkline.model.precision import HALF, compute_dtype, half_dtype, usable_dtype
 from trunkline.notices import notice, warn
 from trunkline.run.optim import check_optimizer
 
@@ -38,7 +40,7 @@ class Setup:
     ) -> None:
         args.validate()
         self.args, self.peft_config, self.device = args, peft_config, args.device
-        check_precision(self.device, args.bf16)
+        self.dtype = self._compute_dtype()  # until `settle_dtype` has seen the weights
         check_optimizer(args, max(args.max_steps, 1))
         init_kwargs = (args.model_init_kwargs or {}) | ({"quantization_config": quantization} if quantization else {})
         self.source = ModelSource(model, init_kwargs, args.trust_remote_code)
@@ -53,6 +55,17 @@ class Setup:
         self._apply_token_options()
         template_kwargs = getattr(args, "chat_template_kwargs", None)
         self.renderer = Renderer(self.tokenizer, self.source.stop_ids, self.source.decoder_start, template_kwargs)
+
+    @property
+    def loads_half(self) -> bool:
+        """Whether the model to train is read in the half precision that it is stored in, since most of it is frozen."""
+        return self.dtype in HALF and (bool(self.adapter_config) or self.args.num_layers_unfrozen >= 0)
+
+    def settle_dtype(self, model: Any) -> torch.dtype:
+        """Sets the type of the computation for the loaded `model`, and returns it."""
+        chosen = half_dtype(model.parameters()) if self.source.has_chosen_dtype else None
+        self.dtype = usable_dtype(model, self._compute_dtype(chosen), required=self.args.fp16)
+        return self.dtype
 
     def prepare(
         self,
@@ -130,6 +143,11 @@ class Setup:
         if dropped:
             warn(f"dataloader_drop_last leaves out {dropped} of {len(items)} rows in each epoch.")
         return ListFeed(items, args.order_seed if shuffle else None, batch if args.dataloader_drop_last else 1)
+
+    def _compute_dtype(self, frozen: torch.dtype | None = None) -> torch.dtype:
+        args = self.args
+        decided = args.fp16 or args.is_set("fp16") or args.uses_deepspeed  # which cannot scale the loss
+        return compute_dtype(self.device, args.bf16, args.fp16 if decided else None, frozen)
 
     def _apply_token_options(self) -> None:
         if path := getattr(self.args, "chat_template_path", None):

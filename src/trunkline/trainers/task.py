@@ -79,7 +79,7 @@ class Task:
         setup = self.setup
         for function in self.rewards.functions.values():
             if isinstance(function, RewardModel):
-                function.load(setup.device)
+                function.load(setup.device, setup.dtype)
         player = Player(sampler, setup.renderer, self.environments, setup.source.context, waiting, self.encoder)
         return Rollouts(player, self.args.sampling_spec(setup.renderer.stop_ids), self.rewards, self.args.seed)
 

@@ -60,6 +60,10 @@ class EngineOptions(Options):
         check_launch(asked.name if asked else None)
         return asked or EnginePlan("ddp" if ranks.world_size() > 1 else "single")
 
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self._deepspeed() is not None
+
     def _fsdp(self) -> dict[str, Any] | None:
         words = fsdp_settings.words_of(self.fsdp)
         if not words and not accelerate_settings.uses("fsdp"):
