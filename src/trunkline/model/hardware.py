@@ -1,12 +1,9 @@
 """How much memory a device has."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import torch
-
-from trunkline.errors import TrunklineError
 
 CUDA_OVERHEAD = 800 * 10**6  # a guess at the context, the libraries' workspaces and the compiled kernels
 
@@ -39,25 +36,6 @@ class Hardware:
     @property
     def capacity(self) -> int:
         return self.overhead + self.free
-
-
-def has_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def check_precision(device: torch.device, bf16: bool | None) -> None:
-    if bf16 and device.type == "cuda" and not has_bf16(device):
-        raise TrunklineError("bf16=True, but this GPU has no bfloat16. Use fp16=True, or leave both unset.")
-
-
-def pick_dtype(model: Any, device: torch.device, bf16: bool | None, fp16: bool) -> torch.dtype:
-    """The precision of the computation. Frozen half-precision weights set it, unless an option does."""
-    if bf16 or fp16:
-        return torch.bfloat16 if bf16 else torch.float16
-    for weight in model.parameters():
-        if weight.dtype in (torch.bfloat16, torch.float16):
-            return weight.dtype
-    return torch.bfloat16 if bf16 is None and has_bf16(device) else torch.float32
 
 
 def free_bytes(device: torch.device) -> int:
