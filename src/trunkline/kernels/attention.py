@@ -92,7 +92,7 @@ class Decoder:
         self._step = ctypes.byref(_Step(*(array.ctypes.data for array in self._arrays), len(starts) - 1, longest))
 
     def __call__(
-        self, fresh: tuple[Tensor, ...], prompts: tuple[Tensor, Tensor], own: tuple[Tensor, Tensor], scale: float
+        self, fresh: tuple[Tensor, ...], prompts: tuple[Tensor, ...], own: tuple[Tensor, ...], scale: float
     ) -> Tensor:
         """`fresh` is the [1, heads, lanes, width] queries, keys and values. Gives [1, lanes, heads, width].
 
@@ -101,6 +101,7 @@ class Decoder:
         query, key, value = (tensor.transpose(1, 2).contiguous() for tensor in fresh)
         out, (slots, kv_heads, room, width) = torch.empty_like(query), own[0].shape
         assert query.shape[1] <= slots and self._longest_own <= room and own[0].dtype is torch.float32
+        assert prompts[0].is_contiguous() and own[0].is_contiguous()
         library().decode_attention(
             self._step,
             *(tensor.data_ptr() for tensor in (query, key, value, out, *prompts)),

@@ -11,62 +11,78 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.model.distribution import Distribution
 from trunkline.model.policy import Policy
 from trunkline.rollout.cache import KVCache, bucket
-from trunkline.rollout.draw import check_numbers, filtered, penalised, pick, uniform_dtype
-from trunkline.rollout.fixed import FixedLanes, fill
+from trunkline.rollout.draw import check_numbers, choose, penalised, seen_cells
 from trunkline.rollout.graphs import Graphs, Step
+from trunkline.rollout.lanes import LaneAttention, StepShape, index_tables
+from trunkline.rollout.nucleus import wide_dtype
 from trunkline.rollout.sampler import Decode, LogitsHook, Row
 from trunkline.rollout.scheduler import Lane, sibling_ranks
+from trunkline.rollout.transfer import Inputs, padded
 from trunkline.sample import SamplingSpec
 
 
 class Bursts:
     """Makes up to `steps` steps at a time, for lanes of one row each."""
 
-    def __init__(
-        self, policy: Policy, cache: KVCache, graphs: Graphs, steps: int, spec: SamplingSpec, hook: LogitsHook | None
-    ) -> None:
-        self.policy, self.cache, self.graphs = policy, cache, graphs
-        self.steps, self.spec, self.hook = steps, spec, hook
-        # By the numbers of lanes, of siblings and of tokens that a step has room for.
-        self._recorded: dict[tuple[int, int, int], tuple[_Rows, FixedLanes, Step]] = {}
-        self._storage: list[torch.Size] = []
+    def __init__(self, policy: Policy, graphs: Graphs, steps: int, spec: SamplingSpec) -> None:
+        self.policy, self.graphs, self.steps, self.spec = policy, graphs, steps, spec
+        self.cache = KVCache(policy.device, policy.tuned, fixed=steps > 0)
+        self._rows: dict[int, _Rows] = {}  # by the number of lanes
+        self._recorded: dict[StepShape, tuple[Inputs, Step]] = {}
+        self._allocations = 0  # of the cache, when the steps were recorded
 
-    def run(self, lanes: Sequence[Lane], decode: Decode) -> None:
+    @property
+    def graph_count(self) -> int:
+        return len(self._recorded)
+
+    @property
+    def nbytes(self) -> int:
+        """About the device memory that it holds."""
+        seen = sum(rows.seen.nbytes for rows in self._rows.values() if rows.seen is not None)
+        return self.cache.nbytes + seen + (self.graphs.pool_bytes if self._recorded else 0)
+
+    def run(self, lanes: Sequence[Lane], hook: LogitsHook | None, decode: Decode) -> None:
         """Appends tokens to every lane's row, to the end of its turn or of the burst."""
-        rows = [lane.rows[0] for lane in lanes]
+        rows, cache = [lane.rows[0] for lane in lanes], self.cache
         limits = [row.turn_end(self.spec) for row in rows]
         steps = max(1, min(self.steps, max(limit - len(row.tokens) for row, limit in zip(rows, limits, strict=True))))
         longest = max(min(len(row.tokens) + steps, limit) - 1 for row, limit in zip(rows, limits, strict=True))
-        slots, length = self.cache.make_room(max(longest, *(len(row.tokens) for row in rows)))
-        if (storage := self.cache.shapes()) != self._storage:  # it has grown, and so moved
-            self.clear()
-            self._storage, self._record = storage, self.graphs.recorder()
-        shape = min(bucket(len(rows)), slots), bucket(max(sibling_ranks(lanes)) + 1), length
+        room, length = cache.make_room(max(longest, *(len(row.tokens) for row in rows)))
+        if cache.allocations != self._allocations:
+            self._recorded = {}
+            self._allocations, self._record = cache.allocations, self.graphs.recorder()
+        slots, _, prompt, _ = cache.prompts.layers[0][0].shape
+        shape = StepShape(min(bucket(len(rows)), room), slots, bucket(max(sibling_ranks(lanes)) + 1), prompt, length)
+        if shape.lanes not in self._rows:
+            self._rows[shape.lanes] = _Rows(self.policy, self.spec, shape.lanes, self.steps)
+        state, tables = self._rows[shape.lanes], index_tables(cache, lanes, shape)
+        state.load(rows, limits)
         if shape in self._recorded:
-            state, layout, step = self._recorded[shape]
-            state.load(rows, limits)
-            layout.load(lanes)
+            inputs, step = self._recorded[shape]
+            inputs.load(tables)
             step()
         else:
-            state, layout = _Rows(self.policy, self.spec, shape[0], self.steps), FixedLanes(self.cache, *shape)
-            state.load(rows, limits)
-            layout.load(lanes)
-            step = self._record(partial(_step, self.policy, state, layout, self.hook))  # which also runs it once
-            self._recorded[shape] = state, layout, step
+            inputs = Inputs(tables, cache.device)
+            step = self._record(partial(_step, self.policy, cache, shape, inputs, state, hook))  # and runs it once
+            self._recorded[shape] = inputs, step
         for _ in range(steps - 1):
             step()
         state.unload(rows, steps, decode)
 
     def clear(self) -> None:
-        self._recorded, self._storage = {}, []
+        """Frees the graphs and the cache."""
+        self._rows, self._recorded, self._allocations = {}, {}, 0
+        self.cache.clear()
 
 
-def _step(policy: Policy, rows: "_Rows", lanes: FixedLanes, hook: LogitsHook | None) -> None:
-    positions = lanes.prompt_length + rows.length - 1
-    hidden = policy.extend(rows.token, positions, lanes.attention(rows.length, rows.active))
+def _step(
+    policy: Policy, cache: KVCache, shape: StepShape, tables: Inputs, rows: "_Rows", hook: LogitsHook | None
+) -> None:
+    """A row that has ended is fed its last token again, which stores the keys and values that are there already."""
+    attention = LaneAttention(cache, shape, tables.tensors, rows.length)
+    hidden = policy.extend(rows.token, attention.prompt_length + attention.newest, attention)
     logits = policy.head.logits(hidden)
     rows.draw(hook(hidden, logits) if hook else logits)
 
@@ -77,53 +93,48 @@ class _Rows:
     def __init__(self, policy: Policy, spec: SamplingSpec, size: int, steps: int) -> None:
         self.spec, zeros = spec, partial(torch.zeros, device=policy.device)
         vocabulary = np.arange(policy.head.vocabulary)
-        self.stops, self.bans = (policy.tensor(np.isin(vocabulary, ids)) for ids in (spec.stop_ids, spec.suppress_ids))
-        self.index = policy.tensor(np.arange(size))
-        # [B] the token to feed, the row's length with it, and the lengths at which it may stop and must
-        self.token, self.length, self.earliest, self.limit = (zeros(size, dtype=torch.long) for _ in range(4))
-        self.active = zeros(size, dtype=torch.bool)
+        self.stops, self.bans = policy.tensor(
+            np.stack([np.isin(vocabulary, spec.stop_ids), np.isin(vocabulary, spec.suppress_ids)])
+        )
+        self.index = torch.arange(size, device=policy.device)
+        self._inputs = Inputs([*np.zeros((4, size)), [0]], policy.device)
+        # [B] the token to feed, the row's length with it, the length from which it may stop, and the one at which it
+        # draws its last token, or 0 once it has ended. Then [1] the step.
+        self.token, self.length, self.earliest, self.last, self.at = self._inputs.tensors
         self.seen = zeros(size, len(vocabulary), dtype=torch.bool) if spec.repetition_penalty != 1 else None
-        self.at = zeros(1, dtype=torch.long)  # the step
-        self.uniforms = zeros(steps, size, 2, dtype=uniform_dtype(policy.device))
-        self.drawn = zeros(steps, size, 3, dtype=self.uniforms.dtype)  # token, log-prob, entropy
+        self.uniforms = zeros(steps, size, 2, dtype=wide_dtype(policy.device))
+        self.drawn = zeros(steps, size, 3, dtype=torch.float32)  # token, log-prob, entropy
 
     def load(self, rows: Sequence[Row], limits: Sequence[int]) -> None:
-        fill(self.token, [row.tokens[-1] for row in rows])
-        fill(self.length, [len(row.tokens) for row in rows], 1)
-        fill(self.earliest, [row.turn_start + self.spec.min_new_tokens for row in rows])
-        fill(self.limit, limits)
-        fill(self.active, [True] * len(rows))
-        self.at.zero_()
+        steps, size, _ = self.uniforms.shape
+        token = padded([row.tokens[-1] for row in rows], size)
+        length = padded([len(row.tokens) for row in rows], size, 1)
+        earliest = padded([row.turn_start + self.spec.min_new_tokens for row in rows], size)
+        self._inputs.load([token, length, earliest, padded([limit - 1 for limit in limits], size), [0]])
         if self.spec.temperature:
-            fill(self.uniforms.transpose(0, 1), np.stack([_peek(row.random, len(self.uniforms)) for row in rows]))
+            uniforms = np.zeros((steps, size, 2))
+            uniforms[:, : len(rows)] = np.stack([_peek(row.random, steps) for row in rows], axis=1)
+            self.uniforms.copy_(torch.from_numpy(uniforms).to(self.uniforms.dtype))
         if self.seen is not None:
-            width = self.seen.shape[1]
-            histories = (np.array([*row.prompt, *row.tokens]) for row in rows)
-            cells = np.concatenate([index * width + ids[ids < width] for index, ids in enumerate(histories)])
-            self.seen.zero_().view(-1).index_fill_(0, torch.from_numpy(cells).to(self.seen.device), True)
+            cells = torch.from_numpy(seen_cells(rows, self.seen.shape[1])).to(self.seen.device)
+            self.seen.zero_().view(-1).index_fill_(0, cells, True)
 
     def draw(self, logits: Tensor) -> None:
         """From [B, vocabulary]."""
-        spec = self.spec
-        scaled = logits if spec.temperature in (0, 1) else logits / spec.temperature
-        found, steered = Distribution.of(scaled), self._steer(scaled)
-        if spec.temperature == 0:
-            tokens = steered.argmax(-1)
-        else:
-            mass = filtered(found.probs if steered is scaled else steered.softmax(-1), spec, blind=True)
-            tokens = pick(mass, self.index, self.uniforms.index_select(0, self.at)[0])
-        results = tokens, found.logprobs(self.index, tokens), found.entropy
-        self.drawn.index_copy_(0, self.at, torch.stack([result.to(self.drawn.dtype) for result in results], 1)[None])
+        points = self.uniforms.index_select(0, self.at)[0]
+        tokens, drawn = choose(logits, self._steer, self.index, points, self.spec, blind=True)
+        self.drawn.index_copy_(0, self.at, drawn.float()[None])
         if self.seen is not None:
             self.seen.scatter_(1, tokens[:, None], True)
-        self.active &= ~self.stops[tokens] & (self.length + 1 < self.limit)
-        self.token.copy_(torch.where(self.active, tokens, self.token))
-        self.length += self.active
+        self.last.masked_fill_(self.stops[tokens], 0)
+        continues = self.length < self.last
+        self.token.copy_(torch.where(continues, tokens, self.token))
+        self.length += continues
         self.at += 1
 
     def unload(self, rows: Sequence[Row], steps: int, decode: Decode) -> None:
         """Only the host sees a stop string. What the device drew after one is dropped."""
-        for row, drawn in zip(rows, self.drawn[:steps, : len(rows)].cpu().transpose(0, 1).tolist(), strict=True):
+        for row, drawn in zip(rows, self.drawn.cpu()[:steps, : len(rows)].transpose(0, 1).tolist(), strict=True):
             before = len(row.tokens)
             for token, logprob, entropy in drawn:
                 check_numbers(logprob + entropy)
@@ -135,7 +146,7 @@ class _Rows:
 
     def _steer(self, logits: Tensor) -> Tensor:
         if self.seen is not None:
-            logits = penalised(logits, self.seen, self.spec.repetition_penalty)
+            logits = torch.where(self.seen, penalised(logits, self.spec.repetition_penalty), logits)
         if self.spec.suppress_ids:
             logits = logits.masked_fill(self.bans, -torch.inf)
         if self.spec.min_new_tokens:

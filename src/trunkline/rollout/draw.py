@@ -1,7 +1,8 @@
 """Logits to tokens, by random numbers that each row brings with it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from trunkline.errors import TrunklineError
 from trunkline.model.distribution import Distribution
+from trunkline.rollout.nucleus import nucleus, wide_dtype
 from trunkline.rollout.sampler import Decode, Row
-from trunkline.sample import SamplingSpec
+from trunkline.rollout.transfer import upload
+from trunkline.sample import Ints, SamplingSpec
 
 BLOCK = 256
 
@@ -19,20 +22,38 @@ BLOCK = 256
 def draw(logits: Tensor, lanes: Sequence[Sequence[Row]], spec: SamplingSpec, decode: Decode) -> None:
     """Appends a token to every row. A lane's rows share their history, and so their [lanes, vocabulary] `logits`."""
     rows = [row for lane in lanes for row in lane]
-    lane_of = torch.tensor([index for index, lane in enumerate(lanes) for _ in lane], device=logits.device)
+    given = np.zeros((len(rows), 3))  # each row's lane and two random numbers, which travel together
+    given[:, 0] = np.repeat(np.arange(len(lanes)), [len(lane) for lane in lanes])
+    if spec.temperature:
+        given[:, 1:] = [row.random.random(2) for row in rows]
+    sent = torch.from_numpy(given).to(wide_dtype(logits.device)).to(logits.device)
+    steer = partial(_steer, histories=[lane[0] for lane in lanes], spec=spec)
+    _, drawn = choose(logits, steer, sent[:, 0].long(), sent[:, 1:], spec, blind=logits.is_cuda)
+    results = drawn.tolist()
+    check_numbers(sum(logprob + entropy for _, logprob, entropy in results))
+    for row, (token, logprob, entropy) in zip(rows, results, strict=True):
+        row.append(int(token), logprob, entropy, spec, decode)
+
+
+def choose(
+    logits: Tensor,  # [lanes, vocabulary]
+    steer: Callable[[Tensor], Tensor],  # applies the penalty and the bans, or returns its argument
+    lane_of: Tensor,  # [rows]
+    points: Tensor,  # [rows, 2], uniform
+    spec: SamplingSpec,
+    *,
+    blind: bool,
+) -> tuple[Tensor, Tensor]:
+    """Returns [rows] tokens, and [rows, 3] of token, log-prob and entropy. If `blind`, the host reads no value."""
     scaled = logits if spec.temperature in (0, 1) else logits / spec.temperature
-    found = Distribution.of(scaled)  # [lanes, vocabulary]
-    steered = _steer(scaled, [lane[0] for lane in lanes], spec)
+    found, steered = Distribution.of(scaled), steer(scaled)
     if spec.temperature == 0:
         tokens = steered.argmax(-1)[lane_of]
     else:
-        mass = filtered(found.probs if steered is scaled else steered.softmax(-1), spec)
-        uniforms = torch.from_numpy(np.stack([row.random.random(2) for row in rows]))
-        tokens = pick(mass, lane_of, uniforms.to(uniform_dtype(mass.device)).to(mass.device))
-    values = torch.stack([found.logprobs(lane_of, tokens), found.entropy[lane_of]], dim=1).cpu()
-    check_numbers(float(values.sum()))
-    for row, token, (logprob, spread) in zip(rows, tokens.tolist(), values.tolist(), strict=True):
-        row.append(token, logprob, spread, spec, decode)
+        mass = filtered(found.probs if steered is scaled else steered.softmax(-1), spec, blind=blind)
+        tokens = pick(mass, lane_of, points)
+    # fp32 holds every whole number up to 16 million, so the tokens can travel with the rest.
+    return tokens, torch.stack([tokens.float(), found.logprobs(lane_of, tokens), found.entropy[lane_of]], dim=1)
 
 
 def check_numbers(total: float) -> None:
@@ -48,54 +69,39 @@ def _steer(logits: Tensor, histories: Sequence[Row], spec: SamplingSpec) -> Tens
     early = [index for index, row in enumerate(histories) if row.turn_length < spec.min_new_tokens]
     if spec.repetition_penalty == 1 and not spec.suppress_ids and not early:
         return logits
-    logits = logits.clone()
-    if spec.repetition_penalty != 1:
-        seen = np.zeros(logits.shape, dtype=bool)
-        for index, row in enumerate(histories):
-            ids = np.array([*row.prompt, *row.tokens])
-            seen[index, ids[ids < seen.shape[1]]] = True
-        logits = penalised(logits, torch.from_numpy(seen).to(logits.device), spec.repetition_penalty)
-    logits[:, list(spec.suppress_ids)] = -torch.inf
-    for stop in spec.stop_ids:
-        logits[early, stop : stop + 1] = -torch.inf
-    return logits
+    width = logits.shape[1]
+    stops = np.array([stop for stop in spec.stop_ids if stop < width], dtype=np.int64)
+    repeated = seen_cells(histories, width) if spec.repetition_penalty != 1 else []
+    cells = repeated, np.array(early, dtype=np.int64)[:, None] * width + stops, spec.suppress_ids
+    seen, premature, banned = upload(cells, logits.device)
+    flat = logits.flatten().clone()
+    if len(seen):
+        flat[seen] = penalised(flat[seen], spec.repetition_penalty)
+    if len(premature):
+        flat.index_fill_(0, premature, -torch.inf)
+    return flat.view_as(logits).index_fill_(1, banned, -torch.inf) if len(banned) else flat.view_as(logits)
 
 
-def penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
-    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+def seen_cells(rows: Sequence[Row], width: int) -> Ints:
+    """Returns the flat places, in [rows, `width`], of the ids that each row has had so far."""
+    histories = (np.array([*row.prompt, *row.tokens]) for row in rows)
+    return np.concatenate([index * width + ids[ids < width] for index, ids in enumerate(histories)])
+
+
+def penalised(logits: Tensor, penalty: float) -> Tensor:
+    return torch.where(logits < 0, logits * penalty, logits / penalty)
 
 
 def filtered(probs: Tensor, spec: SamplingSpec, *, blind: bool = False) -> Tensor:
-    """Top-k, then top-p within what is left, then min-p. Each is a floor on the [rows, vocabulary] `probs`.
-
-    If `blind`, the host reads no value.
-    """
-    vocabulary = probs.shape[1]
-    floors = [probs.amax(-1, keepdim=True) * spec.min_p] if spec.min_p else []
-    top = probs.topk(spec.top_k).values if 0 < spec.top_k < vocabulary else None
+    """Applies top-k to [rows, vocabulary] `probs`, then top-p within what is left, then min-p."""
+    top = probs.topk(spec.top_k).values if 0 < spec.top_k < probs.shape[1] else None
     if top is not None:
-        floors.append(top[:, -1:])
+        probs = probs * (probs >= top[:, -1:])
     if spec.top_p < 1:
-        wanted = spec.top_p * (probs if top is None else top).sum(-1, keepdim=True)
-        if top is None:
-            top = probs.topk(vocabulary).values if blind else _largest(probs, wanted)
-        last = (top.cumsum(-1) < wanted).sum(-1, keepdim=True).clamp(max=top.shape[1] - 1)
-        floors.append(top.gather(1, last))
-    return probs * (probs >= torch.stack(floors).amax(0)) if floors else probs
-
-
-def _largest(probs: Tensor, wanted: Tensor) -> Tensor:
-    """Enough of each row's largest, in order, to sum to [rows, 1] `wanted`. Sorting all is slow, and seldom needed."""
-    width = 64
-    while True:
-        top = probs.topk(min(width, probs.shape[1])).values
-        if width >= probs.shape[1] or (top.sum(-1, keepdim=True) >= wanted).all():
-            return top
-        width *= 16
-
-
-def uniform_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+        probs = nucleus(probs, spec.top_p, top, blind=blind)
+    if spec.min_p:
+        probs = probs * (probs >= probs.amax(-1, keepdim=True) * spec.min_p)
+    return probs
 
 
 def pick(mass: Tensor, lane_of: Tensor, points: Tensor) -> Tensor:

@@ -1,25 +1,25 @@
 """The built-in sampler: in process, on the training weights, with a KV cache of its own."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.errors import TrunklineError
-from trunkline.model.memory import release_memory
+from trunkline.model.memory import is_out_of_memory, release_memory
 from trunkline.model.policy import Policy
 from trunkline.notices import warn
 from trunkline.rollout.burst import Bursts
-from trunkline.rollout.cache import KVCache
 from trunkline.rollout.draw import draw
 from trunkline.rollout.graphs import Graphs
+from trunkline.rollout.kept import Keeper, Recordings
 from trunkline.rollout.lanes import DecodeStep
 from trunkline.rollout.modes import Decoding
-from trunkline.rollout.sampler import Decode, LogitsHook, Row, Sampler, Stream
+from trunkline.rollout.sampler import Decode, LogitsHook, Row, Sampler, Stream, out_of_memory
 from trunkline.rollout.scheduler import Lane, Scheduler
+from trunkline.rollout.signature import Signature, step_signature
 from trunkline.sample import SamplingSpec, shared_prefix
 from trunkline.tree.layout import build_tree
 from trunkline.tree.split import split_tree
@@ -37,12 +37,13 @@ class TreeSampler(Sampler):
         self.policy, self.decode = policy, decode
         self.max_rows, self.max_tokens = max_rows, max_tokens
         self.burst = 0  # steps to make on the device before the host looks, if any
-        self.graphs = Graphs(policy.device)
+        self.graphs, self.keeper = Graphs(policy.device), Keeper(policy)
 
-    def open(
-        self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None
-    ) -> AbstractContextManager[Stream]:
-        return closing(_TreeStream(self, spec, hook, span or spec.max_new_tokens))
+    @contextmanager
+    def open(self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None) -> Iterator[Stream]:
+        with closing(_TreeStream(self, spec, hook, span or spec.max_new_tokens)) as stream:
+            yield stream
+            stream.keep()  # but not after an error, which may have left anything half done
 
 
 class _TreeStream:
@@ -50,8 +51,17 @@ class _TreeStream:
         policy = sampler.policy
         self.sampler, self.policy, self.decode, self.spec, self.hook = sampler, policy, sampler.decode, spec, hook
         self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, span)
-        self.cache, self.decoding = KVCache(policy.device, policy.tuned), Decoding(policy)
-        self.bursts = Bursts(policy, self.cache, sampler.graphs, sampler.burst, spec, hook)
+        self.bursts = Bursts(policy, sampler.graphs, sampler.burst, spec)
+        self.signature: Signature | None = None
+        self._kept = False
+        earlier = sampler.keeper.take()
+        # A tensor that is made in inference mode could not be written to by a later rollout.
+        if sampler.burst and sampler.graphs.enabled and sampler.keeper.limit and not torch.is_inference_mode_enabled():
+            self.decoding = Decoding(policy, earlier.casts if earlier else [])
+            self._adopt(earlier)
+        else:
+            self.decoding = Decoding(policy)
+        self.cache = self.bursts.cache
         self._origins: dict[Row, Any] = {}  # the random state that each row under way began with
 
     @property
@@ -80,39 +90,51 @@ class _TreeStream:
     def step(self) -> list[Row]:
         try:
             ended = self._burst() if self.bursts.steps and self.scheduler.steady else self._step()
-        except torch.OutOfMemoryError:
-            pass  # its traceback holds the step's tensors until this block is left
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
         else:
             for row in ended:
                 if not row.resumable:
                     del self._origins[row]
             return ended
-        self._start_again()
+        self._start_again()  # outside the handler, because the traceback holds the step's tensors
         return []
 
+    def keep(self) -> None:
+        """Offers the graphs to the next rollout."""
+        if self.signature is not None and self.sampler.graphs.enabled:
+            self._kept = self.sampler.keeper.offer(Recordings(self.bursts, self.decoding.casts, self.signature))
+
     def close(self) -> None:
-        self.bursts.clear()
-        self.cache.clear()
+        if not self._kept:
+            self.bursts.clear()
         self.decoding.close()
+        del self.bursts, self.cache  # so that a closed stream does not hold what the keeper frees
+
+    def _adopt(self, earlier: Recordings | None) -> None:
+        """Takes over an earlier rollout's graphs, if they compute what a step of this one would."""
+        with self.decoding():
+            traced = step_signature(self.policy, self.hook)
+        self.signature = None if traced is None else [self.spec, self.bursts.steps, self.policy.tuned, *traced]
+        if earlier and earlier.signature == self.signature:
+            self.bursts = earlier.bursts
+            self.bursts.cache.reset()
 
     def _start_again(self) -> None:
         """With half the rows and cache. Unfinished rows draw the same tokens again, but tools cannot be run again."""
         sampler, rows = self.sampler, min(self.sampler.max_rows, len(self._origins))
         if rows <= 1 or any(row.resumable for row in self._origins):
-            raise TrunklineError(
-                f"Out of memory while sampling {'one completion' if rows <= 1 else 'episodes of several turns'}. "
-                "Try a lower max_completion_length, shorter or fewer prompts, a LoRA adapter, or use_vllm=True."
-            )
+            raise out_of_memory("one completion" if rows <= 1 else "episodes of several turns")
         self.bursts.clear()
-        self.cache.clear()
+        sampler.keeper.release()
         release_memory()
         sampler.max_rows, sampler.max_tokens = rows // 2, sampler.max_tokens // 2
         warn(f"Out of memory while sampling, so the cache is halved, and {sampler.max_rows} rows decode at once.")
         self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, self.scheduler.span)
         siblings: dict[tuple[int, ...], list[Row]] = {}
         for row, origin in self._origins.items():
-            row.begin_turn(0, (), row.turn_end(self.spec))
-            row.random.bit_generator.state = origin
+            row.rewind(0, origin)
             siblings.setdefault(row.prompt, []).append(row)
         for group in siblings.values():
             self.scheduler.submit(group)
@@ -121,7 +143,7 @@ class _TreeStream:
         self.cache.rows = self.scheduler.held
         self.cache.copy(self.scheduler.separate())
         lanes = list(self.scheduler.lanes)
-        self.bursts.run(lanes, self.decode)
+        self.bursts.run(lanes, self.hook, self.decode)
         self.cache.copy(self.scheduler.advance())
         return [row for lane in lanes for row in lane.rows if row.finish_reason]
 
@@ -136,7 +158,8 @@ class _TreeStream:
         states += [self._resume(part) for part in self._parts(resuming)]
         if entering:
             states.append(self._prefill(entering))
-        hidden, lanes = torch.cat(states), [lane.rows for lane in scheduler.lanes]  # [lanes, hidden]
+        hidden = torch.cat(states) if len(states) > 1 else states[0]  # [lanes, hidden]
+        lanes = [lane.rows for lane in scheduler.lanes]
         logits = self.policy.head.logits(hidden)
         draw(self.hook(hidden, logits) if self.hook else logits, lanes, self.spec, self.decode)
         self.cache.copy(scheduler.advance())
@@ -144,9 +167,8 @@ class _TreeStream:
 
     def _decode(self, lanes: Sequence[Lane]) -> Tensor:
         """Feeds each lane's newest token. This, `_resume` and `_prefill` give [lanes, hidden]."""
-        ids = np.array([lane.tokens[-1] for lane in lanes])
-        positions = np.array([len(lane.prompt) + len(lane.tokens) - 1 for lane in lanes])
-        return self.policy.extend(ids, positions, DecodeStep(self.cache, lanes))
+        step = DecodeStep(self.cache, lanes)
+        return self.policy.extend(step.ids, step.positions, step)
 
     def _parts(self, lanes: dict[int, Lane]) -> Iterator[dict[int, Lane]]:
         """Runs of resuming lanes whose new tokens fit one forward."""

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from trunkline.errors import first_line
+from trunkline.model.memory import is_out_of_memory
 from trunkline.notices import notice
 
 Step = Callable[[], None]
@@ -24,11 +25,13 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.enabled = device, device.type == "cuda"
+        self.pool_bytes = 0  # that the latest recorder's graphs take
         self._probed = False
 
     def recorder(self) -> Recorder:
         """What it records shares one pool of memory, which is freed with the last of them."""
         pool = torch.cuda.graph_pool_handle() if self.enabled else None
+        self.pool_bytes = 0
         if self.enabled:
             torch.cuda.empty_cache()  # earlier pools cannot be given back during a capture
 
@@ -40,17 +43,16 @@ class Graphs:
                 step()  # whatever is set up on first use must not be captured
                 try:
                     return self._capture(step, pool)
-                except torch.OutOfMemoryError:
-                    pass  # the step has just run, so only its graph does not fit
                 except RuntimeError as error:
-                    self.enabled = False
-                    notice(f"Decoding without CUDA graphs, because recording a step raised {first_line(error)}.")
+                    if not is_out_of_memory(error):  # in which case only this graph does not fit
+                        self.enabled = False
+                        notice(f"Decoding without CUDA graphs, because recording a step raised {first_line(error)}.")
             return step
 
         return record
 
     def _capture(self, step: Step, pool: "torch.cuda._POOL_HANDLE | None") -> Step:
-        graph = torch.cuda.CUDAGraph()
+        graph, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
         graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads serve tools and other ranks
         try:
             # The guard acts on every thread, so it serves the probe's capture alone, when no tool is running.
@@ -58,6 +60,7 @@ class Graphs:
                 step()
         finally:
             graph.capture_end()
+        self.pool_bytes += torch.cuda.memory_reserved(self.device) - reserved
         self._probed = True
         return graph.replay
 

@@ -3,9 +3,10 @@
 The lanes of a prompt attend to its one stored copy in one matrix product, and then each to its own tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,94 +15,127 @@ from torch import Tensor
 from trunkline.kernels.attention import Decoder
 from trunkline.rollout.cache import KVCache
 from trunkline.rollout.scheduler import Lane, sibling_ranks
+from trunkline.rollout.transfer import padded, upload
+from trunkline.sample import Ints
 from trunkline.tree.attention import LayerSpec, suits_kernel
-
-Array = TypeVar("Array", np.ndarray, Tensor)
-
-
-def visible(prompt: Array, own: Array, in_prompt: Array, in_own: Array, window: int | None) -> list[Array]:
-    """From the lanes' [B] lengths and the numbers of the stores' places: which of each store's a lane sees."""
-    prompt, own = prompt[:, None], own[:, None]
-    oldest = prompt + own - window if window else 0  # the first position in sight
-    return [(in_prompt < prompt) & (in_prompt >= oldest), (in_own < own) & (prompt + in_own >= oldest)]
+from trunkline.tree.products import fp32_product
 
 
-def attend_lanes(
-    query: Tensor,  # [1, heads, B, D]
-    prompts: Sequence[Tensor],  # keys and values, each [P, kv heads, prompt, D]
-    own: Sequence[Tensor],  # the same, [B, kv heads, own, D]
-    grid: tuple[Tensor, Tensor],  # see `DecodeStep._grid`
-    mask: Tensor,  # [B, 1, 1, prompt + own]
-    spec: LayerSpec,
-) -> Tensor:
-    """[1, B, heads, D], for B lanes over P prompts."""
-    (keys, values), (own_keys, own_values), (to_grid, from_grid) = prompts, own, grid
-    lanes, kv_heads, _, width = own_keys.shape
+@dataclass(frozen=True)
+class StepShape:
+    """The sizes that a decoding step has room for."""
 
-    def shared_product(by_lane: Tensor, by_prompt: Tensor) -> Tensor:
-        """[B, kv heads, G, X] times each lane's own [kv heads, X, Y] of [P, kv heads, X, Y]."""
-        groups, inner = by_lane.shape[2:]
-        stacked = by_lane.flatten(0, 1).index_select(0, to_grid).view(len(by_prompt), kv_heads, -1, inner)
-        result = (stacked @ by_prompt).view(-1, groups, by_prompt.shape[-1])
-        return result.index_select(0, from_grid).view(lanes, kv_heads, groups, -1)
+    lanes: int  # B
+    slots: int  # P, of prompts
+    siblings: int  # R, the lanes of one prompt
+    prompt: int  # tokens
+    own: int  # tokens after the prompt
 
-    query = (query[0].transpose(0, 1) * spec.scale).reshape(lanes, kv_heads, -1, width)  # [B, kv heads, G, D]
-    scores = torch.cat([shared_product(query, keys.mT), query @ own_keys.mT], dim=-1).float()
-    if spec.softcap:
-        scores = torch.tanh(scores / spec.softcap) * spec.softcap
-    weights = (scores + mask).softmax(-1).to(values.dtype)
-    on_prompt, on_own = weights.split([keys.shape[2], own_keys.shape[2]], dim=-1)
-    return (shared_product(on_prompt, values) + on_own @ own_values).view(1, lanes, -1, values.shape[-1])
+
+def index_tables(cache: KVCache, lanes: Sequence[Lane], shape: StepShape) -> list[Ints]:
+    """Returns each lane's [B] KV slot and prompt length, and then two tables for each count of kv heads.
+
+    Those index from [B, kv heads] to a grid of [P, kv heads, R], and back. Empty cells repeat lane 0 and are not read.
+    """
+    slot = padded([lane.prompt_slot for lane in lanes], shape.lanes)[:, None]
+    rank = padded(sibling_ranks(lanes), shape.lanes)[:, None]
+    tables = [
+        padded(range(len(lanes)), shape.lanes, -1),  # lanes that pad the batch write to the cache's spare slot
+        padded([len(lane.prompt) for lane in lanes], shape.lanes),
+    ]
+    for kv_heads in cache.head_counts():
+        cells = ((slot * kv_heads + np.arange(kv_heads)) * shape.siblings + rank).ravel()
+        owners = np.zeros(shape.slots * kv_heads * shape.siblings, dtype=np.int64)
+        owners[cells[: len(lanes) * kv_heads]] = np.arange(len(lanes) * kv_heads)
+        tables += [owners, cells]
+    return tables
+
+
+class LaneAttention:
+    """Serves the layers of one step, from `index_tables` on the device. It passes nothing to or from the host.
+
+    `own_length` is [B], and counts the token being fed. Each kv head serves G query heads.
+    """
+
+    def __init__(self, cache: KVCache, shape: StepShape, tables: Sequence[Tensor], own_length: Tensor) -> None:
+        self.cache, self.shape, self.own_length, self._layers = cache, shape, own_length, count()
+        self.slot, self.prompt_length, *grids = tables
+        self._grids = dict(zip(cache.head_counts(), zip(grids[::2], grids[1::2], strict=True), strict=True))
+        self._masks: dict[int | None, Tensor] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
+        return self.attend(next(self._layers), query, key, value, spec)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
+        """Stores the [1, kv heads, B, D] `key` and `value`, and returns [1, B, heads, D]."""
+        shape, (_, kv_heads, lanes, width) = self.shape, key.shape
+        for store, fresh in zip(self.cache.own.layers[layer], (key, value), strict=True):
+            store[self.slot, :, self.newest] = fresh[0].transpose(0, 1)
+        # Slots and kv heads form one batch dimension from here on, which copies nothing.
+        keys, values = (one[: shape.slots, :, : shape.prompt].flatten(0, 1) for one in self.cache.prompts.layers[layer])
+        own_keys, own_values = (one[:lanes, :, : shape.own].flatten(0, 1) for one in self.cache.own.layers[layer])
+        to_grid, from_grid = self._grids[kv_heads]
+
+        def shared(product: Callable[[Tensor, Tensor], Tensor], by_lane: Tensor, by_prompt: Tensor) -> Tensor:
+            """Multiplies [B × kv heads, G, X] by each lane's own [X, Y] of [P × kv heads, X, Y]."""
+            groups, inner = by_lane.shape[1:]
+            result = product(by_lane.index_select(0, to_grid).view(len(by_prompt), -1, inner), by_prompt)
+            return result.view(-1, groups, by_prompt.shape[-1]).index_select(0, from_grid)
+
+        # The scale comes after the product. Before it, it would round the queries again, which training does not.
+        query = query[0].transpose(0, 1).reshape(lanes * kv_heads, -1, width)
+        scores = torch.cat([shared(fp32_product, query, keys.mT), fp32_product(query, own_keys.mT)], dim=-1)
+        if spec.softcap:
+            scores = torch.tanh(scores * (spec.scale / spec.softcap))
+        masked = self._mask(spec.window).add(scores.view(lanes, -1, scores.shape[-1]), alpha=spec.softcap or spec.scale)
+        weights = masked.softmax(-1).to(values.dtype).view_as(scores)
+        on_prompt, on_own = weights.split([shape.prompt, shape.own], dim=-1)
+        return shared(torch.bmm, on_prompt, values).baddbmm_(on_own, own_values).view(1, lanes, -1, values.shape[-1])
+
+    @cached_property
+    def newest(self) -> Tensor:
+        """[B] the place of the token being fed, among the lane's own."""
+        return self.own_length - 1
+
+    def _mask(self, window: int | None) -> Tensor:
+        """[B, 1, prompt + own], to add to the scores."""
+        if window not in self._masks:
+            prompt, own = self.prompt_length[:, None], self.own_length[:, None]
+            places = torch.arange(max(self.shape.prompt, self.shape.own), device=own.device)
+            in_prompt, in_own = places[: self.shape.prompt], places[: self.shape.own]
+            seen = torch.cat([in_prompt < prompt, in_own < own], dim=1)
+            if window:
+                oldest = own - window  # the first place in sight, counted from the end of the prompt
+                seen &= torch.cat([in_prompt >= prompt + oldest, in_own >= oldest], dim=1)
+            self._masks[window] = seen.float().log()[:, None]
+        return self._masks[window]
 
 
 class DecodeStep:
-    """B lanes, over P prompt slots with up to R lanes each. Each kv head serves G query heads."""
+    """A step that the host drives: its [B] `ids` and `positions`, and its attention, of just the size that it needs."""
 
     def __init__(self, cache: KVCache, lanes: Sequence[Lane]) -> None:
         self.cache, self.layers = cache, count()
-        self.slot = np.array([lane.prompt_slot for lane in lanes])  # [B]
-        self.prompt_length = np.array([len(lane.prompt) for lane in lanes])  # [B]
-        self.own_length = np.array([len(lane.tokens) for lane in lanes])  # [B], with the token being fed
-        self.rank = np.array(sibling_ranks(lanes))  # [B]
-        self.slots, self.siblings = int(self.slot.max()) + 1, int(self.rank.max()) + 1
-        self.longest_prompt, self.longest_own = int(self.prompt_length.max()), int(self.own_length.max())
-        self.reserve = cache.reserve(self.longest_own)
-        self.lane, self.newest = self._tensor(np.arange(len(lanes))), self._tensor(self.own_length - 1)
+        slot = np.array([lane.prompt_slot for lane in lanes])
+        prompt = np.array([len(lane.prompt) for lane in lanes])
+        own = np.array([len(lane.tokens) for lane in lanes])
+        siblings = int(np.bincount(slot).max())
+        self.shape = StepShape(len(lanes), int(slot.max()) + 1, siblings, int(prompt.max()), int(own.max()))
+        self.reserve = cache.reserve(self.shape.own)
+        fed = [lane.tokens[-1] for lane in lanes], prompt + own - 1, own
+        self.ids, self.positions, own_length, *tables = upload(
+            [*fed, *index_tables(cache, lanes, self.shape)], cache.device
+        )
+        self._by_products = LaneAttention(cache, self.shape, tables, own_length)
+        self._lengths = slot, prompt, own
         self._decoders: dict[int, Decoder] = {}
-        self._masks: dict[int | None, Tensor] = {}
-        self._grids: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
-        layer, (_, kv_heads, lanes, _) = next(self.layers), key.shape
-        own_keys, own_values = self.cache.own.room(layer, *self.reserve, key, value)
-        in_sight = not spec.window or spec.window >= self.longest_prompt + self.longest_own
+        layer = next(self.layers)
+        own = self.cache.own.room(layer, *self.reserve, key, value)
+        in_sight = not spec.window or spec.window >= self.shape.prompt + self.shape.own
         if self.cache.tuned and in_sight and suits_kernel(query, key, value, spec):
-            if (group := query.shape[1] // kv_heads) not in self._decoders:
-                self._decoders[group] = Decoder(self.slot, self.prompt_length, self.own_length, group)
-            prompts = self.cache.prompts.layers[layer]
-            return self._decoders[group]((query, key, value), prompts, (own_keys, own_values), spec.scale)
-        own_keys[self.lane, :, self.newest] = key[0].transpose(0, 1)
-        own_values[self.lane, :, self.newest] = value[0].transpose(0, 1)
-        shared = [store[: self.slots, :, : self.longest_prompt] for store in self.cache.prompts.layers[layer]]
-        own = [store[:lanes, :, : self.longest_own] for store in (own_keys, own_values)]
-        return attend_lanes(query, shared, own, self._grid(kv_heads), self._mask(spec.window), spec)
-
-    def _grid(self, kv_heads: int) -> tuple[Tensor, Tensor]:
-        """Indices from [B, kv heads] to [P, kv heads, R] and back. Empty cells repeat lane 0 and are not read."""
-        if kv_heads not in self._grids:
-            cells = ((self.slot[:, None] * kv_heads + np.arange(kv_heads)) * self.siblings + self.rank[:, None]).ravel()
-            owners = np.zeros(self.slots * kv_heads * self.siblings, dtype=np.int64)
-            owners[cells] = np.arange(len(cells))
-            self._grids[kv_heads] = self._tensor(owners), self._tensor(cells)
-        return self._grids[kv_heads]
-
-    def _mask(self, window: int | None) -> Tensor:
-        """[B, 1, 1, prompt + own], to add to the scores."""
-        if window not in self._masks:
-            in_prompt, in_own = np.arange(self.longest_prompt), np.arange(self.longest_own)
-            seen = np.concatenate(visible(self.prompt_length, self.own_length, in_prompt, in_own, window), axis=1)
-            self._masks[window] = self._tensor(np.where(seen, 0, -np.inf).astype(np.float32))[:, None, None]
-        return self._masks[window]
-
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.cache.device)
+            if (group := query.shape[1] // key.shape[1]) not in self._decoders:
+                self._decoders[group] = Decoder(*self._lengths, group)
+            return self._decoders[group]((query, key, value), self.cache.prompts.layers[layer], own, spec.scale)
+        return self._by_products.attend(layer, query, key, value, spec)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from trunkline.model.mirror import Mirror
+from trunkline.rollout.engine import TreeSampler
 from trunkline.rollout.sampler import LogitsHook, Sampler, Stream
 from trunkline.sample import SamplingSpec
 
@@ -20,6 +21,8 @@ class MirroredSampler(Sampler):
 
     def __post_init__(self) -> None:
         self.name = self.inner.name
+        if isinstance(self.inner, TreeSampler):  # weights are gathered to a new place for each rollout
+            self.inner.keeper.release()
 
     @contextmanager
     def open(self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None) -> Iterator[Stream]:

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from trunkline.model.memory import is_out_of_memory, release_memory
 from trunkline.model.policy import Policy
 from trunkline.model.wrappers import base_of
+from trunkline.notices import warn
 from trunkline.rollout.draw import draw
 from trunkline.rollout.modes import Decoding
-from trunkline.rollout.sampler import Decode, LogitsHook, Row, Sampler, Stream
+from trunkline.rollout.sampler import Decode, LogitsHook, Row, Sampler, Stream, out_of_memory
+from trunkline.rollout.transfer import upload
 from trunkline.sample import SamplingSpec
 from trunkline.tree.batch import Rectangle, pack
 
@@ -71,12 +74,26 @@ class _PaddedStream:
 
     def step(self) -> list[Row]:
         rows = self._batch()
-        if self.sampler.use_cache:
-            self._generate(rows)
+        origins = {row: (len(row.tokens), row.random.bit_generator.state) for row in rows}
+        try:
+            if self.sampler.use_cache:
+                self._generate(rows)
+            else:
+                self._recompute(rows)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
         else:
-            self._recompute(rows)
-        self.waiting = [row for row in self.waiting if row.finish_reason is None]
-        return [row for row in rows if row.finish_reason]
+            self.waiting = [row for row in self.waiting if row.finish_reason is None]
+            return [row for row in rows if row.finish_reason]
+        if len(rows) == 1:
+            raise out_of_memory("one completion")
+        for row, origin in origins.items():  # they will draw the same tokens again
+            row.rewind(*origin)
+        release_memory()  # outside the handler, because the traceback holds the cache
+        self.sampler.max_rows = len(rows) // 2
+        warn(f"Out of memory while sampling, so {self.sampler.max_rows} rows decode at once.")
+        return []
 
     def close(self) -> None:
         self.decoding.close()
@@ -102,30 +119,37 @@ class _PaddedStream:
                 draw(steered, [[live[at]] for at in batch.rows], self.spec, self.decode)
 
     def _generate(self, rows: list[Row]) -> None:
-        model, hook = base_of(self.policy.model), self.hook
+        model, head, hook = base_of(self.policy.model), self.policy.head, self.hook
         latest: dict[str, Tensor] = {}
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             """Draws from [rows, vocabulary] logits, and gives ones from which `generate` must pick the same."""
             live = [index for index, row in enumerate(rows) if row.finish_reason is None]
-            forced = torch.zeros_like(logits)
             if live:
-                steered = hook(latest["hidden"][live], logits[live]) if hook else logits[live]
-                draw(steered, [[rows[index]] for index in live], self.spec, self.decode)
-            forced[range(len(rows)), [row.tokens[-1] for row in rows]] = 1
-            return forced
+                [index] = upload([live], logits.device)
+                # The model scales or caps its logits in half precision, and training's head does so in fp32.
+                ours = logits[index] if head.layer is None else head.squash(latest["output"][index])
+                steered = hook(latest["hidden"][index], ours) if hook else ours
+                draw(steered, [[rows[at]] for at in live], self.spec, self.decode)
+            latest["tokens"], latest["finished"] = upload(
+                [[row.tokens[-1] for row in rows], [row.finish_reason is not None for row in rows]], logits.device
+            )
+            return torch.zeros_like(logits).scatter_(1, latest["tokens"][:, None], 1)
+
+        def note(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+            # Copies, since views would keep the prompts' states alive, and a model may scale its logits in place.
+            latest.update(hidden=inputs[0][:, -1].clone(), output=output[:, -1].clone())
 
         def finished(ids: Tensor, _: Tensor, **unused: Any) -> Tensor:
-            return torch.tensor([row.finish_reason is not None for row in rows], device=ids.device)
+            return latest["finished"].bool()
 
         contexts = [np.array([*row.prompt, *row.tokens]) for row in rows]
         prompts = Rectangle.of(contexts, pad_left=self.decoder_start is None)
         # Finished rows are fed on, and must stay in the model's context. A row that this cuts short waits again.
         steps = self._width(rows) - max(map(len, contexts))
         with ExitStack() as stack:
-            if hook:
-                layer = model.get_output_embeddings()
-                stack.enter_context(layer.register_forward_pre_hook(lambda _, x: latest.update(hidden=x[0][:, -1])))
+            if hook or head.layer is not None:
+                stack.enter_context(model.get_output_embeddings().register_forward_hook(note))
             model.generate(
                 input_ids=self.policy.tensor(prompts.ids),
                 attention_mask=self.policy.tensor(prompts.mask),

@@ -1,12 +1,13 @@
 """What a method asks of a sampler, and one completion in the making."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from trunkline.errors import TrunklineError
 from trunkline.sample import FinishReason, Floats, Sample, SamplingSpec
 
 if TYPE_CHECKING:
@@ -61,6 +62,12 @@ class Row:
         for values in (self.weights, self.logprobs, self.entropy):
             values[keep:] = [0.0] * len(given)
         self.turn_start, self.limit, self.finish_reason = len(self.tokens), limit, None
+
+    def rewind(self, length: int, random_state: Mapping[str, Any]) -> None:
+        """Takes back the draws of this turn since the row had `length` tokens and that state."""
+        for values in (self.tokens, self.weights, self.logprobs, self.entropy):
+            del values[length:]
+        self.random.bit_generator.state, self.finish_reason = random_state, None
 
     def turn_end(self, spec: SamplingSpec) -> int:
         """The length of `tokens` at which the turn is cut off."""
@@ -126,12 +133,15 @@ class Sampler(Protocol):
     def open(
         self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None
     ) -> AbstractContextManager[Stream]:
-        """Memory is planned for `span` tokens after each prompt, or `max_new_tokens`, and is freed on leaving."""
+        """Memory is planned for `span` tokens after each prompt, or `max_new_tokens`.
+
+        It is freed on leaving, but for what CUDA graphs point into, which stays if training can spare it.
+        """
 
     def sample(
         self, requests: Sequence[Request], spec: SamplingSpec, version: int = 0, hook: LogitsHook | None = None
     ) -> list[list[Sample]]:
-        """A group for each request, from the policy's weights at `version`. It holds no memory afterwards."""
+        """A group for each request, from the policy's weights at `version`."""
         groups = [rows_of(request) for request in requests]
         with self.open(spec, hook) as stream, stream.running():
             for group in groups:
@@ -147,6 +157,13 @@ class Sampler(Protocol):
     def settle(self, samples: list[Sample], spec: SamplingSpec, version: int) -> tuple[list[Sample], dict[str, float]]:
         """Collective. A whole rollout with any missing log-probs filled in, and the sampler's own metrics."""
         return samples, {}
+
+
+def out_of_memory(what: str) -> TrunklineError:
+    return TrunklineError(
+        f"Out of memory while sampling {what}. "
+        "Try a lower max_completion_length, shorter or fewer prompts, a LoRA adapter, or use_vllm=True."
+    )
 
 
 def rows_of(request: Request) -> list[Row]:

@@ -1,0 +1,68 @@
+"""Top-p (Holtzman et al., 2020) without sorting the vocabulary."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+WIDTHS = 64, 1024  # of the largest probabilities, among which the host looks for the end of the nucleus
+BITS = 30  # of an fp32 number from 0 to 1. Such numbers are ordered as their bits are.
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """Returns the widest floating-point type that `device` has."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def nucleus(probs: Tensor, share: float, top: Tensor | None = None, *, blind: bool = False) -> Tensor:
+    """Zeroes all of [rows, vocabulary] `probs` but the fewest that hold `share` of each row's mass.
+
+    `top` is each row's largest, in order, where the rest are 0 or equal to the last of them. If `blind`, the host
+    reads no value. Of equal probabilities at the edge the highest ids stay, as they do in transformers.
+    """
+    wanted = share * probs.sum(-1, keepdim=True)
+    if top is None and not blind:
+        top = _largest(probs, wanted)
+    least, above = _edge_by_bits(probs, wanted) if top is None else _edge_among(top, wanted)
+    if top is not None and not blind and bool((top[:, -1:] < least).all() & ((top == least).sum(-1) == 1).all()):
+        return probs * (probs >= least)  # nothing ties
+    # Half-precision logits take few values, so ties are common.
+    tied = probs == least
+    place = tied.cumsum(-1, dtype=torch.int32)
+    needed = ((wanted - above) / least).ceil().clamp(min=1)
+    return probs * torch.where(tied, place > (place[:, -1:] - needed).float(), probs > least)
+
+
+def _largest(probs: Tensor, wanted: Tensor) -> Tensor | None:
+    """Returns enough of each row's largest, in order, to sum to [rows, 1] `wanted`, if a few are enough."""
+    for width in WIDTHS:
+        top = probs.topk(min(width, probs.shape[1])).values
+        if width >= probs.shape[1] or (top.sum(-1, keepdim=True) >= wanted).all():
+            return top
+    return None
+
+
+def _edge_among(top: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the least probability in the nucleus, and the mass of the larger ones, as [rows, 1] each."""
+    last = (top.cumsum(-1) < wanted).sum(-1, keepdim=True).clamp(max=top.shape[1] - 1)
+    least = top.gather(1, last)
+    return least, (top * (top > least)).sum(-1, keepdim=True)
+
+
+def _edge_by_bits(probs: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns what `_edge_among` does, by radix selection: a histogram of mass picks each digit of the least one.
+
+    The sums are in fp64, so the order in which a GPU adds them up does not show.
+    """
+    width = 15 if probs.shape[1] > 1 << 15 else 10  # of a digit; a small vocabulary is not worth a large histogram
+    bits, mass = probs.float().view(torch.int32), probs.to(wide_dtype(probs.device))
+    least, above = bits.new_zeros(len(probs), 1), mass.new_zeros(len(probs), 1)
+    for shift in range(BITS - width, -1, -width):
+        digits = ((bits >> shift) & ((1 << width) - 1)).long()
+        histogram = mass.new_zeros(len(probs), 1 << width).scatter_add_(1, digits, mass)
+        from_top = above + F.pad(histogram.flip(-1).cumsum(-1), (1, 0))  # the mass before each digit, from the highest
+        passed = (from_top[:, 1:-1].to(wanted.dtype) < wanted).sum(-1, keepdim=True)
+        above, digit = from_top.gather(1, passed), (1 << width) - 1 - passed
+        least = least | (digit.int() << shift)
+        if shift:
+            mass = mass * (digits == digit)
+    return least.view(torch.float32), above
