@@ -1,0 +1,75 @@
+"""A CUDA graph: a capture changes no tensor, and a replay repeats the captured operations on the same memory.
+
+No Python runs in a replay, so a number or a tensor that the host has replaced since the capture stays as it was.
+"""
+
+import weakref
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from tests.device.state import storage_of, tensors_in
+
+
+class Address:
+    """Where a tensor lay at the capture. Like a pointer in a graph, it does not keep that memory allocated."""
+
+    def __init__(self, tensor):
+        self.storage, self.dtype = weakref.ref(storage_of(tensor)), tensor.dtype
+        self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def tensor(self):
+        return torch.empty(0, dtype=self.dtype).set_(self.storage(), *self.layout)
+
+
+class Graph:
+    def __init__(self, device):
+        self.device = device
+        self.reset()
+
+    def reset(self):
+        self._operations, self._addresses = [], []
+        self._pool = {}  # the storages that belong to the graph, by id
+        self._originals = {}  # each other storage that the capture wrote to, and a copy from before
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        self.device.count("captures")
+        self.device.capture = self
+
+    def capture_end(self):
+        self.device.capture = None
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for storage, original in self._originals.values():
+                storage.copy_(original)
+        self._originals = {}
+
+    def preserve(self, tensors):
+        for storage in map(storage_of, tensors):
+            if id(storage) not in self._pool and id(storage) not in self._originals:
+                self._originals[id(storage)] = storage, storage.clone()
+
+    def record(self, operation, args, kwargs, result, made):
+        def address(tensor):
+            if not (tensor.ndim or self.device.holds(tensor)):  # a number, which the kernel takes by value
+                return tensor.clone()
+            self._addresses.append(Address(tensor))
+            return self._addresses[-1]
+
+        self._pool |= {id(storage): storage for storage in map(storage_of, made)}
+        outputs = [Address(one) if any(one is new for new in made) else None for one in tensors_in(result)]
+        self._operations.append((operation, tree_map_only(Tensor, address, (args, kwargs)), outputs))
+
+    def replay(self):
+        self.device.count("launches")
+        self.device.count("replayed", len(self._operations))
+        if any(address.storage() is None for address in self._addresses):
+            self.device.fault("replay of a graph whose tensors were freed")
+            return
+        plain = torch.autocast("cpu", enabled=False)
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad(), plain:
+            for operation, arguments, outputs in self._operations:
+                args, kwargs = tree_map_only(Address, Address.tensor, arguments)
+                for output, value in zip(outputs, tensors_in(operation(*args, **kwargs)), strict=True):
+                    if output:
+                        output.tensor().copy_(value)
