@@ -62,6 +62,12 @@ CASES = {
     "dpo": Case("qwen3", "dpo --per_device_train_batch_size 4", 200, 200),
     "grpo": Case("qwen3", f"grpo {_GROUPS} 32 --max_completion_length 48 --beta 0.04", 200),
     "sft-bf16": Case("narrow", "sft --bf16", 100, 400, torch.bfloat16),
+    # No constant of the plan was set from these.
+    "reward-lora": Case("neox", "reward --use_peft --per_device_train_batch_size 4", 100, 200),
+    "sft-experts": Case("experts", "sft --optim adafactor", 100, 400),
+    "dpo-lora-checkpointing": Case("gemma3", "dpo --use_peft --gradient_checkpointing", 100, 200),
+    "ppo-top-blocks": Case("llama", "ppo --num_layers_unfrozen 4 --max_completion_length 32", 300),
+    "sft-lora-bf16": Case("narrow", "sft --use_peft --lora_target_modules all-linear --bf16", 100, 300, torch.bfloat16),
 }
 
 

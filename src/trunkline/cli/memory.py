@@ -6,17 +6,18 @@ from torch import nn
 
 from trunkline.model.activations import expert_weights
 from trunkline.model.memory_plan import MemoryPlan
+from trunkline.model.precision import name_of
 from trunkline.model.skeletons import stored_bits
 from trunkline.trainers.forecast import Forecast, Scenario
 
 DEVICES = {"cpu": "the CPU", "cuda": "a GPU", "mps": "Apple's GPU"}
-LABEL, COLUMN = 20, 16  # widths
+LABEL, COLUMN = 20, 11  # widths
 
 
 def memory_report(forecast: Forecast, scenario: Scenario) -> Iterator[str]:
     plan = forecast.plan(scenario)
     ranks = f", on each of {plan.ranks} ranks under {plan.engine.name}" if plan.ranks > 1 else ""
-    precision = str(plan.models[0].run.dtype).removeprefix("torch.")
+    precision = name_of(plan.models[0].run.dtype)
     yield f"Memory in GB, on {DEVICES[plan.hardware.kind]} in {precision}{ranks}:"
     yield from _table(plan)
     choices = f"micro-batches of up to {plan.budget:,} tokens"
@@ -42,7 +43,7 @@ def _table(plan: MemoryPlan) -> Iterator[str]:
         yield _line(name, [_gb(column[name]) if column.get(name) else "" for column in columns])
     yield _line("all together", [_gb(plan.totals[phase]) for phase in plan.phases])
     for phase in (phase for phase, total in plan.totals.items() if phase not in plan.phases and total == plan.peak):
-        yield f"  The peak comes in {phase}, when the weights are there twice."
+        yield f"  The peak comes in {phase}, which makes a copy of weights."
 
 
 def _line(label: str, cells: list[str]) -> str:

@@ -11,7 +11,7 @@ from trunkline.model.recognise import Gated, Norm, has_projections, recognise
 from trunkline.tree.attention import MIN_BLOCK
 
 MOST_GATHERED = 5  # copies of a row's keys in `TreeAttention`, whose blocks grow with their depth
-RECURRENT_TENSORS = 12  # in fp32 and as wide as its projections; a fit to the torch code of Qwen3.5's layers
+RECURRENT_TENSORS = 8  # in fp32 and as wide as its projections; a fit to the torch code of Qwen3.5's layers
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ def is_trained(module: nn.Module) -> bool:
 def expert_weights(block: nn.Module) -> list[nn.Parameter]:
     """Returns the [experts, ., .] weights of a mixture of experts."""
     return [weight for name, weight in block.named_parameters() if weight.ndim == 3 and "experts" in name]
+
+
+def has_adapted_experts(block: nn.Module) -> bool:
+    """PEFT wraps the module of a weight that is no layer."""
+    return any(type(module).__name__ == "ParamWrapper" for module in block.modules())
 
 
 def attention_layers(block: nn.Module) -> list[nn.Module]:
@@ -134,13 +139,13 @@ def _attention_bytes(layer: nn.Module, config: Any, width: int, run: Pass) -> in
     """Attention keeps its queries, keys, values and output, and without a fused kernel its scores."""
     heads, queries, keys = attention_widths(config, width)
     size, on_cuda = run.dtype.itemsize, run.device == "cuda"
-    rates = getattr(layer, "attention_dropout", 0), getattr(layer, "attn_dropout", 0)
+    rates = (getattr(layer, name, 0) for name in ("attention_dropout", "attn_dropout", "dropout"))
     drops = run.dropout and any(getattr(rate, "p", rate) for rate in rates)
     capped = bool(getattr(config, "attn_logit_softcapping", None))
-    scores = 3 * 4 * heads * run.length
+    score = 3 * 4 * heads  # for each key: the softmax, dropout's mask or the cap, and their result
     if run.padded:
         eager = config._attn_implementation == "eager" or (drops and not on_cuda)
-        return 4 * queries * size + (scores if eager else 0)
+        return 4 * queries * size + (score * run.length if eager else 0)
     if on_cuda and not drops:  # FlexAttention, on a row that is padded to as much as twice its length
         return 2 * 2 * (queries + keys) * size
     window = getattr(layer, "sliding_window", getattr(config, "sliding_window", None)) or run.length
@@ -148,7 +153,8 @@ def _attention_bytes(layer: nn.Module, config: Any, width: int, run: Pass) -> in
         return 2 * (queries + keys) * size
     copies = min(MOST_GATHERED, (run.length / MIN_BLOCK + 2) / 2)
     gathered = copies * (keys if run.device == "cpu" and not capped else queries)
-    return int(2 * (queries + gathered) * size) + (scores * 2 // 3 if capped or (drops and not on_cuda) else 0)
+    seen = min(run.length, 0.6 * run.length + MIN_BLOCK / 2) if capped or (drops and not on_cuda) else 0
+    return int(2 * (queries + gathered) * size + score * seen)
 
 
 def _mlp_bytes(block: nn.Module, config: Any, width: int, run: Pass) -> int:
@@ -159,7 +165,10 @@ def _mlp_bytes(block: nn.Module, config: Any, width: int, run: Pass) -> int:
         total += inner * size * (2 if _is_fused(mlp, run) else 3)
     if experts := expert_weights(block):
         inner = sum(weight[0].numel() for weight in experts) // (3 * width)
-        total += (getattr(config, "num_experts_per_tok", None) or 1) * (4 * inner + 2 * width) * size
+        inputs = inner + width if has_adapted_experts(block) or experts[0].requires_grad else 0
+        # Autocast leaves their grouped product alone, so it runs in the type of the weights.
+        each = (3 * inner + 2 * width + inputs) * experts[0].dtype.itemsize
+        total += (getattr(config, "num_experts_per_tok", None) or 1) * each + width * size
     if total or not attention_layers(block):
         return total
     names = [f"{name} {type(module).__name__}" for name, module in block.named_modules()]

@@ -14,6 +14,7 @@ from trunkline.model.activations import (
     attention_widths,
     expert_weights,
     features,
+    has_adapted_experts,
     inner_width,
     is_trained,
     kept_bytes,
@@ -23,18 +24,25 @@ from trunkline.model.blocks import blocks_of
 from trunkline.model.head import ACCELERATOR_CHUNK_LOGITS, CHUNK_LOGITS, KEPT_CHUNKS
 from trunkline.model.heads import ValueModel
 from trunkline.model.policy import Policy
+from trunkline.model.precision import HALF
 from trunkline.model.recognise import Gated, has_projections, recognise
 from trunkline.model.tensor_files import size_of
 from trunkline.model.wrappers import base_of, is_peft
 
 # On a CPU a larger micro-batch or cache is no faster, so each gets this much however large the machine is.
 CPU_WORKING_BYTES = 2050 * 10**6
-SOFTMAX_TENSORS = 6  # as large as the logits and alive at once in torch's operations; our CPU kernel needs half
+END_TENSORS = 3  # as wide as the residual stream, which the last norm and the head keep
+SOFTMAX_TENSORS = 6  # as large as the logits and alive at once in torch's operations; our CPU kernel needs two
+
+
+def value_models(policy: Policy) -> list[Policy]:
+    return [head.backbone for head in policy.heads.values() if isinstance(head, ValueModel)]
 
 
 @dataclass(frozen=True)
 class _Block:
     weights: int
+    halves: int  # those of them that are in half precision
     kept: int  # of each token, for the backward pass
     copies: int  # of its weights, which the forward makes and the backward pass needs
 
@@ -49,9 +57,8 @@ class Footprint:
         self._policy, self._width, configs = policy, policy.embedding_shape[1], policy.layer_configs
         kernels = device == "cpu" and policy.dtype == torch.float32 and policy.trains_tuned and usable()
         self.run = Pass(device, policy.dtype, length, dropout, policy.fallback is not None, kernels)
-        heads = [head.head if isinstance(head, ValueModel) else head for head in policy.heads.values()]
-        self._modules = nn.ModuleList([policy.model, *heads])
-        weights = list(self._modules.parameters())
+        critics = {weight for critic in value_models(policy) for weight in critic.parameters()}
+        weights = [weight for weight in policy.parameters() if weight not in critics]
         trained = [4 * weight.numel() for weight in weights if weight.requires_grad]
         self.weights, self.trained, self.largest_trained = size_of(weights), sum(trained), max(trained, default=0)
         self.parameters = sum(weight.numel() for weight in weights)
@@ -60,7 +67,12 @@ class Footprint:
         blocks = _text_blocks(base_of(policy.model))
         layers = list(zip(blocks, configs if len(configs) == len(blocks) else configs[:1] * len(blocks), strict=True))
         self._blocks = [
-            _Block(size_of(block.parameters()), kept_bytes(block, config, self._width, self.run), self._copies(block))
+            _Block(
+                size_of(block.parameters()),
+                _half_size(block),
+                kept_bytes(block, config, self._width, self.run),
+                self._copies(block),
+            )
             for block, config in layers
         ]
         # Autograd keeps nothing below the first trained weight.
@@ -78,16 +90,19 @@ class Footprint:
         return self.weights - sum(block.weights for block in self._blocks)
 
     @property
-    def forward_per_token(self) -> int:
-        """Without gradients, one block's tensors are alive at a time."""
+    def block_per_token(self) -> int:
+        """The most that one block keeps of a token. A forward without gradients needs about as much."""
         return max(block.kept for block in self._blocks)
 
-    def activations_per_token(self, checkpointing: bool) -> int:
-        """The backward pass through a block needs about as much again as that block has kept."""
-        policy, block = self._policy, self.forward_per_token
-        kept = len(self._active) * 4 * self._width + block if checkpointing else sum(one.kept for one in self._active)
-        whole_logits = 2 * 4 * policy.head.vocabulary if policy.head.layer is None else 0
-        return kept + block + whole_logits
+    def kept_per_token(self, checkpointing: bool) -> int:
+        """Returns what the forward pass leaves of each token for the backward pass."""
+        head, stream = self._policy.head, 4 * self._width
+        blocks = len(self._active) * stream if checkpointing else sum(block.kept for block in self._active)
+        return blocks + END_TENSORS * stream + (2 * 4 * head.vocabulary if head.layer is None else 0)
+
+    def backward_per_token(self, checkpointing: bool) -> int:
+        """The gradients that pass through a block are about half of what it keeps, which it may first compute again."""
+        return self.block_per_token // 2 + (self.block_per_token if checkpointing else 0)
 
     def copies(self, checkpointing: bool) -> int:
         """Returns the size of the weights' copies that the blocks keep for the backward pass."""
@@ -120,6 +135,11 @@ class Footprint:
             return 2 * sum(sizes)
         return 4 * sum(size for size in sizes if size >= linear.MIN_WEIGHTS) if self.run.device == "cpu" else 0
 
+    def probe_copies(self) -> int:
+        """The probe makes fp32 copies of the half-precision weights of the head and of one block at a time."""
+        head = self._policy.head.layer
+        return 2 * (_half_size(head) if head else 0) + 2 * max(block.halves for block in self._blocks)
+
     def fastest_on_cpu(self, checkpointing: bool) -> int:
         """Returns the tokens past which a larger micro-batch is no faster on a CPU. The formula follows timings."""
         model, width, configs = self._policy.model, self._width, self._policy.layer_configs
@@ -135,15 +155,16 @@ class Footprint:
 
     @property
     def _softmax_tensors(self) -> int:
-        return SOFTMAX_TENSORS // 2 if self.run.device == "cpu" and usable() else SOFTMAX_TENSORS
+        return 2 if self.run.device == "cpu" and usable() else SOFTMAX_TENSORS
 
     def _copies(self, module: nn.Module) -> int:
         """Autocast copies each fp32 weight of a product, and an adapter on experts adds itself to a copy of them."""
-        experts = expert_weights(module)
-        adapted = any(type(one).__name__ == "ParamWrapper" for one in module.modules())
-        merged = sum(weight.numel() for weight in experts) * self.run.dtype.itemsize if adapted else 0
-        cast = [*_fp32_products(module), *(w for w in experts if w.dtype == torch.float32 and not adapted)]
-        return merged + (2 * sum(weight.numel() for weight in cast) if self.run.half else 0)
+        merged = size_of(expert_weights(module)) if has_adapted_experts(module) else 0
+        return merged + (size_of(_fp32_products(module)) // 2 if self.run.half else 0)
+
+
+def _half_size(module: nn.Module) -> int:
+    return size_of(weight for weight in module.parameters() if weight.dtype in HALF)
 
 
 def _fp32_products(module: nn.Module) -> list[Tensor]:

@@ -16,9 +16,12 @@ from trunkline.model.workload import Workload
 
 MIN_BUDGET, MAX_BUDGET = 256, 32768
 MAX_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # that decode at once
-PREFILL_BUDGETS, CPU_PREFILL = 4, 1024
+PREFILL_BUDGETS = 4  # without a backward pass to feed, this many micro-batches' worth of tokens fit at once
+CPU_PREFILL = 1024  # more would be no faster there, and would leave its caches
+KEPT_SHARE = 4  # between rollouts the sampler keeps at most a quarter of the room, of which activations get half
 # What the allocator loses between the tensors that come and go, as a share of them. Only the CPU's is measured.
-SLACK = {"cpu": 0.2, "mps": 0.1, "cuda": 0.1}
+# There it loses nothing under gradient checkpointing, when `run.process` has it give large tensors back.
+SLACK = {"cpu": 0.3, "mps": 0.1, "cuda": 0.1}
 
 Parts = dict[str, int]  # sizes, under the names that the user sees
 
@@ -43,6 +46,7 @@ class MemoryPlan:
     reference_model: int = 0  # the weights of a ref_model
     reward_models: int = 0
     converted: int = 0  # the files of weights that change their precision as they load
+    merged: int = 0  # a copy of the model with its adapter folded in, to be saved
     vllm_share: float = 0.0  # of the device, for a colocated engine
     vllm_sleeps: bool = False
     samples_itself: bool = True  # and not through vLLM
@@ -100,21 +104,23 @@ class MemoryPlan:
     @cached_property
     def phases(self) -> dict[str, Parts]:
         """What each phase holds beside `resident`. One ends before the next begins."""
-        tokens, targets, passes = self.workload.largest_batch(self.budget, self.models[0].run.padded)
-        training = self._for_training(self.checkpointing, targets)
-        training["activations"] = tokens * self._per_token(self.checkpointing)
-        if passes == 1:  # the gradients then come as the activations go
-            training["gradients"] = 0
-        scratch = self.optimizer.scratch_of_one * max(model.largest_trained for model in self.models)
-        if self.hardware.kind == "cuda" and self.optimizer.scratch:
-            scratch = self.optimizer.scratch * self._trained / (1 if self.engine.kind == "ddp" else self.ranks)
-        scratch = max(int(scratch), self.models[0].head_copies())
-        phases = {"training pass": training, "optimizer step": {"gradients": self._gradients, "scratch": scratch}}
+        policy, checkpointing = self.models[0], self.checkpointing
+        tokens, targets, passes = self.workload.largest_batch(self.budget, policy.run.padded)
+        kept, backward = (tokens * size for size in self._per_token(checkpointing))
+        # In an update of one micro-batch, the gradients come only as the activations go.
+        held = self._for_training(checkpointing) | ({"gradients": 0} if passes == 1 else {})
+        phases = {
+            "forward": held | {"activations": kept, "logits": policy.logits(targets)},
+            "backward": (self._for_training(True) if checkpointing else held) | {"activations": kept + backward},
+            "optimizer": {"gradients": self._gradients, "scratch": max(self._scratch, policy.head_copies())},
+        }
         if self.workload.rollout:
             phases["sampling"] = self._for_sampling() | (self._decoding() if self.samples_itself else {})
+        slack = 0.0 if checkpointing and self.hardware.kind == "cpu" else SLACK[self.hardware.kind]
         for parts in phases.values():
-            changing = sum(size for name, size in parts.items() if name != "vLLM")
-            parts["allocator's slack"] = int(SLACK[self.hardware.kind] * changing)
+            parts["allocator's slack"] = int(slack * sum(size for name, size in parts.items() if name != "vLLM"))
+        for name in phases.keys() - {"sampling"} if self.workload.rollout else ():
+            phases[name]["kept for sampling"] = self._kept(phases["sampling"], phases[name])
         return phases
 
     @property
@@ -122,9 +128,9 @@ class MemoryPlan:
         """The peak of each phase."""
         resident = sum(self.resident.values())
         totals = {name: resident + sum(parts.values()) for name, parts in self.phases.items()}
-        if self.hardware.kind == "cpu" and self.converted and not self.engine.shards_weights:
-            totals["loading"] = self.hardware.overhead + self.resident["weights"] + self.converted
-        return totals
+        loaded = self.hardware.overhead + self.resident["weights"]
+        loading = loaded + max(self.converted, self.models[0].probe_copies())
+        return totals | {"loading": loading, "saving": resident + self.merged}
 
     @property
     def peak(self) -> int:
@@ -155,22 +161,32 @@ class MemoryPlan:
             return 0 if self._offloads("offload_optimizer") else self._trained // self.ranks
         return self._trained
 
+    @property
+    def _scratch(self) -> int:
+        if self.hardware.kind == "cuda" and self.optimizer.scratch:
+            sharded = self.engine.shards_weights or self.engine.stage
+            return int(self.optimizer.scratch * self._trained / (self.ranks if sharded else 1))
+        return int(self.optimizer.scratch_of_one * max(model.largest_trained for model in self.models))
+
     def _offloads(self, section: str) -> bool:
         """Tells whether the engine keeps that on the host. `section` is DeepSpeed's name for it."""
         zero: dict[str, Any] = (self.engine.deepspeed or {}).get("zero_optimization", {})
         asked = self.engine.offload or (zero.get(section) or {}).get("device") == "cpu"
         return asked and self.hardware.kind != "cpu"
 
-    def _per_token(self, checkpointing: bool) -> int:
-        return sum(model.activations_per_token(checkpointing and model.can_checkpoint) for model in self.models)
+    def _per_token(self, checkpointing: bool) -> tuple[int, int]:
+        """Returns what the forward pass keeps, and what the backward pass needs beside that."""
+        modes = [(model, checkpointing and model.can_checkpoint) for model in self.models]
+        kept = sum(model.kept_per_token(on) for model, on in modes)
+        return kept, max(model.backward_per_token(on) for model, on in modes)
 
     def _tokens_that_fit(self, checkpointing: bool) -> int:
         """Activations get half of the room. The rest is for what the plan cannot know."""
-        taken = self.resident | self._for_training(checkpointing, MAX_BUDGET)
-        return max(0, self.hardware.capacity - sum(taken.values())) // 2 // self._per_token(checkpointing)
+        taken = sum((self.resident | self._for_training(checkpointing)).values()) + self.models[0].logits(MAX_BUDGET)
+        return max(0, self.hardware.capacity - taken) // 2 // sum(self._per_token(checkpointing))
 
-    def _for_training(self, checkpointing: bool, targets: int) -> Parts:
-        """Returns all of a pass but its activations. FSDP gathers blocks in half precision, so none is cast."""
+    def _for_training(self, checkpointing: bool) -> Parts:
+        """Returns what a pass holds whatever its size. FSDP gathers blocks in half precision, so none is cast."""
         policy, engine, gathered = self.models[0], self.engine, 0
         casts = sum(model.copies(checkpointing or engine.kind == "fsdp") for model in self.models)
         if engine.shards_weights:
@@ -181,8 +197,15 @@ class MemoryPlan:
             "gradients": self._gradients,
             "gathered weights": gathered,
             "copies of weights": casts + policy.head_copies(),
-            "logits": policy.logits(targets),
         }
+
+    def _kept(self, sampling: Parts, phase: Parts) -> int:
+        """CUDA graphs hold on to the cache and the weights' copies if those are small, and until memory runs out."""
+        if self.hardware.kind != "cuda" or not self.samples_itself or self.models[0].run.padded:
+            return 0
+        size, room = sampling["KV cache"] + sampling["copies of weights"], self.hardware.capacity
+        room -= sum(self.resident.values())
+        return size if size <= min((room - self._gradients) // KEPT_SHARE, room - sum(phase.values())) else 0
 
     def _gathered_whole(self) -> int:
         policy = self.models[0]
@@ -214,7 +237,7 @@ class MemoryPlan:
         fed = prompts if policy.run.padded else min(prompts, max(prefill, rollout.prompt_length))
         return {
             "KV cache": int(prompts + rows * rollout.completion_length) * policy.cache_per_token,
-            "activations": int(fed) * policy.forward_per_token,
+            "activations": int(fed) * policy.block_per_token,
             "logits": policy.sampled_logits(int(rows)),
         }
 

@@ -15,15 +15,14 @@ from trunkline.model.blocks import blocks_of
 from trunkline.model.head import Head
 from trunkline.model.loading import ModelSource
 from trunkline.model.policy import Policy
+from trunkline.model.precision import HALF, convert
 from trunkline.model.probe import config_objection
 from trunkline.model.wrappers import base_of
 
 SCALE_BITS = 0.5  # for each 4-bit weight: bitsandbytes keeps one fp32 scale for 64 of them
 
 
-def skeleton_of(
-    source: ModelSource, compute: torch.dtype, *, trained: bool, adapter: Any = None, bits: int | None = None
-) -> Any:
+def skeleton_of(source: ModelSource, dtype: torch.dtype, adapter: Any = None, bits: int | None = None) -> Any:
     """Builds the model from its config. `bits` quantises it, unless its own options or files do."""
     classifies = source.is_classifier or source.config.num_labels == 1
     loader = source.loader or (AutoModelForSequenceClassification if classifies else auto_class(source.config))
@@ -35,11 +34,10 @@ def skeleton_of(
         if name in source.init_kwargs
     }
     with torch.device("meta"):
-        model = loader.from_config(config, dtype=frozen_dtype(source, compute), **options)
+        model = loader.from_config(config, dtype=dtype, **options)
         if (source.vocabulary or 0) > getattr(config.get_text_config(), "vocab_size", 0):
             model.resize_token_embeddings(source.vocabulary, mean_resizing=False)
         layers = [one for block in blocks_of(model).values() for one in block.modules() if features(one)]
-        model.requires_grad_(trained)
         if adapter is not None:
             model = with_new_adapter(model, _plainly_initialised(adapter), ())
     for weight in media_weights(base_of(model)):
@@ -56,24 +54,19 @@ def policy_of(model: Any, compute: torch.dtype, unfrozen: int = -1) -> Policy:
     base = base_of(model)
     if unfrozen >= 0:
         _freeze_below(base, unfrozen)
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data = weight.data.float()
+    convert((weight for weight in model.parameters() if weight.requires_grad), torch.float32)
     layer = base.get_output_embeddings() or getattr(base, "score", None)
     policy = Policy(model, Head(layer, (features(layer) or (0, 1))[1]), compute)
     policy.fallback = config_objection(policy) if layer else "it reads its input both ways"
     return policy
 
 
-def stored_dtype(source: ModelSource) -> torch.dtype:
-    return getattr(source.config, "dtype", None) or torch.float32
-
-
-def frozen_dtype(source: ModelSource, compute: torch.dtype) -> torch.dtype:
+def weights_dtype(source: ModelSource, *, half: bool) -> torch.dtype:
+    """Returns the type that the weights load in. `half` is that of `ModelSource.load`."""
     asked = source.init_kwargs.get("dtype") or source.init_kwargs.get("torch_dtype")
-    if asked:
-        return stored_dtype(source) if asked == "auto" else getattr(torch, str(asked).removeprefix("torch."))
-    return compute if stored_dtype(source).itemsize == 2 else torch.float32
+    if asked and asked != "auto":
+        return getattr(torch, str(asked).removeprefix("torch."))
+    return source.stored_dtype if (half or asked) and source.stored_dtype in HALF else torch.float32
 
 
 def stored_bits(source: ModelSource) -> int | None:

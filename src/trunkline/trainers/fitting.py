@@ -13,6 +13,7 @@ from trunkline.config.engines.plan import EnginePlan
 from trunkline.data.rows import Kind
 from trunkline.kernels.check import objection as kernels_objection
 from trunkline.model.export import use_published_names
+from trunkline.model.footprint import value_models
 from trunkline.model.hardware import Hardware
 from trunkline.model.heads import heads_fit, load_heads
 from trunkline.model.loading import ModelSource
@@ -24,7 +25,7 @@ from trunkline.model.token_rows import twinned
 from trunkline.model.wrappers import base_of, unwrapped
 from trunkline.notices import notice, warn
 from trunkline.run.checkpoints import manifest
-from trunkline.trainers.planning import frozen_sources, plan_memory, value_models
+from trunkline.trainers.planning import frozen_sources, plan_memory
 from trunkline.trainers.setup import Setup
 from trunkline.trainers.task import Task
 

@@ -13,13 +13,16 @@ from trunkline.config.engines.plan import EnginePlan
 from trunkline.config.ilql import ILQLConfig
 from trunkline.config.model import AdapterOptions
 from trunkline.config.ppo import PPOConfig
+from trunkline.config.preference import RewardConfig
 from trunkline.errors import TrunklineError
-from trunkline.model.hardware import Hardware, has_bf16
+from trunkline.model.hardware import Hardware
 from trunkline.model.heads import ValueHead, ValueModel, mlp
 from trunkline.model.memory_plan import MemoryPlan
 from trunkline.model.policy import Policy
+from trunkline.model.precision import HALF, name_of
 from trunkline.model.q_heads import ilql_heads
-from trunkline.model.skeletons import frozen_dtype, policy_of, skeleton_of, stored_dtype
+from trunkline.model.skeletons import policy_of, skeleton_of, weights_dtype
+from trunkline.model.wrappers import unwrapped
 from trunkline.trainers.planning import plan_memory
 from trunkline.trainers.setup import Setup
 from trunkline.trainers.task import Task
@@ -36,6 +39,7 @@ class Scenario:
     adapter: Any = None  # a PEFT config
     bits: int | None = None  # of the frozen weights, if they are to be quantised
     ranks: int = 1
+    dtype: torch.dtype | None = None  # that the weights load in, in place of what the options say
 
 
 Change = Callable[[Scenario], Scenario]
@@ -53,17 +57,19 @@ class Forecast:
                 "bf16 is set, and gpu_bf16 says that the card has none. Use fp16, or leave both unset."
             )
         self.hardware = Hardware.gpu(int(gpu_memory * 1e9)) if gpu_memory else Hardware.of(setup.device)
-        self._has_bf16 = gpu_bf16 if gpu_memory else has_bf16(setup.device)
-        self._skeletons: dict[tuple[bool, int | None], Policy] = {}
+        device, card_has_bf16 = (torch.device("cuda"), gpu_bf16) if gpu_memory else (setup.device, None)
+        self._compute_dtype = partial(setup.dtype_on, device, card_has_bf16=card_has_bf16)
+        self._skeletons: dict[tuple[Any, ...], Policy] = {}
 
     def policy(self, scenario: Scenario) -> Policy:
-        if (key := (scenario.adapter is None, scenario.bits)) not in self._skeletons:
-            args, source = scenario.args, self.setup.source
-            dtype = torch.float32
-            if args.bf16 or args.fp16 or (args.bf16 is None and self.hardware.kind == "cuda"):
-                dtype = torch.bfloat16 if args.bf16 or (self._has_bf16 and not args.fp16) else torch.float16
-            model = skeleton_of(source, dtype, trained=True, adapter=scenario.adapter, bits=scenario.bits)
-            policy = self._skeletons[key] = policy_of(model, dtype, args.num_layers_unfrozen)
+        """Returns the skeleton of what the trainer would load."""
+        if (key := (scenario.adapter is None, scenario.bits, scenario.dtype)) not in self._skeletons:
+            source, unfrozen = self.setup.source, scenario.args.num_layers_unfrozen
+            freezes = scenario.adapter is not None or unfrozen >= 0
+            weights = scenario.dtype or weights_dtype(source, half=freezes and self._compute_dtype() in HALF)
+            chosen = freezes and weights in HALF and (source.has_chosen_dtype or scenario.dtype)
+            model = skeleton_of(source, weights, scenario.adapter, scenario.bits)
+            policy = self._skeletons[key] = policy_of(model, self._compute_dtype(weights if chosen else None), unfrozen)
             with torch.device("meta"):
                 policy.heads.update(self._heads(policy))
         return self._skeletons[key]
@@ -75,12 +81,20 @@ class Forecast:
         if policy.sharded and (scenario.bits or source.is_quantized):
             raise TrunklineError("A quantised model cannot be sharded. Use DDP or ZeRO-2, or load it unquantised.")
         plan = plan_memory(policy, self.setup, self.task, args, self.hardware, engine, scenario.ranks)
-        stored = stored_dtype(source)
-        converts = scenario.bits or stored != frozen_dtype(source, policy.dtype)
-        return replace(plan, converted=plan.models[0].parameters * stored.itemsize if converts else 0)
+        if self.hardware.kind != "cpu" or policy.sharded:
+            return plan
+        # On a CPU, the copies that a GPU's run leaves to the host count too.
+        footprint, stored = plan.models[0], source.stored_dtype or torch.float32
+        converts = scenario.bits or unwrapped(policy.model.get_input_embeddings()).weight.dtype != stored
+        merges = isinstance(args, RewardConfig) and scenario.adapter and not scenario.bits
+        return replace(
+            plan,
+            converted=footprint.parameters * stored.itemsize if converts else 0,
+            merged=footprint.parameters * 4 if merges else 0,
+        )
 
     def advice(self, scenario: Scenario) -> list[tuple[str, MemoryPlan]]:
-        """Returns the flags of each change that helps, with its plan. If none is enough, it adds them up until they are."""
+        """Returns the flags of each change that helps, with its plan. If none is enough, it also adds them up."""
         plan = self.plan(scenario)
         changes = dict(self._changes(scenario, plan))
         tried = {flags: self._tried(change, scenario) for flags, change in changes.items()}
@@ -133,6 +147,9 @@ class Forecast:
             if lora is None:
                 lora = AdapterOptions(use_peft=True).peft_config()
                 yield "--use_peft", partial(replace, adapter=lora)
+            if plan.models[0].run.half and weights_dtype(self.setup.source, half=True) not in HALF:
+                dtype = plan.models[0].run.dtype
+                yield f"{flag}--dtype {name_of(dtype)}", partial(replace, adapter=lora, dtype=dtype)
             if not (self.setup.source.is_quantized or plan.vllm_share):
                 yield f"{flag}--load_in_4bit", partial(replace, adapter=lora, bits=4)
         lossy: list[dict[str, Any]] = [{"optim": "adamw_8bit"}]
@@ -152,7 +169,8 @@ class Forecast:
         if not self.setup.companions:
             return {"value": ValueHead(policy.width)}
         [source] = self.setup.companions
-        critic = policy_of(skeleton_of(source, policy.dtype, trained=True, adapter=source.adapter_config), policy.dtype)
+        model = skeleton_of(source, weights_dtype(source, half=False), source.adapter_config)
+        critic = policy_of(model, policy.dtype)
         policy.fallback = critic.fallback = policy.fallback or critic.fallback
         return {"value": ValueModel(critic, nn.Identity() if source.is_classifier else mlp(critic.width, 1))}
 

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from trunkline.config.engines.plan import EnginePlan
 from trunkline.config.online import OnlineConfig
@@ -13,14 +12,14 @@ from trunkline.config.preference import AnchoredConfig, PreferenceConfig
 from trunkline.config.rft import RFTConfig
 from trunkline.config.sft import SupervisedConfig
 from trunkline.data.corpus import Corpus
-from trunkline.model.footprint import Footprint
+from trunkline.model.footprint import Footprint, value_models
 from trunkline.model.hardware import Hardware
-from trunkline.model.heads import ValueModel
 from trunkline.model.loading import ModelSource
 from trunkline.model.memory_plan import MemoryPlan, OptimizerSize
 from trunkline.model.policy import Policy
+from trunkline.model.precision import HALF
 from trunkline.model.reward_model import RewardModel
-from trunkline.model.skeletons import skeleton_of
+from trunkline.model.skeletons import skeleton_of, weights_dtype
 from trunkline.model.tensor_files import size_of
 from trunkline.model.workload import RolloutSize, Step, Workload
 from trunkline.run.optim import parse_optim_args
@@ -54,7 +53,7 @@ def plan_memory(
     rewards = _reward_sources(task)
     # With precompute_ref_log_probs a ref_model is gone before the first update.
     references = [] if getattr(args, "precompute_ref_log_probs", False) else _reference_sources(setup)
-    uses_vllm = getattr(args, "use_vllm", False)
+    uses_vllm, half = getattr(args, "use_vllm", False), policy.dtype in HALF
     return MemoryPlan(
         hardware,
         [Footprint(one, hardware.kind, workload.length, workload.dropout) for one in trained],
@@ -62,8 +61,8 @@ def plan_memory(
         _optimizer_size(args),
         engine,
         ranks,
-        reference_model=sum(_frozen_size(source, policy.dtype) for source in references),
-        reward_models=sum(_frozen_size(source, policy.dtype) for source in rewards),
+        reference_model=sum(_frozen_size(source, half and not args.sync_ref_model) for source in references),
+        reward_models=sum(_frozen_size(source, half) for source in rewards),
         vllm_share=args.vllm_gpu_memory_utilization if uses_vllm and args.vllm_mode == "colocate" else 0.0,
         vllm_sleeps=uses_vllm and args.vllm_enable_sleep_mode and hardware.kind == "cuda",
         samples_itself=not uses_vllm,
@@ -72,10 +71,6 @@ def plan_memory(
         given_checkpointing=args.gradient_checkpointing,
         given_cache_tokens=getattr(args, "max_cache_tokens", None),
     )
-
-
-def value_models(policy: Policy) -> list[Policy]:
-    return [head.backbone for head in policy.heads.values() if isinstance(head, ValueModel)]
 
 
 def frozen_sources(setup: Setup, task: Task | None) -> list[ModelSource]:
@@ -148,5 +143,6 @@ def _reward_sources(task: Task | None) -> list[ModelSource]:
     return [function.source for function in functions if isinstance(function, RewardModel)]
 
 
-def _frozen_size(source: ModelSource, compute: torch.dtype) -> int:
-    return size_of((source.given or skeleton_of(source, compute, trained=False)).parameters())
+def _frozen_size(source: ModelSource, half: bool) -> int:
+    model = skeleton_of(source, weights_dtype(source, half=half)) if source.given is None else source.given
+    return size_of(model.parameters())

@@ -1,0 +1,216 @@
+"""The memory plan of `trunkline check`, against real runs and against figures worked by hand."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel
+
+from tests import tiny
+from trunkline.cli import grpo, ilql, preference, sft
+from trunkline.cli.main import main
+from trunkline.kernels.check import usable
+from trunkline.model import linear
+from trunkline.model.hardware import Hardware
+from trunkline.model.modes import is_checkpointing
+from trunkline.trainers.forecast import Forecast
+
+_BIG = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
+_QWEN3 = _BIG | {"model_type": "qwen3", "num_hidden_layers": 36, "vocab_size": 151936}
+SHAPES = {
+    "Llama-3.1-8B": _BIG
+    | {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    | {"vocab_size": 128256},
+    "Qwen3-8B": _QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288},
+    "Qwen3-4B": _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
+    "SmolLM2-135M": {"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    | {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True},
+}
+LLAMA_WEIGHTS = 8_030_261_248
+
+
+@pytest.fixture(autouse=True)
+def rows():
+    """In every layout. A row has more tokens than max_length lets it keep."""
+
+    def write(name, size):
+        prompts = [f"{number} " + "a" * size for number in range(16)]
+        layouts = {
+            "sft": [{"prompt": prompt, "completion": "b" * 2 * size, "reward": len(prompt)} for prompt in prompts],
+            "dpo": [{"prompt": prompt, "chosen": "b" * size, "rejected": "c" * size} for prompt in prompts],
+        }
+        for layout, values in layouts.items():
+            Path(f"{name}-{layout}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in values))
+
+    write("long", 400)
+    write("short", 100)
+
+
+def words_of(command, model, rows):
+    method, *flags = command.split()
+    layout = "dpo" if method in ("dpo", "kto", "reward") else "sft"
+    return [method, "--model", str(model), "--dataset", f"{rows}-{layout}.jsonl", *flags]
+
+
+@pytest.fixture
+def check(capsys, monkeypatch):
+    """Checks a command for a model of which there is a config and a tokenizer, and no weights to read."""
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", None)
+
+    def run(model, command):
+        AutoConfig.for_model(**SHAPES[model], dtype="bfloat16").save_pretrained(model)
+        tiny.tokenizer().save_pretrained(model)
+        assert main(["check", *words_of(command, model, "long"), "--show", "0"]) == 0, capsys.readouterr().err
+        return capsys.readouterr().out
+
+    return run
+
+
+def figure(shown, label):
+    return float(re.search(rf"{re.escape(label)} +([\d,.]+)", shown)[1].replace(",", ""))
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "weights"),
+    [("Llama-3.1-8B", "sft", 8.03), ("Qwen3-8B", "sft", 8.19), ("Qwen3-4B", "grpo", 4.02)],
+)
+def test_lora_fits_24_gb_with_default_options(check, model, method, weights):
+    shown = check(model, f"{method} --use_peft --gpu_memory 24")
+    assert re.search(r"It needs [\d.]+ GB of 24.00, and fits", shown) and "in bfloat16" in shown
+    assert figure(shown, "  weights") == pytest.approx(2 * weights, abs=0.05)
+    assert 2 * weights + 2 < figure(shown, "It needs") < 22
+
+
+def test_full_fine_tuning_does_not_fit_and_each_advice_is_what_its_flags_give(check):
+    shown = check("Llama-3.1-8B", "sft --gpu_memory 24")
+    for label, size in {"  weights": 4, "gradients": 4, "optimizer state": 8}.items():
+        assert figure(shown, label) == round(size * LLAMA_WEIGHTS / 1e9, 2)
+    advice = dict(re.findall(r"^  (--.*?) +([\d.]+ GB, .*)", shown.partition("and does not fit")[2], re.MULTILINE))
+    assert advice["--optim adamw_8bit"].endswith("does not fit")
+    for flags in ("--use_peft", "--use_peft --load_in_4bit"):
+        needed = figure(check("Llama-3.1-8B", f"sft --gpu_memory 24 {flags}"), "It needs")
+        assert advice[flags] == f"{needed:.2f} GB, fits"
+
+
+@pytest.mark.slow
+def test_advice_adds_up_changes_and_counts_the_ranks_to_shard_over(check):
+    shown = check("Qwen3-4B", "sft --gpu_memory 5.7 --gpu_bf16 false")
+    assert "in float16" in shown
+    assert re.search(r"--use_peft --load_in_4bit --max_length 512 .* GB, fits", shown), shown
+    shown = check("Llama-3.1-8B", "sft --gpu_memory 80")
+    assert re.search(r"--fsdp full_shard on 4 such devices .* fits", shown), shown
+    shown = check("Qwen3-4B", "grpo --use_peft --use_vllm --gpu_memory 24")
+    assert "its share is 7.20" in shown and re.search(r"--vllm_gpu_memory_utilization 0.4\d .* GB, fits", shown)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("engine", "sizes"),
+    [
+        ("", (4, 4, 8)),
+        ('--deepspeed {"zero_optimization":{"stage":1}}', (4, 4, 12 / 8)),
+        ('--deepspeed {"zero_optimization":{"stage":2}}', (4, 4 / 8, 12 / 8)),
+        ('--deepspeed {"zero_optimization":{"stage":3}}', (4 / 8, 4 / 8, 12 / 8)),
+        ("--fsdp full_shard", (4 / 8, 4 / 8, 8 / 8)),
+    ],
+)
+def test_each_engine_shards_its_own_part(check, engine, sizes):
+    shown = check("Llama-3.1-8B", f"sft --gpu_memory 80 --num_ranks 8 {engine}")
+    found = [figure(shown, label) for label in ("  weights", "gradients", "optimizer state")]
+    assert found == [round(size * LLAMA_WEIGHTS / 1e9, 2) for size in sizes]
+
+
+@pytest.mark.skipif(not usable(), reason="the kernels cannot be built here")
+@pytest.mark.parametrize(("amd", "budget"), [(True, 2816), (False, 1920)])
+def test_a_roomy_cpu_gets_the_budget_that_is_fastest(check, monkeypatch, amd, budget):
+    monkeypatch.setattr(linear, "mkl_is_slow", lambda: amd)
+    monkeypatch.setattr(Hardware, "of", lambda *_: Hardware("cpu", 10**11, 0, 10**11))
+    assert f"up to {budget:,} tokens, with gradient checkpointing off" in check("SmolLM2-135M", "sft")
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        ("--gpu_memory 0", "gpu_memory"),
+        ("--gpu_memory 24 --use_cpu", "gpu_memory and use_cpu"),
+        ("--gpu_memory 16 --gpu_bf16 false --bf16", "the card has none"),
+        ("--use_peft --load_in_4bit --fsdp full_shard", "cannot be sharded"),
+        ("--use_peft --lora_target_modules nowhere", "nowhere"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(model_folder, capsys, flags, error):
+    assert main(["check", *words_of(f"sft --max_length 400 {flags}", model_folder, "short")]) == 2
+    assert error in capsys.readouterr().err
+
+
+def size_of(tensors):
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+SAMPLED = "--max_completion_length 200 --reward_funcs scorer"
+
+
+@pytest.mark.parametrize(
+    ("family", "command", "free"),
+    [
+        ("llama", "sft --use_peft --bf16", 150),
+        ("llama", "sft", 130),
+        ("llama", f"grpo --beta 0.1 --bf16 {SAMPLED}", 150),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("qwen3", "sft --num_layers_unfrozen 1 --bf16 --optim adamw_8bit", 140),
+                ("gpt2", "sft --packing --max_length 400 --fp16", 150),
+                ("qwen3-moe", "sft --use_peft --lora_target_modules all-linear", 150),
+                ("qwen3_5", "sft --use_peft", 150),
+                ("gemma3", "sft", 150),
+                ("t5", "sft", 150),
+                ("llama", "dpo --ref_model model --bf16", 150),
+                ("llama", "kto --use_peft", 150),
+                ("llama", "reward --use_peft --bf16", 30),
+                ("llama", "ilql", 150),
+                ("llama", f"ppo --value_model scorer {SAMPLED}", 150),
+                ("llama", f"rft {SAMPLED}", 150),
+                ("llama", f"rloo --use_peft {SAMPLED}", 150),
+            ]
+        ),
+    ],
+)
+def test_a_run_loads_and_chooses_what_check_has_planned(monkeypatch, capsys, family, command, free):
+    """The device has `free` MB, which is so little that the choices depend on it."""
+    model = tiny.model(family).to(torch.bfloat16)
+    model.save_pretrained("model")
+    scorer = AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config)
+    scorer.to(torch.bfloat16).save_pretrained("scorer")
+    for folder in ("model", "scorer"):
+        tiny.tokenizer().save_pretrained(folder)
+    plans, trainers, plan = [], [], Forecast.plan
+    monkeypatch.setattr(Hardware, "of", lambda *_: Hardware("cpu", free * 10**6, 0, free * 10**6))
+    monkeypatch.setattr(Forecast, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
+    for module in (grpo, ilql, preference, sft):
+        monkeypatch.setattr(module, "train_and_save", trainers.append)
+    words = words_of(command, "model", "short")
+    assert main(["check", *words]) == 0 and main(words) == 0, capsys.readouterr().err
+
+    planned, [trainer] = plans[0], trainers
+    policy = trainer._loop.policy
+    assert (policy.budget, is_checkpointing(policy.model)) == (planned.budget, planned.checkpointing)
+    assert planned.budget < 20_000 and bool(policy.fallback) == planned.models[0].run.padded
+    assert sum(one.weights for one in planned.models) == size_of(policy.parameters())
+    assert sum(one.trained for one in planned.models) == size_of(w for w in policy.parameters() if w.requires_grad)
+    if planned.workload.rollout:
+        assert trainer._generator.sampler.max_tokens == planned.cache_tokens
+        assert planned.resident["reward models"] == size_of(trainer.reward_funcs[0].model.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["sft-small", "sft-checkpointing", "grpo"])
+def test_the_peak_of_a_real_run_is_within_15_percent(case):
+    command = [sys.executable, "-m", "benchmarks.memory", case]
+    table = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
+    own, planned, measured = map(float, table.splitlines()[-1].split("|")[3:6])
+    assert measured > 3 * own and planned == pytest.approx(measured, rel=0.15)
