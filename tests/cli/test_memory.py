@@ -11,11 +11,13 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel
 
 from tests import tiny
+from tests.device.simulated import simulated
 from trunkline.cli import grpo, ilql, preference, sft
 from trunkline.cli.main import main
 from trunkline.kernels.check import usable
 from trunkline.model import linear
 from trunkline.model.hardware import Hardware
+from trunkline.model.memory_plan import MAX_BUDGET, SLACK
 from trunkline.model.modes import is_checkpointing
 from trunkline.trainers.forecast import Forecast
 
@@ -205,6 +207,29 @@ def test_a_run_loads_and_chooses_what_check_has_planned(monkeypatch, capsys, fam
     if planned.workload.rollout:
         assert trainer._generator.sampler.max_tokens == planned.cache_tokens
         assert planned.resident["reward models"] == size_of(trainer.reward_funcs[0].model.parameters())
+    else:
+        update = trainer._loop.method.collect(0)
+        largest = max(batch.size for batch in policy.batches(update.samples, update.together))
+        tokens, *_ = planned.workload.largest_batch(planned.budget, bool(policy.fallback))
+        assert largest <= tokens <= 1.15 * largest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["sft", "sft --gradient_checkpointing", "dpo --use_peft"])
+def test_on_a_simulated_gpu_the_run_takes_the_planned_budget_and_memory(monkeypatch, command):
+    """The simulation counts live tensors, so it has no overhead and no slack."""
+    model = tiny.model(hidden_size=64, intermediate_size=256, num_hidden_layers=4, vocab_size=2000)
+    model.to(torch.bfloat16).save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+    plans, plan = [], Forecast.plan
+    monkeypatch.setattr(Forecast, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
+    monkeypatch.setitem(SLACK, "cuda", 0)
+    words = words_of(f"{command} --max_length 120 --max_steps 2 --per_device_train_batch_size 2", "model", "short")
+    with simulated(memory=17 * 10**8) as device:
+        assert main(["check", *words]) == 0 and main(words) == 0
+    [planned], run = plans, json.loads(Path("trainer_output/run_config.json").read_text())
+    assert run["max_tokens_per_microbatch"] == planned.budget < MAX_BUDGET
+    assert planned.peak - planned.hardware.overhead == pytest.approx(device.peak, rel=0.15)
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ class Workload:
         for examples in self.steps():
             samples = [sample for example in examples for sample in example]
             together = [len(example) for example in examples] if self.together > 1 else 1
-            cuts.append(pack(samples, budget, tree=not padded, together=together))
+            cuts.append(pack(samples, budget, tree=not padded, together=together, whole=True))
         batches = [batch for cut in cuts for batch in cut]
         tokens = min(tokens, max(batch.size for batch in batches))
         return tokens, min(tokens, max(len(batch.target) for batch in batches)), max(map(len, cuts))
