@@ -18,6 +18,7 @@ from functools import cache, partial
 from types import SimpleNamespace
 from unittest import mock
 
+import bitsandbytes  # noqa: F401  (would load its CUDA back end if peft first imported it in a simulation)
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
