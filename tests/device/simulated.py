@@ -43,6 +43,9 @@ def simulated(kind="cuda", *, capability=A100, memory=2 * 10**9):
         stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))  # which loads in threads
         for owner, attributes in fakes:
             stack.enter_context(mock.patch.multiple(owner, **attributes))
+        # Checkpointing compares devices in a hook that C++ calls, where every tensor shows as the CPU's.
+        checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+        stack.enter_context(mock.patch.dict(checks, default=lambda x: {"shape": x.shape, "dtype": x.dtype}))
         with Operations(device), Calls(device):
             yield device
     broken = [f"{rule} at {line}, {times} times" for (rule, line), times in device.faults.items()]
