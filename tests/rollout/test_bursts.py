@@ -19,8 +19,8 @@ from trunkline.model.probe import build_policy
 from trunkline.model.q_heads import guided_scores, ilql_heads
 from trunkline.rollout import choose
 from trunkline.rollout.engine import TreeSampler
-from trunkline.rollout.fixed import FixedLanes
 from trunkline.rollout.graphs import Graphs
+from trunkline.rollout.lanes import index_tables
 from trunkline.rollout.sampler import rows_of
 
 SHORT = replace(RAGGED, max_new_tokens=24)
@@ -173,7 +173,7 @@ def test_the_probe_turns_bursts_off_if_they_are_wrong(monkeypatch, caplog):
     assert choose.build_sampler(policy, decode).burst == 0
     monkeypatch.setitem(choose.BURST, "cpu", 4)
     assert choose.build_sampler(policy, decode).burst == 4
-    monkeypatch.setattr(FixedLanes, "load", lambda *_: None)
+    monkeypatch.setattr("trunkline.rollout.burst.index_tables", lambda *a: [0 * table for table in index_tables(*a)])
     assert choose.build_sampler(policy, decode).burst == 0
     assert "in bursts its log-probs differ" in caplog.text
 

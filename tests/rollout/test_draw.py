@@ -3,7 +3,7 @@ import torch
 import transformers as hf
 
 from trunkline import TrunklineError
-from trunkline.rollout.draw import draw
+from trunkline.rollout.draw import draw, filtered
 from trunkline.rollout.sampler import Request, rows_of
 from trunkline.sample import SamplingSpec
 
@@ -47,6 +47,54 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, proces
     assert torch.allclose(torch.tensor([row.logprobs[0] for row in rows]), unfiltered[drawn])
 
 
-def test_nan_logits_are_an_error():
+def spread_logits(vocabulary, dtype):
+    """Rows whose nucleus goes from one token to most of the vocabulary. In half precision many of them tie."""
+    spread = torch.tensor([0.0, 0.01, 1.0, 2.0, 4.0, 8.0, 40.0])[:, None]
+    logits = (torch.randn(7, vocabulary, generator=torch.Generator().manual_seed(0)) * spread).to(dtype).float()
+    logits[:, 5] = -torch.inf
+    return logits
+
+
+def check_top_p(logits, spec, blind):
+    warpers = [hf.TopKLogitsWarper(spec.top_k)] if spec.top_k else []
+    warpers += [hf.TopPLogitsWarper(spec.top_p), hf.MinPLogitsWarper(spec.min_p)]
+    probs = logits.softmax(-1)
+    kept = filtered(probs, spec, blind=blind)
+    expected = hf.LogitsProcessorList(warpers)(None, probs.cpu().double().log()).isfinite()
+    # Which of several equal tokens stay is up to transformers' sort, which is not stable.
+    assert torch.equal(kept.cpu().sort().values, (probs.cpu() * expected).sort().values)
+    assert ((kept == probs) | (kept == 0)).all()
+
+
+@pytest.mark.parametrize("blind", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("vocabulary", "options"),
+    [
+        (300, {"top_p": 0.9}),
+        (300, {"top_p": 1e-9}),
+        (3000, {"top_p": 0.7, "top_k": 40}),
+        (3000, {"top_p": 0.95, "min_p": 0.02}),
+        (40_000, {"top_p": 0.8}),
+    ],
+    ids=str,
+)
+def test_top_p_keeps_what_transformers_keeps(vocabulary, options, dtype, blind):
+    logits, spec = spread_logits(vocabulary, dtype), SamplingSpec(5, **options)
+    for rows in (logits, logits[-3:], logits[-1:]):  # the host looks among the largest only if that serves every row
+        check_top_p(rows, spec, blind)
+
+
+@pytest.mark.parametrize("blind", [False, True])
+def test_top_p_never_orders_the_whole_vocabulary(blind):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        filtered(spread_logits(40_000, torch.float32).softmax(-1), SamplingSpec(5, top_p=0.9), blind=blind)
+    ordering = [event for event in profile.events() if event.name in ("aten::sort", "aten::topk")]
+    assert [event.concrete_inputs[1] for event in ordering] == ([] if blind else [64, 1024])
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.9])
+def test_nan_logits_are_an_error(top_p):
+    rows, spec = rows_of(Request((1,), 1, (0,))), SamplingSpec(5, top_p=top_p)
     with pytest.raises(TrunklineError, match="NaN logits"):
-        draw(torch.full((1, 9), torch.nan), [rows_of(Request((1,), 1, (0,)))], SamplingSpec(5), str)
+        draw(torch.full((1, 2000), torch.nan), [rows], spec, str)

@@ -1,6 +1,5 @@
 """Forwards for decoding that launch fewer kernels than the modules' own. They hold no copy of a weight."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,15 +23,20 @@ def fused_forwards(policy: Policy, tuned: Forwards) -> Forwards:
             continue
         if type(module) is nn.Linear and half:
             forwards[module] = partial(cast.then, tuned.get(module, module.forward))
-        elif module not in tuned and isinstance(kind := recognise(module), Norm):
+        elif module not in tuned and isinstance(kind := recognise(module), Norm) and _stays_fp32(module):
             forwards[module] = partial(_norm, module, module.forward, kind)
     return forwards
 
 
-def _norm(module: Any, own: Callable[[Tensor], Tensor], kind: Norm, x: Tensor) -> Tensor:
-    weight = module.weight
-    if not x.dtype == weight.dtype == torch.float32:  # models differ in where they round, and training uses their own
+def _stays_fp32(norm: Any) -> bool:
+    """Some norms, such as T5's, round an fp32 input to the precision of their weight."""
+    return bool(norm.forward(torch.zeros_like(norm.weight, dtype=torch.float32)[None, None]).dtype == torch.float32)
+
+
+def _norm(module: Any, own: Forward, kind: Norm, x: Tensor) -> Tensor:
+    if x.dtype != torch.float32:  # models differ in where they round, and training uses their own way
         return own(x)
+    weight = module.weight.float()
     return F.rms_norm(x, weight.shape, weight + kind.offset if kind.offset else weight, kind.epsilon)
 
 

@@ -17,7 +17,7 @@ def nucleus(probs: Tensor, share: float, top: Tensor | None = None, *, blind: bo
     """Zeroes all of [rows, vocabulary] `probs` but the fewest that hold `share` of each row's mass.
 
     `top` is each row's largest, in order, where the rest are 0 or equal to the last of them. If `blind`, the host
-    reads no value. Of equal probabilities at the edge the highest ids stay, as they do in transformers.
+    reads no value. Of equal probabilities at the edge, as many stay as are needed: those of the highest ids.
     """
     wanted = share * probs.sum(-1, keepdim=True)
     if top is None and not blind:
