@@ -1,7 +1,7 @@
 """Metrics that combine exactly across micro-batches, ranks and steps."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -49,6 +49,21 @@ def largest(values: Tensor) -> Stat:
 
 def smallest(values: Tensor) -> Stat:
     return Stat("min", values.detach().min() if values.numel() else torch.inf, values.numel())
+
+
+def on_host(parts: Sequence[Mapping[str, Stat]]) -> list[Stats]:
+    """Returns the statistics with numbers in place of tensors. Those of one device and type are read together."""
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for stat in (stat for part in parts for stat in part.values()):
+        if isinstance(stat.value, Tensor):
+            alike.setdefault((stat.value.device, stat.value.dtype), []).append(stat.value.reshape(()))
+    numbers = {kind: iter(torch.stack(tensors).tolist()) for kind, tensors in alike.items()}
+
+    def read(stat: Stat) -> Stat:
+        value = stat.value
+        return replace(stat, value=next(numbers[value.device, value.dtype])) if isinstance(value, Tensor) else stat
+
+    return [{name: read(stat) for name, stat in part.items()} for part in parts]
 
 
 def merge(parts: Iterable[Mapping[str, Stat]]) -> Stats:

@@ -66,7 +66,7 @@ class DPO(Anchored):
     def _loss(self, layout: _Layout, reference_of: Callable[[Scores], Tensor | None], scores: Scores) -> Loss:
         config, weights, reference = self.config, scores.per_token(layout.weights), reference_of(scores)
         present, pair = np.unique(layout.pair[scores.rows], return_inverse=True)
-        cell = torch.as_tensor(layout.part[scores.rows] * len(present) + pair, device=weights.device)[scores.sample]
+        cell = scores.tensor(layout.part[scores.rows] * len(present) + pair)[scores.sample]
 
         def by_part(values: Tensor) -> Tensor:
             """[targets] to [chosen, rejected and prompt, pairs]"""
@@ -86,15 +86,16 @@ class DPO(Anchored):
                 covered = likelihood[CHOSEN] + (likelihood[PROMPT] if name == "orpo" else 0)
                 total = total - weight * layout.pairs_per_token[name] * covered
 
-        part, rewards = cell // len(present), pairs.rewards
+        part = np.repeat(layout.part[scores.rows], [len(layout.weights[row]) for row in scores.rows])  # [targets]
+        rewards = pairs.rewards
         means = {
             "rewards/chosen": rewards[CHOSEN],
             "rewards/rejected": rewards[REJECTED],
             "rewards/margins": rewards[CHOSEN] - rewards[REJECTED],
             "logps/chosen": logprobs[CHOSEN],
             "logps/rejected": logprobs[REJECTED],
-            "entropy": scores.entropy[part != PROMPT],
-            "mean_token_accuracy": scores.likeliest[part == CHOSEN],
+            "entropy": scores.entropy[scores.where(part != PROMPT)],
+            "mean_token_accuracy": scores.likeliest[scores.where(part == CHOSEN)],
             **({"log_odds_chosen": log_odds_ratio(pairs)} if "orpo" in config.loss_type else {}),
         }
         # The noise of n log-probs adds up to √n times that of one. Without a reference, a ratio is their mean.

@@ -63,7 +63,7 @@ class ILQL(Offline[Rewarded]):
     def _loss(self, weights: Sequence[Floats], endings: Floats, scores: Scores) -> Loss:
         config, values = self.config, scores.heads["value"]  # [actions]
         q, q_logprobs, target_q = scores.heads["q"].unbind(1)  # each [actions, heads]
-        last = scores.sample.diff(append=scores.sample.new_tensor([-1])) != 0
+        last = scores.sample.diff(append=scores.sample.new_full([1], -1)) != 0
         backup = torch.where(last, scores.per_sample(endings)[scores.sample], config.gamma * values.detach().roll(-1))
         advantage, weight = target_q.detach().amin(1) - values, scores.per_token(weights)
 

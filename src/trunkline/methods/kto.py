@@ -57,20 +57,21 @@ class KTO(Anchored):
         config, reference = self.config, reference_of(scores)
         assert reference is not None
         _, first, own = np.unique(row[scores.rows], return_index=True, return_inverse=True)
-        index = torch.as_tensor(own, device=reference.device)[scores.sample]
+        index = scores.tensor(own)[scores.sample]
         weights = scores.per_token([sample.target_weights for sample in samples])
         logprobs, ratios = (  # [rows]
             weights.new_zeros(len(first)).index_add(0, index, values * weights)
             for values in (scores.logprobs, scores.logprobs - reference)
         )
-        liked = scores.per_sample(np.array([sample.preferred for sample in samples]))[first] > 0
+        labels = np.array([samples[scores.rows[at]].preferred for at in first], dtype=bool)  # [rows]
+        liked = scores.tensor(labels)
 
         gain = config.beta * (ratios - baseline)
         losses = torch.where(
             liked, config.desirable_weight * (-gain).sigmoid(), config.undesirable_weight * gain.sigmoid()
         )
         stats = {"entropy": mean(scores.entropy)}
-        for name, side in (("chosen", liked), ("rejected", ~liked)):
+        for name, side in (("chosen", scores.where(labels)), ("rejected", scores.where(~labels))):
             stats |= {f"rewards/{name}": mean(config.beta * ratios[side]), f"logps/{name}": mean(logprobs[side])}
         share = np.mean([samples[at].preferred for at in np.unique(row, return_index=True)[1]])
         if 0 < share < 1:  # the difference of the two means, as a mean over all the rows

@@ -56,7 +56,8 @@ class PolicyLoss:
 
         total = (loss * scores.per_sample(self.weights)[scores.sample]).sum()
         if self.chosen is not None:
-            stats[CHOSEN_ENTROPY] = mean(scores.entropy[chosen > 0])
+            trained = scores.where(np.concatenate([self.chosen[row] for row in scores.rows]))
+            stats[CHOSEN_ENTROPY] = mean(scores.entropy[trained])
         return Loss(total - self.bonus * (scores.entropy * chosen).sum() if self.bonus else total, stats)
 
     def _ratio(self, log_ratio: Tensor, scores: Scores) -> Tensor:

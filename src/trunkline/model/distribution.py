@@ -14,6 +14,15 @@ def entropy_of(logprobs: Tensor, probs: Tensor) -> Tensor:
     return -(probs * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
 
 
+def probs_of(logits: Tensor) -> Tensor:
+    """Returns `Distribution.of(logits).probs`, without the passes over the vocabulary that its other fields take."""
+    return layers.softmax(logits)[0] if _suits_kernel(logits) else logits.log_softmax(-1).exp_()
+
+
+def _suits_kernel(logits: Tensor) -> bool:
+    return logits.is_cpu and logits.dtype == torch.float32 and usable()
+
+
 @dataclass(frozen=True)
 class Distribution:
     """The softmax of [rows, vocabulary] logits, outside autograd."""
@@ -26,7 +35,7 @@ class Distribution:
 
     @classmethod
     def of(cls, logits: Tensor) -> "Distribution":
-        if logits.is_cpu and logits.dtype == torch.float32 and usable():
+        if _suits_kernel(logits):
             probs, summary = layers.softmax(logits)
             return cls(logits, probs, *summary.unbind(1))
         logprobs = logits.log_softmax(-1)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trunkline.model.distribution import Distribution, entropy_of
+from trunkline.model.distribution import Distribution, entropy_of, probs_of
 from trunkline.model.linear import add_product, product
 from trunkline.sample import Ints
+from trunkline.tree.transfer import indices_to_device
 
 CHUNK_LOGITS = {"cpu": 1 << 24}  # logits computed at once
 ACCELERATOR_CHUNK_LOGITS = 1 << 26
@@ -75,12 +76,15 @@ class Head:
         order = np.argsort(state_of, kind="stable")
         step = max(1, CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS) // self.vocabulary)
         starts = np.arange(0, max(len(distinct), 1), step)
-        members = np.split(order, np.searchsorted(state_of[order], starts[1:]))
+        state_of = state_of[order]
+        sizes = np.diff(np.searchsorted(state_of, starts), append=len(order)).tolist()  # targets in each chunk
+        arrays = distinct, state_of % step, target[order], np.argsort(order)
+        rows, sources, targets, restore = indices_to_device(arrays, device)
         chunks = [
-            _Chunk(slice(at, at + step), _on(state_of[own] - at, device), _on(target[own], device))
-            for at, own in zip(starts.tolist(), members, strict=True)
+            _Chunk(slice(at, at + step), *own)
+            for at, *own in zip(starts.tolist(), sources.split(sizes), targets.split(sizes), strict=True)
         ]
-        states = hidden.index_select(0, _on(distinct, device))
+        states = hidden.index_select(0, rows)
         if type(self.layer) is nn.Linear:
             settings = chunks, self.squash, temperature, torch.is_grad_enabled()
             results = _LinearHead.apply(states, self.layer.weight, self.layer.bias, *settings)
@@ -91,13 +95,8 @@ class Head:
 
             parts = zip(states.split(step), chunks, strict=True)
             results = _join([checkpoint(read, part, chunk, use_reentrant=False) for part, chunk in parts])
-        restore = _on(np.argsort(order), device)
         logprobs, entropy, likeliest = (result[restore] for result in results)
         return logprobs, entropy, likeliest
-
-
-def _on(values: Ints, device: torch.device) -> Tensor:
-    return torch.from_numpy(values).to(device)
 
 
 def _read(logits: Tensor, chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
@@ -158,7 +157,7 @@ class _LinearHead(torch.autograd.Function):
             probs = ctx.kept.pop(0) if ctx.kept else None
             if probs is None or d_entropy is not None:
                 logits = squash(product(part, weight, bias), temperature)
-                probs = Distribution.of(logits).probs if probs is None else probs
+                probs = probs_of(logits) if probs is None else probs
             d_logits = _logit_gradient(
                 probs,
                 chunk,

@@ -16,6 +16,7 @@ from trunkline.model.policy import Policy
 from trunkline.model.shards import STORED, fill, is_sharded, shape_of, whole_weights
 from trunkline.model.tensor_files import StoredTensors, files_of, size_of, write_spread
 from trunkline.tree.batch import Batch
+from trunkline.tree.transfer import to_device
 
 
 def mlp(width: int, outputs: int) -> nn.Sequential:
@@ -31,7 +32,7 @@ class ValueHead(nn.Module):
         self.layers = mlp(width, 1)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self.layers(hidden[batch.source].float())[:, 0].float()
+        return self.layers(_at_targets(hidden, batch))[:, 0].float()
 
 
 class ValueModel(nn.Module):
@@ -42,7 +43,11 @@ class ValueModel(nn.Module):
         self.backbone, self.head = backbone, head
 
     def forward(self, _: Tensor, batch: Batch) -> Tensor:
-        return self.head(self.backbone.hidden_states(batch)[batch.source].float())[:, 0].float()
+        return self.head(_at_targets(self.backbone.hidden_states(batch), batch))[:, 0].float()
+
+
+def _at_targets(hidden: Tensor, batch: Batch) -> Tensor:
+    return hidden[to_device(batch.source, hidden.device)].float()
 
 
 def save_heads(heads: nn.ModuleDict, folder: Path) -> None:

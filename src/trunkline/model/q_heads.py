@@ -4,6 +4,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ from trunkline.model.heads import ValueHead, mlp, stored_heads
 from trunkline.model.policy import Policy
 from trunkline.model.shards import local
 from trunkline.tree.batch import Batch
+from trunkline.tree.transfer import indices_to_device
 
 
 class QHeads(nn.Module):
@@ -28,12 +30,12 @@ class QHeads(nn.Module):
         A Q is one row of the last layer, and the log-softmax runs in chunks, so [N, vocabulary] never exists.
         """
         hidden, columns = hidden.float(), []
-        source, action = (torch.from_numpy(ids).to(hidden.device) for ids in (batch.source, batch.target))
-        distinct, state_of = source.unique(return_inverse=True)
-        states = hidden.index_select(0, distinct)
+        distinct, places = np.unique(batch.source, return_inverse=True)
+        rows, state_of, action = indices_to_device((distinct, places, batch.target), hidden.device)
+        states = hidden.index_select(0, rows)
         for online, target in zip(self.online, self.targets, strict=True):
             inner, last = online[:-1](states), online[-1]
-            logprobs = Head(last, last.out_features).score(inner, state_of.cpu().numpy(), batch.target, 1.0)[0]
+            logprobs = Head(last, last.out_features).score(inner, places, batch.target, 1.0)[0]
             with torch.no_grad():
                 trailing = _read(target[-1], target[:-1](states)[state_of], action)
             columns.append(torch.stack([_read(last, inner.index_select(0, state_of), action), logprobs, trailing], 1))
@@ -45,8 +47,8 @@ class QHeads(nn.Module):
 
     @torch.no_grad()
     def sync(self, alpha: float) -> None:
-        for target, online in zip(self.targets.parameters(), self.online.parameters(), strict=True):
-            local(target).lerp_(local(online), alpha)
+        targets, online = (list(map(local, heads.parameters())) for heads in (self.targets, self.online))
+        torch._foreach_lerp_(targets, online, alpha)
 
 
 def ilql_heads(policy: Policy, two_qs: bool) -> dict[str, nn.Module]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trunkline.sample import Floats
+from trunkline.tree.transfer import to_device, to_host
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,21 @@ class Scores:
     heads: dict[str, Tensor] = field(default_factory=dict)  # each [N, ...]
     reference: Tensor | None = None  # [N] log-probs under the reference policy, if asked for
 
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        """Concatenates the scores of several micro-batches."""
+        starts = accumulate((len(part.rows) for part in parts), initial=0)
+        references = [part.reference for part in parts if part.reference is not None]
+        return cls(
+            [row for part in parts for row in part.rows],
+            torch.cat([part.sample + start for part, start in zip(parts, starts, strict=False)]),
+            torch.cat([part.logprobs for part in parts]),
+            torch.cat([part.entropy for part in parts]),
+            torch.cat([part.likeliest for part in parts]),
+            {name: torch.cat([part.heads[name] for part in parts]) for name in parts[0].heads},
+            torch.cat(references) if references else None,
+        )
+
     def per_token(self, values: Sequence[Any]) -> Tensor:
         """[N], from one array of per-target values for each sample of the update."""
         return self._tensor(np.concatenate([values[row] for row in self.rows]))
@@ -41,6 +57,14 @@ class Scores:
     def per_sample(self, values: Floats) -> Tensor:
         """[S], from one value for each sample of the update. Index it with `sample` to get [N]."""
         return self._tensor(values[self.rows])
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        """Copies an array to the device of the scores."""
+        return to_device(values, self.logprobs.device)
+
+    def where(self, mask: np.ndarray) -> Tensor:
+        """Returns the places where a host `mask` is true. Indexing with a mask on the device would wait for it."""
+        return self.tensor(np.flatnonzero(mask))
 
     def sum_by_sample(self, values: Tensor) -> Tensor:
         """[N] to [S]."""
@@ -52,9 +76,9 @@ class Scores:
 
     def by_row(self, counts: Sequence[int]) -> dict[int, Scored]:
         """Each sample's own values, on the host. `counts` says how many targets each of the S has."""
-        logprobs, entropy = self.logprobs.cpu().numpy(), self.entropy.cpu().numpy()
-        heads = {name: values.cpu().numpy() for name, values in self.heads.items()}
-        reference = None if self.reference is None else self.reference.cpu().numpy()
+        references = [] if self.reference is None else [self.reference]
+        logprobs, entropy, *rest = to_host([self.logprobs, self.entropy, *self.heads.values(), *references])
+        heads, reference = dict(zip(self.heads, rest, strict=False)), rest[-1] if references else None
         results = {}
         for row, (start, end) in zip(self.rows, pairwise(accumulate(counts, initial=0)), strict=True):
             own = slice(start, end)
@@ -63,4 +87,4 @@ class Scores:
         return results
 
     def _tensor(self, values: Floats) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.float32, device=self.logprobs.device)
+        return self.tensor(np.array(values, dtype=np.float32))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import psutil
@@ -36,14 +37,19 @@ class Meter:
     def updating(self, update: Update) -> Iterator[Update]:
         """Times the update that it yields. A reference that runs inside each forward counts as its own phase."""
 
+        spans: list[tuple[Any, Any]] = []  # the start and the end of each pass of the reference
+
         @contextmanager
         def reference() -> Iterator[None]:
             assert update.reference
-            with timed(self._times, "reference"), update.reference():
+            start = _mark(self.policy.device)
+            with update.reference():
                 yield
+            spans.append((start, _mark(self.policy.device)))
 
         with timed(self._times, "update"):
             yield replace(update, reference=reference) if update.reference else update
+        self._times["time/reference"] = sum(_seconds_between(start, end) for start, end in spans)
         self._times["time/update"] -= self._times["time/reference"]
 
     def end_step(self, update: Update, batches: Sequence[Batch]) -> dict[str, float]:
@@ -71,6 +77,21 @@ class Meter:
     def _fed(self, sample: Sample) -> Ints:
         ids = fed_ids(sample, self.policy.reads_whole)
         return ids if sample.source_ids is None else np.concatenate([sample.source_ids, ids])
+
+
+def _mark(device: torch.device) -> Any:
+    """Notes the time at which the work queued so far is done. A CUDA event does so without waiting for it."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def _seconds_between(start: Any, end: Any) -> float:
+    if isinstance(end, float):
+        return end - start
+    return start.elapsed_time(end) / 1000  # `timed` has waited for the GPU
 
 
 def peak_bytes(device: torch.device) -> int:

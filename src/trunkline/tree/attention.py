@@ -2,9 +2,10 @@
 
 The row is cut into blocks of consecutive queries. In depth-first order, whatever a block can see before
 its own start is an ancestor of its first token, so its keys are one path plus the block itself.
+Off the CPU, blocks of similar size are padded into one batch, because there each call costs several kernel launches.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +17,10 @@ from trunkline.kernels import attention as kernels
 from trunkline.kernels.check import usable
 from trunkline.sample import Ints
 from trunkline.tree.layout import Tree
+from trunkline.tree.transfer import indices_to_device
 
 MIN_BLOCK = 128
+MAX_PADDING = 1.5  # the query-key pairs that a batch of blocks computes, over those of the blocks themselves
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,22 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
-class _Blocks:
-    keys: Tensor  # [sum of key counts] every block's keys, to be gathered in one operation
-    key_counts: list[int]
-    query_counts: list[int]
-    masks: list[Tensor | None]  # [queries, keys], added to the scores; None where plainly causal
+class _Block:
+    queries: Ints
+    keys: Ints
+    causal: bool  # whether it is one chain from a root, which needs no mask
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Holds the batches of blocks. Each index covers them all, so that it is gathered in one operation."""
+
+    keys: Tensor  # [padded keys]
+    queries: Tensor | None  # [padded queries]; None if they are the row's own, in order
+    outputs: Tensor  # [T - past] each token's place among the padded queries
+    key_shapes: list[tuple[int, int]]  # each batch's [blocks, keys]
+    query_shapes: list[tuple[int, int]]
+    masks: list[Tensor | None]  # [blocks, 1, queries, keys], added to the scores; None where plainly causal
 
 
 class TreeAttention:
@@ -44,7 +58,7 @@ class TreeAttention:
     def __init__(self, tree: Tree, past: int = 0, tuned: bool = True) -> None:
         self.tree, self.past, self.tuned = tree, past, tuned
         self._depth = int(tree.positions.max()) + 1
-        self._blocks: dict[tuple[int | None, torch.dtype, torch.device], _Blocks] = {}
+        self._plans: dict[tuple[int | None, torch.dtype, torch.device], _Plan] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
         """[1, heads, T - past, D] queries and [1, kv heads, T, D] keys and values to [1, T - past, heads, D]."""
@@ -52,35 +66,39 @@ class TreeAttention:
         if self.tuned and not window and suits_kernel(query, key, value, layer):
             return kernels.over_tree(query, key, value, self.tree.parents, self.tree.ends, self._depth, layer.scale)
         kind = (window, query.dtype, query.device)
-        if kind not in self._blocks:
-            self._blocks[kind] = self._plan(*kind)
-        blocks = self._blocks[kind]
-        # One gather and a split: a gather per block would make a row-sized gradient for each.
-        keys = key.index_select(2, blocks.keys).split(blocks.key_counts, dim=2)
-        values = value.index_select(2, blocks.keys).split(blocks.key_counts, dim=2)
-        parts = zip(query.split(blocks.query_counts, dim=2), keys, values, blocks.masks, strict=True)
-        return torch.cat([_attend(q, k, v, mask, layer).transpose(1, 2) for q, k, v, mask in parts], dim=1)
+        if kind not in self._plans:
+            self._plans[kind] = self._plan(*kind)
+        plan = self._plans[kind]
+        # One gather and a split: a gather per batch would make a row-sized gradient for each.
+        keys, values = (_split(x.index_select(2, plan.keys), plan.key_shapes) for x in (key, value))
+        queries = _split(query if plan.queries is None else query.index_select(2, plan.queries), plan.query_shapes)
+        parts = zip(queries, keys, values, plan.masks, strict=True)
+        output = torch.cat([_attend(q, k, v, mask, layer).transpose(1, 2).flatten(0, 1) for q, k, v, mask in parts])
+        return (output if plan.queries is None else output.index_select(0, plan.outputs))[None]
 
-    def _plan(self, window: int | None, dtype: torch.dtype, device: torch.device) -> _Blocks:
-        positions, ends = self.tree.positions, self.tree.ends
-        gathered, query_counts = [], []
-        masks: list[Tensor | None] = []
-        for ancestors, queries in self._cut(window):
-            keys = np.concatenate([ancestors, queries])
-            if window:
-                keys = keys[positions[keys] > positions[queries].min() - window]
-            gathered.append(keys)
-            query_counts.append(len(queries))
-            if not window and len(ancestors) == 0 and positions[queries[-1]] == len(queries) - 1:
-                masks.append(None)
-                continue
-            visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
-            if window:
-                visible &= positions[keys] > positions[queries, None] - window
-            mask = torch.zeros(visible.shape, dtype=dtype).masked_fill_(torch.from_numpy(~visible), -torch.inf)
-            masks.append(mask.to(device))
-        index = torch.from_numpy(np.concatenate(gathered)).to(device)
-        return _Blocks(index, [len(keys) for keys in gathered], query_counts, masks)
+    def _plan(self, window: int | None, dtype: torch.dtype, device: torch.device) -> _Plan:
+        blocks = [self._block(ancestors, queries, window) for ancestors, queries in self._cut(window)]
+        batches = [[block] for block in blocks] if device.type == "cpu" else _batched(blocks)
+        key_shapes, keys, real = _padded([[block.keys for block in batch] for batch in batches])
+        query_shapes, queries, _ = _padded([[block.queries for block in batch] for batch in batches])
+        outputs = np.unique(queries, return_index=True)[1]  # padding repeats a query after its own place
+        ends, positions = self.tree.ends[keys] * real, self.tree.positions  # no query sees a key whose end is 0
+        arrays = keys, ends, positions[keys], queries, positions[queries], queries - self.past, outputs
+        on_device = indices_to_device(arrays, device)
+        by_key = zip(*(_unflattened(one, key_shapes) for one in on_device[:3]), strict=True)
+        by_query = zip(*(_unflattened(one, query_shapes) for one in on_device[3:5]), strict=True)
+        masks = [
+            None if batch[0].causal else _mask(*of_keys, *of_queries, window, dtype)
+            for batch, of_keys, of_queries in zip(batches, by_key, by_query, strict=True)
+        ]
+        reordered = None if np.array_equal(queries, np.arange(self.past, len(self.tree))) else on_device[5]
+        return _Plan(on_device[0], reordered, on_device[6], key_shapes, query_shapes, masks)
+
+    def _block(self, ancestors: Ints, queries: Ints, window: int | None) -> _Block:
+        positions, keys = self.tree.positions, np.concatenate([ancestors, queries])
+        if window:
+            return _Block(queries, keys[positions[keys] > positions[queries].min() - window], False)
+        return _Block(queries, keys, len(ancestors) == 0 and positions[queries[-1]] == len(queries) - 1)
 
     def _cut(self, window: int | None) -> Iterator[tuple[Ints, Ints]]:
         """Each block's ancestors and its own tokens."""
@@ -106,12 +124,63 @@ class TreeAttention:
             start = end
 
 
+def _batched(blocks: Sequence[_Block]) -> list[list[_Block]]:
+    """Groups the blocks, longest first, for as long as padding stays within `MAX_PADDING`."""
+    batches: list[list[_Block]] = []
+    pairs = most_queries = 0  # of the last batch
+    for block in sorted(blocks, key=lambda block: (block.causal, -len(block.keys))):
+        own = len(block.queries) * len(block.keys)
+        pairs, most_queries = pairs + own, max(most_queries, len(block.queries))
+        last = batches[-1] if batches and batches[-1][0].causal == block.causal else None
+        if last and (len(last) + 1) * most_queries * len(last[0].keys) <= MAX_PADDING * pairs:
+            last.append(block)
+        else:
+            batches.append([block])
+            pairs, most_queries = own, len(block.queries)
+    return batches
+
+
+def _padded(batches: Sequence[Sequence[Ints]]) -> tuple[list[tuple[int, int]], Ints, np.ndarray]:
+    """Pads each batch's arrays with their last values. Returns the shapes, the flat values, and which are real."""
+    shapes = [(len(batch), max(map(len, batch))) for batch in batches]
+    rows = [(row, np.arange(width)) for batch, (_, width) in zip(batches, shapes, strict=True) for row in batch]
+    values = np.concatenate([row.take(places, mode="clip") for row, places in rows])
+    return shapes, values, np.concatenate([places < len(row) for row, places in rows])
+
+
+def _unflattened(flat: Tensor, shapes: Sequence[tuple[int, int]], dim: int = 0) -> list[Tensor]:
+    """Returns one view for each batch, in which `dim` has become [blocks, tokens]."""
+    parts = flat.split([blocks * tokens for blocks, tokens in shapes], dim)
+    return [part.unflatten(dim, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _split(states: Tensor, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """Splits [1, heads, padded tokens, D] into one [blocks, heads, tokens, D] view for each batch."""
+    return [part.squeeze(0).transpose(0, 1) for part in _unflattened(states, shapes, 2)]
+
+
+def _mask(
+    keys: Tensor,
+    ends: Tensor,
+    key_positions: Tensor,
+    queries: Tensor,
+    query_positions: Tensor,
+    window: int | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Builds a batch's [blocks, 1, queries, keys] mask on the device, from [blocks, keys] and [blocks, queries]."""
+    hidden = (keys[:, None] > queries[..., None]) | (queries[..., None] >= ends[:, None])
+    if window:
+        hidden |= key_positions[:, None] <= query_positions[..., None] - window
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[:, None]
+
+
 def suits_kernel(query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> bool:
     return query.is_cpu and not (layer.softcap or layer.dropout) and usable() and kernels.fits(query, key, value)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layer: LayerSpec) -> Tensor:
-    """One block: [1, heads, queries, D] over [1, kv heads, keys, D], to the shape of the queries."""
+    """Attends [blocks, heads, queries, D] over [blocks, kv heads, keys, D]. The result has the queries' shape."""
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and (layer.softcap or query.device.type != "cpu"):
         # Off the CPU, the fused kernels that take a mask do not take grouped heads.

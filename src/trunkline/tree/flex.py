@@ -18,6 +18,7 @@ from trunkline.notices import warn
 from trunkline.sample import Ints
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.layout import Tree
+from trunkline.tree.transfer import to_device
 
 BLOCK = 128
 SHORTEST = 512  # a row of half this is a few plain blocks, and not worth a kernel of its own
@@ -75,7 +76,7 @@ def block_mask(
     partial[: past // block] = full[: past // block] = False
 
     def tensor(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(values, dtype=np.int32)).to(device)
+        return to_device(np.ascontiguousarray(values, dtype=np.int32), device)
 
     def listed(table: np.ndarray) -> tuple[Tensor, Tensor]:
         """How many blocks each row of `table` holds, and their numbers, which come first."""

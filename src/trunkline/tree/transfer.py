@@ -1,0 +1,32 @@
+"""Copies between the host and the device that keep the host from waiting.
+
+A plain `.to(device)` waits for all queued kernels, after which the GPU idles until the host has queued more.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline.sample import Ints
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Copies an array to `device`. On CUDA the copy is queued, from pinned memory that torch keeps meanwhile."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def indices_to_device(arrays: Sequence[Ints], device: torch.device) -> tuple[Tensor, ...]:
+    """Copies several flat integer arrays to `device` in one transfer."""
+    return to_device(np.concatenate(arrays), device).split([len(array) for array in arrays])
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    """Copies fp32 tensors of any shapes from one device in one transfer, and so with one sync."""
+    if not tensors:
+        return []
+    flat = torch.cat([tensor.detach().flatten() for tensor in tensors]).cpu()
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape).numpy() for part, tensor in zip(parts, tensors, strict=True)]
