@@ -1,5 +1,6 @@
 """Turns one `Update` into one optimizer step. No other code touches the optimizer."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -13,18 +14,20 @@ from torch import Tensor
 from trunkline import ranks
 from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError, first_line
-from trunkline.maths.stats import Stats, merge, resolve
+from trunkline.maths.stats import Stat, Stats, merge, on_host, resolve
 from trunkline.methods.method import Update
 from trunkline.model.memory import within_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.probe import probe_samples
+from trunkline.model.recompute import repeating_dropout
 from trunkline.run.engines.single import Engine
 from trunkline.run.optim import build_optimizer, build_scheduler, fit_optimizer, unstepped
 from trunkline.run.resume import random_state, restore_random_state
 from trunkline.tree.batch import Batch
 
 Results = list[tuple[Tensor, Stats]]  # each micro-batch's loss and statistics, which are read only after the last
+_TOTAL = "summed loss"  # its name among the statistics
 
 
 class Learner:
@@ -63,15 +66,30 @@ class Learner:
 
     def step(self, update: Update, dropout: bool, before_step: Callable[[], None]) -> tuple[dict[str, float], bool]:
         """The update's metrics, and whether it was applied. A gradient that is not finite never is."""
-        metrics = self.accumulate(update, dropout)
-        metrics["learning_rate"] = float(self.optimizer.param_groups[0]["lr"])
-        metrics["grad_norm"], applied = self.engine.step(self.weights, before_step)
+        random, scaler = random_state(self.policy.device), self.scaler
+
+        def attempt() -> tuple[dict[str, float], bool]:
+            metrics = self.accumulate(update, dropout, random)
+            metrics["learning_rate"] = float(self.optimizer.param_groups[0]["lr"])
+            metrics["grad_norm"], applied = self.engine.step(self.weights, before_step)
+            return metrics, applied
+
+        metrics, applied = attempt()
+        if not applied and math.isfinite(metrics["loss"]):  # under fp16, the loss scale may have been too high
+            for _ in scaler.backing_off():
+                self._rewind(random)
+                metrics, applied = attempt()
+                if applied:
+                    break
+        if scaler.enabled:
+            metrics["loss_scale"] = scaler.value
+            scaler.count_update()
         self._advance_schedule()
         return metrics, applied
 
-    def accumulate(self, update: Update, dropout: bool) -> dict[str, float]:
-        """Leaves the gradient of the update's loss on the weights."""
-        policy, random = self.policy, random_state(self.policy.device)
+    def accumulate(self, update: Update, dropout: bool, random: dict[str, Any]) -> dict[str, float]:
+        """Leaves the gradient of the update's loss on the weights. `random` is the generators' present state."""
+        policy = self.policy
         plan = partial(policy.batches, update.samples, update.together, mine=True)
 
         def undo() -> None:
@@ -80,11 +98,15 @@ class Learner:
                     f"Out of memory in an update, which cannot be made again under DDP, FSDP or DeepSpeed. Resume "
                     f"with max_tokens_per_microbatch={max(policy.budget // 2, 1)}, or gradient_checkpointing=True."
                 )
-            self.discard_gradient()
-            restore_random_state(random, policy.device)
+            self._rewind(random)
 
         results = within_memory(policy, plan, partial(self._passes, update, dropout), undo)
         return _summary(results, update.count or 1.0, update.stats)
+
+    def _rewind(self, random: dict[str, Any]) -> None:
+        """Prepares to compute an update again, with the same dropout."""
+        self.discard_gradient()
+        restore_random_state(random, self.policy.device)
 
     def _passes(self, update: Update, dropout: bool, batches: list[Batch]) -> Results:
         policy, count, results = self.policy, update.count or 1.0, Results()
@@ -101,7 +123,7 @@ class Learner:
 
         with torch.enable_grad(), training_mode(policy, True, dropout=dropout), policy.standing_in():
             for number, (batch, reference) in enumerate(zip(batches, references, strict=True), 1):
-                with policy.running(batch):
+                with policy.running(batch), repeating_dropout(policy.device):
                     self.engine.backward(partial(loss, batch, reference), number == passes)
         for number in range(len(batches) + 1, passes + 1):
             self._idle_pass(number == passes)
@@ -139,11 +161,6 @@ class Learner:
         with torch.enable_grad(), training_mode(policy, True, dropout=False), policy.running(batch):
             self.engine.backward(nothing, last)
 
-    @property
-    def finding_scale(self) -> bool:
-        """Under fp16, overflows are how the loss scale finds its level."""
-        return self.scaler.is_enabled() and self.scaler.get_scale() > 1
-
     def discard_gradient(self) -> None:
         self.engine.discard_gradient()
         for weight in self._unstepped:
@@ -179,8 +196,7 @@ class Learner:
             raise TrunklineError(f"The checkpoint was written by another optimizer ({first_line(error)}).") from error
         if not self._own_scheduler and state["scheduler"] is not None:
             self.scheduler.load_state_dict(state["scheduler"])
-        if state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
+        self.scaler.load_state_dict(state["scaler"])
 
     def _advance_schedule(self) -> None:
         with warnings.catch_warnings():  # a skipped step or a resume advances it with no optimizer step before
@@ -203,6 +219,7 @@ def _agree(update: Update, passes: int) -> int:
 
 
 def _summary(results: Results, count: float, known: Stats) -> dict[str, float]:
-    mine = [(float(total), stats) for total, stats in results]
-    everyone = [result for share in ranks.gather(mine) for result in share]
-    return {"loss": sum(total for total, _ in everyone) / count, **resolve(merge([known, *(s for _, s in everyone)]))}
+    mine = on_host([{_TOTAL: Stat("sum", total), **stats} for total, stats in results])
+    everyone = [stats for share in ranks.gather(mine) for stats in share]
+    metrics = resolve(merge([known, *everyone]))
+    return {"loss": metrics.pop(_TOTAL, 0.0) / count, **metrics}

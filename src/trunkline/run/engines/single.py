@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from trunkline.config.engines.plan import EnginePlan
 from trunkline.config.training import TrainingConfig
 from trunkline.model.policy import Policy
+from trunkline.model.shards import local
+from trunkline.run.engines.loss_scale import LossScale
 
 
 class Pass(nn.Module):
@@ -33,7 +35,7 @@ class Engine:
     def spread(self, policy: Policy) -> None:
         """Called once the policy has its heads, and before anything copies its weights or optimises them."""
         self.wrapped = Pass(policy)
-        self.scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+        self.scaler = LossScale(enabled=policy.dtype == torch.float16)
 
     def adopt(self, optimizer: Any) -> None:
         """For a user's optimizer, which holds the weights as they were before `spread`."""
@@ -47,15 +49,14 @@ class Engine:
 
     def step(self, weights: Sequence[Tensor], before: Callable[[], None]) -> tuple[float, bool]:
         """Clips and applies the gradient. Returns its norm, and whether it was finite and so applied."""
-        self.scaler.unscale_(self.optimizer)
         gradients = [weight.grad for weight in weights if weight.grad is not None]
+        self.scaler.unscale([local(gradient) for gradient in gradients])
         norm, limit = self._norm(gradients), self.args.max_grad_norm
         if applied := math.isfinite(norm):
             if limit and norm > limit:
                 nn.utils.clip_grads_with_norm_(weights, limit, torch.tensor(norm))
             before()
-            self.scaler.step(self.optimizer)
-        self.scaler.update()
+            self.optimizer.step()
         return norm, applied
 
     def discard_gradient(self) -> None:

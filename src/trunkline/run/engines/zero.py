@@ -45,7 +45,7 @@ class ZeRO(Engine):
 
     def spread(self, policy: Policy) -> None:
         super().spread(policy)
-        if self.scaler.is_enabled():
+        if self.scaler.enabled:
             raise TrunklineError("A float16 model cannot be trained with deepspeed=. Load it in bfloat16 or float32.")
         self._deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         self._config = self.plan.deepspeed_config(policy.embedding_shape[1])
