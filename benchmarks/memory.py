@@ -62,10 +62,11 @@ CASES = {
     "dpo": Case("qwen3", "dpo --per_device_train_batch_size 4", 200, 200),
     "grpo": Case("qwen3", f"grpo {_GROUPS} 32 --max_completion_length 48 --beta 0.04", 200),
     "sft-bf16": Case("narrow", "sft --bf16", 100, 400, torch.bfloat16),
-    # No constant of the plan was set from these.
     "reward-lora": Case("neox", "reward --use_peft --per_device_train_batch_size 4", 100, 200),
-    "sft-experts": Case("experts", "sft --optim adafactor", 100, 400),
     "dpo-lora-checkpointing": Case("gemma3", "dpo --use_peft --gradient_checkpointing", 100, 200),
+    # The plan was not fitted to these.
+    "sft-experts": Case("experts", "sft --optim adafactor", 100, 400),
+    "kto-checkpointing": Case("neox", "kto --gradient_checkpointing --per_device_train_batch_size 4", 100, 200),
     "ppo-top-blocks": Case("llama", "ppo --num_layers_unfrozen 4 --max_completion_length 32", 300),
     "sft-lora-bf16": Case("narrow", "sft --use_peft --lora_target_modules all-linear --bf16", 100, 300, torch.bfloat16),
 }
@@ -87,8 +88,7 @@ def write_rows(case: Case, model: str, file: Path) -> None:
     def text(tokens: int) -> str:
         return "".join(f" {word}" for word in draw.choices(words, k=draw.randint(tokens * 3 // 4, tokens)))
 
-    columns = {"sft": ["completion"], "dpo": ["chosen", "rejected"], "reward": ["chosen", "rejected"]}
-    replies = columns.get(case.command.split()[0], [])
+    replies = [] if not case.reply else ["completion"] if case.command.startswith("sft") else ["chosen", "rejected"]
     rows = ({"prompt": text(case.prompt), **{name: text(case.reply) for name in replies}} for _ in range(32))
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 

@@ -8,6 +8,7 @@ from trunkline.model.activations import expert_weights
 from trunkline.model.memory_plan import MemoryPlan
 from trunkline.model.precision import name_of
 from trunkline.model.skeletons import stored_bits
+from trunkline.model.wrappers import base_of
 from trunkline.trainers.forecast import Forecast, Scenario
 
 DEVICES = {"cpu": "the CPU", "cuda": "a GPU", "mps": "Apple's GPU"}
@@ -31,9 +32,12 @@ def memory_report(forecast: Forecast, scenario: Scenario) -> Iterator[str]:
     if plan.fits:
         return
     advice = forecast.advice(scenario)
-    yield "With other options:" if advice else "No option helps. It needs a smaller model or a larger device."
+    if advice:
+        yield "With other options:"
     width = max((len(flags) for flags, _ in advice), default=0)
     yield from (f"  {flags:<{width}}  {_gb(one.peak):>6} GB, {_verdict(one)}" for flags, one in advice)
+    if not any(one.fits for _, one in advice):
+        yield "No such change is enough. It needs much shorter rows, a smaller model or a larger device."
 
 
 def _table(plan: MemoryPlan) -> Iterator[str]:
@@ -66,6 +70,8 @@ def _guesses(forecast: Forecast, scenario: Scenario, plan: MemoryPlan) -> Iterat
         yield "The plan has been measured on a CPU alone. The process's own share and the slack are assumed."
     if policy.fallback:
         yield f"The activations are rough: the model trains in padded batches, because {policy.fallback}."
+    elif not base_of(policy.model)._supports_attention_backend:
+        yield "Only loading shows whether this model can take the prefix tree. In padded batches it needs more."
     if any(isinstance(module, nn.Conv1d) for module in policy.model.modules()) and policy.fallback:
         yield "Recurrent layers are counted as plain torch runs them. Their fused kernels need less."
     if expert_weights(policy.model):

@@ -112,7 +112,7 @@ def _input_bytes(parent: nn.Module, run: Pass) -> int:
         if not is_trained(layer):
             continue
         drops = run.dropout and any(isinstance(one, nn.Dropout) and one.p for one in layer.modules())
-        ranks = sum(first.out_features for first in getattr(layer, "lora_A", {}).values())
+        ranks = sum(outputs for _, (_, outputs) in _projections(layer.lora_A)) if hasattr(layer, "lora_A") else 0
         own += ranks * run.dtype.itemsize + (inputs * _mask_bytes(run) if drops else 0)
         if run.half or drops:
             own += inputs * run.dtype.itemsize

@@ -6,6 +6,7 @@ import psutil
 import torch
 
 CUDA_OVERHEAD = 800 * 10**6  # a guess at the context, the libraries' workspaces and the compiled kernels
+CPU_GROWTH = 120 * 10**6  # measured: the libraries' code and buffers, which a process takes on as it starts to train
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,15 @@ class Hardware:
     @classmethod
     def of(cls, device: torch.device, loaded: int = 0) -> "Hardware":
         """Measures a device of this machine, on which the run has `loaded` some of its weights already."""
+        free = free_bytes(device) + loaded
         if device.type == "cuda":
             overhead, total = CUDA_OVERHEAD, torch.cuda.mem_get_info(device)[1]
         elif device.type == "mps":
             overhead, total = 0, torch.mps.recommended_max_memory()
         else:
-            overhead, total = max(0, psutil.Process().memory_info().rss - loaded), psutil.virtual_memory().total
-        return cls(device.type, free_bytes(device) + loaded, overhead, total)
+            overhead = max(0, psutil.Process().memory_info().rss - loaded) + CPU_GROWTH
+            free, total = free - CPU_GROWTH, psutil.virtual_memory().total
+        return cls(device.type, free, overhead, total)
 
     @classmethod
     def gpu(cls, total: int) -> "Hardware":

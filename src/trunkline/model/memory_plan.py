@@ -21,7 +21,7 @@ CPU_PREFILL = 1024  # more would be no faster there, and would leave its caches
 KEPT_SHARE = 4  # between rollouts the sampler keeps at most a quarter of the room, of which activations get half
 # What the allocator loses between the tensors that come and go, as a share of them. Only the CPU's is measured.
 # There it loses nothing under gradient checkpointing, when `run.process` has it give large tensors back.
-SLACK = {"cpu": 0.3, "mps": 0.1, "cuda": 0.1}
+SLACK = {"cpu": 0.25, "mps": 0.1, "cuda": 0.1}
 
 Parts = dict[str, int]  # sizes, under the names that the user sees
 
@@ -61,7 +61,8 @@ class MemoryPlan:
         """By default it is on if the longest row would not fit the budget without it."""
         if self.given_checkpointing is not None:
             return self.given_checkpointing
-        needed = max(self.workload.smallest_batch, self.given_budget or MIN_BUDGET)
+        work = self.workload
+        needed = max(work.smallest_batch, min(self.given_budget or MIN_BUDGET, work.rows * work.length))
         return self.models[0].can_checkpoint and self._tokens_that_fit(False) < needed
 
     @cached_property

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
+from trunkline.errors import TrunklineError, first_line
 from trunkline.model.activations import features
 from trunkline.model.adapters import with_new_adapter
 from trunkline.model.architecture import auto_class, media_weights
@@ -22,19 +23,20 @@ from trunkline.model.wrappers import base_of
 SCALE_BITS = 0.5  # for each 4-bit weight: bitsandbytes keeps one fp32 scale for 64 of them
 
 
-def skeleton_of(source: ModelSource, dtype: torch.dtype, adapter: Any = None, bits: int | None = None) -> Any:
+def skeleton_of(
+    source: ModelSource, dtype: torch.dtype, adapter: Any = None, bits: int | None = None, *, classifier: bool = False
+) -> Any:
     """Builds the model from its config. `bits` quantises it, unless its own options or files do."""
-    classifies = source.is_classifier or source.config.num_labels == 1
-    loader = source.loader or (AutoModelForSequenceClassification if classifies else auto_class(source.config))
-    config = deepcopy(source.config)
-    config.num_labels = source.init_kwargs.get("num_labels", config.num_labels)
-    options = {
-        name: source.init_kwargs[name]
-        for name in ("trust_remote_code", "attn_implementation")
-        if name in source.init_kwargs
-    }
+    loader = source.loader or (AutoModelForSequenceClassification if classifier else auto_class(source.config))
+    config, options = deepcopy(source.config), {"trust_remote_code": source.init_kwargs["trust_remote_code"]}
+    config.num_labels = 1 if classifier else source.init_kwargs.get("num_labels", config.num_labels)
+    if source.init_kwargs.get("attn_implementation") == "eager":  # the others may need a package or a GPU
+        options["attn_implementation"] = "eager"
     with torch.device("meta"):
-        model = loader.from_config(config, dtype=dtype, **options)
+        try:
+            model = loader.from_config(config, dtype=dtype, **options)
+        except (ValueError, ImportError) as error:
+            raise TrunklineError(f"{source.name!r} cannot be built from its config ({first_line(error)}).") from error
         if (source.vocabulary or 0) > getattr(config.get_text_config(), "vocab_size", 0):
             model.resize_token_embeddings(source.vocabulary, mean_resizing=False)
         layers = [one for block in blocks_of(model).values() for one in block.modules() if features(one)]

@@ -22,8 +22,8 @@ class RolloutSize:
 @dataclass(frozen=True)
 class Workload:
     length: int  # of the longest row
-    rows: int  # in an update
-    together: int = 1  # rows that must share a micro-batch
+    rows: int  # sequences in an update
+    together: int = 1  # sequences that must share a micro-batch
     dropout: bool = False
     reference: bool = False  # whether a copy of the trained weights is kept
     rollout: RolloutSize | None = None

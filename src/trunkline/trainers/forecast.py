@@ -169,7 +169,9 @@ class Forecast:
         if not self.setup.companions:
             return {"value": ValueHead(policy.width)}
         [source] = self.setup.companions
-        model = skeleton_of(source, weights_dtype(source, half=False), source.adapter_config)
+        model = skeleton_of(
+            source, weights_dtype(source, half=False), source.adapter_config, classifier=source.is_classifier
+        )
         critic = policy_of(model, policy.dtype)
         policy.fallback = critic.fallback = policy.fallback or critic.fallback
         return {"value": ValueModel(critic, nn.Identity() if source.is_classifier else mlp(critic.width, 1))}

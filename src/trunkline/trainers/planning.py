@@ -12,6 +12,7 @@ from trunkline.config.preference import AnchoredConfig, PreferenceConfig
 from trunkline.config.rft import RFTConfig
 from trunkline.config.sft import SupervisedConfig
 from trunkline.data.corpus import Corpus
+from trunkline.data.store import Examples
 from trunkline.model.footprint import Footprint, value_models
 from trunkline.model.hardware import Hardware
 from trunkline.model.loading import ModelSource
@@ -62,7 +63,7 @@ def plan_memory(
         engine,
         ranks,
         reference_model=sum(_frozen_size(source, half and not args.sync_ref_model) for source in references),
-        reward_models=sum(_frozen_size(source, half) for source in rewards),
+        reward_models=sum(_frozen_size(source, half, classifier=True) for source in rewards),
         vllm_share=args.vllm_gpu_memory_utilization if uses_vllm and args.vllm_mode == "colocate" else 0.0,
         vllm_sleeps=uses_vllm and args.vllm_enable_sleep_mode and hardware.kind == "cuda",
         samples_itself=not uses_vllm,
@@ -89,7 +90,8 @@ def workload_of(setup: Setup, task: Task | None, args: Any, ranks: int) -> Workl
         length = min(corpus.longest, limit or corpus.longest)
     if packs:
         rows = -(-rows * limit // length)
-    together = 2 if isinstance(args, PreferenceConfig) else 1
+    # A pair has two sequences, and so has an encoder-decoder's row.
+    together = (2 if isinstance(args, PreferenceConfig) else 1) * (1 if setup.source.decoder_start is None else 2)
     copied = isinstance(args, AnchoredConfig) and args.needs_reference and not args.precompute_ref_log_probs
     known = corpus is not None and not (packs or corpus.survey.data.streaming)
     return Workload(
@@ -98,7 +100,7 @@ def workload_of(setup: Setup, task: Task | None, args: Any, ranks: int) -> Workl
         together,
         dropout=isinstance(args, SupervisedConfig),
         reference=copied and not setup.companions,
-        steps=partial(_steps, corpus, rows) if corpus is not None and known else None,
+        steps=partial(_steps, corpus, rows, args.shuffles) if corpus is not None and known else None,
     )
 
 
@@ -119,12 +121,15 @@ def _sampled_workload(args: OnlineConfig, prompts: Corpus[Any], room: int | None
     )
 
 
-def _steps(corpus: Corpus[Any], rows: int) -> Iterator[Step]:
-    """Yields an update of the longest rows, and some of rows at random."""
+def _steps(corpus: Corpus[Any], rows: int, shuffled: bool) -> Iterator[Step]:
+    """Yields the update with the most tokens that the order of the rows allows, and some others at random."""
     items, random = corpus.items, np.random.default_rng(0)
-    by_length = np.argsort(np.asarray(corpus.tally.lengths)[corpus.tally.used])
-    count = min(SAMPLED_STEPS, len(items) // rows)
-    for chosen in [by_length[-rows:], *random.choice(len(items), (count, rows), replace=False)]:
+    lengths = items.sizes if isinstance(items, Examples) else np.asarray(corpus.tally.lengths)[corpus.tally.used]
+    order = random.permutation(len(items)) if shuffled else np.arange(len(items))
+    starts = np.arange(0, len(items), rows)
+    first = starts[np.add.reduceat(lengths[order], starts).argmax()]
+    largest = np.argsort(lengths)[-rows:] if shuffled else order[first : first + rows]
+    for chosen in [largest, *(order[at : at + rows] for at in random.permutation(starts)[:SAMPLED_STEPS])]:
         yield [getattr(item, "samples", item) for item in map(items.__getitem__, chosen.tolist())]  # ILQL's have more
 
 
@@ -143,6 +148,7 @@ def _reward_sources(task: Task | None) -> list[ModelSource]:
     return [function.source for function in functions if isinstance(function, RewardModel)]
 
 
-def _frozen_size(source: ModelSource, half: bool) -> int:
-    model = skeleton_of(source, weights_dtype(source, half=half)) if source.given is None else source.given
-    return size_of(model.parameters())
+def _frozen_size(source: ModelSource, half: bool, classifier: bool = False) -> int:
+    if source.given is not None:
+        return size_of(source.given.parameters())
+    return size_of(skeleton_of(source, weights_dtype(source, half=half), classifier=classifier).parameters())
