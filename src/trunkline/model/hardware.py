@@ -23,7 +23,8 @@ class Hardware:
         """Measures a device of this machine, on which the run has `loaded` some of its weights already."""
         free = free_bytes(device) + loaded
         if device.type == "cuda":
-            overhead, total = CUDA_OVERHEAD, torch.cuda.mem_get_info(device)[1]
+            total = torch.cuda.mem_get_info(device)[1]
+            overhead = min(CUDA_OVERHEAD, max(0, total - free))
         elif device.type == "mps":
             overhead, total = 0, torch.mps.recommended_max_memory()
         else:

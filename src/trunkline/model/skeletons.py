@@ -39,7 +39,7 @@ def skeleton_of(
             raise TrunklineError(f"{source.name!r} cannot be built from its config ({first_line(error)}).") from error
         if (source.vocabulary or 0) > getattr(config.get_text_config(), "vocab_size", 0):
             model.resize_token_embeddings(source.vocabulary, mean_resizing=False)
-        layers = [one for block in blocks_of(model).values() for one in block.modules() if features(one)]
+        layers: list[Any] = [one for block in blocks_of(model).values() for one in block.modules() if features(one)]
         if adapter is not None:
             model = with_new_adapter(model, _plainly_initialised(adapter), ())
     for weight in media_weights(base_of(model)):
@@ -72,14 +72,13 @@ def weights_dtype(source: ModelSource, *, half: bool) -> torch.dtype:
 
 
 def stored_bits(source: ModelSource) -> int | None:
-    """Returns the bits of a quantised model's weights. Of the formats that state none, only FP8 has eight."""
+    """Returns the bits of a quantised model's weights. A format that states none is taken to have four, but for FP8."""
     given = source.init_kwargs.get("quantization_config") or getattr(source.config, "quantization_config", None)
     if not given:
         return None
     settings = given if isinstance(given, Mapping) else given.to_dict()
-    return settings.get("bits") or (
-        8 if settings.get("load_in_8bit") or "fp8" in settings.get("quant_method", "") else 4
-    )
+    has_eight = settings.get("load_in_8bit") or "fp8" in settings.get("quant_method", "")
+    return settings.get("bits") or (8 if has_eight else 4)
 
 
 def _plainly_initialised(adapter: Any) -> Any:

@@ -104,7 +104,7 @@ class Forecast:
         if not any(one.fits for one in helpful.values()):
             helpful |= self._together(changes, scenario, plan)
         for ranks in (count for count in RANKS_TRIED if count >= scenario.ranks):
-            options = {} if plan.engine.shards_weights else {"fsdp": "full_shard"}
+            options: dict[str, Any] = {} if plan.engine.shards_weights else {"fsdp": "full_shard"}
             sharded = self._tried(partial(_with, **options), replace(scenario, ranks=ranks))
             if sharded and sharded.fits:
                 helpful[f"{_flags(options)} on {ranks} such devices".lstrip()] = sharded
@@ -151,7 +151,8 @@ class Forecast:
                 dtype = plan.models[0].run.dtype
                 yield f"{flag}--dtype {name_of(dtype)}", partial(replace, adapter=lora, dtype=dtype)
             if not (self.setup.source.is_quantized or plan.vllm_share):
-                yield f"{flag}--load_in_4bit", partial(replace, adapter=lora, bits=4)
+                instead = "--load_in_8bit false " if scenario.bits == 8 else ""
+                yield f"{flag}{instead}--load_in_4bit", partial(replace, adapter=lora, bits=4)
         lossy: list[dict[str, Any]] = [{"optim": "adamw_8bit"}]
         if rollout is None:
             lossy.append({"max_length": plan.workload.length // 2})
