@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from tests.device.state import is_pinned, storage_of, tensors_in
 
@@ -51,7 +52,7 @@ class Calls(TorchFunctionMode):
                 result = self._move(function(*args, **kwargs), wanted)
         else:
             if wanted and name in CUDA_FP32 and device.kind == "cuda" and torch.is_autocast_enabled("cpu"):
-                args = [one.float() if _is_half(one) and not kwargs.get("dtype") else one for one in args]
+                args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
             with device.setting(creating=wanted):
                 result = function(*args, **kwargs)
             if place is not None and isinstance(result, Tensor) and device.holds(result) != wanted:
@@ -139,5 +140,5 @@ def _pin(tensor):
     return tensor
 
 
-def _is_half(value):
-    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+def _widened(tensor):
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

@@ -1,0 +1,165 @@
+"""Every method on a simulated CUDA GPU and on a simulated MPS device: it trains, evaluates, resumes and generates."""
+
+import io
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForSequenceClassification
+
+import trunkline
+from tests import naive, runs, tiny
+from tests.device.simulated import A100, T4, simulated
+from tests.rollout import stage
+from trunkline.cli.main import main
+
+DEVICES = {"cuda": ("cuda", A100), "t4": ("cuda", T4), "mps": ("mps", None)}
+COMMON = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "logging_steps": 1, "learning_rate": 1e-2}
+SAMPLING = {name: runs.OPTIONS[name] for name in ("num_generations", "max_completion_length", "stop_token_ids")}
+COMPLETIONS = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in runs.PAIRS]
+LABELLED = [row | {"label": at % 2 == 0} for at, row in enumerate(COMPLETIONS)]
+REWARDED = [row | {"reward": at / 2} for at, row in enumerate(COMPLETIONS)]
+CHATS = [{"prompt": [{"role": "user", "content": text}]} for text in ("Sum?", "Total?")]
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+# Name: the trainer, its rows, its options, and the arguments that take a model folder of their own.
+METHODS = {
+    "sft": ("SFT", COMPLETIONS, {"gradient_checkpointing": True, "max_tokens_per_microbatch": 32}, ()),
+    "sft-packing": ("SFT", COMPLETIONS * 20, {"packing": True, "max_length": 300}, ()),
+    "dpo": ("DPO", runs.PAIRS, SYNCED | {"loss_type": ["sigmoid", "sft"]}, ()),
+    "dpo-ref-model": ("DPO", runs.PAIRS, {}, ("ref_model",)),
+    "dpo-precomputed": ("DPO", runs.PAIRS, {"precompute_ref_log_probs": True}, ()),
+    "kto": ("KTO", LABELLED, {}, ()),
+    "reward": ("Reward", runs.PAIRS, {}, ()),
+    "grpo": ("GRPO", runs.ROWS, SAMPLING | SYNCED | {"beta": 0.1, "top_p": 0.9, "repetition_penalty": 1.2}, ()),
+    "grpo-reused": ("GRPO", runs.ROWS, SAMPLING | {"num_iterations": 2, "top_entropy_quantile": 0.5}, ()),
+    "grpo-reward-model": ("GRPO", runs.ROWS, SAMPLING | {"entropy_coef": 0.01}, ("reward_funcs",)),
+    "rloo": ("RLOO", runs.ROWS, SAMPLING, ()),
+    "ppo": ("PPO", runs.ROWS, SAMPLING | {"ppo_epochs": 1}, ()),
+    "ppo-value-model": ("PPO", runs.ROWS, SAMPLING | {"ppo_epochs": 2}, ("value_model",)),
+    "ilql": ("ILQL", REWARDED, {"steps_for_target_q_sync": 1}, ()),
+    "rft": ("RFT", runs.ROWS[:3], SAMPLING, ()),
+}
+QUICK = {("cuda", "grpo", "llama", True), ("t4", "dpo", "llama", False), ("mps", "ppo", "llama", False)}
+
+
+def on(name):
+    kind, capability = DEVICES[name]
+    return simulated(kind, capability=capability)
+
+
+def save_models(family):
+    tiny.model(family).save_pretrained("model")
+    tiny.model(family, seed=1).save_pretrained("ref_model")
+    classifier = AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config)
+    for folder in ("reward_funcs", "value_model"):
+        classifier.save_pretrained(folder)
+    for folder in ("model", "ref_model", "reward_funcs", "value_model"):
+        tiny.tokenizer().save_pretrained(folder)
+
+
+def build(method, lora=False, folder="out", **more):
+    name, rows, options, companions = METHODS[method]
+    arguments = {"reward_funcs": runs.spread_reward} if "num_generations" in options else {}
+    return getattr(trunkline, f"{name}Trainer")(
+        "model",
+        args=getattr(trunkline, f"{name}Config")(folder, **COMMON | options | more),
+        train_dataset=rows,
+        eval_dataset=rows[:2],
+        peft_config=LoraConfig(target_modules="all-linear") if lora else None,
+        **arguments | {companion: companion for companion in companions},
+    )
+
+
+def cases():
+    full = [(device, method, "llama", False) for device in DEVICES for method in METHODS]
+    plain = ("sft", "dpo", "kto", "reward", "grpo", "ppo", "ilql", "rft")
+    adapted = [(device, method, "llama", True) for device in ("cuda", "mps") for method in plain]
+    families = [("falcon-alibi", "grpo"), ("falcon-alibi", "reward"), ("t5", "sft"), ("t5", "ppo"), ("t5", "ilql")]
+    families += [("gemma2", "grpo"), ("qwen3-moe", "grpo"), ("qwen3_5", "grpo")]
+    others = [(device, method, family, False) for device in ("cuda", "mps") for family, method in families]
+    return [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in full + adapted + others]
+
+
+@pytest.mark.parametrize(("device", "method", "family", "lora"), cases())
+def test_a_method_trains_resumes_evaluates_saves_and_generates(device, method, family, lora):
+    save_models(family)
+    with on(device):
+        unbroken = build(method, lora)
+        before = naive.weights(unbroken.model)
+        unbroken.train()
+        assert unbroken.model.device.type == DEVICES[device][0]
+        assert not torch.equal(naive.weights(unbroken.model), before)
+        shutil.rmtree("out/checkpoint-2")
+        resumed = build(method, lora)
+        resumed.train(resume_from_checkpoint=True)
+        assert torch.equal(naive.weights(resumed.model), naive.weights(unbroken.model))
+        assert any(name.startswith("eval_") for name in resumed.evaluate())
+        resumed.save_model("saved")
+        assert method == "reward" or len(resumed.generate(["Why?"], 2, max_new_tokens=4)) == 2
+    assert list(Path("saved").glob("*.safetensors"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+@pytest.mark.parametrize("method", METHODS)
+def test_the_first_gradient_in_fp32_is_the_cpus(device, method):
+    save_models("llama")
+    expected = runs.first_gradient(build(method, folder="cpu", use_cpu=True, max_steps=1))
+    with on(device):
+        gradient = runs.first_gradient(build(method, bf16=False, max_steps=1))
+    assert naive.relative_error(gradient, expected) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_iterative_sft(device):
+    with on(device):
+        args = trunkline.IterativeSFTConfig("out", learning_rate=1e-2)
+        trainer = trunkline.IterativeSFTTrainer(tiny.model(), args, processing_class=tiny.tokenizer())
+        ids = torch.tensor([[5, 6, 7, 8]], device=trainer.model.device)
+        losses = [trainer.step(input_ids=list(ids), attention_mask=list(torch.ones_like(ids)))["loss"] for _ in "ab"]
+        trainer.save_model("saved")
+    assert losses[1] < losses[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_grpo_with_tools(device, monkeypatch):
+    monkeypatch.setattr("trunkline.rollout.choose.BURST", {})  # the script steers only the draws that the host makes
+    stage.script(monkeypatch, [stage.call("add", a=1, b=2), "It is ~."])
+    options = COMMON | {"max_completion_length": 600, "num_generations": 2, "per_device_train_batch_size": 2}
+    recorder, args = runs.Recorder(), trunkline.GRPOConfig("out", **options | {"max_steps": 1})
+    with on(device):
+        trunkline.GRPOTrainer(
+            stage.model(), recorder, args, CHATS, processing_class=tiny.tokenizer(), tools=[stage.add]
+        ).train()
+    assert [completion[1]["content"] for completion in recorder.calls[0]["completions"]] == ["3", "3"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_commands_that_use_a_trained_adapter(device, monkeypatch, capsys):
+    save_models("llama")
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in runs.ROWS))
+    Path("mine.py").write_text("def length(completion_ids, **_):\n    return [len(ids) for ids in completion_ids]\n")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Why?")))
+    scoring = ["--dataset", "rows.jsonl", "--reward_funcs", "mine.py:length", "--max_completion_length", "4"]
+    with on(device) as simulation:
+        (trainer := build("sft", lora=True)).train()
+        trainer.save_model("adapter")
+        assert main(["merge", "adapter", "merged"]) == 0
+        for command in (["chat", "merged", "--max_new_tokens", "4"], ["eval", "--model", "adapter", *scoring]):
+            with simulation.counting() as counts:
+                assert main(command) == 0
+            assert counts.launches
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_a_host_tensor_planted_in_a_loss_is_caught(device, monkeypatch):
+    monkeypatch.setattr("trunkline.model.scores.Scores.per_token", lambda scores, _: torch.ones(len(scores.sample)))
+    with pytest.raises(AssertionError, match=r"mixed devices in mul at \S*sft.py:\d+"), on(device):
+        runs.sft(COMPLETIONS, use_cpu=False).train()
