@@ -82,7 +82,7 @@ def decoding(kind: str, layers: int, length: int, tokens: int) -> Counts:
 
 
 def measurements(kind: str, layers: int, length: int) -> Iterator[tuple[str, Counts, Counts, int]]:
-    """Yields a name, two counts, and the number of times that the second has done the named work more."""
+    """Yields the name of some work, two counts, and how many more times the second did that work."""
     short, long = (decoding(kind, layers, length, tokens) for tokens in (DECODED // 2 + 1, DECODED + 1))
     yield "a decoding step", short, long, DECODED // 2
     for method in METHODS:

@@ -1,10 +1,14 @@
 """Makes torch's Python API show a simulated device: `tensor.device`, `device=`, `.to`, `.numpy` and the like."""
 
+from functools import partial
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from tests.device import fused
 from tests.device.state import is_pinned, storage_of, tensors_in
 
 # CUDA's autocast runs these in fp32, and the CPU's, which stands in for it, does not.
@@ -53,6 +57,8 @@ class Calls(TorchFunctionMode):
         else:
             if wanted and name in CUDA_FP32 and device.kind == "cuda" and torch.is_autocast_enabled("cpu"):
                 args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
+            if wanted and function is F.rms_norm and device.kind == "cuda" and kwargs["weight"] is not None:
+                function = partial(fused.rms_norm, device)
             with device.setting(creating=wanted):
                 result = function(*args, **kwargs)
             if place is not None and isinstance(result, Tensor) and device.holds(result) != wanted:
@@ -104,6 +110,9 @@ class Calls(TorchFunctionMode):
 
     def _on_record_stream(self, _, tensor, stream):
         return None
+
+    def _on_histc(self, function, tensor, *args, **kwargs):
+        return function(tensor.float(), *args, **kwargs).to(tensor.dtype)  # CUDA also takes integers
 
     def _on_tolist(self, function, tensor):
         return function(self._move(tensor.detach(), False))

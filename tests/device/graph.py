@@ -29,7 +29,7 @@ class Graph:
         self.reset()
 
     def reset(self):
-        self._operations, self._addresses = [], []
+        self.launches, self._operations, self._addresses = 0, [], []
         self._pool = {}  # the storages that belong to the graph, by id
         self._originals = {}  # each other storage that the capture wrote to, and a copy from before
 
@@ -62,7 +62,7 @@ class Graph:
 
     def replay(self):
         self.device.count("launches")
-        self.device.count("replayed", len(self._operations))
+        self.device.count("replayed", self.launches)
         if any(address.storage() is None for address in self._addresses):
             self.device.fault("replay of a graph whose tensors were freed")
             return

@@ -22,7 +22,7 @@ import bitsandbytes  # noqa: F401  (would load its CUDA back end if peft first i
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
-from tests.device import flex
+from tests.device import fused
 from tests.device.calls import Calls
 from tests.device.graph import Graph
 from tests.device.operations import Operations
@@ -87,6 +87,8 @@ def _cuda(device, capability):
         name="Simulated GPU", major=capability[0], minor=capability[1], total_memory=device.memory
     )
 
+    vars(properties).update(memory_clock_rate=5_001_000, memory_bus_width=256)  # transformers reads them for experts
+
     def reset_peak(*_):
         device.peak = device.allocated
 
@@ -114,7 +116,7 @@ def _cuda(device, capability):
         "set_sync_debug_mode": lambda _: None,
     }
     users = [module for module in _modules("trunkline") if vars(module).get("flex_attention") is flex_attention]
-    kernel = partial(flex.flex_attention, device)
+    kernel = partial(fused.flex_attention, device)
     return [
         (torch.cuda, cuda),
         (torch, {"compile": lambda function, **_: function}),
@@ -155,7 +157,11 @@ def _forgetting_cached_answers():
     """Clears each `functools.cache` that was filled meanwhile, since it may hold a fake or an answer about one."""
 
     def sizes():
-        values = (one for module in _modules("trunkline", "transformers.utils") for one in vars(module).values())
+        values = (
+            one
+            for module in _modules("trunkline", "transformers.utils", "transformers.integrations.")
+            for one in vars(module).values()
+        )
         return {one: one.cache_info().currsize for one in values if type(one) is _CACHED}
 
     before = sizes()

@@ -88,6 +88,8 @@ class Device:
         return tensor
 
     def count(self, counter, number=1):
+        if self.capture and counter == "launches" and not self.quiet:
+            self.capture.launches += number
         if self._counts and not self.quiet:
             line = source_line()
             for counts in self._counts:

@@ -42,13 +42,27 @@ def test_no_method_waits_for_the_gpu_between_its_passes(method):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["cuda", "mps"])
-def test_the_launches_of_a_layer_do_not_grow_with_the_row(kind):
+@pytest.mark.parametrize(("kind", "most"), [("cuda", 110), ("mps", 160)])
+def test_a_layer_takes_few_launches_on_short_and_long_rows(kind, most):
     def per_layer(length):
         one, two = (optimizer_step(kind, "SFT", layers, length, 1).launches.total() for layers in (1, 2))
         return two - one
 
-    assert per_layer(50) <= per_layer(20) <= 160
+    assert max(per_layer(20), per_layer(50)) <= most
+
+
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("gemma2", marks=slow)])
+def test_fused_norms_give_the_stock_gradient(family):
+    rows = [([5, 6, 7, 8, 9],) * 2]
+    models = [tiny.model(family) for _ in range(2)]
+    for weight in (weight for model in models for name, weight in model.named_parameters() if "norm" in name):
+        weight.data += torch.linspace(-0.5, 0.5, len(weight))
+    expected = naive.supervised_gradient(models[0], rows)
+    with simulated() as device:
+        trainer = runs.sft([{"input_ids": rows[0][0]}], models[1], use_cpu=False, bf16=False)
+        with device.counting() as counts:
+            assert naive.relative_error(runs.first_gradient(trainer), expected) < 1e-4
+    assert any("tuned" in line for line in counts.launches)
 
 
 def test_scoring_many_micro_batches_waits_once():

@@ -74,6 +74,13 @@ def test_a_sample_that_does_not_fit_alone_is_an_error():
         trainer.train()
 
 
+def test_an_optimizer_whose_state_does_not_fit_is_an_error():
+    trainer, _ = sft(tiny.model(), 80)
+    trainer.optimizer.register_step_pre_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(TrunklineError, match=r"optimizer's step.*LoRA"):
+        trainer.train()
+
+
 def test_an_engine_that_wraps_the_model_says_what_to_resume_with(monkeypatch):
     model, spread = tiny.model(), Engine.spread
 

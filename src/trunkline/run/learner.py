@@ -16,7 +16,7 @@ from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError, first_line
 from trunkline.maths.stats import Stat, Stats, merge, on_host, resolve
 from trunkline.methods.method import Update
-from trunkline.model.memory import within_memory
+from trunkline.model.memory import is_out_of_memory, within_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.probe import probe_samples
@@ -71,7 +71,7 @@ class Learner:
         def attempt() -> tuple[dict[str, float], bool]:
             metrics = self.accumulate(update, dropout, random)
             metrics["learning_rate"] = float(self.optimizer.param_groups[0]["lr"])
-            metrics["grad_norm"], applied = self.engine.step(self.weights, before_step)
+            metrics["grad_norm"], applied = self._apply(before_step)
             return metrics, applied
 
         metrics, applied = attempt()
@@ -102,6 +102,17 @@ class Learner:
 
         results = within_memory(policy, plan, partial(self._passes, update, dropout), undo)
         return _summary(results, update.count or 1.0, update.stats)
+
+    def _apply(self, before_step: Callable[[], None]) -> tuple[float, bool]:
+        try:
+            return self.engine.step(self.weights, before_step)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise TrunklineError(
+                "Out of memory in the optimizer's step, which smaller micro-batches would not help. Try a LoRA "
+                "adapter, optim='paged_adamw_8bit' or 'adafactor', or sharding with fsdp or deepspeed."
+            ) from error
 
     def _rewind(self, random: dict[str, Any]) -> None:
         """Prepares to compute an update again, with the same dropout."""

@@ -1,4 +1,4 @@
-"""Stands in for the compiled FlexAttention kernel, which has no backward pass on a CPU."""
+"""Stands in for fused CUDA kernels. On a CPU, FlexAttention has no backward pass and RMSNorm is many operations."""
 
 import torch
 
@@ -21,6 +21,12 @@ def flex_attention(device, query, key, value, score_mod=None, block_mask=None, s
         return (weights @ value).to(query.dtype)
 
     return _OneKernel.apply(device, attend, query, key, value)
+
+
+def rms_norm(device, values, shape, weight, eps):
+    if not device.holds(weight):
+        device.fault("mixed devices in rms_norm")
+    return _OneKernel.apply(device, lambda x, weight: torch.rms_norm(x, shape, weight, eps), values, weight)
 
 
 def _listed(counts, indices):
