@@ -27,6 +27,7 @@ ROUNDED = {
     "zero2-bf16": zero(2) | {"bf16": True},
     "zero3-bf16": zero(3) | {"bf16": True},
 }
+FROZEN = ["grpo-lora", "grpo-top-block", "dpo-frozen-ref-model"]  # whose frozen weights stay in half precision
 SCHEDULED = {"deepspeed": zero(2)["deepspeed"] | {"scheduler": WARMUP}, "warmup_steps": 2, "max_steps": 5}
 
 
@@ -36,7 +37,7 @@ def folder(models, tmp_path_factory):
     jobs = []
     for name, options in (EXACT | ROUNDED | {"scheduled": SCHEDULED}).items():
         (folder / name).mkdir()
-        names = ["grpo", "grpo-turns"] if name in EXACT else ["dpo-twelve"]
+        names = ["grpo", "grpo-turns"] if name in EXACT else ["dpo-twelve", *(FROZEN if name in ROUNDED else ())]
         jobs.append(("every_scenario", {"folder": folder / name, "models": models, "options": options, "names": names}))
     launch.succeeded(launch.forked(jobs, folder, count=3))
     with pytest.MonkeyPatch.context() as patch:
@@ -64,6 +65,17 @@ def test_half_precision_starts_at_its_reference_and_follows_fp32(folder, models,
         for run in (folder / name, folder / "one")
     )
     assert ours.dtype == torch.float32 and 0 < (ours - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.parametrize("scenario", FROZEN)
+@pytest.mark.parametrize("name", ROUNDED)
+def test_frozen_half_precision_weights_work_beside_trained_ones(folder, name, scenario):
+    logged = [line for line in lines(folder / name / scenario / "metrics.jsonl") if "loss" in line]
+    if scenario.startswith("grpo"):
+        assert logged[0]["kl"] == 0 < logged[-1]["kl"]
+        assert all(line["sampling/sampling_logp_difference/mean"] < 0.02 for line in logged)
+    else:  # a ref_model scores micro-batches of its own, which round differently
+        assert abs(logged[0]["rewards/margins"]) < 2e-4 and logged[-1]["rewards/margins"] > 2e-2
 
 
 def test_deepspeeds_schedule_is_followed(folder):

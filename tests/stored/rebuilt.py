@@ -53,9 +53,13 @@ def store():
         tiny.tokenizer().save_pretrained(family)
     for name in RUNS:
         trainer_of(name, name).train()
-    with tarfile.open(ARCHIVE, "x:xz") as tar:
-        wanted = [f"{name}/{part}" for name in RUNS for part in (f"checkpoint-{SAVED}", "metrics.jsonl")]
-        for path in [*sorted({model for model, *_ in RUNS.values()}), *wanted]:
+    archive(ARCHIVE, sorted({model for model, *_ in RUNS.values()}), RUNS)
+
+
+def archive(file, models, runs):
+    with tarfile.open(file, "x:xz") as tar:
+        wanted = [f"{name}/{part}" for name in runs for part in (f"checkpoint-{SAVED}", "metrics.jsonl")]
+        for path in [*models, *wanted]:
             tar.add(path, filter=lambda member: member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False))
 
 

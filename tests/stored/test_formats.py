@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from tests.ranks.launch import tensors
 from tests.runs import lines
-from tests.stored import programs, rebuilt
+from tests.stored import half, programs, rebuilt
 from trunkline.cli.main import main
 from trunkline.run.checkpoints import FORMAT
 
@@ -105,3 +105,13 @@ def test_a_run_whose_model_is_now_built_otherwise_goes_on(name):
     ours, theirs = lines("now/metrics.jsonl")[-2:], lines(f"{name}/metrics.jsonl")[-2:]
     for metric in ("step", "loss", "grad_norm"):  # the last step's depend on the optimizer's moments
         assert [line[metric] for line in ours] == pytest.approx([line[metric] for line in theirs], rel=2e-5)
+
+
+@pytest.mark.parametrize("name", half.RUNS)
+def test_a_run_whose_frozen_weights_now_stay_in_half_precision_goes_on(name):
+    with tarfile.open(half.ARCHIVE) as tar:
+        tar.extractall(filter="data")
+    half.trainer_of(name, "now").train(resume_from_checkpoint=f"{name}/{CHECKPOINT}")
+    ours, theirs = lines("now/metrics.jsonl")[-2:], lines(f"{name}/metrics.jsonl")[-2:]
+    for metric in ("step", "loss", "grad_norm"):  # processors differ in how they round bfloat16's products
+        assert [line[metric] for line in ours] == pytest.approx([line[metric] for line in theirs], rel=2e-2)
