@@ -85,12 +85,14 @@ def test_an_online_method_follows_its_fp32_gradient(base, method, sampler, weigh
 
     def step(**options):
         # At this temperature rounding does not change what is drawn, so both runs train on the same completions.
-        trainer = trainer_of(method, base, adapter(weights), **STEP | options, temperature=3000.0)
+        trainer = trainer_of(method, base, adapter(weights), **STEP | options, temperature=3000.0, seed=1)
         assert sampler in trainer._generator.sampler.name
         return runs.first_gradient(trainer), trainer.state.log_history[0]
 
     (half, logged), (full, _) = step(**{precision: True}), step()
-    assert 1e-5 < naive.relative_error(half, full) < GRADIENT_ERROR[precision]
+    # Rounding switches some of the value head's ReLUs, and the error from that shrinks only as its square root.
+    limit = (GRADIENT_ERROR[precision] / 2) ** 0.5 if method == "PPO" else GRADIENT_ERROR[precision]
+    assert 1e-5 < naive.relative_error(half, full) < limit
     assert not logged.get("skipped_steps")
 
 
