@@ -54,6 +54,7 @@ def hangs_up(handler):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.body = body
         self.server.seen.append(SimpleNamespace(path=self.path, headers=self.headers, body=body))
         script = self.server.script
         with contextlib.suppress(OSError):
@@ -248,3 +249,56 @@ def test_loopback_takes_no_proxy_and_no_key_is_sent_unasked(server, monkeypatch)
 )
 def test_reading_a_score(reply, score):
     assert Rubric(None, 10).score(reply) == score
+
+
+def refuses(*fields):
+    """As OpenAI's API does for a reasoning model: HTTP 400, with the field in `error.param`."""
+
+    def act(handler):
+        if not (field := next((field for field in fields if field in handler.body), None)):
+            return says("Score: 7")(handler)
+        message = f"Unsupported parameter: '{field}' is not supported with this model."
+        error = {"message": message, "type": "invalid_request_error", "param": field, "code": "unsupported_parameter"}
+        sends(400, json.dumps({"error": error}, indent=2))(handler)
+
+    return act
+
+
+def settings(server):
+    return [{name: v for name, v in one.body.items() if name not in ("model", "messages")} for one in server.seen]
+
+
+@pytest.mark.parametrize(
+    ("refused", "taken"),
+    [((), {"temperature": 0}), (("temperature", "max_tokens"), {"seed": 0}), (("temperature", "seed"), {})],
+)
+def test_default_settings_suit_reasoning_models_and_are_as_repeatable_as_the_server_allows(server, said, refused, taken):
+    server.script, reward = [refuses(*refused)], judge(server, judge_retries=0)
+    assert run(reward, ["a", "b", "c"]) == [0.7] * 3
+    server.seen.clear()
+    assert run(reward, ["d"]) == [0.7] and settings(server) == [taken]
+    assert said().count("refuses temperature=0") == bool(refused)
+
+
+@pytest.mark.parametrize("field", ["temperature", "max_tokens"])
+def test_a_field_that_the_user_set_is_never_dropped(server, field):
+    server.script = [refuses(field)]
+    with pytest.raises(TrunklineError, match=f"{field}.*is not supported.*judge_request_kwargs"):
+        run(judge(server, judge_request_kwargs={field: 5}))
+    assert [one[field] for one in settings(server)] == [5]
+
+
+def test_a_refused_row_that_mentions_temperature_leaves_the_judge_at_temperature_0(server):
+    def filters(handler):
+        question = handler.body["messages"][0]["content"]
+        (sends(400, f"Filtered: {question}") if "temperature" in question else says("Score: 7"))(handler)
+
+    server.script, reward = [filters], judge(server, judge_concurrency=1)
+    first, second = run(reward, ["the temperature", "a"])
+    assert math.isnan(first) and second == 0.7 and settings(server)[-1] == {"temperature": 0}
+
+
+@pytest.mark.parametrize(("given", "advised"), [({}, "max_completion_tokens"), ({"max_tokens": 5}, "max_tokens")])
+def test_a_reply_that_is_cut_off_names_a_limit_that_the_server_takes(server, said, given, advised):
+    server.script = [says("", "length")]
+    assert math.isnan(run(judge(server, judge_request_kwargs=given))[0]) and f"raise {advised} in" in said()

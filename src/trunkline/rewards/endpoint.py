@@ -14,12 +14,15 @@ from urllib.parse import urlsplit
 from trunkline.config.rewards import RewardOptions
 from trunkline.errors import TrunklineError
 from trunkline.masking import remember, without_echo
+from trunkline.notices import warn
 from trunkline.rewards.replies import content_text
 
 if TYPE_CHECKING:
     import httpx
 
 MAX_REPLY_BYTES = 1 << 20
+# Setting one of these fields to 0 makes replies repeatable, the best first. Reasoning models refuse a temperature.
+REPEATABLE = ("temperature", "seed", None)
 
 
 class Failure(Exception):
@@ -45,6 +48,9 @@ class Endpoint:
         assert options.judge_base_url
         self.url = options.judge_base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._options = options
+        # The first reply leaves only the field that the server took, so that no later row can change how it is asked.
+        chosen = "temperature" in (options.judge_request_kwargs or {})
+        self._repeatable: tuple[str | None, ...] = (None,) if chosen else REPEATABLE
         self._key()  # a missing one is reported before weights load
 
     def client(self) -> "httpx.AsyncClient":
@@ -61,23 +67,35 @@ class Endpoint:
 
     async def ask(self, client: "httpx.AsyncClient", question: str) -> str:
         """The text of the reply, or a `Failure`."""
-        import httpx
-
-        options = self._options
-        text = question.encode(errors="replace").decode()
-        body = {"model": options.judge_model, "messages": [{"role": "user", "content": text}], "temperature": 0}
-        body = {name: v for name, v in (body | (options.judge_request_kwargs or {})).items() if v is not None}
-        try:
-            async with asyncio.timeout(options.judge_timeout), client.stream("POST", self.url, json=body) as response:
-                data = await _bounded(response)
-        except TimeoutError:
-            raise HTTPFailure(f"no reply within judge_timeout={options.judge_timeout:g} s") from None
-        except httpx.HTTPError as error:
-            raise HTTPFailure(f"{type(error).__name__}: {self.quote(str(error))}") from None
+        given = self._options.judge_request_kwargs or {}
+        message = {"role": "user", "content": question.encode(errors="replace").decode()}
+        for field in self._repeatable:
+            body = {"model": self._options.judge_model, "messages": [message]} | ({field: 0} if field else {}) | given
+            response, data = await self._post(client, {name: v for name, v in body.items() if v is not None})
+            if not (field and response.status_code in (400, 422) and field.encode() in data.lower()):
+                break
         if (status := response.status_code) != 200:
             said = "" if status in (401, 403) else f": {self.quote(data.decode(errors='replace'))}"
             raise HTTPFailure(f"HTTP {status}{said}", status, _retry_after(response.headers.get("Retry-After")))
+        if field != self._repeatable[0]:
+            warn(
+                f"The judge {self._options.judge_model!r} refuses temperature=0, so it samples at its own temperature, "
+                "and a repeated run may get other scores."
+            )
+        self._repeatable = (field,)
         return self._content(data)
+
+    async def _post(self, client: "httpx.AsyncClient", body: dict[str, Any]) -> tuple["httpx.Response", bytes]:
+        import httpx
+
+        seconds = self._options.judge_timeout
+        try:
+            async with asyncio.timeout(seconds), client.stream("POST", self.url, json=body) as response:
+                return response, await _bounded(response)
+        except TimeoutError:
+            raise HTTPFailure(f"no reply within judge_timeout={seconds:g} s") from None
+        except httpx.HTTPError as error:
+            raise HTTPFailure(f"{type(error).__name__}: {self.quote(str(error))}") from None
 
     def quote(self, text: str) -> str:
         """The server's words, short and without the key, which some servers repeat whole or in part."""
@@ -90,7 +108,9 @@ class Endpoint:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise Failure(f"not a chat completion: {self.quote(data.decode(errors='replace'))}") from None
         if reason == "length":
-            raise Failure("the reply was cut off; raise max_tokens in judge_request_kwargs")
+            older = (self._options.judge_request_kwargs or {}).get("max_tokens")
+            limit = "max_tokens" if older else "max_completion_tokens"
+            raise Failure(f"the reply was cut off; raise {limit} in judge_request_kwargs")
         return text
 
     def _key(self) -> str | None:
