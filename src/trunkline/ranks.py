@@ -8,10 +8,11 @@ rank that is waiting still serves one that is working, and an error on one is ra
 import atexit
 import heapq
 import os
+import sys
 import time
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
@@ -26,6 +27,7 @@ _TOLD = "_known_to_every_rank"
 
 _alone = ContextVar("alone", default=False)
 _group: Any = None
+_unheard = False  # whether this rank has had a failure that did not reach the others
 
 
 def world_size() -> int:
@@ -60,19 +62,46 @@ def start(on: Any, backend: str | None, seconds: float) -> None:
         torch.cuda.set_device(on)
     timeout = timedelta(seconds=seconds)
     if not dist.is_initialized():
-        try:
-            dist.init_process_group(backend or ("nccl" if on.type == "cuda" else "gloo"), timeout=timeout)
-        except (ValueError, RuntimeError) as error:
-            raise TrunklineError(f"The ranks could not connect. Launch with torchrun. ({first_line(error)})") from error
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        backend = backend or ("nccl" if on.type == "cuda" else "gloo")
+        with _connecting(backend):
+            dist.init_process_group(backend, timeout=timeout)
+            dist.all_reduce(one := torch.ones(1, device=on))  # NCCL connects only when it is first used
+            one.item()
+        atexit.register(_leave)
     if (dist.get_rank(), dist.get_world_size()) != (rank(), world_size()):
         raise TrunklineError(
             f"The process group has {dist.get_world_size()} ranks, and the launcher's WORLD_SIZE is {world_size()}."
         )
     if _group is None:
-        _group = dist.new_group(backend="gloo", timeout=timeout)
+        with _connecting("gloo"):
+            _group = dist.new_group(backend="gloo", timeout=timeout)
         # Gloo's threads free a finished operation's tensors, and abort the process if Python has begun to shut down.
         atexit.register(time.sleep, 0.5)
+
+
+@contextmanager
+def _connecting(backend: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        variable = "NCCL_SOCKET_IFNAME" if backend == "nccl" else "GLOO_SOCKET_IFNAME"
+        now = f"is {os.environ[variable]!r}" if variable in os.environ else "is not set"
+        advice = (
+            f"Set {variable}, which {now}, to the network interface on which the nodes reach each other: one that "
+            "`ip address` lists, such as eth0, or lo on a single node."
+        )
+        if not {"MASTER_ADDR", "MASTER_PORT", "RANK"} <= os.environ.keys():
+            advice = "Launch with torchrun."
+        raise TrunklineError(f"The ranks could not connect over {backend} ({first_line(error)}). {advice}") from error
+
+
+def _leave() -> None:
+    """Closing NCCL waits for the other ranks. One that has failed alone must exit, so that the launcher ends them."""
+    import torch.distributed as dist
+
+    failed = _unheard or hasattr(sys, "last_value")  # which an uncaught exception leaves
+    if dist.is_initialized() and not (failed and dist.get_backend() == "nccl"):
+        dist.destroy_process_group()
 
 
 def joined() -> bool:
@@ -132,11 +161,13 @@ def owners(costs: Sequence[float]) -> list[int]:
 
 def tell(error: BaseException, seconds: float | None = None) -> bool:
     """Has the others raise too, at their next meeting. Returns whether all came to one, within `seconds` if given."""
+    global _unheard
     if world_size() > 1 and _told(error) is None and not lost_contact(error):
         setattr(error, _TOLD, False)
         with suppress(RuntimeError):
             _attend([_FAILURE, 0, 0], error, seconds)
             setattr(error, _TOLD, True)
+        _unheard |= not _told(error)
     return world_size() == 1 or bool(_told(error))
 
 
@@ -172,8 +203,8 @@ def _attend(mine: list[int], about: str | BaseException, seconds: float | None =
     import torch
 
     while True:
-        table = torch.empty(world_size() * 3, dtype=torch.int64)
-        work = all_gather(table, torch.tensor(mine), _group, async_op=True)
+        table = torch.empty(world_size() * 3, dtype=torch.int64, device="cpu")  # whatever the program's default is
+        work = all_gather(table, torch.tensor(mine, device="cpu"), _group, async_op=True)
         work.wait(timedelta(seconds=seconds or 0))  # 0 leaves it to the group's own limit
         messages = table.view(-1, 3).tolist()
         # The furthest request goes first, so that ranks which walk through the same layers fall into step.
