@@ -75,7 +75,7 @@ class VllmOptions(Options):
         0.3, "Colocated: its share of a device.", when=_COLOCATED
     )
     vllm_max_model_length: Count | None = option(
-        None, "Colocated: its context. By default the model's.", when=_COLOCATED
+        None, "Colocated: its context. By default as much of the model's as its memory holds.", when=_COLOCATED
     )
     vllm_tensor_parallel_size: Count = option(
         1, "Colocated: must be 1, since each rank has an engine of its own.", when=_COLOCATED

@@ -1,5 +1,7 @@
 """Connects an online trainer to vLLM."""
 
+from functools import partial
+from math import inf
 from typing import Any
 
 from transformers import TrainerCallback
@@ -11,7 +13,7 @@ from trunkline.rollout.vllm.colocated import Colocated
 from trunkline.rollout.vllm.engine import Engine
 from trunkline.rollout.vllm.sampler import VllmSampler
 from trunkline.rollout.vllm.servers import Servers
-from trunkline.rollout.vllm.weights import check_adapter
+from trunkline.rollout.vllm.weights import check_adapter, check_reloadable
 from trunkline.trainers.setup import Setup
 
 
@@ -25,7 +27,11 @@ def connect(setup: Setup, args: OnlineConfig) -> Engine:
     quantised = any(map(_is_quantised, (source.init_kwargs, vars(source.config))))
     engine: Engine
     if args.vllm_mode == "colocate":
-        engine, context = Colocated(args, setup.tokenizer, quantised), args.vllm_max_model_length
+        check_reloadable(source.config)
+        context = args.vllm_max_model_length
+        if context and source.context and context > source.context:
+            raise TrunklineError(f"vllm_max_model_length={context} is over the model's context of {source.context}.")
+        engine = Colocated(args, setup.tokenizer, quantised, partial(_longest_sequence, setup))
     elif (source.grow_to or 0) > source.config.get_text_config().vocab_size:
         raise TrunklineError(
             "chat_template_path brings new tokens, which a vLLM server cannot take on. Save the model with them "
@@ -38,6 +44,12 @@ def connect(setup: Setup, args: OnlineConfig) -> Engine:
         notice(f"The context is held to {context} tokens, which is vLLM's.")
         source.context = context
     return engine
+
+
+def _longest_sequence(setup: Setup) -> int:
+    prompts: Any = setup.training_rows
+    encoder = prompts.encoder
+    return max(min(prompts.tally.lengths[at], encoder.room[0] or inf) for at in prompts.tally.used) + encoder.new_tokens
 
 
 def _is_quantised(settings: dict[str, Any]) -> bool:

@@ -43,6 +43,15 @@ def model(seed=0, **overrides):
     return tiny.model(seed=seed, **SIZES | {"max_position_embeddings": 2 * CONTEXT} | overrides)
 
 
+def run_beside_vllm(module, *arguments, folder="."):
+    """Runs a module of this folder in vLLM's environment."""
+    root = Path(__file__).parents[3]
+    command = [f"{BUILT}/venv/bin/python", "-m", f"tests.rollout.vllm.{module}", *arguments]
+    environment = os.environ | ENVIRONMENT | {"PYTHONPATH": f"{root / 'src'}{os.pathsep}{root}"}
+    run = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-5000:]
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -1,22 +1,32 @@
 import json
-import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
+import torch
 
-from tests.rollout.vllm.servers import BUILT, BUILT_VLLM, ENVIRONMENT, EXACT, metrics
+from tests import tiny
+from tests.rollout.vllm.servers import BUILT_VLLM, EXACT, metrics, run_beside_vllm
+from trunkline import GRPOConfig
 from trunkline.gap import GAP
-
-pytestmark = BUILT_VLLM
-ROOT = Path(__file__).parents[3]
+from trunkline.rollout.vllm.colocated import engine_arguments
 
 
-def test_grpo_learns_with_vllm_in_its_own_process_asleep_between_rollouts():
-    command = [f"{BUILT}/venv/bin/python", "-m", "tests.rollout.vllm.colocated_run"]
-    environment = os.environ | ENVIRONMENT | {"PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT}"}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
-    assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-5000:]
+@BUILT_VLLM
+def test_grpo_learns_with_vllm_in_its_own_process_on_a_cache_smaller_than_the_models_context():
+    run_beside_vllm("colocated_run")
     seen, rewards = json.loads(Path("seen.json").read_text()), metrics("reward")
     assert seen["asleep"] == [True] * 8 and seen["replies"][0] == seen["replies"][1]
     assert max(metrics(f"{GAP}/max")) < EXACT and np.mean(rewards[:2]) < 0.4 and np.mean(rewards[-2:]) > 0.8
+    assert 700 < seen["context"] < 2048 and seen["tf32"] == "high"
+    assert f"may take 1906 tokens, and the cache of the colocated vLLM holds {seen['context']}" in seen["too long"]
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "text_only"),
+    [("llama", "float16", False), ("gemma2", "float32", False), ("gemma3", "float32", True)],
+)
+def test_the_engine_on_a_gpu_without_bfloat16(family, dtype, text_only):
+    args = GRPOConfig(use_vllm=True, prompts_per_step=5, num_generations=8)
+    got = engine_arguments(args, tiny.model(family).config, torch.float16, torch.device("cuda"))
+    assert (got["dtype"], got["language_model_only"], got["max_num_seqs"]) == (dtype, text_only, 40)

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,7 +67,8 @@ def test_an_adapter_goes_as_it_is_over_a_base_that_another_run_changed(proxy):
     lora = LoraConfig(r=4, lora_alpha=16, target_modules="all-linear")
     trainer = grpo(proxy, rows=CACHED, peft_config=lora, max_steps=3)
     trainer.train()
-    assert max(metrics(f"{GAP}/max")) < EXACT and len(proxy.bodies("/v1/load_lora_adapter")) == 3
+    versions = [body for body in proxy.bodies("/v1/load_lora_adapter") if "trial" not in body["lora_name"]]
+    assert max(metrics(f"{GAP}/max")) < EXACT and len(versions) == 3
     assert sum(body["method"] == "reload_weights" for body in proxy.bodies("/collective_rpc")) == 1
     ours, built_in = greedy(trainer)
     assert ours == built_in
@@ -85,17 +87,30 @@ def test_an_adapter_that_the_server_cannot_apply_is_folded_in(proxy, lora):
     assert max(metrics(f"{GAP}/max")) < EXACT and not proxy.bodies("/v1/load_lora_adapter")
 
 
+def test_an_adapter_that_the_server_would_apply_in_part_is_folded_in(served, tmp_path, said):
+    flags = "--dtype bfloat16 --enable-lora --max-lora-rank 8 --lora-target-modules qkv_proj down_proj"
+    partial = servers.Server(served, tmp_path / "log", flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
+    try:
+        lora = LoraConfig(target_modules=["q_proj", "o_proj", "down_proj"])
+        grpo(partial.wait(), peft_config=lora, max_steps=3).train()
+    finally:
+        partial.kill()
+    assert "An adapter on self_attn.o_proj has no effect" in said() and max(metrics()) < 0.05
+    assert not list(Path("out").glob(".trunkline-*"))
+
+
 def test_the_native_transfer_which_joins_again_after_a_restart(proxy, server, wires, monkeypatch):
-    def wire(address, port, size):
+    def wire(address, port, size, device):
         assert (address, size) == ("127.0.0.1", 2)
         (folder := wires / str(port)).mkdir(exist_ok=True)
         numbers = itertools.count()
 
-        def send(tensor):
-            (folder / "next").write_bytes(tensor.view(torch.uint8).numpy().tobytes())
-            (folder / "next").rename(folder / str(next(numbers)))
+        def send(tensors):
+            for tensor in tensors:
+                (folder / "next").write_bytes(tensor.view(torch.uint8).numpy().tobytes())
+                (folder / "next").rename(folder / str(next(numbers)))
 
-        return send
+        return SimpleNamespace(send=send, close=lambda: None)
 
     monkeypatch.setitem(transfer.WIRES, "file", wire)
     monkeypatch.setattr(weights, "CHUNK_BYTES", 100_000)

@@ -1,6 +1,7 @@
 """What is sent to vLLM, against what transformers and PEFT save. These need no server."""
 
 from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from safetensors.torch import load_file
 
 from tests import tiny
 from trunkline.errors import TrunklineError
+from trunkline.model.adapters import with_new_adapter
+from trunkline.model.origin import Origin
 from trunkline.rollout.vllm import weights
 
 
@@ -47,3 +50,21 @@ def test_an_adapter_that_would_part_tied_weights_is_refused():
     for options in ({"target_modules": ["lm_head"]}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}):
         with pytest.raises(TrunklineError, match="one tensor in vLLM"):
             weights.check_ties(get_peft_model(tiny.model("qwen3"), LoraConfig(**options)))
+
+
+@pytest.mark.parametrize("family", ["qwen3-moe", "gpt-oss"])
+def test_lora_on_fused_experts_is_folded_in_as_peft_merges_it(family):
+    model = with_new_adapter(tiny.model(family), LoraConfig(target_modules="all-linear"), ())
+    for weight in model.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.1)
+    assert weights.servable_rank(SimpleNamespace(model=model, origin=Origin())) is None
+    torch.testing.assert_close(sent(model), saved(deepcopy(model).merge_and_unload()))
+
+
+def test_the_weights_of_gpt_oss_that_vllm_cannot_reload_are_refused():
+    config = tiny.model("gpt-oss").config
+    weights.check_reloadable(config, ["model.layers.0.self_attn.q_proj.lora_A.default.weight"])
+    for changed in (None, ["model.layers.0.self_attn.sinks"], ["model.layers.0.mlp.experts.lora_A.default.weight"]):
+        with pytest.raises(TrunklineError, match="experts and attention sinks"):
+            weights.check_reloadable(config, changed)

@@ -24,6 +24,10 @@ _HINTS = {
 }
 
 
+class NotFound(TrunklineError):
+    """The server answered 404."""
+
+
 def _started(work: Coroutine[Any, Any, T]) -> Future[T]:
     return start_on("vllm", work)
 
@@ -115,7 +119,7 @@ class Client:
             raise Trouble(f"{self._subject} did not answer {route} ({first_line(error)}).") from None
         if not response.is_success:
             status, said = response.status_code, without_echo(response.text[:2000], self._key)[:400]
-            kind = Trouble if status >= 500 or status in (408, 429) else TrunklineError
+            kind = Trouble if status >= 500 or status in (408, 429) else NotFound if status == 404 else TrunklineError
             raise kind(f"{self._subject} answered {route} with {status}: {said}. {_HINTS.get(status, '')}".rstrip())
         try:
             return response.json() if "json" in response.headers.get("content-type", "") else None

@@ -19,9 +19,11 @@ from trunkline.errors import TrunklineError
 from trunkline.model.policy import Policy
 from trunkline.notices import notice, warn
 from trunkline.rollout.vllm import transfer, weights
+from trunkline.rollout.vllm.adapter_check import ignored_layers
 from trunkline.rollout.vllm.client import Client
 from trunkline.rollout.vllm.describe import Server, describe
 from trunkline.rollout.vllm.engine import INSTALL, Answer, Engine, Order, Trouble, on_first
+from trunkline.rollout.vllm.wire import WIRES
 
 T = TypeVar("T")
 WAIT_SECONDS = 0.02  # tools' results are taken up between waits
@@ -86,16 +88,28 @@ class Servers(Engine):
         args, dtype = self.args, max((facts.dtype for facts in self.facts), key=lambda dtype: dtype.itemsize)
         root = Path(args.vllm_sync_dir or args.output_dir).resolve()
         model, rank = policy.model, weights.servable_rank(policy)
-        served = rank and all(rank <= server.lora_rank for server in self.servers)
+        served, why = rank and all(rank <= server.lora_rank for server in self.servers), ""
         if served and (args.vllm_weight_sync != "native" or weights.is_quantised(model)):
-            notice(f"vLLM gets the adapter through {root}.")
-            return transfer.AdapterTransfer(root, dtype, self.servers)
+            why = self._patiently(lambda: on_first(partial(self._why_not_applied, policy, root)))
+            if not why:
+                notice(f"vLLM gets the adapter through {root}.")
+                return transfer.AdapterTransfer(root, dtype, self.servers)
         if weights.is_quantised(model):
-            raise TrunklineError(_QUANTISED)
+            raise TrunklineError(f"{why} {_QUANTISED}".lstrip())
+        weights.check_reloadable(policy.config, (name for name, w in model.named_parameters() if w.requires_grad))
+        if why:
+            notice(f"{why} So the adapter is folded into the weights.")
         notice(f"vLLM gets all the weights through {'its native transfer' if self._native else root}.")
         if self._native:
-            return transfer.NativeTransfer(dtype, self.servers, args.vllm_group_port)
+            return transfer.NativeTransfer(dtype, self.servers, args.vllm_group_port, args.vllm_request_timeout)
         return transfer.FolderTransfer(root, dtype)
+
+    def _why_not_applied(self, policy: Policy, root: Path) -> str:
+        for server in self.servers:
+            server.client.wait_until_up(self.args.vllm_server_timeout)
+            if ignored := ignored_layers(server.client, policy, root):
+                return f"An adapter on {', '.join(ignored)} has no effect in {server.facts.name}."
+        return ""
 
     def _refresh(self, policy: Policy, way: transfer.Transfer) -> bool:
         stamps = on_first(lambda: [self._stamp_of(server) for server in self.servers])
@@ -159,7 +173,7 @@ _QUANTISED = (
 
 def _why_not_native(servers: Sequence[Server], device: torch.device) -> str | None:
     for server in servers:
-        if server.transport not in transfer.WIRES:
+        if server.transport not in WIRES:
             return f"""{server.facts.name} was not started with --weight-transfer-config '{{"backend": "nccl"}}'"""
         if server.transport == "nccl" and device.type != "cuda":
             return "NCCL needs the trainer on a GPU"

@@ -3,14 +3,14 @@
 import shutil
 import socket
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import httpx
 import torch
-from torch import Tensor
 
 from trunkline import ranks
 from trunkline.errors import TrunklineError
@@ -19,12 +19,14 @@ from trunkline.rollout.vllm import weights
 from trunkline.rollout.vllm.client import Client
 from trunkline.rollout.vllm.describe import Server
 from trunkline.rollout.vllm.engine import Trouble, on_first
+from trunkline.rollout.vllm.wire import WIRES, Wire, alongside
 
+T = TypeVar("T")
 PREFIX = "trunkline-"  # of every stamp, and so of every adapter's name
 UNTOUCHED = "default"  # the stamp of a server that holds what it started with
+SHARED_FOLDER = "It must see vllm_sync_dir, by default output_dir, at the same path as the trainer."
 
 Lead = Callable[[Callable[[], Any]], Any]  # runs a function on the one rank that talks to the servers
-Wire = Callable[[Tensor], None]  # sends a tensor to all the workers of one server
 
 
 class Transfer(Protocol):
@@ -103,10 +105,7 @@ class AdapterTransfer(FolderTransfer):
                 client.post("/v1/load_lora_adapter", lora_name=self.name, lora_path=str(self.folder))
         except TrunklineError as error:
             if self.name not in _adapters(client):
-                raise Trouble(f"{error} {_SHARED}") from None
-
-
-_SHARED = "It must see vllm_sync_dir, by default output_dir, at the same path as the trainer."
+                raise Trouble(f"{error} {SHARED_FOLDER}") from None
 
 
 def _adapters(client: Client) -> list[str]:
@@ -119,17 +118,7 @@ def _reload(servers: Sequence[Server], folder: Path | None) -> None:
         for loading in [server.client.start_post("/collective_rpc", **body) for server in servers]:
             loading.result()
     except Trouble as trouble:
-        raise Trouble(f"{trouble} {_SHARED}") from None
-
-
-def _nccl(address: str, port: int, size: int) -> Wire:
-    from vllm.distributed.weight_transfer.nccl_common import trainer_init
-
-    group = trainer_init({"master_address": address, "master_port": port, "world_size": size})
-    return lambda tensor: group.broadcast(tensor.cuda(), src=0, stream=torch.cuda.current_stream())
-
-
-WIRES: dict[str, Callable[[str, int, int], Wire]] = {"nccl": _nccl}  # by the name of vLLM's backend
+        raise Trouble(f"{trouble} {SHARED_FOLDER}") from None
 
 
 class NativeTransfer(Transfer):
@@ -137,14 +126,14 @@ class NativeTransfer(Transfer):
 
     collective = True
 
-    def __init__(self, dtype: torch.dtype, servers: Sequence[Server], first_port: int) -> None:
-        self.dtype, self.model = dtype, None
+    def __init__(self, dtype: torch.dtype, servers: Sequence[Server], first_port: int, seconds: float) -> None:
+        self.dtype, self.model, self._seconds, self._device = dtype, None, seconds, torch.device("cpu")
         self._ports = {server: port for port, server in enumerate(servers, first_port)}
         self._groups: dict[Server, Wire] = {}
         self._stamps: set[str] = set()
 
     def prepare(self, policy: Policy, stamp: str) -> None:
-        self.model = policy.model
+        self.model, self._device = policy.model, policy.device
         self._stamps.add(stamp)
 
     def send(self, servers: Sequence[Server], lead: Lead) -> None:
@@ -155,7 +144,8 @@ class NativeTransfer(Transfer):
                 lead(partial(self._carry, servers, chunk))
             lead(lambda: [server.client.post("/finish_weight_update") for server in servers])
         except BaseException:
-            self._groups.clear()  # one that failed half way is out of step
+            for server in servers:  # a group that failed half way is out of step
+                self._leave(server)
             raise
 
     def close(self) -> None:
@@ -164,7 +154,7 @@ class NativeTransfer(Transfer):
     def _start(self, server: Server) -> None:
         client = server.client
         if client.stamp() not in self._stamps or server not in self._groups:
-            self._groups.pop(server, None)  # which frees its port
+            self._leave(server)
             self._groups[server] = self._join(server)
         try:
             client.post("/start_weight_update")
@@ -177,9 +167,13 @@ class NativeTransfer(Transfer):
         address, size = _address_towards(client.url), 1 + client.get("/get_world_size")["world_size"]
         info = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size, "packed": False}
         joining = client.start_post("/init_weight_transfer_engine", init_info=info)  # each side waits for the other
-        wire = WIRES[str(server.transport)](address, port, size)
-        joining.result()
-        return wire
+        return self._alongside(
+            server, joining, partial(WIRES[str(server.transport)], address, port, size, self._device)
+        )
+
+    def _leave(self, server: Server) -> None:
+        if wire := self._groups.pop(server, None):  # which frees its port
+            wire.close()
 
     def _carry(self, servers: Sequence[Server], chunk: weights.Chunk) -> None:
         info = {
@@ -189,9 +183,15 @@ class NativeTransfer(Transfer):
         }
         for server in servers:
             receiving = server.client.start_post("/update_weights", update_info=info)
-            for tensor in chunk.values():
-                self._groups[server](tensor)
-            receiving.result()
+            send = partial(self._groups[server].send, list(chunk.values()))
+            self._alongside(server, receiving, send)
+
+    def _alongside(self, server: Server, request: Future[Any], work: Callable[[], T]) -> T:
+        try:
+            return alongside(request, work, self._seconds, server.client.name)
+        except BaseException:
+            self._ports[server] += len(self._ports)  # the thread that was given up may still hold the port
+            raise
 
 
 def _address_towards(url: str) -> str:

@@ -1,6 +1,8 @@
 """The policy's weights as vLLM loads them: whole, under a checkpoint's names, with any LoRA folded in."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,11 @@ from trunkline.model.wrappers import base_of, has_token_rows, is_peft, trained_b
 Chunk = dict[str, Tensor]
 CHUNK_BYTES = 1 << 30
 _OTHER_ARITHMETIC = (
-    *("use_dora", "lora_bias", "target_parameters", "layer_replication"),
+    *("use_dora", "lora_bias", "layer_replication"),
     *("alora_invocation_tokens", "use_qalora", "arrow_config"),
 )
-_NOT_SERVED = ("modules_to_save", "trainable_token_indices", "rank_pattern", "alpha_pattern")
+_NOT_SERVED = ("modules_to_save", "trainable_token_indices", "rank_pattern", "alpha_pattern", "target_parameters")
+_NOT_RELOADED = re.compile(r"\.(experts\.|sinks$)")
 
 
 def check_adapter(config: Any) -> None:
@@ -44,6 +47,15 @@ def check_ties(model: Any) -> None:
         raise TrunklineError(
             "This model's embedding and head are one tensor in vLLM, and the adapter would part them. With use_vllm, "
             "leave both out of target_modules and modules_to_save."
+        )
+
+
+def check_reloadable(config: Any, changed: Iterable[str] | None = None) -> None:
+    """Refuses weights that vLLM would leave as they were. `changed` names those that it lacks, and None means all."""
+    if config.model_type == "gpt_oss" and (changed is None or any(map(_NOT_RELOADED.search, changed))):
+        raise TrunklineError(
+            "vLLM cannot take new weights for the experts and attention sinks of gpt-oss. Use vllm_mode='server' with "
+            "LoRA on the attention's layers alone, or leave use_vllm off."
         )
 
 
@@ -83,38 +95,48 @@ def chunks(model: Any, dtype: torch.dtype, *, adapted: bool = True) -> Iterator[
 def write_weights(model: Any, dtype: torch.dtype, folder: Path, *, adapted: bool = True) -> None:
     """Collective."""
     for number, chunk in enumerate(chunks(model, dtype, adapted=adapted)):
-        _write(chunk, folder / f"model-{number:05}.safetensors")
+        ranks.on_first(partial(_save, chunk, folder / f"model-{number:05}.safetensors"))
+
+
+def adapter_factors(policy: Policy) -> dict[str, Any]:
+    """Returns the adapter's A and B layers, under the names that vLLM reads: those of the declared class."""
+    active = policy.model.active_adapter
+    return {
+        renamed(name.removesuffix(active), policy.origin.prefixes, OUTER) + "weight": layer
+        for name, layer in policy.model.named_modules()
+        if name.endswith((f".lora_A.{active}", f".lora_B.{active}"))
+    }
 
 
 def write_adapter(policy: Policy, folder: Path) -> None:
-    """Collective. The frozen weights are not gathered. vLLM passes over names that the declared class lacks."""
-    model = policy.model
-    active, tensors = model.active_adapter, Chunk()
-    for name, layer in model.named_modules():
-        if name.endswith((f".lora_A.{active}", f".lora_B.{active}")):
-            stem = renamed(name.removesuffix(active), policy.origin.prefixes, OUTER)
-            tensors |= {stem + part: tensor.detach().clone() for part, tensor in whole_weights(layer)}
-    _write(tensors, folder / "adapter_model.safetensors")
-    ranks.on_first(lambda: model.active_peft_config.save_pretrained(str(folder)))
+    """Collective. The frozen weights are not gathered."""
+    tensors = {name: whole(layer.weight).clone() for name, layer in adapter_factors(policy).items()}
+    ranks.on_first(lambda: save_adapter(tensors, policy.model.active_peft_config, folder))
 
 
-def _write(chunk: Chunk, path: Path) -> None:
-    def write() -> None:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            save_file(chunk, path, metadata={"format": "pt"})
-            path.chmod(path.parent.stat().st_mode & 0o666)  # the server may run as another user
-        except Exception as error:
-            raise TrunklineError(
-                f"The weights for vLLM cannot be written to {path.parent} ({first_line(error)}). See vllm_sync_dir."
-            ) from error
+def save_adapter(tensors: Chunk, config: Any, folder: Path) -> None:
+    _save(tensors, folder / "adapter_model.safetensors")
+    config.save_pretrained(str(folder))
 
-    ranks.on_first(write)
+
+def _save(chunk: Chunk, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(chunk, path, metadata={"format": "pt"})
+        path.chmod(path.parent.stat().st_mode & 0o666)  # the server may run as another user
+    except Exception as error:
+        raise TrunklineError(
+            f"The weights for vLLM cannot be written to {path.parent} ({first_line(error)}). See vllm_sync_dir."
+        ) from error
 
 
 def _as_in_checkpoints(model: Any, chunk: Chunk) -> Chunk:
     """transformers renames and fuses some tensors as it loads them."""
-    return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(base_of(model), chunk).items()}
+    base, turned = base_of(model), Chunk()
+    if base.config.model_type == "qwen3_vl_moe":  # it transposes these too, and would not turn them back
+        turned = {name: tensor.mT for name, tensor in chunk.items() if ".experts." in name}
+    rest = revert_weight_conversion(base, {name: tensor for name, tensor in chunk.items() if name not in turned})
+    return {name: tensor.contiguous() for name, tensor in (rest | turned).items()}
 
 
 def _tensors(model: Any, adapted: bool) -> Iterator[tuple[str, Tensor]]:
@@ -128,17 +150,19 @@ def _tensors(model: Any, adapted: bool) -> Iterator[tuple[str, Tensor]]:
 
 def _without_wrappers(base: Any, active: str, adapted: bool) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in whole_weights(base):
-        path, _, part = name.rpartition(".base_layer.")
+        path, wrapped, part = name.partition(".base_layer.")
         if path.endswith(".token_adapter"):
             layer = base.get_submodule(path)
             if adapted and part == "weight":
                 ids = torch.tensor(layer.token_indices[active], device=tensor.device)
                 tensor = tensor.index_copy(0, ids, whole(layer.trainable_tokens_delta[active]).to(tensor))
             yield f"{path.removesuffix('.token_adapter')}.{part}", tensor
-        elif path:
-            layer = base.get_submodule(path)
-            if adapted and part == "weight" and active in layer.scaling:
-                tensor = tensor.float() + _lora_change(layer, active)
+        elif wrapped and ".lora_" not in name:
+            layer, part = base.get_submodule(path), part.replace("base_layer.", "")
+            while hasattr(layer, "base_layer"):  # fused experts have a wrapper for each weight, one inside the other
+                if adapted and part == getattr(layer, "parameter_name", "weight") and active in layer.scaling:
+                    tensor = tensor.float() + _lora_change(layer, active)
+                layer = layer.base_layer
             yield f"{path}.{part}", tensor
         elif f".modules_to_save.{active}." in name:
             yield name.replace(f".modules_to_save.{active}.", "."), tensor
@@ -154,5 +178,9 @@ def _lora_change(layer: Any, active: str) -> Tensor:
     else:
         holders, key = (layer.lora_A[active], layer.lora_B[active]), "weight"
     down, up = ({n: t.detach().float().clone() for n, t in whole_weights(holder)}[key] for holder in holders)
+    if (experts := getattr(layer, "num_experts", 1)) > 1:
+        up, down = up.view(len(up), -1, experts).permute(2, 0, 1), down.view(experts, -1, down.shape[-1])
+        change = up @ down * layer.scaling[active]  # [experts, outputs, inputs]
+        return change if layer._did_swap_in_out_features else change.mT
     change = up @ down * layer.scaling[active]  # [outputs, inputs]
     return change.T if embedding or layer.fan_in_fan_out else change
