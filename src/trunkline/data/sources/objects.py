@@ -18,23 +18,36 @@ from trunkline.data.sources.hub import choose_split
 from trunkline.data.sources.numbers import spell_float32
 from trunkline.data.sources.record import TEXT_ONLY, Reading, Record, Source, listing
 from trunkline.data.sources.spool import Spool
+from trunkline.data.sources.streams import is_cut_after_shuffling, own_pass
 from trunkline.errors import TrunklineError, first_line
 from trunkline.notices import warn
 
 _END = object()
 _PROBED_ROWS = 8
+_TABLE_FORMATS = ("pandas", "polars", "arrow")
 
 
 def object_source(data: Any, name: str, reading: Reading) -> Source:
+    data = _without_table_format(data)
     source = _by_type(data, name, reading)
     if not (source.streaming and hasattr(data, "set_epoch")):
         return source
 
+    keeps_order = is_cut_after_shuffling(data)
+
     def in_epoch(epoch: int) -> Iterator[Record]:
-        data.set_epoch(epoch)
+        data.set_epoch(0 if keeps_order else epoch)
         yield from source.records()
 
     return replace(source, records=lambda: in_epoch(0), reordered=in_epoch)
+
+
+def _without_table_format(data: Any) -> Any:
+    """A data set that is formatted as pandas, Polars or Arrow would give each row as a table of its own."""
+    if isinstance(settings := getattr(data, "format", None), dict) and settings.get("type") in _TABLE_FORMATS:
+        return data.with_format(None, settings["columns"], settings["output_all_columns"])
+    is_table = getattr(getattr(data, "_formatting", None), "format_type", None) in _TABLE_FORMATS
+    return data.with_format(None) if is_table else data
 
 
 def _by_type(data: Any, name: str, reading: Reading) -> Source:
@@ -54,7 +67,8 @@ def _by_type(data: Any, name: str, reading: Reading) -> Source:
             return _computed(data, name, reading, padded=True)
         features = getattr(data, "features", None) or {}
         single = [column for column, feature in features.items() if getattr(feature, "dtype", None) == "float32"]
-        return _source(lambda: spell_float32(data, single), name, padded=True, streaming=not hasattr(data, "__len__"))
+        streaming = not hasattr(data, "__len__")
+        return _source(lambda: spell_float32(own_pass(data), single), name, padded=True, streaming=streaming)
     if isinstance(data, Iterator):
         return _source(_Replay(data, name), name, streaming=True)
     if isinstance(data, Iterable) and not isinstance(data, bytes | set | frozenset):
