@@ -259,7 +259,7 @@ def refuses(*fields):
             return says("Score: 7")(handler)
         message = f"Unsupported parameter: '{field}' is not supported with this model."
         error = {"message": message, "type": "invalid_request_error", "param": field, "code": "unsupported_parameter"}
-        sends(400, json.dumps({"error": error}, indent=2))(handler)
+        return sends(400, json.dumps({"error": error}, indent=2))(handler)
 
     return act
 
@@ -272,7 +272,9 @@ def settings(server):
     ("refused", "taken"),
     [((), {"temperature": 0}), (("temperature", "max_tokens"), {"seed": 0}), (("temperature", "seed"), {})],
 )
-def test_default_settings_suit_reasoning_models_and_are_as_repeatable_as_the_server_allows(server, said, refused, taken):
+def test_default_settings_suit_reasoning_models_and_are_as_repeatable_as_the_server_allows(
+    server, said, refused, taken
+):
     server.script, reward = [refuses(*refused)], judge(server, judge_retries=0)
     assert run(reward, ["a", "b", "c"]) == [0.7] * 3
     server.seen.clear()

@@ -1,5 +1,6 @@
 """`report_to`, on each tracker's real local store."""
 
+import dataclasses
 import gc
 import json
 import logging
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 from peft import LoraConfig
 from transformers import TrainerCallback
+from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from tests import tiny
 from tests.runs import ROWS, grpo, lines, sft
@@ -224,3 +226,32 @@ def test_a_tracker_gets_the_steps_after_the_last_full_interval():
     sft(TEXTS, max_steps=3, logging_steps=2, report_to="tensorboard", logging_dir="logs").train()
     first, second, third = (line["loss"] for line in lines("out/metrics.jsonl"))
     assert dict(tensorboard_run("logs").points["train/loss"]) == pytest.approx({2: (first + second) / 2, 3: third})
+
+
+def test_wandb_takes_a_column_of_numbers_and_text(store, said):
+    def reward(completions, log_extra, **_):
+        log_extra("answer", [1, "none"] * (len(completions) // 2))
+        return list(range(len(completions)))
+
+    grpo(rewards=reward, report_to="wandb", log_completions=True, max_steps=1).train()
+    assert [row["answer"] for run in wandb_runs(store) for row in run.tables.get(1, ())][:2] == [1, "none"]
+    assert "report_to='wandb' failed" not in said()
+
+
+def test_transformers_other_trackers_see_no_secret_and_cannot_stop_a_run(monkeypatch, said):
+    seen = []
+
+    class Other(TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            seen.append(repr([getattr(args, field.name) for field in dataclasses.fields(args)]))  # as ClearML's does
+
+        def on_log(self, args, state, control, **_):
+            raise ConnectionError("the service is down")
+
+    monkeypatch.setitem(INTEGRATION_TO_CALLBACK, "clearml", Other)
+    keywords = {"api_key": SECRETS["api_key"]}
+    trainer = grpo(report_to="clearml", hub_token=SECRETS["hub_token"], chat_template_kwargs=keywords)
+    trainer.train()
+    assert "api_key" in seen[0] and not any(secret in seen[0] for secret in SECRETS.values())
+    assert trainer.state.global_step == 2 and said().count("report_to='clearml' failed") == 1
+    assert trainer.args.chat_template_kwargs == keywords

@@ -8,6 +8,7 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -21,26 +22,43 @@ from trunkline.notices import notice, warn
 from trunkline.sharing.completion_table import CompletionTables, Table
 
 
-class _Tracker(TrainerCallback, ABC):
-    """One that cannot start is an error. After that, no fault of a tracker stops the run."""
-
+class _Forgiving:
     name: ClassVar[str]
+    _warned = False
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                warn(f"report_to={self.name!r} failed ({first_line(error)}). metrics.jsonl still gets every step.")
+            self._warned = True
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise TrunklineError(
+                f"report_to={self.name!r} cannot start ({first_line(error)}). Fix that, or train without it."
+            ) from error
+
+
+class _Tracker(_Forgiving, TrainerCallback, ABC):
+    """One that cannot start is an error. After that, no fault of a tracker stops the run."""
 
     def __init__(self, export: Callable[[Path], None]) -> None:
         super().__init__()
-        self._export, self._training, self._warned = export, False, False
+        self._export, self._training = export, False
         self._tables: CompletionTables | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         if not state.is_world_process_zero:
             return
         self._training, self._tables = True, CompletionTables(args.output_dir)
-        try:
+        with self._starting():
             self._join(args, state, model)
-        except Exception as error:
-            raise TrunklineError(
-                f"report_to={self.name!r} cannot start ({first_line(error)}). Mend that, or train without it."
-            ) from error
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, model: Any = None, **kwargs: Any) -> None:
         if not state.is_world_process_zero:
@@ -70,15 +88,6 @@ class _Tracker(TrainerCallback, ABC):
             self._training = False
             with self._forgiving():
                 self._leave(error)
-
-    @contextmanager
-    def _forgiving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not self._warned:
-                warn(f"report_to={self.name!r} failed ({first_line(error)}). metrics.jsonl still gets every step.")
-            self._warned = True
 
     @abstractmethod
     def _join(self, args: Any, state: Any, model: Any) -> None:
@@ -141,7 +150,7 @@ class WandB(_Tracker, stock.WandbCallback):
             self._run.finish(exit_code=1)
 
     def _write_table(self, table: Table, step: int) -> None:
-        self._run.log({"completions": self._wandb.Table(*table), "train/global_step": step})
+        self._run.log({"completions": self._wandb.Table(*table, allow_mixed_types=True), "train/global_step": step})
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._log_model.is_enabled:  # transformers would build its own Trainer to save the model
@@ -247,6 +256,28 @@ class Trackio(_Tracker, stock.TrackioCallback):
 
     def on_push_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """transformers' would publish the local logs, completions included, as a Space."""
+
+
+def guarded(name: str, callback: Any) -> Any:
+    """Builds another of transformers' callbacks, so that it sees no secret and cannot stop a run that has begun."""
+
+    def handler(event: str) -> Callable[..., None]:
+        def handle(self: _Forgiving, args: Any, *more: Any, **keywords: Any) -> None:
+            with self._starting() if event in ("on_init_end", "on_train_begin") else self._forgiving():
+                getattr(callback, event)(self, _without_secrets(args), *more, **keywords)
+
+        return handle
+
+    events = [event for event in vars(TrainerCallback) if event.startswith("on_")]
+    own = [event for event in events if getattr(callback, event) is not getattr(TrainerCallback, event)]
+    return type(callback.__name__, (_Forgiving, callback), {"name": name} | {event: handler(event) for event in own})()
+
+
+def _without_secrets(args: Any) -> Any:
+    """ClearML's callback reads the fields themselves, and not `to_dict`."""
+    shown, plain, args = args.to_dict(), args.with_secrets(), copy(args)
+    vars(args).update({name: value for name, value in shown.items() if value != plain[name]})
+    return args
 
 
 CALLBACKS = {tracker.name: tracker for tracker in (TensorBoard, WandB, MLflow, Trackio)}

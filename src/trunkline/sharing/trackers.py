@@ -16,7 +16,7 @@ def open_trackers(report_to: Sequence[str] | None, export: Callable[[Path], None
         return []
     from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
-    from trunkline.sharing.tracker_callbacks import CALLBACKS
+    from trunkline.sharing.tracker_callbacks import CALLBACKS, guarded
 
     known = [*INTEGRATION_TO_CALLBACK, "all", "none"]
     for name in names:
@@ -29,7 +29,8 @@ def open_trackers(report_to: Sequence[str] | None, export: Callable[[Path], None
     trackers = []
     for name in dict.fromkeys(names):
         try:
-            trackers.append(CALLBACKS[name](export) if name in CALLBACKS else INTEGRATION_TO_CALLBACK[name]())
+            own = CALLBACKS.get(name)
+            trackers.append(own(export) if own else guarded(name, INTEGRATION_TO_CALLBACK[name]))
         except (ValueError, RuntimeError, ImportError) as error:
             raise TrunklineError(f"report_to={name!r} cannot be honoured ({first_line(error)}).") from error
     return trackers
