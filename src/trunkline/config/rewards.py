@@ -43,7 +43,7 @@ class RewardOptions(Options):
     judge_concurrency: Count = option(8, "judge: most requests at once, in each process.")
     judge_timeout: Positive = option(60.0, "judge: seconds for one request, to the end of its reply.")
     judge_retries: Natural = option(3, "judge: further tries after a request that gave no score.")
-    judge_request_kwargs: Keywords = option(None, "judge: more fields of the request, such as max_tokens.")
+    judge_request_kwargs: Keywords = option(None, "judge: more fields of the request, such as reasoning_effort.")
 
     def conflicts(self) -> Iterator[str]:
         """These messages quote no value, since a value that is wrong here may well be a key."""

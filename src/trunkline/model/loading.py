@@ -27,6 +27,7 @@ from trunkline.model.lazy import load_lazily
 from trunkline.model.metadata import ModelMetadata
 from trunkline.model.origin import Origin, files_of, origin_of, settings_of
 from trunkline.model.precision import HALF, half_dtype, keep_fp32_masters
+from trunkline.model.quantised import check_unquantised, sparing_trained_layers
 from trunkline.model.quiet import no_bars, no_load_report
 from trunkline.model.repository import Repository
 from trunkline.model.shards import is_sharded
@@ -74,6 +75,7 @@ class ModelSource(ModelMetadata):
         model = self._grown(model)
         if getattr(base_of(model), "is_quantized", False) and not adapter:
             raise TrunklineError("A quantised model's own weights cannot be trained. Give a peft_config.")
+        check_unquantised(model, peft_config)
         if self.adapter_base:
             model = self._with_saved_adapter(model, trainable=True)
         elif peft_config is not None:
@@ -148,8 +150,10 @@ class ModelSource(ModelMetadata):
             self.loader = transformers.AutoModelForSequenceClassification
             options = {"num_labels": 1, "ignore_mismatched_sizes": True} | options  # the adapter holds the head
         loader = self.loader or auto_class(self.config)
-        load = partial(loader.from_pretrained, files.name, output_loading_info=True, **options)
         build = partial(loader.from_config, deepcopy(self.config), trust_remote_code=options["trust_remote_code"])
+        if asked := options.get("quantization_config"):
+            options["quantization_config"] = sparing_trained_layers(asked, adapter or self.adapter_config, build)
+        load = partial(loader.from_pretrained, files.name, output_loading_info=True, **options)
         classifies = loader is transformers.AutoModelForSequenceClassification
         bars, table = nullcontext if sys.stderr.isatty() else no_bars, no_load_report if classifies else nullcontext
         with files.reading(), bars(), table():

@@ -15,6 +15,7 @@ from trunkline.config.engines.plan import EnginePlan
 from trunkline.config.training import OptimizerOptions
 from trunkline.errors import TrunklineError, first_line
 from trunkline.extras import require
+from trunkline.run.bnb_optim import adamw_class
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
 
@@ -35,7 +36,7 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
 
 
 def build_optimizer(args: OptimizerOptions, model: nn.Module) -> Optimizer:
-    factory, extra = _factory(args), _parse(args.optim_args)
+    factory, extra = _factory(args, model), _parse(args.optim_args)
     try:
         return factory(decay_groups(model, args.weight_decay), lr=args.learning_rate, **extra)
     except (TypeError, ValueError) as error:
@@ -93,7 +94,7 @@ def build_scheduler(
         ) from error
 
 
-def _factory(args: OptimizerOptions) -> Callable[..., Optimizer]:
+def _factory(args: OptimizerOptions, model: nn.Module) -> Callable[..., Optimizer]:
     adam: dict[str, Any] = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     if args.optim.startswith("adamw_torch"):
         return partial(torch.optim.AdamW, **adam, fused=args.optim.endswith("fused") or None)
@@ -104,10 +105,7 @@ def _factory(args: OptimizerOptions) -> Callable[..., Optimizer]:
     if "adamw" not in args.optim:
         return {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "rmsprop": torch.optim.RMSprop}[args.optim]
     require("bitsandbytes", f"optim={args.optim!r}")
-    import bitsandbytes
-
-    name = ("PagedAdamW" if "paged" in args.optim else "AdamW") + ("8bit" if "8bit" in args.optim else "32bit")
-    return partial(getattr(bitsandbytes.optim, name), **adam)
+    return partial(adamw_class(args.optim, model), **adam)
 
 
 def _parse(optim_args: str | None) -> dict[str, Any]:
