@@ -7,7 +7,6 @@ import weakref
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from tests.device.state import storage_of, tensors_in
 
@@ -58,7 +57,7 @@ class Graph:
 
         self._pool |= {id(storage): storage for storage in map(storage_of, made)}
         outputs = [Address(one) if any(one is new for new in made) else None for one in tensors_in(result)]
-        self._operations.append((operation, tree_map_only(Tensor, address, (args, kwargs)), outputs))
+        self._operations.append((operation, _mapped(Tensor, address, (args, list(kwargs.items()))), outputs))
 
     def replay(self):
         self.device.count("launches")
@@ -69,7 +68,13 @@ class Graph:
         plain = torch.autocast("cpu", enabled=False)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad(), plain:
             for operation, arguments, outputs in self._operations:
-                args, kwargs = tree_map_only(Address, Address.tensor, arguments)
-                for output, value in zip(outputs, tensors_in(operation(*args, **kwargs)), strict=True):
+                args, kwargs = _mapped(Address, Address.tensor, arguments)
+                for output, value in zip(outputs, tensors_in(operation(*args, **dict(kwargs))), strict=True):
                     if output:
                         output.tensor().copy_(value)
+
+
+def _mapped(kind, function, value):
+    if isinstance(value, list | tuple):
+        return [_mapped(kind, function, item) for item in value]
+    return function(value) if isinstance(value, kind) else value

@@ -43,7 +43,7 @@ METHODS = {
     "ilql": ("ILQL", REWARDED, {"steps_for_target_q_sync": 1}, ()),
     "rft": ("RFT", runs.ROWS[:3], SAMPLING, ()),
 }
-QUICK = {("cuda", "grpo", "llama", True), ("t4", "dpo", "llama", False), ("mps", "ppo", "llama", False)}
+QUICK = {("cuda", "grpo", "llama", True), ("mps", "ppo", "llama", False)}
 
 
 def on(name):

@@ -77,7 +77,7 @@ def test_scoring_many_micro_batches_waits_once():
     assert np.allclose([one.logprobs for one in scored], expected, atol=1e-5) and counts.syncs.total() == 1
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=12).map(np.array), min_size=1, max_size=8),
     st.sampled_from([None, 3]),

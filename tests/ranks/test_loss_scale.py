@@ -4,8 +4,8 @@ import torch
 
 from tests import naive
 from tests.ranks import launch, scenarios
-from tests.runs import lines
 from tests.ranks.launch import tensors
+from tests.runs import lines
 
 STEEP = {"beta": 100.0, "max_steps": 1}  # whose gradient overflows at the first scale
 ENGINES = {"ddp": {}, "fsdp": {"fsdp": True}}

@@ -88,7 +88,7 @@ class TreeAttention:
         by_key = zip(*(_unflattened(one, key_shapes) for one in on_device[:3]), strict=True)
         by_query = zip(*(_unflattened(one, query_shapes) for one in on_device[3:5]), strict=True)
         masks = [
-            None if batch[0].causal else _mask(*of_keys, *of_queries, window, dtype)
+            None if batch[0].causal else _mask(of_keys, of_queries, window, dtype)
             for batch, of_keys, of_queries in zip(batches, by_key, by_query, strict=True)
         ]
         reordered = None if np.array_equal(queries, np.arange(self.past, len(self.tree))) else on_device[5]
@@ -159,16 +159,10 @@ def _split(states: Tensor, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
     return [part.squeeze(0).transpose(0, 1) for part in _unflattened(states, shapes, 2)]
 
 
-def _mask(
-    keys: Tensor,
-    ends: Tensor,
-    key_positions: Tensor,
-    queries: Tensor,
-    query_positions: Tensor,
-    window: int | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Builds a batch's [blocks, 1, queries, keys] mask on the device, from [blocks, keys] and [blocks, queries]."""
+def _mask(by_key: Sequence[Tensor], by_query: Sequence[Tensor], window: int | None, dtype: torch.dtype) -> Tensor:
+    """Builds a batch's [blocks, 1, queries, keys] mask on the device."""
+    keys, ends, key_positions = by_key  # each [blocks, keys]
+    queries, query_positions = by_query  # each [blocks, queries]
     hidden = (keys[:, None] > queries[..., None]) | (queries[..., None] >= ends[:, None])
     if window:
         hidden |= key_positions[:, None] <= query_positions[..., None] - window
