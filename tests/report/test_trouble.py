@@ -91,6 +91,7 @@ TROUBLED = {
     "reward fell": (sampled(ramp(N, 0.3, 0.8, 0.8, 0.1, 0.1)), {}, "The reward has fallen", "checkpoint near step"),
     "loss rose": ({"loss": LOSS[::-1]}, {}, "The loss is rising", "warmup_steps"),
     "skipped": ({"loss": LOSS, "skipped_steps": np.arange(1, N + 1) // 40}, {}, "skipped", "2 of 100 steps"),
+    "skipped once in fp16": ({"skipped_steps": np.ones(N)}, {"dtype": "float16"}, "skipped", "1 of 100 steps"),
     "skipped often in fp16": ({"skipped_steps": np.arange(N) // 3}, {"dtype": "float16"}, "skipped", "bf16"),
     "unscored": (
         LEARNING | {"rewards/unscored": 32, "rewards/judge/failed": 32, "rewards/format/failed": 0},
@@ -122,7 +123,6 @@ HEALTHY = {
     "SFT's entropy": ({"loss": LOSS, "entropy": COLLAPSE, "eval_loss": evaluations(1.8, 1.5, 1.4, 1.41, 1.42)}, {}),
     "RFT's entropy": (FLAT | {"entropy": COLLAPSE, "pool_size": 64}, {}),
     "KTO's baseline": ({"loss": 0.4, "kl": ramp(N, 0, 40)}, {}),
-    "fp16 finding its scale": ({"skipped_steps": np.minimum(np.arange(1, N + 1), 6)}, {"dtype": "float16"}),
     "a few unscored": (LEARNING | {"rewards/unscored": 3}, {}),
 }
 

@@ -52,7 +52,8 @@ def _scores(argv: Sequence[str], inputs: EvalInputs, config: EvalConfig) -> list
     rewards = inputs.required_rewards(config.online())
 
     from trunkline.data.corpus import announce
-    from trunkline.trainers.scoring import check_pass_reward, free_memory, score, shared_rows
+    from trunkline.model.memory import release_memory
+    from trunkline.trainers.scoring import check_pass_reward, score, shared_rows
 
     models = [(str(inputs.model), inputs.model_revision), *([(inputs.baseline, None)] if inputs.baseline else [])]
     scorers = [inputs.scorer(name, revision, config, rewards) for name, revision in models]
@@ -68,7 +69,7 @@ def _scores(argv: Sequence[str], inputs: EvalInputs, config: EvalConfig) -> list
     scores = []
     for corpus, items in zip(corpora, shared_rows(corpora), strict=True):
         scores.append(score(scorers.pop(0), corpus, items[: config.max_rows]))
-        free_memory()
+        release_memory()
     return scores
 
 

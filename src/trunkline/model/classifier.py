@@ -40,7 +40,7 @@ class Classifier(Policy):
     def forward(self, batch: Batch, temperature: float = 1.0, reference: Any = None) -> Scores:
         with self.autocast():
             if self.head.layer is not None:
-                scores = self.head.layer(self.hidden_states(batch)[batch.last])
+                scores = self.head.layer(self.hidden_states(batch)[self.tensor(batch.last)])
             else:
                 assert isinstance(batch, PaddedBatch)
                 ids = np.where(batch.tokens.mask, batch.tokens.ids, self.text_config.pad_token_id or 0)

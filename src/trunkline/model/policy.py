@@ -29,6 +29,7 @@ from trunkline.tree.flex import FlexTreeAttention
 from trunkline.tree.hook import Attention, attending
 from trunkline.tree.layout import Tree
 from trunkline.tree.split import WHOLE
+from trunkline.tree.transfer import to_device
 
 T = TypeVar("T")
 Swap = Callable[[], AbstractContextManager[None]]  # puts the reference's weights in place while open
@@ -187,20 +188,18 @@ class Policy(nn.Module):
     def _score(
         self, samples: Sequence[Sample], mine: bool, temperature: float, reference: Swap | None
     ) -> dict[int, Scored]:
-        results: dict[int, Scored] = {}
-
-        def split(scores: Scores) -> None:
-            results.update(scores.by_row([len(samples[row].targets) for row in scores.rows]))
-
         plan = partial(self.batches, samples, mine=mine)
-        within_memory(self, plan, lambda batches: self.read(batches, split, temperature, reference))
-        return results
+        parts = within_memory(self, plan, lambda batches: self.read(batches, lambda own: own, temperature, reference))
+        if not parts:
+            return {}
+        scores = Scores.joined(parts)  # so that the host waits for the device once
+        return scores.by_row([len(samples[row].targets) for row in scores.rows])
 
     def autocast(self) -> AbstractContextManager[None]:
         return self._mixed(self.dtype)
 
     def tensor(self, values: np.ndarray | Tensor) -> Tensor:
-        return values if isinstance(values, Tensor) else torch.from_numpy(values).to(self.device)
+        return values if isinstance(values, Tensor) else to_device(values, self.device)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

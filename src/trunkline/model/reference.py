@@ -52,8 +52,10 @@ class Reference:
     @torch.no_grad()
     def move_towards_policy(self, share: float) -> None:
         """reference <- share * policy + (1 - share) * reference (Gorbatovski et al., 2024)."""
-        for name, weight in self._live.items():
-            local(self.weights[name]).lerp_(part_for(self.weights[name], whole(weight)), share)
+        # Sharded weights are gathered one at a time, and others move together in one operation.
+        for names in [[name] for name in self._live] if self._policy.mirror else [list(self._live)]:
+            targets = [part_for(self.weights[name], whole(self._live[name])) for name in names]
+            torch._foreach_lerp_([local(self.weights[name]) for name in names], targets, share)
 
     def load(self, weights: dict[str, Any]) -> None:
         for name, weight in self.weights.items():

@@ -30,7 +30,8 @@ def tuned_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool) -> F
         if forward := _for_decoding(module, dtype) if decoding else _for_training(module, dtype):
             forwards[module] = forward
             return
-        if forward := _for_token_rows(module) or (_by_kernel(module, decoding) if dtype == torch.float32 else None):
+        by_kernel = _by_kernel(module, decoding) if dtype == torch.float32 else None
+        if forward := _for_token_rows(module) or by_kernel or _fused_norm(module):
             forwards[module] = forward
         for child in module.children():
             visit(child)
@@ -144,6 +145,19 @@ def _norm_forward(module: Any, kind: Norm, decoding: bool) -> Forward | None:
     if decoding:
         return partial(norm, weight=module.weight)
     return lambda x: linear.remakable(norm(x, module.weight), norm, x, module.weight)
+
+
+def _fused_norm(module: Any) -> Forward | None:
+    """On CUDA, torch's RMSNorm is one operation in each direction, where a model's own launches about twenty."""
+    weight = module._parameters.get("weight")
+    if not (_present(weight) and weight.is_cuda and isinstance(kind := recognise(module), Norm)):
+        return None
+
+    def norm(x: Tensor) -> Tensor:
+        scale = module.weight.float() + kind.offset if kind.offset else module.weight.float()
+        return F.rms_norm(x.float(), scale.shape, scale, kind.epsilon).to(x.dtype)
+
+    return norm
 
 
 def _gated_forward(module: Any, decoding: bool) -> Forward | None:

@@ -30,14 +30,14 @@ def learning_troubles(run: Run, excerpt: Excerpt) -> list[Trouble]:
 def _skipped(run: Run) -> Iterator[Trouble]:
     series = run["skipped_steps"]
     at = series.steps[np.diff(series.values, prepend=0) > 0]
-    scaled = run.config.get("dtype") == "float16"  # its loss scale starts high and probes upwards, and skips to do so
-    if len(at) > (16 + run.step // 100 if scaled else 0):
+    scaled = run.config.get("dtype") == "float16"
+    if len(at):
         yield Trouble(
             "Steps were skipped",
             f"The gradient was not finite on {len(at):,} of {run.step:,} steps, most recently on step {at[-1]:,}. "
             "Those updates were not applied.",
-            f"Lower {with_value(run, 'learning_rate')}{', use bf16 in place of fp16' * scaled}, and look for very "
-            f"large {'rewards' if run.samples else 'losses'} around that step.",
+            f"Lower {with_value(run, 'learning_rate')}{', use bf16 or fp32 in place of fp16' * scaled}, and look for "
+            f"very large {'rewards' if run.samples else 'losses'} around that step.",
         )
 
 

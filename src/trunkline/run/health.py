@@ -33,9 +33,9 @@ class Health:
     skipped_in_a_row: int = 0
     without_signal: int = 0
 
-    def observe(self, step: int, applied: bool, expected_overflow: bool, no_signal: str | None) -> None:
+    def observe(self, step: int, applied: bool, no_signal: str | None) -> None:
         self.skipped += not applied
-        self.skipped_in_a_row = 0 if applied or expected_overflow else self.skipped_in_a_row + 1
+        self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
         self.without_signal = self.without_signal + 1 if no_signal else 0
         if self.skipped_in_a_row:
             warn(f"Step {step} was skipped: its gradient is not finite.")

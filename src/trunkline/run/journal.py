@@ -20,7 +20,7 @@ from trunkline.run.disk import set_aside, writing
 RECORD = (METRICS, COMPLETIONS, REPORT, CONFIG)  # the last shows whose the others are, so it goes last
 _LINE_START, _TITLE_END = b'{"step":', " · trunkline</title>".encode()
 # A report gives these as they last stood, and the mean of everything else since the report before.
-_LATEST = {"epoch", "grad_norm", "learning_rate", "num_tokens", "skipped_steps", "perf/peak_memory_gb"}
+_LATEST = {"epoch", "grad_norm", "learning_rate", "loss_scale", "num_tokens", "skipped_steps", "perf/peak_memory_gb"}
 
 
 class Journal:

@@ -183,7 +183,7 @@ class Loop:
 
         state.global_step, state.epoch = state.global_step + 1, self.method.epoch
         state.num_input_tokens_seen += update.tokens
-        self.health.observe(state.global_step, applied, False, update.no_signal)
+        self.health.observe(state.global_step, applied, update.no_signal)
         self._loss_sum += metrics["loss"] if applied else 0.0
         metrics |= {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
         metrics |= {"skipped_steps": self.health.skipped} | self.meter.end_step(update, self.learner.trained)

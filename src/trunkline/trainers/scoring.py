@@ -1,6 +1,5 @@
 """Samples and scores a model that is not being trained, through the parts that training uses."""
 
-import gc
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +7,6 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import TrainerState, set_seed
 
 from trunkline.config.scoring import EvalConfig, ScoringConfig
@@ -119,9 +117,3 @@ def score(scorer: Scorer, corpus: Corpus[Prompt], items: Sequence[int]) -> Score
         notice(f"{scorer.setup.source.name}: {done:,} of {len(items):,} prompts scored.")
     totals, *tables, lengths, truncated = np.hstack(parts).reshape(-1, len(items), scorer.config.group)
     return Scores(totals, dict(zip(scorer.task.rewards.functions, tables, strict=True)), lengths, int(truncated.sum()))
-
-
-def free_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
