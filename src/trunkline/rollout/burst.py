@@ -15,12 +15,23 @@ from trunkline.model.policy import Policy
 from trunkline.rollout.cache import KVCache, bucket
 from trunkline.rollout.draw import check_numbers, choose, penalised, seen_cells
 from trunkline.rollout.graphs import Graphs, Step
-from trunkline.rollout.lanes import LaneAttention, StepShape, index_tables
-from trunkline.rollout.nucleus import wide_dtype
+from trunkline.rollout.lanes import LaneAttention, StepShape, index_tables, padded
 from trunkline.rollout.sampler import Decode, LogitsHook, Row
 from trunkline.rollout.scheduler import Lane, sibling_ranks
-from trunkline.rollout.transfer import Inputs, padded
-from trunkline.sample import SamplingSpec
+from trunkline.sample import Ints, SamplingSpec
+from trunkline.tree.transfer import to_device
+
+
+class _Inputs:
+    """Flat integer tensors that keep their addresses, as a recorded step needs, and are filled by one copy."""
+
+    def __init__(self, arrays: Sequence[Ints], device: torch.device) -> None:
+        self._joined = to_device(np.concatenate(arrays), device)
+        self.tensors = self._joined.split([len(array) for array in arrays])
+
+    def load(self, arrays: Sequence[Ints]) -> None:
+        """The arrays must have the sizes of the first ones."""
+        self._joined.copy_(to_device(np.concatenate(arrays), self._joined.device))
 
 
 class Bursts:
@@ -30,7 +41,7 @@ class Bursts:
         self.policy, self.graphs, self.steps, self.spec = policy, graphs, steps, spec
         self.cache = KVCache(policy.device, policy.tuned, fixed=steps > 0)
         self._rows: dict[int, _Rows] = {}  # by the number of lanes
-        self._recorded: dict[StepShape, tuple[Inputs, Step]] = {}
+        self._recorded: dict[StepShape, tuple[_Inputs, Step]] = {}
         self._allocations = 0  # of the cache, when the steps were recorded
 
     @property
@@ -64,7 +75,7 @@ class Bursts:
             inputs.load(tables)
             step()
         else:
-            inputs = Inputs(tables, cache.device)
+            inputs = _Inputs(tables, cache.device)
             step = self._record(partial(_step, self.policy, cache, shape, inputs, state, hook))  # and runs it once
             self._recorded[shape] = inputs, step
         for _ in range(steps - 1):
@@ -78,7 +89,7 @@ class Bursts:
 
 
 def _step(
-    policy: Policy, cache: KVCache, shape: StepShape, tables: Inputs, rows: "_Rows", hook: LogitsHook | None
+    policy: Policy, cache: KVCache, shape: StepShape, tables: _Inputs, rows: "_Rows", hook: LogitsHook | None
 ) -> None:
     """A row that has ended is fed its last token again, which stores the keys and values that are there already."""
     attention = LaneAttention(cache, shape, tables.tensors, rows.length)
@@ -93,16 +104,14 @@ class _Rows:
     def __init__(self, policy: Policy, spec: SamplingSpec, size: int, steps: int) -> None:
         self.spec, zeros = spec, partial(torch.zeros, device=policy.device)
         vocabulary = np.arange(policy.head.vocabulary)
-        self.stops, self.bans = policy.tensor(
-            np.stack([np.isin(vocabulary, spec.stop_ids), np.isin(vocabulary, spec.suppress_ids)])
-        )
+        self.stops, self.bans = (policy.tensor(np.isin(vocabulary, ids)) for ids in (spec.stop_ids, spec.suppress_ids))
         self.index = torch.arange(size, device=policy.device)
-        self._inputs = Inputs([*np.zeros((4, size)), [0]], policy.device)
+        self._inputs = _Inputs([padded([], width) for width in (size, size, size, size, 1)], policy.device)
         # [B] the token to feed, the row's length with it, the length from which it may stop, and the one at which it
         # draws its last token, or 0 once it has ended. Then [1] the step.
         self.token, self.length, self.earliest, self.last, self.at = self._inputs.tensors
         self.seen = zeros(size, len(vocabulary), dtype=torch.bool) if spec.repetition_penalty != 1 else None
-        self.uniforms = zeros(steps, size, 2, dtype=wide_dtype(policy.device))
+        self.uniforms = zeros(steps, size, 2, dtype=torch.float64)
         self.drawn = zeros(steps, size, 3, dtype=torch.float32)  # token, log-prob, entropy
 
     def load(self, rows: Sequence[Row], limits: Sequence[int]) -> None:
@@ -110,13 +119,14 @@ class _Rows:
         token = padded([row.tokens[-1] for row in rows], size)
         length = padded([len(row.tokens) for row in rows], size, 1)
         earliest = padded([row.turn_start + self.spec.min_new_tokens for row in rows], size)
-        self._inputs.load([token, length, earliest, padded([limit - 1 for limit in limits], size), [0]])
+        last = padded([limit - 1 for limit in limits], size)
+        self._inputs.load([token, length, earliest, last, padded([], 1)])
         if self.spec.temperature:
             uniforms = np.zeros((steps, size, 2))
             uniforms[:, : len(rows)] = np.stack([_peek(row.random, steps) for row in rows], axis=1)
-            self.uniforms.copy_(torch.from_numpy(uniforms).to(self.uniforms.dtype))
+            self.uniforms.copy_(to_device(uniforms, self.uniforms.device))
         if self.seen is not None:
-            cells = torch.from_numpy(seen_cells(rows, self.seen.shape[1])).to(self.seen.device)
+            cells = to_device(seen_cells(rows, self.seen.shape[1]), self.seen.device)
             self.seen.zero_().view(-1).index_fill_(0, cells, True)
 
     def draw(self, logits: Tensor) -> None:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from trunkline.rollout.scheduler import Lane
-from trunkline.rollout.transfer import upload
 from trunkline.sample import Ints, shared_prefix
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.hook import Attention
 from trunkline.tree.layout import build_tree
+from trunkline.tree.transfer import indices_to_device
 
 GROWTH = 64  # tokens that a lane's storage grows by, at least
 
@@ -97,7 +97,7 @@ class KVCache:
         # For each token of each prompt: its slot, its place there, and its place in the tree.
         owners = np.repeat(slots, [len(path) for path in tree.paths])
         nodes = np.concatenate(tree.paths)
-        slot, place, node = upload([owners, tree.positions[nodes], nodes], self.device)
+        slot, place, node = indices_to_device([owners, tree.positions[nodes], nodes], self.device)
         runs = list(zip(*(index.split(len(tree)) for index in (slot, place, node)), strict=True))
         self._stored.update((slot, tree.ids[path]) for slot, path in zip(slots, tree.paths, strict=True))
 
@@ -165,7 +165,7 @@ class KVCache:
             return
         held = self.own.layers[0][0].shape[0]
         if moves := [move for move in moves if move[0] < held]:
-            source, target = upload(list(zip(*moves, strict=True)), self.device)
+            source, target = indices_to_device(list(np.array(moves).T), self.device)
             slots = max(self.rows, *(to + 1 for _, to in moves)) + self.spare_slots
             for layer, pair in list(self.own.layers.items()):
                 for tensor in self.own.room(layer, slots, 0, *pair):

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from trunkline.errors import TrunklineError
 from trunkline.model.distribution import Distribution
-from trunkline.rollout.nucleus import nucleus, wide_dtype
+from trunkline.rollout.nucleus import nucleus
 from trunkline.rollout.sampler import Decode, Row
-from trunkline.rollout.transfer import upload
 from trunkline.sample import Ints, SamplingSpec
+from trunkline.tree.transfer import indices_to_device, to_device
 
 BLOCK = 256
 
@@ -22,11 +22,12 @@ BLOCK = 256
 def draw(logits: Tensor, lanes: Sequence[Sequence[Row]], spec: SamplingSpec, decode: Decode) -> None:
     """Appends a token to every row. A lane's rows share their history, and so their [lanes, vocabulary] `logits`."""
     rows = [row for lane in lanes for row in lane]
-    given = np.zeros((len(rows), 3))  # each row's lane and two random numbers, which travel together
+    # Each row's lane and its two random numbers travel together.
+    given = np.zeros((len(rows), 3), dtype=np.float32 if logits.device.type == "mps" else np.float64)
     given[:, 0] = np.repeat(np.arange(len(lanes)), [len(lane) for lane in lanes])
     if spec.temperature:
         given[:, 1:] = [row.random.random(2) for row in rows]
-    sent = torch.from_numpy(given).to(wide_dtype(logits.device)).to(logits.device)
+    sent = to_device(given, logits.device)
     steer = partial(_steer, histories=[lane[0] for lane in lanes], spec=spec)
     _, drawn = choose(logits, steer, sent[:, 0].long(), sent[:, 1:], spec, blind=logits.is_cuda)
     results = drawn.tolist()
@@ -70,10 +71,10 @@ def _steer(logits: Tensor, histories: Sequence[Row], spec: SamplingSpec) -> Tens
     if spec.repetition_penalty == 1 and not spec.suppress_ids and not early:
         return logits
     width = logits.shape[1]
-    stops = np.array([stop for stop in spec.stop_ids if stop < width], dtype=np.int64)
-    repeated = seen_cells(histories, width) if spec.repetition_penalty != 1 else []
-    cells = repeated, np.array(early, dtype=np.int64)[:, None] * width + stops, spec.suppress_ids
-    seen, premature, banned = upload(cells, logits.device)
+    stops, bans = (np.array(ids, dtype=np.int64) for ids in (spec.stop_ids, spec.suppress_ids))
+    repeated = seen_cells(histories, width) if spec.repetition_penalty != 1 else np.empty(0, dtype=np.int64)
+    too_soon = np.array(early, dtype=np.int64)[:, None] * width + stops[stops < width]
+    seen, premature, banned = indices_to_device([repeated, too_soon.ravel(), bans], logits.device)
     flat = logits.flatten().clone()
     if len(seen):
         flat[seen] = penalised(flat[seen], spec.repetition_penalty)

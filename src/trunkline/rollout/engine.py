@@ -202,5 +202,6 @@ class _TreeStream:
             slots = [lanes[index].prompt_slot for index in part]
             attention = self.cache.prefill(self.policy.attention(tree, past), slots, past_slot)
             hidden = self.policy.extend(tree.ids[past:], tree.positions[past:], attention)
-            states.update(zip(part, hidden[[int(path[-1]) - past for path in tree.paths]], strict=True))
+            ends = self.policy.tensor(np.array([path[-1] - past for path in tree.paths]))
+            states.update(zip(part, hidden[ends], strict=True))
         return torch.stack([states[index] for index in range(len(lanes))])

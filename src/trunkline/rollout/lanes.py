@@ -15,10 +15,10 @@ from torch import Tensor
 from trunkline.kernels.attention import Decoder
 from trunkline.rollout.cache import KVCache
 from trunkline.rollout.scheduler import Lane, sibling_ranks
-from trunkline.rollout.transfer import padded, upload
 from trunkline.sample import Ints
 from trunkline.tree.attention import LayerSpec, suits_kernel
 from trunkline.tree.products import fp32_product
+from trunkline.tree.transfer import indices_to_device
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class StepShape:
     siblings: int  # R, the lanes of one prompt
     prompt: int  # tokens
     own: int  # tokens after the prompt
+
+
+def padded(values: Sequence[int], size: int, padding: int = 0) -> Ints:
+    """Returns `values`, followed by `padding` up to `size`."""
+    return np.array([*values, *[padding] * (size - len(values))], dtype=np.int64)
 
 
 def index_tables(cache: KVCache, lanes: Sequence[Lane], shape: StepShape) -> list[Ints]:
@@ -122,10 +127,13 @@ class DecodeStep:
         siblings = int(np.bincount(slot).max())
         self.shape = StepShape(len(lanes), int(slot.max()) + 1, siblings, int(prompt.max()), int(own.max()))
         self.reserve = cache.reserve(self.shape.own)
-        fed = [lane.tokens[-1] for lane in lanes], prompt + own - 1, own
-        self.ids, self.positions, own_length, *tables = upload(
-            [*fed, *index_tables(cache, lanes, self.shape)], cache.device
+        arrays = (
+            np.array([lane.tokens[-1] for lane in lanes]),
+            prompt + own - 1,
+            own,
+            *index_tables(cache, lanes, self.shape),
         )
+        self.ids, self.positions, own_length, *tables = indices_to_device(arrays, cache.device)
         self._by_products = LaneAttention(cache, self.shape, tables, own_length)
         self._lengths = slot, prompt, own
         self._decoders: dict[int, Decoder] = {}

@@ -8,11 +8,6 @@ WIDTHS = 64, 1024  # of the largest probabilities, among which the host looks fo
 BITS = 30  # of an fp32 number from 0 to 1. Such numbers are ordered as their bits are.
 
 
-def wide_dtype(device: torch.device) -> torch.dtype:
-    """Returns the widest floating-point type that `device` has."""
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
 def nucleus(probs: Tensor, share: float, top: Tensor | None = None, *, blind: bool = False) -> Tensor:
     """Zeroes all of [rows, vocabulary] `probs` but the fewest that hold `share` of each row's mass.
 
@@ -51,10 +46,10 @@ def _edge_among(top: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
 def _edge_by_bits(probs: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """Returns what `_edge_among` does, by radix selection: a histogram of mass picks each digit of the least one.
 
-    The sums are in fp64, so the order in which a GPU adds them up does not show.
+    The sums are in fp64 where the device has it, so the order in which a GPU adds them up does not show.
     """
     width = 15 if probs.shape[1] > 1 << 15 else 10  # of a digit; a small vocabulary is not worth a large histogram
-    bits, mass = probs.float().view(torch.int32), probs.to(wide_dtype(probs.device))
+    bits, mass = probs.float().view(torch.int32), probs.float() if probs.device.type == "mps" else probs.double()
     least, above = bits.new_zeros(len(probs), 1), mass.new_zeros(len(probs), 1)
     for shift in range(BITS - width, -1, -width):
         digits = ((bits >> shift) & ((1 << width) - 1)).long()

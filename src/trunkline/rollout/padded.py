@@ -17,7 +17,6 @@ from trunkline.notices import warn
 from trunkline.rollout.draw import draw
 from trunkline.rollout.modes import Decoding
 from trunkline.rollout.sampler import Decode, LogitsHook, Row, Sampler, Stream, out_of_memory
-from trunkline.rollout.transfer import upload
 from trunkline.sample import SamplingSpec
 from trunkline.tree.batch import Rectangle, pack
 
@@ -126,15 +125,14 @@ class _PaddedStream:
             """Draws from [rows, vocabulary] logits, and gives ones from which `generate` must pick the same."""
             live = [index for index, row in enumerate(rows) if row.finish_reason is None]
             if live:
-                [index] = upload([live], logits.device)
+                index = self.policy.tensor(np.array(live))
                 # The model scales or caps its logits in half precision, and training's head does so in fp32.
                 ours = logits[index] if head.layer is None else head.squash(latest["output"][index])
                 steered = hook(latest["hidden"][index], ours) if hook else ours
                 draw(steered, [[rows[at]] for at in live], self.spec, self.decode)
-            latest["tokens"], latest["finished"] = upload(
-                [[row.tokens[-1] for row in rows], [row.finish_reason is not None for row in rows]], logits.device
-            )
-            return torch.zeros_like(logits).scatter_(1, latest["tokens"][:, None], 1)
+            ends = np.array([(row.tokens[-1], row.finish_reason is not None) for row in rows])
+            tokens, latest["finished"] = self.policy.tensor(ends).T
+            return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)
 
         def note(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
             # Copies, since views would keep the prompts' states alive, and a model may scale its logits in place.
