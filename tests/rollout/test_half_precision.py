@@ -118,6 +118,7 @@ class Products(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", ["bloom", "falcon-alibi", "t5", "gpt-oss"])
+@pytest.mark.slow
 def test_eager_attention_has_fp32_scores_in_sampling_and_in_training(family):
     model = tiny.model(family)
     model.set_attn_implementation("eager")

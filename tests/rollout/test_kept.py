@@ -74,6 +74,7 @@ def test_later_rollouts_replay_the_first_ones_graphs_on_the_new_weights(device, 
     assert tokens(rollout(sampler)) != tokens(first)
 
 
+@pytest.mark.slow
 def test_other_prompts_reuse_them_until_the_cache_must_grow(device):
     sampler = sampler_of()
     rollout(sampler)
@@ -106,6 +107,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_model_that_has_changed_is_recorded_again(device, change):
     sampler = sampler_of(lora=True)
     rollout(sampler)
@@ -122,6 +124,7 @@ def test_the_comparison_catches_a_stale_graph(device, monkeypatch):
         captures(device, sampler)
 
 
+@pytest.mark.slow
 def test_the_reference_and_other_settings_are_recorded_again(device):
     sampler = sampler_of()
     reference = Reference(sampler.policy)
@@ -133,6 +136,7 @@ def test_the_reference_and_other_settings_are_recorded_again(device):
     assert captures(device, sampler, spec=replace(SPEC, temperature=0.5, top_p=0.8)) == 1
 
 
+@pytest.mark.slow
 def test_a_hook_is_known_by_what_it_computes(device):
     sampler = sampler_of()
     heads = {name: head.to("cuda") for name, head in ilql_heads(sampler.policy, True).items()}
@@ -140,6 +144,7 @@ def test_a_hook_is_known_by_what_it_computes(device):
     assert found == [1, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_rollout_inside_another_has_a_cache_of_its_own(device):
     sampler = sampler_of()
     expected = rollout(sampler)
@@ -155,6 +160,7 @@ def test_inference_mode_leaves_nothing_that_a_later_rollout_cannot_write_to(devi
     assert sampler.keeper.take() is None
 
 
+@pytest.mark.slow
 def test_sharded_weights_leave_no_copy_behind(device, monkeypatch):
     monkeypatch.setattr("trunkline.model.shards.Shard.gather", lambda shard, _: shard.part.view(shard.shape).clone())
     policy = sampler_of().policy
@@ -165,6 +171,7 @@ def test_sharded_weights_leave_no_copy_behind(device, monkeypatch):
 
 
 @pytest.mark.parametrize("reason", ["little room", "an error", "deleted"])
+@pytest.mark.slow
 def test_the_memory_is_given_back(device, reason):
     sampler = sampler_of()
     policy = sampler.policy

@@ -95,14 +95,18 @@ def penalised(logits: Tensor, penalty: float) -> Tensor:
 
 def filtered(probs: Tensor, spec: SamplingSpec, *, blind: bool = False) -> Tensor:
     """Applies top-k to [rows, vocabulary] `probs`, then top-p within what is left, then min-p."""
-    top = probs.topk(spec.top_k).values if 0 < spec.top_k < probs.shape[1] else None
-    if top is not None:
+    top = None
+    if 0 < spec.top_k < probs.shape[1]:
+        top, ids = probs.topk(spec.top_k + 1)
+        if not blind and (top[:, -1] < top[:, -2]).all():  # no other token ties with the k-th, so the k are enough
+            ids = ids[:, :-1].sort().values
+            return torch.zeros_like(probs).scatter_(1, ids, filtered(probs.gather(1, ids), spec))
+        top = top[:, :-1]
         probs = probs * (probs >= top[:, -1:])
+    floor = probs.amax(-1, keepdim=True) * spec.min_p if spec.min_p else None
     if spec.top_p < 1:
-        probs = nucleus(probs, spec.top_p, top, blind=blind)
-    if spec.min_p:
-        probs = probs * (probs >= probs.amax(-1, keepdim=True) * spec.min_p)
-    return probs
+        return nucleus(probs, spec.top_p, top, floor, blind=blind)
+    return probs if floor is None else probs * (probs >= floor)
 
 
 def pick(mass: Tensor, lane_of: Tensor, points: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ WIDTHS = 64, 1024  # of the largest probabilities, among which the host looks fo
 BITS = 30  # of an fp32 number from 0 to 1. Such numbers are ordered as their bits are.
 
 
-def nucleus(probs: Tensor, share: float, top: Tensor | None = None, *, blind: bool = False) -> Tensor:
+def nucleus(probs: Tensor, share: float, top: Tensor | None, floor: Tensor | None, *, blind: bool) -> Tensor:
     """Zeroes all of [rows, vocabulary] `probs` but the fewest that hold `share` of each row's mass.
 
+    It also zeroes those below a [rows, 1] `floor`, which spares min-p a pass of its own.
     `top` is each row's largest, in order, where the rest are 0 or equal to the last of them. If `blind`, the host
     reads no value. Of equal probabilities at the edge, as many stay as are needed: those of the highest ids.
     """
@@ -18,13 +19,15 @@ def nucleus(probs: Tensor, share: float, top: Tensor | None = None, *, blind: bo
     if top is None and not blind:
         top = _largest(probs, wanted)
     least, above = _edge_by_bits(probs, wanted) if top is None else _edge_among(top, wanted)
+    lowest = least if floor is None else torch.maximum(least, floor)
     if top is not None and not blind and bool((top[:, -1:] < least).all() & ((top == least).sum(-1) == 1).all()):
-        return probs * (probs >= least)  # nothing ties
+        return probs * (probs >= lowest)  # nothing ties
     # Half-precision logits take few values, so ties are common.
     tied = probs == least
     place = tied.cumsum(-1, dtype=torch.int32)
     needed = ((wanted - above) / least).ceil().clamp(min=1)
-    return probs * torch.where(tied, place > (place[:, -1:] - needed).float(), probs > least)
+    surplus = tied & (place <= (place[:, -1:] - needed).float())
+    return probs.masked_fill(surplus | (probs < lowest), 0)
 
 
 def _largest(probs: Tensor, wanted: Tensor) -> Tensor | None:
