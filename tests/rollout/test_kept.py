@@ -19,7 +19,7 @@ from trunkline.model.q_heads import guided_scores, ilql_heads
 from trunkline.model.reference import Reference
 from trunkline.rollout.choose import build_sampler
 from trunkline.rollout.engine import TreeSampler
-from trunkline.rollout.sampler import Request
+from trunkline.rollout.sampler import Request, rows_of
 from trunkline.sample import SamplingSpec
 
 SPEC, FEW = SamplingSpec(6), REQUESTS[:2]
@@ -83,6 +83,31 @@ def test_other_prompts_reuse_them_until_the_cache_must_grow(device):
     assert captures(device, sampler, requests=long) == 1
     assert captures(device, sampler, requests=other) == 1  # of the sizes that a resumed run would use
     assert captures(device, sampler, requests=long) == 0
+
+
+@pytest.mark.slow
+def test_padding_in_a_kept_graph_leaves_the_parked_rows_of_a_larger_rollout_alone(device):
+    def play(sampler, limits):
+        """Returns the log-probs of a second turn, which begins when every row has ended its first."""
+        rows = rows_of(replace(FEW[0], count=len(limits)))
+        for row, limit in zip(rows, limits, strict=True):
+            row.limit, row.resumable = limit, True
+        with sampler.open(SPEC, span=12) as stream, stream.running():
+            stream.submit(rows)
+            while stream.ready:
+                stream.step()
+            for row in rows:
+                row.begin_turn(len(row.tokens), [50], len(row.tokens) + 2)
+                stream.resume(row)
+            stream.step()
+        return [row.logprobs[-1] for row in rows]
+
+    sampler, ragged = sampler_of(), [9] * 3 + [3] * 5
+    play(sampler, [3] * 8)  # which makes the cache large enough for all
+    play(sampler, [3] * 4)  # which records a step for 4 lanes, with no others beside them
+    with device.counting() as counts:
+        ours = play(sampler, ragged)
+    assert not counts.captures and ours == play(bursting(sampler.policy), ragged)
 
 
 def move(policy):

@@ -44,7 +44,7 @@ class Graphs:
                 try:
                     return self._capture(step, pool)
                 except RuntimeError as error:
-                    if not is_out_of_memory(error):  # in which case only this graph does not fit
+                    if not is_out_of_memory(error):  # which would only mean that this one graph does not fit
                         self.enabled = False
                         notice(f"Decoding without CUDA graphs, because recording a step raised {first_line(error)}.")
             return step

@@ -74,7 +74,8 @@ class LaneAttention:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
         """Stores the [1, kv heads, B, D] `key` and `value`, and returns [1, B, heads, D]."""
         shape, (_, kv_heads, lanes, width) = self.shape, key.shape
-        for store, fresh in zip(self.cache.own.layers[layer], (key, value), strict=True):
+        # The spare slot is the last of the whole memory, since a graph may be replayed when more slots are in use.
+        for store, fresh in zip(self.cache.own.memory[layer], (key, value), strict=True):
             store[self.slot, :, self.newest] = fresh[0].transpose(0, 1)
         # Slots and kv heads form one batch dimension from here on, which copies nothing.
         keys, values = (one[: shape.slots, :, : shape.prompt].flatten(0, 1) for one in self.cache.prompts.layers[layer])
