@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -28,8 +27,8 @@ def draw(logits: Tensor, lanes: Sequence[Sequence[Row]], spec: SamplingSpec, dec
     if spec.temperature:
         given[:, 1:] = [row.random.random(2) for row in rows]
     sent = to_device(given, logits.device)
-    steer = partial(_steer, histories=[lane[0] for lane in lanes], spec=spec)
-    _, drawn = choose(logits, steer, sent[:, 0].long(), sent[:, 1:], spec, blind=logits.is_cuda)
+    histories, lane_of, points = [lane[0] for lane in lanes], sent[:, 0].long(), sent[:, 1:]
+    _, drawn = choose(logits, lambda x: _steer(x, histories, spec), lane_of, points, spec, blind=logits.is_cuda)
     results = drawn.tolist()
     check_numbers(sum(logprob + entropy for _, logprob, entropy in results))
     for row, (token, logprob, entropy) in zip(rows, results, strict=True):
