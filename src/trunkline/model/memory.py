@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from trunkline.errors import TrunklineError
+from trunkline.model.spare import release_spare
 from trunkline.notices import warn
 from trunkline.tree.batch import Batch
 
@@ -51,7 +52,10 @@ def within_memory(
                 raise
         if undo:  # outside the handler, because the traceback holds the activations
             undo()
+        freed = release_spare()
         release_memory()
+        if freed:
+            continue
         failed = batches
         while len(batches) <= len(failed) and policy.budget > 1:
             policy.budget //= 2

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trunkline import ranks
 from trunkline.errors import TrunklineError
+from trunkline.model.eager import fp32_scores
 from trunkline.model.head import Head
 from trunkline.model.memory import within_memory
 from trunkline.model.mirror import Mirror
@@ -118,6 +119,7 @@ class Policy(nn.Module):
             for policy in self._with_backbones():
                 if not policy._standing_in:
                     stack.enter_context(using(policy.forwards(decoding=False)))
+                    stack.enter_context(fp32_scores(policy.model, policy.text_config, policy.dtype))
                     stack.callback(setattr, policy, "_standing_in", False)
                     policy._standing_in = True
             yield

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trunkline.errors import TrunklineError, first_line
 from trunkline.model.blocks import reading_through
+from trunkline.model.eager import fp32_scores
 from trunkline.model.flex_check import check_flex, layer_kinds
 from trunkline.model.head import Head, Squash
 from trunkline.model.modes import training_mode
@@ -134,7 +135,7 @@ def stock_logits(policy: Policy, sample: Sample) -> Tensor:
     inputs = {"input_ids": sample.ids}
     if sample.source_ids is not None:
         inputs = {"input_ids": sample.source_ids, "decoder_input_ids": sample.ids}
-    with policy.autocast():
+    with policy.autocast(), fp32_scores(policy.model, policy.text_config, policy.dtype):
         output = policy.model(**{name: policy.tensor(ids[None]) for name, ids in inputs.items()}, use_cache=False)
     if output.logits.ndim != 3:
         raise ValueError("it scores whole sequences")

@@ -17,6 +17,7 @@ from trunkline.kernels import attention as kernels
 from trunkline.kernels.check import usable
 from trunkline.sample import Ints
 from trunkline.tree.layout import Tree
+from trunkline.tree.products import fp32_product
 from trunkline.tree.transfer import indices_to_device
 
 MIN_BLOCK = 128
@@ -183,7 +184,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, laye
         return F.scaled_dot_product_attention(
             query, key, value, mask, layer.dropout, is_causal=mask is None, scale=layer.scale, enable_gqa=groups > 1
         )
-    scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap
+    scores = torch.tanh(fp32_product(query, key.mT) * (layer.scale / layer.softcap)) * layer.softcap
     if mask is None:
         mask = torch.full_like(scores[0, 0], -torch.inf).triu(1)
     return F.dropout((scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype), layer.dropout) @ value
