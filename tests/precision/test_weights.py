@@ -228,3 +228,10 @@ def test_half_precision_4_bit_layers_in_an_fp32_run_stay_on_the_tree():
     loading = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=BF16)}
     policy = trained("GRPO", loud.published(), lora(), model_init_kwargs=loading)._generator.policy
     assert (policy.fallback, policy.dtype, policy.rounding) == (None, FP32, BF16)
+
+
+@pytest.mark.parametrize("value_model", [None, "base"])
+def test_values_keep_all_their_digits(value_model):
+    policy = trainer_of("PPO", base(), bf16=True, value_model=value_model)._generator.policy
+    values = torch.cat(policy.read(policy.batches(probe_samples(policy)), lambda scores: scores.heads["value"], 1.0))
+    assert (values != values.bfloat16().float()).all()

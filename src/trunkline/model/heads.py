@@ -6,6 +6,7 @@ A head is called with the [flat positions, hidden] states and the batch, and giv
 from functools import partial
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -32,7 +33,7 @@ class ValueHead(nn.Module):
         self.layers = mlp(width, 1)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self.layers(_at_targets(hidden, batch))[:, 0].float()
+        return _values(self.layers, hidden, batch)
 
 
 class ValueModel(nn.Module):
@@ -43,11 +44,13 @@ class ValueModel(nn.Module):
         self.backbone, self.head = backbone, head
 
     def forward(self, _: Tensor, batch: Batch) -> Tensor:
-        return self.head(_at_targets(self.backbone.hidden_states(batch), batch))[:, 0].float()
+        return _values(self.head, self.backbone.hidden_states(batch), batch)
 
 
-def _at_targets(hidden: Tensor, batch: Batch) -> Tensor:
-    return hidden[to_device(batch.source, hidden.device)].float()
+def _values(head: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
+    """Computes in fp32, because an advantage is a difference of close values."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return head(hidden[to_device(batch.source, hidden.device)].float())[:, 0]
 
 
 def save_heads(heads: nn.ModuleDict, folder: Path) -> None:
