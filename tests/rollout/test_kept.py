@@ -19,7 +19,7 @@ from trunkline.model.q_heads import guided_scores, ilql_heads
 from trunkline.model.reference import Reference
 from trunkline.rollout.choose import build_sampler
 from trunkline.rollout.engine import TreeSampler
-from trunkline.rollout.sampler import Request
+from trunkline.rollout.sampler import Request, rows_of
 from trunkline.sample import SamplingSpec
 
 SPEC, FEW = SamplingSpec(6), REQUESTS[:2]
@@ -74,6 +74,7 @@ def test_later_rollouts_replay_the_first_ones_graphs_on_the_new_weights(device, 
     assert tokens(rollout(sampler)) != tokens(first)
 
 
+@pytest.mark.slow
 def test_other_prompts_reuse_them_until_the_cache_must_grow(device):
     sampler = sampler_of()
     rollout(sampler)
@@ -82,6 +83,31 @@ def test_other_prompts_reuse_them_until_the_cache_must_grow(device):
     assert captures(device, sampler, requests=long) == 1
     assert captures(device, sampler, requests=other) == 1  # of the sizes that a resumed run would use
     assert captures(device, sampler, requests=long) == 0
+
+
+@pytest.mark.slow
+def test_padding_in_a_kept_graph_leaves_the_parked_rows_of_a_larger_rollout_alone(device):
+    def play(sampler, limits):
+        """Returns the log-probs of a second turn, which begins when every row has ended its first."""
+        rows = rows_of(replace(FEW[0], count=len(limits)))
+        for row, limit in zip(rows, limits, strict=True):
+            row.limit, row.resumable = limit, True
+        with sampler.open(SPEC, span=12) as stream, stream.running():
+            stream.submit(rows)
+            while stream.ready:
+                stream.step()
+            for row in rows:
+                row.begin_turn(len(row.tokens), [50], len(row.tokens) + 2)
+                stream.resume(row)
+            stream.step()
+        return [row.logprobs[-1] for row in rows]
+
+    sampler, ragged = sampler_of(), [9] * 3 + [3] * 5
+    play(sampler, [3] * 8)  # which makes the cache large enough for all
+    play(sampler, [3] * 4)  # which records a step for 4 lanes, with no others beside them
+    with device.counting() as counts:
+        ours = play(sampler, ragged)
+    assert not counts.captures and ours == play(bursting(sampler.policy), ragged)
 
 
 def move(policy):
@@ -106,6 +132,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_model_that_has_changed_is_recorded_again(device, change):
     sampler = sampler_of(lora=True)
     rollout(sampler)
@@ -122,6 +149,7 @@ def test_the_comparison_catches_a_stale_graph(device, monkeypatch):
         captures(device, sampler)
 
 
+@pytest.mark.slow
 def test_the_reference_and_other_settings_are_recorded_again(device):
     sampler = sampler_of()
     reference = Reference(sampler.policy)
@@ -133,6 +161,7 @@ def test_the_reference_and_other_settings_are_recorded_again(device):
     assert captures(device, sampler, spec=replace(SPEC, temperature=0.5, top_p=0.8)) == 1
 
 
+@pytest.mark.slow
 def test_a_hook_is_known_by_what_it_computes(device):
     sampler = sampler_of()
     heads = {name: head.to("cuda") for name, head in ilql_heads(sampler.policy, True).items()}
@@ -140,6 +169,7 @@ def test_a_hook_is_known_by_what_it_computes(device):
     assert found == [1, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_rollout_inside_another_has_a_cache_of_its_own(device):
     sampler = sampler_of()
     expected = rollout(sampler)
@@ -155,6 +185,7 @@ def test_inference_mode_leaves_nothing_that_a_later_rollout_cannot_write_to(devi
     assert sampler.keeper.take() is None
 
 
+@pytest.mark.slow
 def test_sharded_weights_leave_no_copy_behind(device, monkeypatch):
     monkeypatch.setattr("trunkline.model.shards.Shard.gather", lambda shard, _: shard.part.view(shard.shape).clone())
     policy = sampler_of().policy
@@ -165,6 +196,7 @@ def test_sharded_weights_leave_no_copy_behind(device, monkeypatch):
 
 
 @pytest.mark.parametrize("reason", ["little room", "an error", "deleted"])
+@pytest.mark.slow
 def test_the_memory_is_given_back(device, reason):
     sampler = sampler_of()
     policy = sampler.policy

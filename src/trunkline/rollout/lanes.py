@@ -15,10 +15,10 @@ from torch import Tensor
 from trunkline.kernels.attention import Decoder
 from trunkline.rollout.cache import KVCache
 from trunkline.rollout.scheduler import Lane, sibling_ranks
-from trunkline.rollout.transfer import padded, upload
 from trunkline.sample import Ints
 from trunkline.tree.attention import LayerSpec, suits_kernel
 from trunkline.tree.products import fp32_product
+from trunkline.tree.transfer import indices_to_device
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class StepShape:
     siblings: int  # R, the lanes of one prompt
     prompt: int  # tokens
     own: int  # tokens after the prompt
+
+
+def padded(values: Sequence[int], size: int, padding: int = 0) -> Ints:
+    """Returns `values`, followed by `padding` up to `size`."""
+    return np.array([*values, *[padding] * (size - len(values))], dtype=np.int64)
 
 
 def index_tables(cache: KVCache, lanes: Sequence[Lane], shape: StepShape) -> list[Ints]:
@@ -69,7 +74,8 @@ class LaneAttention:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
         """Stores the [1, kv heads, B, D] `key` and `value`, and returns [1, B, heads, D]."""
         shape, (_, kv_heads, lanes, width) = self.shape, key.shape
-        for store, fresh in zip(self.cache.own.layers[layer], (key, value), strict=True):
+        # The spare slot is the last of the whole memory, since a graph may be replayed when more slots are in use.
+        for store, fresh in zip(self.cache.own.memory[layer], (key, value), strict=True):
             store[self.slot, :, self.newest] = fresh[0].transpose(0, 1)
         # Slots and kv heads form one batch dimension from here on, which copies nothing.
         keys, values = (one[: shape.slots, :, : shape.prompt].flatten(0, 1) for one in self.cache.prompts.layers[layer])
@@ -122,10 +128,13 @@ class DecodeStep:
         siblings = int(np.bincount(slot).max())
         self.shape = StepShape(len(lanes), int(slot.max()) + 1, siblings, int(prompt.max()), int(own.max()))
         self.reserve = cache.reserve(self.shape.own)
-        fed = [lane.tokens[-1] for lane in lanes], prompt + own - 1, own
-        self.ids, self.positions, own_length, *tables = upload(
-            [*fed, *index_tables(cache, lanes, self.shape)], cache.device
+        arrays = (
+            np.array([lane.tokens[-1] for lane in lanes]),
+            prompt + own - 1,
+            own,
+            *index_tables(cache, lanes, self.shape),
         )
+        self.ids, self.positions, own_length, *tables = indices_to_device(arrays, cache.device)
         self._by_products = LaneAttention(cache, self.shape, tables, own_length)
         self._lengths = slot, prompt, own
         self._decoders: dict[int, Decoder] = {}

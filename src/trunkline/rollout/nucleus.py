@@ -8,14 +8,10 @@ WIDTHS = 64, 1024  # of the largest probabilities, among which the host looks fo
 BITS = 30  # of an fp32 number from 0 to 1. Such numbers are ordered as their bits are.
 
 
-def wide_dtype(device: torch.device) -> torch.dtype:
-    """Returns the widest floating-point type that `device` has."""
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
-def nucleus(probs: Tensor, share: float, top: Tensor | None = None, *, blind: bool = False) -> Tensor:
+def nucleus(probs: Tensor, share: float, top: Tensor | None, floor: Tensor | None, *, blind: bool) -> Tensor:
     """Zeroes all of [rows, vocabulary] `probs` but the fewest that hold `share` of each row's mass.
 
+    It also zeroes those below a [rows, 1] `floor`, which spares min-p a pass of its own.
     `top` is each row's largest, in order, where the rest are 0 or equal to the last of them. If `blind`, the host
     reads no value. Of equal probabilities at the edge, as many stay as are needed: those of the highest ids.
     """
@@ -23,13 +19,15 @@ def nucleus(probs: Tensor, share: float, top: Tensor | None = None, *, blind: bo
     if top is None and not blind:
         top = _largest(probs, wanted)
     least, above = _edge_by_bits(probs, wanted) if top is None else _edge_among(top, wanted)
+    lowest = least if floor is None else torch.maximum(least, floor)
     if top is not None and not blind and bool((top[:, -1:] < least).all() & ((top == least).sum(-1) == 1).all()):
-        return probs * (probs >= least)  # nothing ties
+        return probs * (probs >= lowest)  # nothing ties
     # Half-precision logits take few values, so ties are common.
     tied = probs == least
     place = tied.cumsum(-1, dtype=torch.int32)
     needed = ((wanted - above) / least).ceil().clamp(min=1)
-    return probs * torch.where(tied, place > (place[:, -1:] - needed).float(), probs > least)
+    surplus = tied & (place <= (place[:, -1:] - needed).float())
+    return probs.masked_fill(surplus | (probs < lowest), 0)
 
 
 def _largest(probs: Tensor, wanted: Tensor) -> Tensor | None:
@@ -51,10 +49,10 @@ def _edge_among(top: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
 def _edge_by_bits(probs: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """Returns what `_edge_among` does, by radix selection: a histogram of mass picks each digit of the least one.
 
-    The sums are in fp64, so the order in which a GPU adds them up does not show.
+    The sums are in fp64 where the device has it, so the order in which a GPU adds them up does not show.
     """
     width = 15 if probs.shape[1] > 1 << 15 else 10  # of a digit; a small vocabulary is not worth a large histogram
-    bits, mass = probs.float().view(torch.int32), probs.to(wide_dtype(probs.device))
+    bits, mass = probs.float().view(torch.int32), probs.float() if probs.device.type == "mps" else probs.double()
     least, above = bits.new_zeros(len(probs), 1), mass.new_zeros(len(probs), 1)
     for shift in range(BITS - width, -1, -width):
         digits = ((bits >> shift) & ((1 << width) - 1)).long()

@@ -17,6 +17,7 @@ from trunkline.kernels import attention as kernels
 from trunkline.kernels.check import usable
 from trunkline.sample import Ints
 from trunkline.tree.layout import Tree
+from trunkline.tree.products import fp32_product
 from trunkline.tree.transfer import indices_to_device
 
 MIN_BLOCK = 128
@@ -88,7 +89,7 @@ class TreeAttention:
         by_key = zip(*(_unflattened(one, key_shapes) for one in on_device[:3]), strict=True)
         by_query = zip(*(_unflattened(one, query_shapes) for one in on_device[3:5]), strict=True)
         masks = [
-            None if batch[0].causal else _mask(*of_keys, *of_queries, window, dtype)
+            None if batch[0].causal else _mask(of_keys, of_queries, window, dtype)
             for batch, of_keys, of_queries in zip(batches, by_key, by_query, strict=True)
         ]
         reordered = None if np.array_equal(queries, np.arange(self.past, len(self.tree))) else on_device[5]
@@ -159,16 +160,10 @@ def _split(states: Tensor, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
     return [part.squeeze(0).transpose(0, 1) for part in _unflattened(states, shapes, 2)]
 
 
-def _mask(
-    keys: Tensor,
-    ends: Tensor,
-    key_positions: Tensor,
-    queries: Tensor,
-    query_positions: Tensor,
-    window: int | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Builds a batch's [blocks, 1, queries, keys] mask on the device, from [blocks, keys] and [blocks, queries]."""
+def _mask(by_key: Sequence[Tensor], by_query: Sequence[Tensor], window: int | None, dtype: torch.dtype) -> Tensor:
+    """Builds a batch's [blocks, 1, queries, keys] mask on the device."""
+    keys, ends, key_positions = by_key  # each [blocks, keys]
+    queries, query_positions = by_query  # each [blocks, queries]
     hidden = (keys[:, None] > queries[..., None]) | (queries[..., None] >= ends[:, None])
     if window:
         hidden |= key_positions[:, None] <= query_positions[..., None] - window
@@ -189,7 +184,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, laye
         return F.scaled_dot_product_attention(
             query, key, value, mask, layer.dropout, is_causal=mask is None, scale=layer.scale, enable_gqa=groups > 1
         )
-    scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap
+    scores = torch.tanh(fp32_product(query, key.mT) * (layer.scale / layer.softcap)) * layer.softcap
     if mask is None:
         mask = torch.full_like(scores[0, 0], -torch.inf).triu(1)
     return F.dropout((scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype), layer.dropout) @ value
