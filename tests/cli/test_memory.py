@@ -95,8 +95,10 @@ def test_full_fine_tuning_does_not_fit_and_each_advice_is_what_its_flags_give(ch
     advice = dict(re.findall(r"^  (--.*?) +([\d.]+ GB, .*)", shown.partition("and does not fit")[2], re.MULTILINE))
     assert advice["--optim adamw_8bit"].endswith("does not fit")
     for flags in ("--use_peft", "--use_peft --load_in_4bit"):
-        needed = figure(check("Llama-3.1-8B", f"sft --gpu_memory 24 {flags}"), "It needs")
-        assert advice[flags] == f"{needed:.2f} GB, fits"
+        shown = check("Llama-3.1-8B", f"sft --gpu_memory 24 {flags}")
+        assert advice[flags] == f"{figure(shown, 'It needs'):.2f} GB, fits"
+    ends = 2 * 128256 * 4096  # the embedding and the head stay in two bytes
+    assert figure(shown, "  weights") == pytest.approx((2 * ends + (LLAMA_WEIGHTS - ends) * 4.5 / 8) / 1e9, abs=0.05)
 
 
 @pytest.mark.slow

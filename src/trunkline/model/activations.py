@@ -24,6 +24,7 @@ class Pass:
     dropout: bool
     padded: bool
     kernels: bool  # whether our CPU kernels stand in for norms, gates and attention
+    fused_norms: bool  # by those kernels, or by torch's on CUDA
 
     @property
     def half(self) -> bool:
@@ -96,7 +97,7 @@ def _projections(module: nn.Module) -> list[tuple[Any, tuple[int, int]]]:
 
 def _norm_bytes(norm: nn.Module, run: Pass) -> int:
     """An RMS norm in torch keeps its input, and for its weight's gradient the normalised input too."""
-    fused = isinstance(norm, nn.LayerNorm) or (run.kernels and isinstance(recognise(norm), Norm))
+    fused = isinstance(norm, nn.LayerNorm) or (run.fused_norms and isinstance(recognise(norm), Norm))
     return 8 if is_trained(norm) and not fused else 4
 
 

@@ -56,7 +56,8 @@ class Footprint:
     def __init__(self, policy: Policy, device: str, length: int = 1, dropout: bool = False) -> None:
         self._policy, self._width, configs = policy, policy.embedding_shape[1], policy.layer_configs
         kernels = device == "cpu" and policy.dtype == torch.float32 and policy.trains_tuned and usable()
-        self.run = Pass(device, policy.dtype, length, dropout, policy.fallback is not None, kernels)
+        fused_norms = kernels or (device == "cuda" and policy.trains_tuned)
+        self.run = Pass(device, policy.dtype, length, dropout, policy.fallback is not None, kernels, fused_norms)
         critics = {weight for critic in value_models(policy) for weight in critic.parameters()}
         weights = [weight for weight in policy.parameters() if weight not in critics]
         trained = [4 * weight.numel() for weight in weights if weight.requires_grad]
