@@ -14,6 +14,7 @@ from tests.runs import sft
 from trunkline.kernels.check import usable
 from trunkline.model import linear, tuned
 from trunkline.model.classifier import Classifier
+from trunkline.model.footprint import Footprint
 from trunkline.model.policy import Policy
 from trunkline.model.probe import build_policy
 from trunkline.rollout.choose import build_sampler
@@ -124,7 +125,8 @@ def test_they_keep_for_the_backward_pass_what_the_budget_plans_for():
         weights = {weight.data_ptr() for weight in policy.parameters()}
         return sum(size for address, size in sizes.items() if address not in weights) / (4 * 400 * 8)
 
-    planned = tuned.kept_bytes(tiny.model(), torch.float32, 64, 48, tuned=True) / 4
+    footprint = Footprint(build_policy(tiny.model(hidden_size=64)), "cpu", 400)
+    planned = footprint.block_per_token / 4
     assert planned == 5 * 64 + 2 * 48 and kept(True) == pytest.approx(planned, rel=0.1) and kept(False) > 12 * 64
 
 

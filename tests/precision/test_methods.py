@@ -81,7 +81,7 @@ def test_an_offline_method_follows_its_fp32_gradient(base, method, weights, prec
 @pytest.mark.parametrize("method", SAMPLED)
 def test_an_online_method_follows_its_fp32_gradient(base, method, sampler, weights, precision, monkeypatch):
     if sampler == "padded":
-        monkeypatch.setattr(probe, "_config_objection", lambda policy: "the test says so")
+        monkeypatch.setattr(probe, "config_objection", lambda policy: "the test says so")
 
     def step(**options):
         # At this temperature rounding does not change what is drawn, so both runs train on the same completions.

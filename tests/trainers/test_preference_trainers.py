@@ -16,7 +16,7 @@ from trunkline.cli.main import main
 from trunkline.maths.stats import resolve
 from trunkline.methods.offline import Anchor
 from trunkline.methods.reward import BradleyTerry
-from trunkline.model.policy import Policy
+from trunkline.model.loading import ModelSource
 from trunkline.model.scores import Scores
 from trunkline.sample import Sample
 
@@ -222,7 +222,7 @@ def test_the_commands_and_their_checks(command, model_folder, capsys, monkeypatc
     flags = ["--model", str(model_folder), "--dataset", "rows.json", "--max_steps", "2", "--eval_fraction", "0.25"]
     assert main([command, *flags, "--output_dir", "run", "--eval_strategy", "epoch"]) == 0
     assert "eval_loss" in lines("run/metrics.jsonl")[-1] and Path("run/model.safetensors").exists()
-    monkeypatch.delattr(Policy, "__init__")
+    monkeypatch.delattr(ModelSource, "_read_weights")
     assert main(["check", command, *flags]) == 0
     assert ("- undesirable -" if command == "kto" else "- rejected -") in capsys.readouterr().out
 

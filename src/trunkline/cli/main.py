@@ -30,7 +30,7 @@ COMMANDS = {
     "merge": "Fold an adapter into a plain model folder.",
     "eval": "Score a model with reward functions, or compare two.",
     "sample": "Write completions, or the best of n, as JSON Lines.",
-    "check": "Show what a training command would train on, without loading weights.",
+    "check": "Show what a training command would train on and the memory it needs, without loading weights.",
     "convert": "Print a data source as JSON Lines in TRL's layout.",
     "cache": "List or clear the token cache.",
 }

@@ -31,10 +31,17 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def compute_dtype(
-    device: torch.device, bf16: bool | None, fp16: bool | None, frozen: torch.dtype | None = None
+    device: torch.device,
+    bf16: bool | None,
+    fp16: bool | None,
+    frozen: torch.dtype | None = None,
+    card_has_bf16: bool | None = None,
 ) -> torch.dtype:
-    """Returns the type of the computation. `frozen` is the half type that the user loaded frozen weights in, if any."""
-    lacks_bf16 = device.type == "cuda" and not has_bf16(device)
+    """Returns the type of the computation. `frozen` is the half type that the user loaded frozen weights in, if any.
+
+    `card_has_bf16` describes a GPU that is not in this machine.
+    """
+    lacks_bf16 = device.type == "cuda" and not (has_bf16(device) if card_has_bf16 is None else card_has_bf16)
     if bf16 and lacks_bf16:
         raise TrunklineError("bf16=True, but this GPU has no bfloat16. Use fp16=True, or leave both unset.")
     if bf16 or fp16:

@@ -77,7 +77,7 @@ def tree_objection(
 ) -> str | None:
     """Why the model cannot take a tree, or None."""
     return (
-        _config_objection(policy)
+        config_objection(policy)
         or objection(lambda: _check_layers(policy, samples))
         or objection(lambda: compare(policy, samples))
     )
@@ -190,7 +190,7 @@ def _find_head(policy: Policy, sample: Sample, vocabulary: int) -> Head:
     return Head(None, vocabulary)
 
 
-def _config_objection(policy: Policy) -> str | None:
+def config_objection(policy: Policy) -> str | None:
     """Faults that a short probe would not show."""
     config = policy.text_config
     if policy.config.is_encoder_decoder:

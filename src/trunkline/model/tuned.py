@@ -13,8 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from trunkline.kernels import layers
 from trunkline.kernels.check import usable
 from trunkline.model import linear
-from trunkline.model.recognise import PROJECTIONS, Gated, Norm, beside_projections, has_projections, recognise
-from trunkline.model.wrappers import is_peft
+from trunkline.model.recognise import PROJECTIONS, Gated, Norm, beside_projections, recognise
 
 Forward = Callable[[Tensor], Tensor]
 Forwards = dict[nn.Module, Forward]
@@ -51,15 +50,6 @@ def using(forwards: Forwards) -> Iterator[None]:
     finally:
         for module in forwards:
             vars(module).pop("forward", None)
-
-
-def kept_bytes(model: nn.Module, dtype: torch.dtype, width: int, inner: int, *, tuned: bool) -> int:
-    """About what a block keeps of one token for the backward pass. `inner` is the width of its MLP."""
-    gated = list(filter(has_projections, model.modules()))
-    if not (tuned and dtype == torch.float32 and gated and all(_by_kernel(module, False) for module in gated)):
-        return 12 * width * 4 + 4 * inner * dtype.itemsize  # the first are in norms and attention, in fp32
-    remade = linear.mkl_is_slow() and not is_peft(model)  # our linear layers make their inputs again
-    return 4 * (5 * width + 2 * inner if remade else 7 * width + 3 * inner)
 
 
 def _weight(module: Any) -> Tensor | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trunkline.model.memory import is_out_of_memory, release_memory
+from trunkline.model.memory_plan import CPU_PREFILL, PREFILL_BUDGETS
 from trunkline.model.policy import Policy
 from trunkline.notices import warn
 from trunkline.rollout.burst import Bursts
@@ -23,9 +24,6 @@ from trunkline.rollout.signature import Signature, step_signature
 from trunkline.sample import SamplingSpec, shared_prefix
 from trunkline.tree.layout import build_tree
 from trunkline.tree.split import split_tree
-
-PREFILL_BUDGETS = 4  # without a backward pass to feed, this many micro-batches' worth of tokens fit at once
-CPU_PREFILL = 1024  # more would be no faster there, and would leave its caches
 
 
 class TreeSampler(Sampler):

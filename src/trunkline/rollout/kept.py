@@ -6,11 +6,11 @@ from torch import Tensor
 
 from trunkline.model import spare
 from trunkline.model.hardware import free_bytes
+from trunkline.model.memory_plan import KEPT_SHARE
 from trunkline.model.policy import Policy
 from trunkline.rollout.burst import Bursts
 from trunkline.rollout.signature import Signature
 
-SHARE = 4  # activations are planned to fill half of the free memory, and this takes at most a quarter
 TRAINING_BYTES = 12  # for the gradient and two moments of a trained weight
 MAX_GRAPHS = 256
 
@@ -32,7 +32,7 @@ class Keeper:
     def __init__(self, policy: Policy) -> None:
         trained = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
         self.device = policy.device
-        self.limit = max(0, free_bytes(policy.device) - TRAINING_BYTES * trained) // SHARE  # in bytes
+        self.limit = max(0, free_bytes(policy.device) - TRAINING_BYTES * trained) // KEPT_SHARE  # in bytes
         self._held: Recordings | None = None
         spare.holders.add(self)
 
@@ -43,7 +43,7 @@ class Keeper:
     def offer(self, recordings: Recordings) -> bool:
         """Keeps them if training has no need of their memory, and returns whether it did."""
         size = recordings.nbytes
-        fits = size <= min(self.limit, (free_bytes(self.device) + size) // SHARE)
+        fits = size <= min(self.limit, (free_bytes(self.device) + size) // KEPT_SHARE)
         if wanted := fits and recordings.bursts.graph_count <= MAX_GRAPHS:
             self._held = recordings
         return wanted

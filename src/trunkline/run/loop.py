@@ -18,6 +18,7 @@ from trunkline import ranks
 from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError, first_line
 from trunkline.methods.method import Method
+from trunkline.model.modes import is_checkpointing
 from trunkline.model.shards import local
 from trunkline.notices import notice, warn
 from trunkline.report.plan import plan_text
@@ -144,7 +145,8 @@ class Loop:
     def guarded(self) -> Iterator[None]:
         """Whatever stops the run in here, the finished steps are saved first."""
         embedding = self.policy.reader.model.get_input_embeddings()
-        with self.interrupts.catching(embedding), tuned(self.args, self.policy.device):
+        checkpointing = is_checkpointing(self.policy.model)
+        with self.interrupts.catching(embedding), tuned(self.args, self.policy.device, checkpointing):
             self._safe = self._progress()
             ranks.meet()  # so that every rank is in here, or none
             try:

@@ -36,7 +36,7 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
 
 
 def build_optimizer(args: OptimizerOptions, model: nn.Module) -> Optimizer:
-    factory, extra = _factory(args, model), _parse(args.optim_args)
+    factory, extra = _factory(args, model), parse_optim_args(args.optim_args)
     try:
         return factory(decay_groups(model, args.weight_decay), lr=args.learning_rate, **extra)
     except (TypeError, ValueError) as error:
@@ -108,7 +108,7 @@ def _factory(args: OptimizerOptions, model: nn.Module) -> Callable[..., Optimize
     return partial(adamw_class(args.optim, model), **adam)
 
 
-def _parse(optim_args: str | None) -> dict[str, Any]:
+def parse_optim_args(optim_args: str | None) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     for pair in filter(str.strip, re.split(r",(?![^()]*\))", optim_args or "")):
         name, equals, text = map(str.strip, pair.partition("="))

@@ -15,7 +15,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from glibc's malloc.
 
 
 @contextmanager
-def tuned(args: HardwareOptions, device: torch.device) -> Iterator[None]:
+def tuned(args: HardwareOptions, device: torch.device, checkpointing: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         if args.tf32 is not None and device.type == "cuda":
             stack.enter_context(tf32_products(args.tf32))
@@ -24,7 +24,7 @@ def tuned(args: HardwareOptions, device: torch.device) -> Iterator[None]:
             stack.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)
         if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-            stack.enter_context(_keeping_freed_memory())
+            stack.enter_context(_allocator_tuned(checkpointing))
         yield
 
 
@@ -35,11 +35,17 @@ def release_freed_memory() -> None:
 
 
 @contextmanager
-def _keeping_freed_memory() -> Iterator[None]:
-    """glibc hands each large tensor back to the kernel, and the next one then faults in page by page."""
+def _allocator_tuned(checkpointing: bool) -> Iterator[None]:
+    """Keeps freed memory, since a tensor that glibc maps anew faults in page by page.
+
+    With gradient checkpointing it gives large tensors back, or the holes between them would take what that saves.
+    """
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0)
-    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    if checkpointing:
+        libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
+    else:
+        libc.mallopt(_MMAP_MAX, 0)
+        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
     try:
         yield
     finally:

@@ -49,6 +49,7 @@ from trunkline.trainers.idle import IdleOptions
 from trunkline.trainers.rank_view import RankView
 from trunkline.trainers.saving import Saving, Uploads, folders_of
 from trunkline.trainers.setup import Setup
+from trunkline.trainers.task import Task
 from trunkline.trainers.weak import weakly
 
 
@@ -206,8 +207,8 @@ class Trainer(Saving):
         """Checks a set that was handed to `evaluate`."""
         raise TrunklineError(f"{type(self).__name__} has no evaluation.")
 
-    def _load(self, longest: int, *, reference: bool = False) -> Policy:
-        """Loads the weights, and sizes micro-batches for samples of up to `longest` tokens."""
+    def _load(self, task: Task | None = None) -> Policy:
+        """Loads the weights, and fits the run to the memory that is left."""
         args, plan = self.args, self._engine.plan
         self._check_hub()
         set_seed(args.seed)
@@ -223,11 +224,11 @@ class Trainer(Saving):
             match_frozen(model, dtype)
         add_heads(policy, self._heads(policy), setup.source)
         policy.sharded = plan.shards_weights
-        fit_memory(policy, args, plan, longest, reference)
+        cache_tokens = fit_memory(policy, setup, plan, task)
         note_limits(policy)
         self._engine.spread(policy)
         part_ways(args.seed)
-        self._generator = Generator(self._setup, policy)
+        self._generator = Generator(self._setup, policy, cache_tokens)
         return policy
 
     def _heads(self, policy: Policy) -> dict[str, nn.Module]:

@@ -62,9 +62,7 @@ class AnchoredTrainer(OfflineTrainer):
                 "each epoch."
             )
         feed = self._feed(data.train)
-        policy = self._load(
-            2 * self._longest(data), reference=args.needs_reference and not args.precompute_ref_log_probs
-        )
+        policy = self._load()
         self._method = self.method_class(args, policy, feed, Anchor())
         self._method.context = setup.source.context
         self._ref_source = given

@@ -25,14 +25,15 @@ NEW_TOKENS = 256  # for a trainer that has no sampling options of its own
 
 
 class Generator:
-    def __init__(self, setup: Setup, policy: Policy) -> None:
-        self.setup, self.policy = setup, policy
+    def __init__(self, setup: Setup, policy: Policy, cache_tokens: int | None = None) -> None:
+        self.setup, self.policy, self._cache_tokens = setup, policy, cache_tokens
         self._step, self._calls = 0, 0
 
     @cached_property
     def sampler(self) -> Sampler:
         renderer, args = self.setup.renderer, self.setup.args
-        decode, limit = partial(renderer.text, special=True), getattr(args, "max_cache_tokens", None)
+        decode = partial(renderer.text, special=True)
+        limit = getattr(args, "max_cache_tokens", None) or self._cache_tokens
         return build_sampler(self.policy, decode, renderer.decoder_start, limit, args.ds3_gather_for_generation)
 
     def __call__(

@@ -74,8 +74,7 @@ class ILQLTrainer(OfflineTrainer):
             raise TrunklineError("ILQLTrainer needs a train_dataset, or as its model a folder that it has saved.")
 
         feed = self._feed(train) if train else ListFeed[Rewarded]([], None)
-        longest = train.longest if train else self.args.max_completion_length
-        policy = self._load(min(longest, self.args.max_length or longest))
+        policy = self._load()
         self._method = ILQL(self.args, policy, feed, scale)
         provenance = Provenance.of(train, held_out)
         self._assemble(self._method, train, self._eval_sets(held_out), callbacks, optimizers, provenance)

@@ -33,8 +33,6 @@ from trunkline.trainers.offline import OfflineTrainer, recipe_of
 from trunkline.trainers.older import takes_older_names
 from trunkline.trainers.setup import Setup
 
-PLANNED_LENGTH = 1024  # memory is planned for rows this long, unless max_length says otherwise
-
 
 class _Handed(SFT):
     """SFT on the rows of one call at a time. After a resume, a call that was cut short can go on."""
@@ -128,7 +126,7 @@ class IterativeSFTTrainer(OfflineTrainer):
         sources = {} if eval_dataset is None else self._open_eval(eval_dataset)
         held_out = {prefix: self._held_out(data) for prefix, data in sources.items()}
         self._method = _Handed(setup, args)
-        self._load(args.max_length or PLANNED_LENGTH)
+        self._load()
         eval_sets = self._eval_sets(held_out)
         self._assemble(self._method, None, eval_sets, callbacks, optimizers, Provenance.of(None, held_out))
         self._begun = self._warned = False

@@ -54,9 +54,8 @@ class OnlineTrainer(Trainer):
         spares = feed_by_epoch(prompts, lambda items: ListFeed[Prompt](items, args.order_seed + 1))
         return Replay(feed_by_epoch(prompts, feed_of), shape, spares, seed)
 
-    def _load_for_sampling(self, *, reference: bool) -> tuple[Policy, Rollouts]:
-        longest, encoder = self._prepared.train.longest, self._task.encoder
-        policy = self._load(min(longest, encoder.room[0] or longest) + encoder.new_tokens, reference=reference)
+    def _load_for_sampling(self) -> tuple[Policy, Rollouts]:
+        policy = self._load(self._task)
         if self._vllm:
             decode, max_gap = partial(self._setup.renderer.text, special=True), self.args.vllm_max_logprob_gap
             self._generator.sampler = VllmSampler(self._vllm, policy, decode, max_gap, weakly(self._waiting))

@@ -53,7 +53,7 @@ class PPOTrainer(OnlineTrainer):
         task.rewards.per_token = True
         self._read(task, train_dataset, eval_dataset)
         replay = self._replay(*args.rollout_shape(), shuffle_passes=True)
-        policy, rollouts = self._load_for_sampling(reference=bool(args.init_kl_coef))
+        policy, rollouts = self._load_for_sampling()
         self._start(PPO(args, policy, rollouts, replay), callbacks, optimizers)
 
     def _heads(self, policy: Policy) -> dict[str, nn.Module]:

@@ -61,7 +61,7 @@ class RewardTrainer(OfflineTrainer):
         self._open(model, args, copy.deepcopy(processing_class), quantization_config, peft_config)
         data = self._read(train_dataset, eval_dataset)
         args, feed = self.args, self._feed(data.train)
-        policy = self._load(2 * self._longest(data))
+        policy = self._load()
         self._method = BradleyTerry(feed, args.rows_per_update, args.center_rewards_coefficient, policy.rounding)
         config = base_of(self.model).config
         config.get_text_config().pad_token_id = self.processing_class.pad_token_id

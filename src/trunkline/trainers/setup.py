@@ -40,7 +40,7 @@ class Setup:
     ) -> None:
         args.validate()
         self.args, self.peft_config, self.device = args, peft_config, args.device
-        self.dtype = self._compute_dtype()  # until `settle_dtype` has seen the weights
+        self.dtype = self.dtype_on(self.device)  # until `settle_dtype` has seen the weights
         check_optimizer(args, max(args.max_steps, 1))
         init_kwargs = (args.model_init_kwargs or {}) | ({"quantization_config": quantization} if quantization else {})
         self.source = ModelSource(model, init_kwargs, args.trust_remote_code)
@@ -64,7 +64,7 @@ class Setup:
     def settle_dtype(self, model: Any) -> torch.dtype:
         """Sets the type of the computation for the loaded `model`, and returns it."""
         chosen = half_dtype(model.parameters()) if self.source.has_chosen_dtype else None
-        self.dtype = usable_dtype(model, self._compute_dtype(chosen), required=self.args.fp16)
+        self.dtype = usable_dtype(model, self.dtype_on(self.device, chosen), required=self.args.fp16)
         return self.dtype
 
     def prepare(
@@ -144,10 +144,13 @@ class Setup:
             warn(f"dataloader_drop_last leaves out {dropped} of {len(items)} rows in each epoch.")
         return ListFeed(items, args.order_seed if shuffle else None, batch if args.dataloader_drop_last else 1)
 
-    def _compute_dtype(self, frozen: torch.dtype | None = None) -> torch.dtype:
+    def dtype_on(
+        self, device: torch.device, frozen: torch.dtype | None = None, card_has_bf16: bool | None = None
+    ) -> torch.dtype:
+        """Returns the type that these options compute in. The arguments are those of `compute_dtype`."""
         args = self.args
         decided = args.fp16 or args.is_set("fp16") or args.uses_deepspeed  # which cannot scale the loss
-        return compute_dtype(self.device, args.bf16, args.fp16 if decided else None, frozen)
+        return compute_dtype(device, args.bf16, args.fp16 if decided else None, frozen, card_has_bf16)
 
     def _apply_token_options(self) -> None:
         if path := getattr(self.args, "chat_template_path", None):

@@ -49,14 +49,14 @@ class EngineOptions(Options):
         super().validate()
         if self._take_settings():
             super().validate()
-        self._asked()
+        self.requested_engine()
 
     def engine_plan(self) -> EnginePlan:
         """Refuses a launch that would not give the engine asked for."""
         self.validate()
         if faults := [*accelerate_settings.refusals(), *self._launch_conflicts()]:
             raise TrunklineError("\n".join(faults))
-        asked = self._asked()
+        asked = self.requested_engine()
         check_launch(asked.name if asked else None)
         return asked or EnginePlan("ddp" if ranks.world_size() > 1 else "single")
 
@@ -102,7 +102,7 @@ class EngineOptions(Options):
         if self.ddp_backend == "nccl" and self.use_cpu:
             yield "ddp_backend='nccl' needs GPUs, and use_cpu is set. Use 'gloo', or leave it unset."
 
-    def _asked(self) -> EnginePlan | None:
+    def requested_engine(self) -> EnginePlan | None:
         fsdp, deepspeed = self._fsdp(), self._deepspeed()
         if fsdp is not None and deepspeed is not None:
             outside = accelerate_settings.uses("fsdp") or not self.deepspeed
