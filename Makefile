@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # A local copy of GSM8K's train.jsonl for the benchmarks. Without one they read it from the Hub.
 GSM8K ?= $(firstword $(wildcard ../*/data/gsm8k/train.jsonl))
 
-.PHONY: install demo test test-slow lint bench docs
+.PHONY: install demo test test-slow lint bench gpu has-gpu docs
 
 install: $(INSTALLED)
 
@@ -30,6 +30,21 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.compare $(if $(GSM8K),--gsm8k $(GSM8K)) $(ARGS)
+
+# A Python that the user names runs the checkout as it is, so that nothing needs to be fetched or installed.
+ifeq ($(origin PYTHON),file)
+gpu: $(if $(filter --small --help,$(ARGS)),,has-gpu) $(INSTALLED)
+GPU_PYTHON := $(BIN)/python
+else
+GPU_PYTHON := $(PYTHON)
+endif
+
+gpu:
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+has-gpu:
+	@nvidia-smi --list-gpus >/dev/null 2>&1 || \
+		{ echo "nvidia-smi finds no GPU. 'make gpu ARGS=--small' runs the same parts with tiny models on the CPU." >&2; exit 2; }
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/options.py

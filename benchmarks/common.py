@@ -1,20 +1,31 @@
 """What the benchmarks share: the model, the device, its clock and its memory, and a process for each measurement."""
 
 import argparse
+import faulthandler
 import multiprocessing
+import os
+import signal
+import sys
 import time
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
+from trunkline.errors import first_line
 from trunkline.run.meter import peak_bytes
 
 T = TypeVar("T")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LIBRARIES = ("trunkline", "trl")
+PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+GRACE = 2  # seconds that a process gets to end, before it is killed
 # Options of every training run, in either library.
 PLAIN = {
     "bf16": False,
@@ -24,6 +35,18 @@ PLAIN = {
     "save_strategy": "no",
     "disable_tqdm": True,
 }
+
+
+class ProcessError(Exception):
+    """A function that ran apart raised an error, crashed or ran past its time."""
+
+
+class OutOfMemory(ProcessError):
+    pass
+
+
+class OutOfTime(ProcessError):
+    pass
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -42,10 +65,66 @@ def peak_gb() -> float:
     return peak_bytes(DEVICE) / 1e9
 
 
-def apart(function: Callable[..., T], *arguments: Any) -> T:
-    """Calls `function` in a new process, which has its own peak of memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def apart(
+    function: Callable[..., T],
+    *arguments: Any,
+    seconds: float | None = None,
+    log: Path | None = None,
+    start_method: str = "spawn",
+) -> T:
+    """Calls `function` in a new process, which has its own peak of memory and adds what it prints to `log`."""
+    context = multiprocessing.get_context(start_method)
+    reader, writer = context.Pipe(duplex=False)
+    process = context.Process(target=_answer, args=(writer, log, function, arguments))
+    process.start()
+    writer.close()
+    try:
+        if not reader.poll(seconds):
+            raise OutOfTime(f"It was stopped after {seconds:.0f} s.")
+        answer = reader.recv()
+        process.join(GRACE)
+    except EOFError:
+        process.join(GRACE)
+        code = process.exitcode or 0
+        cause = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
+        raise ProcessError(f"Its process ended with {cause}.") from None
+    finally:
+        reader.close()
+        _stop(process)
+    if isinstance(answer, ProcessError):
+        raise answer
+    return answer
+
+
+def _answer(writer: Connection, log: Path | None, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    if log:
+        with log.open("a") as file:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(file.fileno(), stream.fileno())
+        sys.stdout.reconfigure(line_buffering=True)
+    # A process that crashes or is stopped prints where it was.
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
+    try:
+        writer.send(function(*arguments))
+    except Exception as error:
+        traceback.print_exc()
+        kind = OutOfMemory if isinstance(error, torch.OutOfMemoryError) else ProcessError
+        writer.send(kind(f"It raised {first_line(error)}"))
+
+
+def _stop(process: Any) -> None:
+    """Ends the process, and those that it started, such as the compiler's workers."""
+    if not process.is_alive():
+        return
+    with suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+    process.terminate()
+    process.join(GRACE)
+    process.kill()
+    process.join(GRACE)
 
 
 def print_row(*cells: Any, header: bool = False) -> None:

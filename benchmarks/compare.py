@@ -1,14 +1,15 @@
 """Times workloads beside TRL, each library in a process of its own. Run it on an otherwise idle machine."""
 
 import json
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
-from benchmarks.common import DEVICE, LIBRARIES, apart, clock, parser_for
-from benchmarks.workloads import WORKLOADS, Result, Rows, Workload, measure
+from benchmarks.common import DEVICE, LIBRARIES, PRECISIONS, apart, clock, parser_for
+from benchmarks.workloads import WORKLOADS, Result, Rows, Settings, Workload, measure
 from trunkline.model import linear
 from trunkline.run.meter import PHASES
 
@@ -37,13 +38,13 @@ def matrix_rate() -> float:
     return best
 
 
-def describe(library: str, workload: Workload, result: Result, batch: int) -> str:
+def describe(library: str, workload: Workload, result: Result) -> str:
     logged = result.logged
     parts = [f"{result.seconds:.1f} s a step", f"{result.peak_gb:.1f} GB peak", f"{result.tokens:,.0f} tokens"]
     if "completions/mean_length" in logged:
         parts.append(f"{logged['completions/mean_length'] * workload.batch:,.0f} completion tokens")
     if library == "trl":
-        parts.append(f"device batch {batch}")
+        parts.append(f"device batch {result.settings.device_batch}")
     parts += [f"{phase} {seconds:.1f} s" for phase in PHASES if (seconds := logged.get(f"time/{phase}", 0)) >= 0.05]
     return f"  {library} {result.version}: {', '.join(parts)}"
 
@@ -65,6 +66,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help="steps to time; the first counts too")
     parser.add_argument("--gsm8k", help="GSM8K's train.jsonl; by default it is read from the Hub")
     parser.add_argument("--batch", nargs="+", type=int, help="device batches to try for TRL; the best counts")
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="of the computation in both libraries")
     parser.add_argument("--only", choices=LIBRARIES, help="run one library alone")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -76,18 +78,20 @@ def main() -> None:
     for name in options.workloads:
         print(f"{name}, mean of {options.steps} steps", flush=True)
         workload, theirs = WORKLOADS[name], dict[int, float]()
+        settings = Settings(options.model, options.steps, workload.batch, options.precision)
         if options.only != "trl":
+            ours = apart(measure, "trunkline", name, settings, gsm8k)
+            print(describe("trunkline", workload, ours), flush=True)
+        if options.only != "trl" and options.precision == "fp32":
             rate = rate or apart(matrix_rate)
-            ours = apart(measure, "trunkline", name, options.model, options.steps, workload.batch, gsm8k)
-            print(describe("trunkline", workload, ours, workload.batch), flush=True)
             print(describe_floor(workload, ours, rate), flush=True)
         if options.only == "trunkline":
             continue
         sweep = [size for size in (4, 8, 16, 32) if workload.batch % size == 0]  # the usual one suits a CPU
         for batch in options.batch or (sweep if DEVICE.type == "cuda" else [workload.trl_device_batch]):
-            result = apart(measure, "trl", name, options.model, options.steps, batch, gsm8k)
+            result = apart(measure, "trl", name, replace(settings, device_batch=batch), gsm8k)
             theirs[batch] = result.seconds
-            print(describe("trl", workload, result, batch), flush=True)
+            print(describe("trl", workload, result), flush=True)
         best = min(theirs, key=theirs.__getitem__)
         ratio = "" if options.only else f"; trunkline is {theirs[best] / ours.seconds:.2f}x as fast"
         print(f"  TRL's best: {theirs[best]:.1f} s at device batch {best}{ratio}", flush=True)

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -15,7 +17,8 @@ import datasets
 from transformers import TrainerCallback
 
 from benchmarks import scripted
-from benchmarks.common import PLAIN, clock, peak_gb
+from benchmarks.common import PLAIN, PRECISIONS, clock, peak_gb
+from benchmarks.paths import Paths, watching
 
 SYSTEM = {"role": "system", "content": "Solve the problem step by step. End with a line '#### <number>'."}
 Rows = list[dict[str, Any]]
@@ -30,6 +33,7 @@ class Workload:
     options: dict[str, Any]
     lora: bool = False
     tools: bool = False
+    lora_parameters: tuple[str, ...] = ()  # fused weights that the adapter takes in too
 
     @property
     def flops_per_weight(self) -> int:
@@ -38,13 +42,39 @@ class Workload:
 
 
 @dataclass(frozen=True)
+class Settings:
+    model: str
+    steps: int
+    device_batch: int
+    precision: str = "fp32"  # of the computation; trained weights are fp32 in both libraries
+    checkpointing: bool | None = False  # None leaves the choice to trunkline
+
+
+@dataclass(frozen=True)
 class Result:
     version: str
-    seconds: float  # of a step
+    settings: Settings
+    setup_seconds: float  # from the trainer's constructor to the first step
+    step_seconds: list[float]
     peak_gb: float
     weights: int
+    trained_weights: int
     tokens: float  # of a step, counted row by row
-    logged: dict[str, float]  # the library's own metrics, as means over the steps
+    history: list[dict[str, float]]  # the library's own metrics, step by step
+    paths: Paths
+
+    @property
+    def seconds(self) -> float:
+        """The mean time of a step."""
+        return fmean(self.step_seconds)
+
+    @property
+    def logged(self) -> dict[str, float]:
+        return _means(self.history)
+
+
+def _means(history: list[dict[str, float]]) -> dict[str, float]:
+    return {key: fmean(entry[key] for entry in history) for key in history[0]}
 
 
 def _question(row: dict[str, str]) -> dict[str, str]:
@@ -83,6 +113,7 @@ WORKLOADS = {
     "dpo": Workload("DPO", _pairs, 8, 1, {"beta": 0.1}),
 }
 WORKLOADS["lora"] = replace(WORKLOADS["fewshot"], lora=True)
+WORKLOADS["experts"] = replace(WORKLOADS["lora"], lora_parameters=("experts.gate_up_proj", "experts.down_proj"))
 WORKLOADS["tools"] = replace(WORKLOADS["zeroshot"], batch=4, trl_device_batch=1, options=_GRPO | _TURNS, tools=True)
 
 
@@ -96,41 +127,57 @@ class Clock(TrainerCallback):
     on_step_end = on_train_begin
 
 
-def measure(library: str, name: str, model: str, steps: int, device_batch: int, gsm8k: Rows) -> Result:
+def _options(library: str, workload: Workload, settings: Settings) -> dict[str, Any]:
+    options = {
+        "max_steps": settings.steps,
+        "per_device_train_batch_size": settings.device_batch,
+        "gradient_accumulation_steps": workload.batch // settings.device_batch,
+        "bf16": settings.precision == "bf16",
+        "fp16": settings.precision == "fp16",
+        "gradient_checkpointing": settings.checkpointing,
+    }
+    if library == "trl":
+        options["router_aux_loss_coef"] = 0.0  # trunkline does not compute that loss
+    if library == "trl" and workload.lora:  # it would hold the frozen base in fp32, and cast it in each forward
+        options["model_init_kwargs"] = {"dtype": PRECISIONS[settings.precision]}
+    return PLAIN | workload.options | options
+
+
+def measure(library: str, name: str, settings: Settings, gsm8k: Rows) -> Result:
     workload, package, timer = WORKLOADS[name], importlib.import_module(library), Clock()
+    model, steps = settings.model, settings.steps
+    config_class, trainer_class = (getattr(package, workload.method + part) for part in ("Config", "Trainer"))
     arguments: dict[str, Any] = {"reward_funcs": finishes_briefly} if workload.method == "GRPO" else {}
     if workload.lora:
         from peft import LoraConfig
 
-        arguments["peft_config"] = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        targets = {"target_modules": "all-linear", "target_parameters": list(workload.lora_parameters) or None}
+        arguments["peft_config"] = LoraConfig(r=16, lora_alpha=32, task_type="CAUSAL_LM", **targets)
     if workload.tools:
         script = scripted.Script(tokenizer := scripted.tool_tokenizer(model))
         arguments |= {"reward_funcs": script.reward, "tools": [scripted.hint], "processing_class": tokenizer}
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr), ExitStack() as stack:
         os.environ["TRUNKLINE_CACHE"] = folder
-        config = getattr(package, f"{workload.method}Config")(
-            output_dir=folder,
-            max_steps=steps,
-            per_device_train_batch_size=device_batch,
-            gradient_accumulation_steps=workload.batch // device_batch,
-            **PLAIN | workload.options,
-        )
+        config = config_class(output_dir=folder, **_options(library, workload, settings))
         rows = datasets.Dataset.from_list(workload.rows(gsm8k))
         if workload.tools and library == "trunkline":
             stack.enter_context(scripted.token_by_token())
-        trainer = getattr(package, f"{workload.method}Trainer")(
-            model, args=config, train_dataset=rows, callbacks=[timer], **arguments
-        )
+        paths, start = stack.enter_context(watching(Path(folder))), clock()
+        trainer = trainer_class(model, args=config, train_dataset=rows, callbacks=[timer], **arguments)
+        paths.calls.clear()  # those of the probes
         if workload.tools:
             stack.enter_context(script.forcing(library, trainer.model))
         trainer.train()
     history = trainer.state.log_history[:steps]
     numeric = [key for key in history[0] if all(isinstance(entry.get(key), int | float) for entry in history)]
-    logged = {key: fmean(entry[key] for entry in history) for key in numeric}
+    history = [{key: entry[key] for key in numeric} for entry in history]
+    logged = _means(history)
     if workload.tools:
         script.check(logged)
     weights = sum(weight.numel() for key, weight in trainer.model.named_parameters() if "lora_" not in key)
-    seconds, tokens = (timer.marks[-1] - timer.marks[0]) / steps, history[-1]["num_tokens"] / steps
+    trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
+    tokens = history[-1]["num_tokens"] / steps
     if workload.tools and library == "trl":  # whose count leaves out what the tools wrote
         tokens += script.episode_tokens / steps - logged["completions/mean_length"] * workload.batch
-    return Result(package.__version__, seconds, peak_gb(), weights, tokens, logged)
+    setup, *seconds = (later - earlier for earlier, later in pairwise([start, *timer.marks]))
+    return Result(package.__version__, settings, setup, seconds, peak_gb(), weights, trained, tokens, history, paths)

@@ -1,0 +1,135 @@
+"""The parts of the run, in the order of their worth, since the time limit leaves out the last."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import DEVICE
+from benchmarks.gpu import text
+from benchmarks.gpu.shapes import SHAPES, Shape, save_model
+from benchmarks.workloads import WORKLOADS, Result, Settings, measure
+
+ROOT = Path(__file__).parents[2]
+# The hybrid and the mixture of experts train an adapter, since 16 GB cannot hold all their weights' gradients and
+# moments beside a step. Each line is a shape, a workload and a library.
+TIMINGS = """
+dense fewshot trunkline
+dense fewshot trl
+dense sft trunkline
+dense sft trl
+hybrid lora trunkline
+moe experts trunkline
+dense dpo trunkline
+dense dpo trl
+dense zeroshot trunkline
+dense zeroshot trl
+hybrid lora trl
+moe experts trl
+"""
+STEPS = {"GRPO": 3, "SFT": 5, "DPO": 5}
+# The tokens in a workload's longest row or pair.
+ROW_TOKENS = {"fewshot": 455, "lora": 455, "experts": 455, "zeroshot": 272, "sft": 383, "dpo": 1136}
+CHECKPOINTED = 1 / 8  # about the share of the activations that gradient checkpointing keeps
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    attempts: Sequence[Callable[[], Any]]  # the next one runs only if this one runs out of memory
+    share: float  # of the time limit, at most; what a part leaves goes to the later ones
+    needs: str | None = None  # the part that must have passed
+    skip: str | None = None  # why it cannot run on this machine
+
+
+@dataclass(eq=False)
+class Tests:
+    """A pytest plugin that sorts tests by their outcome, and keeps the reason for each that did not pass."""
+
+    passed: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            self.pytest_runtest_logreport(report)
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        name = report.nodeid.partition("::")[2] or report.nodeid
+        if report.failed:
+            self.passed = [other for other in self.passed if other != name]  # its teardown may be what failed
+            self.failed[name] = report.longreprtext
+        elif report.skipped:
+            self.skipped[name] = (
+                f"expected to fail {report.wasxfail}" if hasattr(report, "wasxfail") else report.longrepr[2]
+            )
+        elif report.when == "call":
+            self.passed.append(name)
+
+
+def run_tests(path: Path) -> Tests:
+    import pytest
+
+    tests = Tests()
+    # Other packages' plugins take time to import, and these tests need none.
+    options = ["--verbose", "--tb=short", "--disable-plugin-autoload", "-p", "no:cacheprovider"]
+    status = pytest.main([str(path), *options], [tests])
+    if status != pytest.ExitCode.OK and not tests.failed:
+        raise RuntimeError(f"pytest ended with {pytest.ExitCode(status).name}")
+    if DEVICE.type == "cuda" and not (tests.passed or tests.failed):
+        raise RuntimeError("every test was skipped, although there is a GPU")
+    return tests
+
+
+def time_workload(library: str, name: str, settings: Settings) -> Result:
+    """Every step has the same rows, so that all which is compiled or captured belongs to the first."""
+    workload = WORKLOADS[name]
+    end = 8 + workload.batch // workload.options["num_generations"] if workload.method == "GRPO" else None
+    result = measure(library, name, settings, text.rows()[:end])
+    losses = [step["loss"] for step in result.history]
+    if not all(map(math.isfinite, losses)):
+        raise RuntimeError(f"the losses of the steps were {losses}")
+    return result
+
+
+def trl_settings(shape: Shape, name: str, ours: Settings, card_bytes: float) -> list[Settings]:
+    """The device batches that may fit, the fastest first: a GPU is best used by few, large passes."""
+    workload = WORKLOADS[name]
+    if workload.lora:  # the base is in half precision, and PEFT adds an adapter to a copy of each fused weight
+        per_weight = 4 if workload.lora_parameters else 2
+    else:  # the weight, its gradient, two moments and autocast's copy; DPO's reference is a second model
+        per_weight = 22 if workload.method == "DPO" else 18
+    room = card_bytes - shape.weights * per_weight
+    sizes = [size for size in (32, 16, 8, 4, 2, 1) if workload.batch % size == 0]
+    return [
+        replace(ours, device_batch=size, checkpointing=checkpointing)
+        for checkpointing, kept in ((False, 1), (True, CHECKPOINTED))
+        for size in sizes
+        if size * ROW_TOKENS[name] * shape.token_bytes * kept <= room or (checkpointing and size == 1)
+    ]
+
+
+def all_parts(folder: Path, small: bool, precision: str, card_bytes: float) -> list[Part]:
+    """Models are saved under `folder`."""
+    parts = {"tests": Part("tests", [partial(run_tests, ROOT / "tests" / "test_cuda.py")], 0.3)}
+    for line in TIMINGS.strip().splitlines():
+        shape, name, library = line.split()
+        workload, model = WORKLOADS[name], f"{shape} model"
+        parts.setdefault(model, Part(model, [partial(save_model, SHAPES[shape], small, folder / shape)], 0.1))
+        steps = 2 if small else STEPS[workload.method]
+        ours = Settings(str(folder / shape), steps, workload.batch, precision, checkpointing=None)
+        tries = (
+            trl_settings(SHAPES[shape], name, ours, math.inf if small else card_bytes) if library == "trl" else [ours]
+        )
+        attempts = [partial(time_workload, library, name, settings) for settings in tries]
+        parts[line] = Part(line, attempts, 0.25, model, None if find_spec(library) else "TRL is not installed.")
+    return list(parts.values())
+
+
+def chosen(parts: list[Part], words: Sequence[str]) -> list[Part]:
+    """The parts that have one of `words` in their name, and those that they need."""
+    wanted = [part for part in parts if not words or set(words) & set(part.name.split())]
+    return [part for part in parts if part in wanted or part.name in {one.needs for one in wanted}]
