@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.common import DEVICE
 from benchmarks.gpu import text
 from benchmarks.gpu.shapes import SHAPES, Shape, save_model
-from benchmarks.workloads import WORKLOADS, Result, Settings, measure
+from benchmarks.workloads import WORKLOADS, Result, Settings, Workload, measure
 
 ROOT = Path(__file__).parents[2]
 # The hybrid and the mixture of experts train an adapter, since 16 GB cannot hold all their weights' gradients and
@@ -98,11 +98,7 @@ def time_workload(library: str, name: str, settings: Settings) -> Result:
 def trl_settings(shape: Shape, name: str, ours: Settings, card_bytes: float) -> list[Settings]:
     """The device batches that may fit, the fastest first: a GPU is best used by few, large passes."""
     workload = WORKLOADS[name]
-    if workload.lora:  # the base is in half precision, and PEFT adds an adapter to a copy of each fused weight
-        per_weight = 4 if workload.lora_parameters else 2
-    else:  # the weight, its gradient, two moments and autocast's copy; DPO's reference is a second model
-        per_weight = 22 if workload.method == "DPO" else 18
-    room = card_bytes - shape.weights * per_weight
+    room = card_bytes - shape.weights * _trl_bytes_per_weight(workload)
     sizes = [size for size in (32, 16, 8, 4, 2, 1) if workload.batch % size == 0]
     return [
         replace(ours, device_batch=size, checkpointing=checkpointing)
@@ -110,6 +106,13 @@ def trl_settings(shape: Shape, name: str, ours: Settings, card_bytes: float) -> 
         for size in sizes
         if size * ROW_TOKENS[name] * shape.token_bytes * kept <= room or (checkpointing and size == 1)
     ]
+
+
+def _trl_bytes_per_weight(workload: Workload) -> int:
+    if workload.lora:  # the base is in half precision, and PEFT adds an adapter to a copy of each fused weight
+        return 4 if workload.lora_parameters else 2
+    # The weight, its gradient, two moments and autocast's copy. DPO's reference is a second model.
+    return 22 if workload.method == "DPO" else 18
 
 
 def all_parts(folder: Path, small: bool, precision: str, card_bytes: float) -> list[Part]:

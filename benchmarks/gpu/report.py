@@ -59,8 +59,8 @@ def page(facts: dict[str, str], outcomes: dict[str, Outcome], small: bool, secon
         "## Warm-up and work",
         "Setup is loading and probing. What the first step takes beyond a steady one is compilation, graph capture and "
         "allocation. Compiled kernels are kept on disk, for later parts and later runs. The libraries should agree on "
-        "the trained weights and a step's tokens. For `sft` and `dpo`, which draw nothing, they should also agree on the "
-        "first step's loss and gradient norm, up to rounding.",
+        "the trained weights and a step's tokens. For `sft` and `dpo`, which draw nothing, they should also agree on "
+        "the first step's loss and gradient norm, up to rounding.",
         _table(
             [
                 "Part",
