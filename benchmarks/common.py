@@ -25,7 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LIBRARIES = ("trunkline", "trl")
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-GRACE = 2  # seconds that a process gets to end, before it is killed
+GRACE = 5  # seconds that a process gets to end, before it is killed
 # Options of every training run, in either library.
 PLAIN = {
     "bf16": False,
@@ -82,7 +82,7 @@ def apart(
         if not reader.poll(seconds):
             raise OutOfTime(f"It was stopped after {seconds:.0f} s.")
         answer = reader.recv()
-        process.join(GRACE)
+        process.join(None if seconds is None else GRACE)
     except EOFError:
         process.join(GRACE)
         code = process.exitcode or 0

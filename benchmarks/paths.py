@@ -1,9 +1,9 @@
-"""Records which paths a run takes, from the calls that it makes and not from what it was set up to do."""
+"""Records which paths a run takes, from the calls that it makes, and the memory that it planned for."""
 
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 
 from trunkline.files import CONFIG
+from trunkline.trainers import fitting
 from trunkline.tree.flex import FlexTreeAttention
 
 _COUNTED = {
@@ -27,11 +28,12 @@ class Paths:
     calls: Counter[str] = field(default_factory=Counter)  # those in _COUNTED that returned
     notices: list[str] = field(default_factory=list)  # all that trunkline told the user
     run_config: dict[str, Any] = field(default_factory=dict)  # TRL writes none
+    planned_gb: float | None = None  # the peak of the memory plan, counted as `peak_gb` counts
 
 
 @contextmanager
 def watching(output_dir: Path) -> Iterator[Paths]:
-    paths, logger = Paths(), logging.getLogger("trunkline")
+    paths, plans, logger = Paths(), [], logging.getLogger("trunkline")
 
     def keep(record: logging.LogRecord) -> bool:
         paths.notices.append(record.getMessage())
@@ -41,18 +43,23 @@ def watching(output_dir: Path) -> Iterator[Paths]:
         logger.addFilter(keep)  # with a handler here, the logger would no longer print
         stack.callback(logger.removeFilter, keep)
         for name, (owner, method) in _COUNTED.items():
-            stack.enter_context(_counting(paths.calls, name, owner, method))
+            stack.enter_context(_after(owner, method, lambda _, name=name: paths.calls.update([name])))
+        stack.enter_context(_after(fitting, "plan_memory", plans.append))
         yield paths
+    if plans:  # on a GPU, the process's own memory is none of torch's allocations
+        hardware = plans[0].hardware
+        paths.planned_gb = (plans[0].peak - (hardware.overhead if hardware.kind == "cuda" else 0)) / 1e9
     if (output_dir / CONFIG).exists():
         paths.run_config = json.loads((output_dir / CONFIG).read_text(encoding="utf-8"))
 
 
-def _counting(calls: Counter[str], name: str, owner: type, method: str) -> AbstractContextManager[Any]:
-    original = getattr(owner, method)
+def _after(owner: Any, name: str, tell: Callable[[Any], None]) -> AbstractContextManager[Any]:
+    """While it is open, `tell` gets what each call of the owner's function returns."""
+    original = getattr(owner, name)
 
-    def counted(*arguments: Any, **keywords: Any) -> Any:
+    def watched(*arguments: Any, **keywords: Any) -> Any:
         result = original(*arguments, **keywords)
-        calls[name] += 1
+        tell(result)
         return result
 
-    return patch.object(owner, method, counted)
+    return patch.object(owner, name, watched)

@@ -168,6 +168,7 @@ def measure(library: str, name: str, settings: Settings, gsm8k: Rows) -> Result:
         if workload.tools:
             stack.enter_context(script.forcing(library, trainer.model))
         trainer.train()
+        peak = peak_gb()
     history = trainer.state.log_history[:steps]
     numeric = [key for key in history[0] if all(isinstance(entry.get(key), int | float) for entry in history)]
     history = [{key: entry[key] for key in numeric} for entry in history]
@@ -180,4 +181,4 @@ def measure(library: str, name: str, settings: Settings, gsm8k: Rows) -> Result:
     if workload.tools and library == "trl":  # whose count leaves out what the tools wrote
         tokens += script.episode_tokens / steps - logged["completions/mean_length"] * workload.batch
     setup, *seconds = (later - earlier for earlier, later in pairwise([start, *timer.marks]))
-    return Result(package.__version__, settings, setup, seconds, peak_gb(), weights, trained, tokens, history, paths)
+    return Result(package.__version__, settings, setup, seconds, peak, weights, trained, tokens, history, paths)

@@ -55,7 +55,10 @@ def page(facts: dict[str, str], outcomes: dict[str, Outcome], small: bool, secon
         "## Steady steps",
         "A time is the median of the steps after the first, and the ratio is TRL's time over ours. Peak memory is the "
         + ("most that torch had allocated." if DEVICE.type == "cuda" else "process's peak resident size."),
-        _table(["Workload", "trunkline", "TRL", "Ratio", "Our phases", "Our peak", "TRL's peak"], _steady(results)),
+        _table(
+            ["Workload", "trunkline", "TRL", "Ratio", "Our phases", "Our peak", "Planned", "TRL's peak"],
+            _steady(results),
+        ),
         "## Warm-up and work",
         "Setup is loading and probing. What the first step takes beyond a steady one is compilation, graph capture and "
         "allocation. Compiled kernels are kept on disk, for later parts and later runs. The libraries should agree on "
@@ -113,7 +116,8 @@ def _steady(results: dict[str, Result]) -> Iterable[list[str]]:
             *(f"{_steady_seconds(result):.3f} s" if result else NONE for result in both),
             f"{_steady_seconds(theirs) / _steady_seconds(ours):.2f}×" if ours and theirs else NONE,
             _phases(ours) if ours else NONE,
-            *(f"{result.peak_gb:.1f} GB" if result else NONE for result in both),
+            *([f"{ours.peak_gb:.1f} GB", f"{ours.paths.planned_gb:.1f} GB"] if ours else [NONE] * 2),
+            f"{theirs.peak_gb:.1f} GB" if theirs else NONE,
         ]
 
 

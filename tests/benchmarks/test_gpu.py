@@ -112,7 +112,7 @@ def test_the_small_form_reports_every_part_after_planted_faults():
         ours, theirs = work[f"{name} trunkline"], work[f"{name} trl"]
         assert number(row["Ratio"]) == pytest.approx(number(row["TRL"]) / number(row["trunkline"]), rel=0.1)
         assert number(row["TRL"]) == pytest.approx(number(theirs["Each step"].split()[1]), abs=0.006)
-        assert number(row["Our peak"]) > 0 and ours["Trained"] == theirs["Trained"]
+        assert number(row["Our peak"]) > 0 and number(row["Planned"]) > 0 and ours["Trained"] == theirs["Trained"]
         assert number(ours["Tokens"]) == pytest.approx(number(theirs["Tokens"]), rel=0.05)  # a few draws end early
         for column in ("Tokens", "Loss", "Gradient norm") if name in ("dense sft", "dense dpo") else ():
             assert number(ours[column]) == pytest.approx(number(theirs[column]), rel=1e-3)
