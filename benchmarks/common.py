@@ -102,9 +102,10 @@ def _answer(writer: Connection, log: Path | None, function: Callable[..., Any], 
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
         sys.stdout.reconfigure(line_buffering=True)
-    # A process that crashes or is stopped prints where it was.
-    faulthandler.enable(all_threads=False)
-    faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
+    # A process that crashes or is stopped prints where it was, even while pytest captures its output.
+    stderr = os.dup(sys.stderr.fileno())
+    faulthandler.enable(stderr, all_threads=False)
+    faulthandler.register(signal.SIGTERM, stderr, all_threads=False, chain=True)
     try:
         writer.send(function(*arguments))
     except Exception as error:

@@ -17,6 +17,7 @@ ENVIRONMENT = {
 }
 # Imported once, by the process that the parts are forked from. None of these starts CUDA, as TRL's imports can.
 PRELOADED = ["benchmarks.gpu.parts", "transformers.trainer"]
+PRELOADED_WITHOUT_GPU = ["trl.trainer.grpo_trainer", "deepspeed"]  # accelerate imports the second if it is installed
 NEEDED = ("torch", "transformers", "datasets", "peft", "psutil", "pydantic", "trunkline")
 
 
@@ -58,7 +59,7 @@ def main() -> int:
         print(f"torch {torch.__version__} cannot use the GPU: {error}", file=sys.stderr)
         return 2
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running part and the models are removed
-    forkserver.set_forkserver_preload(PRELOADED)
+    forkserver.set_forkserver_preload(PRELOADED + ([] if torch.cuda.is_available() else PRELOADED_WITHOUT_GPU))
     forkserver.ensure_running()  # it imports while this process does
     from benchmarks.gpu.run import run
 

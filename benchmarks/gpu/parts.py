@@ -1,6 +1,7 @@
 """The parts of the run, in the order of their worth, since the time limit leaves out the last."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -33,6 +34,7 @@ moe experts trl
 STEPS = {"GRPO": 3, "SFT": 5, "DPO": 5}
 # The tokens in a workload's longest row or pair.
 ROW_TOKENS = {"fewshot": 455, "lora": 455, "experts": 455, "zeroshot": 272, "sft": 383, "dpo": 1136}
+TEST_WORKERS = 4  # at most
 CHECKPOINTED = 1 / 8  # about the share of the activations that gradient checkpointing keeps
 
 
@@ -70,12 +72,14 @@ class Tests:
             self.passed.append(name)
 
 
-def run_tests(path: Path) -> Tests:
+def run_tests(path: Path, workers: int) -> Tests:
     import pytest
 
     tests = Tests()
     # Other packages' plugins take time to import, and these tests need none.
     options = ["--verbose", "--tb=short", "--disable-plugin-autoload", "-p", "no:cacheprovider"]
+    if workers > 1 and find_spec("xdist"):  # most of their time is the compiler's, on the CPU
+        options += ["-p", "xdist.plugin", "--numprocesses", str(workers)]
     status = pytest.main([str(path), *options], [tests])
     if status != pytest.ExitCode.OK and not tests.failed:
         raise RuntimeError(f"pytest ended with {pytest.ExitCode(status).name}")
@@ -117,7 +121,8 @@ def _trl_bytes_per_weight(workload: Workload) -> int:
 
 def all_parts(folder: Path, small: bool, precision: str, card_bytes: float) -> list[Part]:
     """Models are saved under `folder`."""
-    parts = {"tests": Part("tests", [partial(run_tests, ROOT / "tests" / "test_cuda.py")], 0.3)}
+    workers = 1 if small else min(TEST_WORKERS, os.cpu_count() or 1)
+    parts = {"tests": Part("tests", [partial(run_tests, ROOT / "tests" / "test_cuda.py", workers)], 0.3)}
     for line in TIMINGS.strip().splitlines():
         shape, name, library = line.split()
         workload, model = WORKLOADS[name], f"{shape} model"

@@ -13,7 +13,7 @@ from benchmarks.gpu.parts import Part, Tests, all_parts, chosen
 from benchmarks.gpu.report import Outcome, Status
 
 SHORTEST = 10  # seconds; with less left, no part is started
-LOG_LINES = 120  # a stack that faulthandler prints has up to 100, and its first is the one that counts
+LOG_LINES = 150  # a stack that faulthandler prints has up to 100, and its first is the one that counts
 
 
 def run(options: Namespace, start: float) -> int:

@@ -52,7 +52,7 @@ def planted():
         Part("never fits", [no_memory, no_memory], 0.1),
         Part("fits at last", [no_memory, int, crash], 0.1),
         Part("needs what failed", [int], 0.1, needs="raises"),
-        Part("some tests fail", [partial(run_tests, Path("test_planted.py"))], 0.1),
+        Part("some tests fail", [partial(run_tests, Path("test_planted.py"), 2)], 0.1),
         Part("copies the report", [partial(shutil.copy, "gpu-report.md", "copy.md")], 0.1),
     ]
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -140,3 +141,9 @@ def test_parts_past_the_time_limit_are_left_out(monkeypatch):
     assert run.run(options, time.monotonic() - 60) == 1
     outcomes = table(options.report.read_text(encoding="utf-8"), "Parts")
     assert [(row["Outcome"], "time limit" in row["Note"]) for row in outcomes.values()] == [("left out", True)] * 3
+
+
+@pytest.mark.parametrize(("share", "left", "status"), [(0.1, 60, "failed"), (60, 0.1, "left out")])
+def test_a_part_is_blamed_only_for_passing_its_own_share(share, left, status):
+    part = parts.Part("sleeps", [partial(time.sleep, 600)], 1)
+    assert run._run_part(part, share, left, Path("log"), "spawn").status == status
