@@ -1,9 +1,14 @@
 """Makes torch's Python API show a simulated device: `tensor.device`, `device=`, `.to`, `.numpy` and the like."""
 
+from functools import partial
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
+from tests.device import fused
 from tests.device.state import is_pinned, storage_of, tensors_in
 
 # CUDA's autocast runs these in fp32, and the CPU's, which stands in for it, does not.
@@ -51,7 +56,9 @@ class Calls(TorchFunctionMode):
                 result = self._move(function(*args, **kwargs), wanted)
         else:
             if wanted and name in CUDA_FP32 and device.kind == "cuda" and torch.is_autocast_enabled("cpu"):
-                args = [one.float() if _is_half(one) and not kwargs.get("dtype") else one for one in args]
+                args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
+            if wanted and function is F.rms_norm and device.kind == "cuda" and kwargs["weight"] is not None:
+                function = partial(fused.rms_norm, device)
             with device.setting(creating=wanted):
                 result = function(*args, **kwargs)
             if place is not None and isinstance(result, Tensor) and device.holds(result) != wanted:
@@ -104,6 +111,9 @@ class Calls(TorchFunctionMode):
     def _on_record_stream(self, _, tensor, stream):
         return None
 
+    def _on_histc(self, function, tensor, *args, **kwargs):
+        return function(tensor.float(), *args, **kwargs).to(tensor.dtype)  # CUDA also takes integers
+
     def _on_tolist(self, function, tensor):
         return function(self._move(tensor.detach(), False))
 
@@ -139,5 +149,5 @@ def _pin(tensor):
     return tensor
 
 
-def _is_half(value):
-    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+def _widened(tensor):
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

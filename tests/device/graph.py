@@ -7,7 +7,6 @@ import weakref
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from tests.device.state import storage_of, tensors_in
 
@@ -29,7 +28,7 @@ class Graph:
         self.reset()
 
     def reset(self):
-        self._operations, self._addresses = [], []
+        self.launches, self._operations, self._addresses = 0, [], []
         self._pool = {}  # the storages that belong to the graph, by id
         self._originals = {}  # each other storage that the capture wrote to, and a copy from before
 
@@ -58,18 +57,24 @@ class Graph:
 
         self._pool |= {id(storage): storage for storage in map(storage_of, made)}
         outputs = [Address(one) if any(one is new for new in made) else None for one in tensors_in(result)]
-        self._operations.append((operation, tree_map_only(Tensor, address, (args, kwargs)), outputs))
+        self._operations.append((operation, _mapped(Tensor, address, (args, list(kwargs.items()))), outputs))
 
     def replay(self):
         self.device.count("launches")
-        self.device.count("replayed", len(self._operations))
+        self.device.count("replayed", self.launches)
         if any(address.storage() is None for address in self._addresses):
             self.device.fault("replay of a graph whose tensors were freed")
             return
         plain = torch.autocast("cpu", enabled=False)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad(), plain:
             for operation, arguments, outputs in self._operations:
-                args, kwargs = tree_map_only(Address, Address.tensor, arguments)
-                for output, value in zip(outputs, tensors_in(operation(*args, **kwargs)), strict=True):
+                args, kwargs = _mapped(Address, Address.tensor, arguments)
+                for output, value in zip(outputs, tensors_in(operation(*args, **dict(kwargs))), strict=True):
                     if output:
                         output.tensor().copy_(value)
+
+
+def _mapped(kind, function, value):
+    if isinstance(value, list | tuple):
+        return [_mapped(kind, function, item) for item in value]
+    return function(value) if isinstance(value, kind) else value
