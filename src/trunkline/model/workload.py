@@ -22,8 +22,8 @@ class RolloutSize:
 @dataclass(frozen=True)
 class Workload:
     length: int  # of the longest row
-    rows: int  # in an update
-    together: int = 1  # rows that must share a micro-batch
+    rows: int  # sequences in an update
+    together: int = 1  # sequences that must share a micro-batch
     dropout: bool = False
     reference: bool = False  # whether a copy of the trained weights is kept
     rollout: RolloutSize | None = None
@@ -49,7 +49,7 @@ class Workload:
         for examples in self.steps():
             samples = [sample for example in examples for sample in example]
             together = [len(example) for example in examples] if self.together > 1 else 1
-            cuts.append(pack(samples, budget, tree=not padded, together=together))
+            cuts.append(pack(samples, budget, tree=not padded, together=together, whole=True))
         batches = [batch for cut in cuts for batch in cut]
         tokens = min(tokens, max(batch.size for batch in batches))
         return tokens, min(tokens, max(len(batch.target) for batch in batches)), max(map(len, cuts))
