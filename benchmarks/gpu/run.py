@@ -89,8 +89,8 @@ def _run_part(part: Part, share: float, left: float, log: Path, method: str) -> 
         else:
             outcome = _of_tests(value) if isinstance(value, Tests) else Outcome(Status.PASSED, value=value)
         break
-    retried = f" This was attempt {number}, after running out of memory." if number > 1 else ""
-    return replace(outcome, note=(outcome.note + retried).strip(), seconds=time.monotonic() - start)
+    retried = f"This was attempt {number}, after running out of memory. " if number > 1 else ""
+    return replace(outcome, note=(retried + outcome.note).strip(), seconds=time.monotonic() - start)
 
 
 def _of_tests(tests: Tests) -> Outcome:
