@@ -210,7 +210,7 @@ def own_method(config):
             self._open(tiny.model(), config("out", max_steps=2, use_cpu=True, **SAVING), tiny.tokenizer())
             data = self._read(TEXTS, None)
             self._method = Sharpened(self._feed(data.train), 1, "nll")
-            self._load()
+            self._load(self._longest(data))
             self._start(data, None, (None, None))
 
     return Trainer()

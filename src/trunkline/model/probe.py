@@ -13,6 +13,7 @@ from trunkline.model.blocks import reading_through
 from trunkline.model.eager import fp32_scores
 from trunkline.model.flex_check import check_flex, layer_kinds
 from trunkline.model.head import Head, Squash
+from trunkline.model.memory import is_out_of_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.precision import can_run_in_fp32, in_fp32
@@ -90,6 +91,8 @@ def objection(check: Callable[[], None]) -> str | None:
     except Unsupported as error:
         return str(error)
     except Exception as error:
+        if is_out_of_memory(error):  # which says nothing of the path, and a slower one would need no less
+            raise
         return f"it raised {first_line(error)}"
     return None
 

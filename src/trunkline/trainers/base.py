@@ -207,8 +207,11 @@ class Trainer(Saving):
         """Checks a set that was handed to `evaluate`."""
         raise TrunklineError(f"{type(self).__name__} has no evaluation.")
 
-    def _load(self, task: Task | None = None) -> Policy:
-        """Loads the weights, and fits the run to the memory that is left."""
+    def _load(self, longest: int = 0, task: Task | None = None) -> Policy:
+        """Loads the weights, and fits the run to the memory that is left.
+
+        A method that makes its samples longer than its rows gives the `longest` that they may be.
+        """
         args, plan = self.args, self._engine.plan
         self._check_hub()
         set_seed(args.seed)
@@ -224,7 +227,7 @@ class Trainer(Saving):
             match_frozen(model, dtype)
         add_heads(policy, self._heads(policy), setup.source)
         policy.sharded = plan.shards_weights
-        cache_tokens = fit_memory(policy, setup, plan, task)
+        cache_tokens = fit_memory(policy, setup, plan, task, longest)
         note_limits(policy)
         self._engine.spread(policy)
         part_ways(args.seed)

@@ -70,7 +70,7 @@ def add_heads(policy: Policy, heads: dict[str, nn.Module], source: ModelSource) 
         warn(f"The heads in {name} are not the ones that these options ask for, so new ones start from scratch.")
 
 
-def fit_memory(policy: Policy, setup: Setup, engine: EnginePlan, task: Task | None) -> int:
+def fit_memory(policy: Policy, setup: Setup, engine: EnginePlan, task: Task | None, longest: int) -> int:
     """Sets the token budget and gradient checkpointing as the memory plan says, and returns the sampler's cache."""
     args, on = setup.args, is_checkpointing(policy.model)
     given = (source.given for source in frozen_sources(setup, task) if source.given is not None)
@@ -78,6 +78,8 @@ def fit_memory(policy: Policy, setup: Setup, engine: EnginePlan, task: Task | No
     # Weights that will be sharded are still on disk.
     loaded = size_of(weight for weight in weights if weight.device == policy.device and not hasattr(weight, STORED))
     plan = plan_memory(policy, setup, task, args, Hardware.of(policy.device, loaded), engine, ranks.world_size())
+    if longest > plan.workload.length:
+        plan = replace(plan, workload=replace(plan.workload, length=longest, steps=None))
     wish = plan.checkpointing or (on and args.gradient_checkpointing is None)
     plan = replace(plan, given_checkpointing=any(ranks.gather(wish)))
     policy.budget = min(ranks.gather(plan.budget))

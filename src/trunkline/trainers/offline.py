@@ -56,6 +56,10 @@ class OfflineTrainer(Trainer):
         items = corpus.in_epoch if corpus.survey.data.streaming else examples
         return self._setup.feed(items, self.args.rows_per_update, self.args.train_sampling_strategy == "random")
 
+    def _longest(self, data: Prepared[Example]) -> int:
+        """Returns the tokens of the longest row, as it is trained on."""
+        return min(data.train.longest, self.args.max_length or data.train.longest)
+
     def _start(self, data: Prepared[Example], callbacks: Any, optimizers: Any, optimizer_class: Any = None) -> None:
         """`optimizer_class` is TRL's `optimizer_cls_and_kwargs`."""
         if optimizer_class is not None:

@@ -55,7 +55,7 @@ class OnlineTrainer(Trainer):
         return Replay(feed_by_epoch(prompts, feed_of), shape, spares, seed)
 
     def _load_for_sampling(self) -> tuple[Policy, Rollouts]:
-        policy = self._load(self._task)
+        policy = self._load(task=self._task)
         if self._vllm:
             decode, max_gap = partial(self._setup.renderer.text, special=True), self.args.vllm_max_logprob_gap
             self._generator.sampler = VllmSampler(self._vllm, policy, decode, max_gap, weakly(self._waiting))

@@ -62,7 +62,7 @@ class SFTTrainer(OfflineTrainer):
         data = self._read(train_dataset, eval_dataset)
         self._method = SFT(self._feed(data.train), self.args.rows_per_update, self.args.loss_type)
         self._method.unit = "packs" if self.args.packing else "rows"
-        self._load()
+        self._load(self._longest(data))
         self._start(data, callbacks, optimizers, optimizer_cls_and_kwargs)
 
     def _feed_of(self, corpus: Corpus[Example], examples: Sequence[Example]) -> Feed[Example]:
