@@ -32,6 +32,7 @@ from trunkline.model.wrappers import base_of, base_weights, has_token_rows, is_p
 from trunkline.notices import notice
 
 WEIGHTS, INDEX = "model", "model.safetensors.index.json"
+_TRANSPOSED_EXPERTS = ("qwen3_vl_moe",)  # model types whose experts are published as [experts, inputs, outputs]
 
 
 def save_model(
@@ -76,10 +77,10 @@ def _save_weights(model: Any, origin: Origin, folder: Path, resumable: bool) -> 
     if origin.around and not (resumable or is_peft(model)):
         base, unused = _as_declared(base, origin), origin.around
         live = {renamed(name, origin.prefixes): weight for name, weight in live.items()}
-    as_stored = (lambda tensors: tensors) if resumable else partial(revert_weight_conversion, base)
+    as_stored = (lambda tensors: tensors) if resumable else partial(as_published, base)
     folder.mkdir(parents=True, exist_ok=True)
     if not is_sharded(model):
-        if unused or is_peft(model):
+        if unused or is_peft(model) or base.config.model_type in _TRANSPOSED_EXPERTS:
             tensors = as_stored(remove_tied_weights_from_state_dict({n: w.detach() for n, w in live.items()}, base))
             base.save_pretrained(folder, state_dict=unused | tensors, save_original_format=False)
         else:
@@ -104,6 +105,20 @@ def _save_weights(model: Any, origin: Origin, folder: Path, resumable: bool) -> 
     files = write_spread(gathered(), size, folder / WEIGHTS)
     if ranks.rank() == 0:
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
+
+
+def as_published(base: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns the tensors with the names and the layout of a published checkpoint, which is what vLLM reads.
+
+    transformers renames, fuses and transposes some as it loads them. It does not turn experts back, and it knows
+    transposed ones by their shape alone, so square ones must stay as they are.
+    """
+    transposed = base.config.model_type in _TRANSPOSED_EXPERTS
+    experts = {name: tensor for name, tensor in tensors.items() if transposed and ".experts." in name}
+    rest = revert_weight_conversion(base, {name: tensor for name, tensor in tensors.items() if name not in experts})
+    return rest | {
+        name: tensor if tensor.shape[1] == tensor.shape[2] else tensor.mT for name, tensor in experts.items()
+    }
 
 
 def _declare_fp32(model: Any, base: Any, folder: Path) -> None:

@@ -24,7 +24,8 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from tests import tiny
 from trunkline import GRPOConfig
 from trunkline.model.adapters import with_new_adapter
-from trunkline.model.origin import origin_of
+from trunkline.model.export import save_model
+from trunkline.model.origin import Origin, origin_of
 from trunkline.model.repository import Repository
 from trunkline.rollout.vllm import weights
 from trunkline.rollout.vllm.colocated import engine_arguments
@@ -69,14 +70,12 @@ def adapted(model, targets):
 
 
 def wrong_weights(model, folder, stored):
-    """Names vLLM's weights that differ after a sync from those that it loads from PEFT's own merge."""
+    """Names vLLM's weights that differ after a sync from those that it loads from our export of PEFT's own merge."""
     trained = adapted(model, "all-linear")
-    deepcopy(trained).merge_and_unload().save_pretrained(folder / "merged")
+    save_model(deepcopy(trained).merge_and_unload(), Origin(), tiny.tokenizer(), (), folder / "merged", folder)
     more = {"enable_lora": stored.model_type == "gpt_oss"}  # without which the CPU build has no kernel for it
     (config, theirs), (_, ours) = served(folder, stored, **more), served(folder, stored, **more)
     merged = load_file(folder / "merged/model.safetensors")
-    if stored.model_type == "qwen3_vl_moe":  # vLLM reads only the published layout, [experts, inputs, outputs]
-        merged |= {name: tensor.mT for name, tensor in merged.items() if tensor.ndim == 3 and "experts" in name}
     with set_current_vllm_config(config):
         theirs.load_weights(merged.items())
         initialize_layerwise_reload(ours)

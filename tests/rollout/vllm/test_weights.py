@@ -68,3 +68,22 @@ def test_the_weights_of_gpt_oss_that_vllm_cannot_reload_are_refused():
     for changed in (None, ["model.layers.0.self_attn.sinks"], ["model.layers.0.mlp.experts.lora_A.default.weight"]):
         with pytest.raises(TrunklineError, match="experts and attention sinks"):
             weights.check_reloadable(config, changed)
+
+
+@pytest.mark.parametrize("held", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("served", [torch.bfloat16, torch.float16, torch.float32])
+def test_lora_on_a_half_precision_base_is_folded_in_fp32_and_rounded_once(held, served):
+    model = get_peft_model(tiny.model().to(held), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    before, expected = deepcopy(model.state_dict()), deepcopy(model).float().merge_and_unload().state_dict()
+    [chunk] = weights.chunks(model, served)
+    name = "model.layers.0.self_attn.q_proj.weight"
+    assert torch.equal(chunk[name], expected[name].to(served))
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_table_of_integers_is_not_rounded():
+    """DeepSeek-V4 looks up each token's experts in one."""
+    model = tiny.model()
+    model.model.register_buffer("experts_by_token", torch.tensor([[257, 383]]))
+    [chunk] = weights.chunks(model, torch.bfloat16)
+    assert chunk["model.experts_by_token"].tolist() == [[257, 383]]

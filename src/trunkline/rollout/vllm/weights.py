@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from trunkline import ranks
 from trunkline.errors import TrunklineError, first_line
 from trunkline.model.adapters import OUTER, changes_base
 from trunkline.model.architecture import renamed
+from trunkline.model.export import as_published
 from trunkline.model.policy import Policy
 from trunkline.model.shards import whole, whole_weights
 from trunkline.model.wrappers import base_of, has_token_rows, is_peft, trained_base_weights
@@ -83,8 +83,9 @@ def chunks(model: Any, dtype: torch.dtype, *, adapted: bool = True) -> Iterator[
     """Collective. About `CHUNK_BYTES` at a time, so that no rank holds the whole model."""
     chunk, size = Chunk(), 0
     for name, tensor in _tensors(model, adapted):
+        rounded = tensor.ndim > 1 and tensor.is_floating_point()
         # A copy, since a gathered tensor may be freed before its chunk is full.
-        chunk[name] = tensor.detach().to(dtype if tensor.ndim > 1 else tensor.dtype, copy=True)
+        chunk[name] = tensor.detach().to(dtype if rounded else tensor.dtype, copy=True)
         if (size := size + chunk[name].nbytes) >= CHUNK_BYTES:
             yield _as_in_checkpoints(model, chunk)
             chunk, size = {}, 0
@@ -131,12 +132,7 @@ def _save(chunk: Chunk, path: Path) -> None:
 
 
 def _as_in_checkpoints(model: Any, chunk: Chunk) -> Chunk:
-    """transformers renames and fuses some tensors as it loads them."""
-    base, turned = base_of(model), Chunk()
-    if base.config.model_type == "qwen3_vl_moe":  # it transposes these too, and would not turn them back
-        turned = {name: tensor.mT for name, tensor in chunk.items() if ".experts." in name}
-    rest = revert_weight_conversion(base, {name: tensor for name, tensor in chunk.items() if name not in turned})
-    return {name: tensor.contiguous() for name, tensor in (rest | turned).items()}
+    return {name: tensor.contiguous() for name, tensor in as_published(base_of(model), chunk).items()}
 
 
 def _tensors(model: Any, adapted: bool) -> Iterator[tuple[str, Tensor]]:
