@@ -3,12 +3,12 @@
 import bitsandbytes
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from tests import runs, tiny
+from tests import naive, runs, tiny
 from trunkline import SFTConfig, TrunklineError
-from trunkline.run.optim import build_optimizer
+from trunkline.run.optim import build_optimizer, decay_groups
 
 TEXTS = [{"text": "Rain is wet."}] * 2
 
@@ -67,3 +67,31 @@ def test_a_layer_that_came_quantised_cannot_be_trained_whole(model_folder):
     lora = LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
     with pytest.raises(TrunklineError, match="modules_to_save trains model.layers.0.mlp.down_proj, which is quantised"):
         runs.sft(TEXTS, model, arguments={"peft_config": lora})
+
+
+def test_an_embedding_that_was_saved_with_8_bit_moments_resumes_with_them():
+    first, second = tiny.model(), tiny.model()
+    stock = stepped(first, bitsandbytes.optim.AdamW8bit(decay_groups(first, 0.0), lr=0.1))
+    resumed = build_optimizer(SFTConfig(optim="adamw_8bit"), second)
+    second.load_state_dict(first.state_dict())
+    resumed.load_state_dict(stock.state_dict())
+    stepped(first, stock)
+    stepped(second, resumed)
+    torch.testing.assert_close(second.state_dict(), first.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
+def test_a_quantised_run_has_the_gradient_that_stock_peft_gives_its_saved_adapter(bits, caplog):
+    tiny.model("qwen3", hidden_size=64).save_pretrained("base")
+    ids, quantization = list(range(40, 60)), BitsAndBytesConfig(**{bits: True})
+    lora = LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    arguments = {"peft_config": lora, "quantization_config": quantization}
+    trainer = runs.sft([{"input_ids": ids}], "base", tiny.tokenizer(), arguments=arguments)
+    trainer.save_model("adapter")
+    ours = runs.first_gradient(trainer)
+    assert "MatMul8bitLt" not in caplog.text
+    base = AutoModelForCausalLM.from_pretrained("base", quantization_config=quantization)
+    stock = PeftModel.from_pretrained(base, "adapter", is_trainable=True).train()
+    stock(torch.tensor([ids]), labels=torch.tensor([ids])).loss.backward()
+    torch.testing.assert_close(ours, naive.gradient(stock))

@@ -1,5 +1,6 @@
 """Which layers bitsandbytes must leave as they are."""
 
+import logging
 import re
 from collections.abc import Callable
 from copy import deepcopy
@@ -9,6 +10,9 @@ import torch
 from transformers.quantizers.base import get_keys_to_not_convert
 
 from trunkline.errors import TrunklineError
+
+# An 8-bit layer logs this in every forward, which for a large model is hundreds of lines a token.
+logging.getLogger("bitsandbytes.autograd._functions").addFilter(lambda line: "will be cast" not in line.getMessage())
 
 
 def sparing_trained_layers(quantization: Any, adapter: Any, build: Callable[[], Any]) -> Any:
