@@ -1,5 +1,7 @@
 """Streams of `datasets`, against the rows that the library itself gives in one undisturbed pass."""
 
+import subprocess
+import sys
 from itertools import islice
 
 import datasets
@@ -38,6 +40,12 @@ def test_rows_that_take_holds_out_of_a_shuffled_stream_are_trained_on_in_no_epoc
         assert sorted(held_out + numbers(train.in_epoch(epoch))) == list(range(12))
 
 
+def test_rows_that_are_skipped_before_a_concatenation_are_trained_on_in_no_epoch():
+    train = opened(datasets.concatenate_datasets([stream().skip(9), stream().skip(6)]))
+    for epoch in range(3):
+        assert sorted(numbers(train.in_epoch(epoch))) == [6, 7, 8, 9, 9, 10, 10, 11, 11]
+
+
 def test_a_stream_that_is_shuffled_after_its_cut_has_a_new_order_in_each_epoch():
     stock = stream().skip(3).shuffle(seed=1, buffer_size=3)
     ours = numbers(opened(stock).in_epoch(1))
@@ -52,3 +60,18 @@ def test_a_formatted_data_set_gives_its_rows(make, kind):
     rows = list(opened(make(chats).with_format(kind)))
     assert [row.values["prompt"] for row in rows] == [chat["prompt"] for chat in chats]
     assert numbers(rows) == list(range(12))
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_in_mid_stream_prints_no_traceback():
+    datasets.Dataset.from_list(ROWS).to_parquet("rows.parquet", batch_size=2)
+    program = """
+import datasets
+from trunkline.config.data import DataOptions
+from trunkline.data.rows import open_data
+stream = datasets.load_dataset("parquet", data_files="rows.parquet", streaming=True, cache_dir="cache")["train"]
+datasets.left_open = iter(open_data(stream, DataOptions(), "prompt"))
+print(next(datasets.left_open).values["prompt"])
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert ended.stdout == "0\n" and "Exception ignored" not in ended.stderr

@@ -14,6 +14,7 @@ from trunkline.sample import Ints
 
 T = TypeVar("T")
 LONGEST_STRETCH = 1024
+SHUFFLE_BUFFER = 1000  # rows of a stream, as in `datasets`
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Cursor:
     epoch: int = 0
     offset: int = 0
     checksum: int | None = field(default=None, compare=False)  # of a stream's rows before `offset`
+    shuffled: bool = field(default=False, compare=False)  # whether those came through the shuffle buffer
 
 
 class Feed(Protocol[T]):
@@ -72,12 +74,18 @@ class StreamFeed(Feed[T], Generic[T]):
     """Rows as they come from `start(epoch)`. After a resume it reads the stream again up to the cursor.
 
     `tokens` gives a row's bytes for the cursor's checksum, which shows whether the stream still gives the same rows.
+    With a `seed`, the rows are shuffled.
     """
 
     def __init__(
-        self, start: Callable[[int], Iterator[T]], drop_last: bool = False, tokens: Callable[[T], bytes] | None = None
+        self,
+        start: Callable[[int], Iterator[T]],
+        drop_last: bool = False,
+        tokens: Callable[[T], bytes] | None = None,
+        seed: int | None = None,
     ) -> None:
-        self._start, self._drop_last, self._tokens, self._cursor = start, drop_last, tokens, Cursor()
+        self._start, self._drop_last, self._tokens, self._seed = start, drop_last, tokens, seed
+        self._cursor = Cursor()
         self._rest: Iterator[T] = iter(())
         self._ahead: list[T] = []  # one row, read early to learn whether the epoch has ended
         self._is_open = False  # at the cursor
@@ -108,7 +116,8 @@ class StreamFeed(Feed[T], Generic[T]):
         rows = [*self._ahead, *islice(self._rest, count + 1 - len(self._ahead))]
         rows, self._ahead = rows[:count], rows[count:]
         if self._ahead:
-            self._cursor = Cursor(epoch, start + count, self._checksum(rows, self._cursor.checksum or 0))
+            checksum = self._checksum(rows, self._cursor.checksum or 0)
+            self._cursor = replace(self._cursor, offset=start + count, checksum=checksum)
             self._is_open = True
             return rows
         self._cursor = Cursor(epoch + 1, 0)
@@ -124,6 +133,8 @@ class StreamFeed(Feed[T], Generic[T]):
 
     def _open(self, cursor: Cursor) -> None:
         self._rest, self._ahead, self._is_open = self._start(cursor.epoch), [], False
+        if self._seed is not None and (cursor.shuffled or not cursor.offset):  # an epoch ends as it began
+            self._rest, cursor = shuffled(self._rest, self._seed, cursor.epoch), replace(cursor, shuffled=True)
         checksum = self._checksum(islice(self._rest, cursor.offset), 0)
         if cursor.checksum not in (None, checksum):
             raise TrunklineError(
@@ -136,3 +147,12 @@ class StreamFeed(Feed[T], Generic[T]):
         for row in rows:
             checksum = xxhash.xxh3_64_intdigest(self._tokens(row), checksum) if self._tokens else 0
         return checksum
+
+
+def shuffled(rows: Iterator[T], seed: int, epoch: int) -> Iterator[T]:
+    """Yields a stream's rows through a buffer, in which each new row takes the place of a random one."""
+    generator, buffer = np.random.default_rng([seed, epoch]), list(islice(rows, SHUFFLE_BUFFER))
+    for row in rows:
+        yield buffer[place := generator.integers(len(buffer))]
+        buffer[place] = row
+    yield from (buffer[place] for place in generator.permutation(len(buffer)))

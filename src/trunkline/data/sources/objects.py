@@ -1,5 +1,6 @@
 """Python objects as sources: lists, data sets, frames and generators. Rows count from 0, as they are indexed."""
 
+import atexit
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import xxhash
@@ -18,13 +20,14 @@ from trunkline.data.sources.hub import choose_split
 from trunkline.data.sources.numbers import spell_float32
 from trunkline.data.sources.record import TEXT_ONLY, Reading, Record, Source, listing
 from trunkline.data.sources.spool import Spool
-from trunkline.data.sources.streams import is_cut_after_shuffling, own_pass
+from trunkline.data.sources.streams import epoch_moves_a_cut, own_pass
 from trunkline.errors import TrunklineError, first_line
 from trunkline.notices import warn
 
 _END = object()
 _PROBED_ROWS = 8
 _TABLE_FORMATS = ("pandas", "polars", "arrow")
+_passes = WeakSet[Any]()
 
 
 def object_source(data: Any, name: str, reading: Reading) -> Source:
@@ -33,7 +36,7 @@ def object_source(data: Any, name: str, reading: Reading) -> Source:
     if not (source.streaming and hasattr(data, "set_epoch")):
         return source
 
-    keeps_order = is_cut_after_shuffling(data)
+    keeps_order = epoch_moves_a_cut(data)
 
     def in_epoch(epoch: int) -> Iterator[Record]:
         data.set_epoch(0 if keeps_order else epoch)
@@ -92,7 +95,19 @@ def _source(rows: Callable[[], Iterable[Any]], name: str, *, padded: bool = Fals
         except Exception as error:  # the user's own code runs here
             raise TrunklineError(f"{name}, row {index}: getting the row raised {first_line(error)}.") from error
 
-    return Source(name, records, **traits)
+    def start() -> Iterator[Record]:
+        _passes.add(started := records())
+        return started
+
+    return Source(name, start, **traits)
+
+
+@atexit.register
+def _close_passes() -> None:
+    """A run ends in mid-stream, and a Parquet reader that is closed while Python shuts down prints tracebacks."""
+    for started in list(_passes):
+        if not started.gi_running:  # on another thread
+            started.close()
 
 
 def _computed(data: Any, name: str, reading: Reading, *, padded: bool = False) -> Source:

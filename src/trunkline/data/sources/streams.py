@@ -14,14 +14,21 @@ def own_pass(stream: Any) -> Any:
     return stream
 
 
-def is_cut_after_shuffling(stream: Any) -> bool:
-    """Returns whether `set_epoch` would change which rows it has, as with `shuffle().skip(n)`.
+def epoch_moves_a_cut(stream: Any) -> bool:
+    """Returns whether `set_epoch` would change the rows that `skip` or `take` keeps, and so train on held-out ones.
 
-    The rows that `shuffle().take(n)` holds out would then be trained on.
+    It seeds a shuffle before the cut anew, and it has a concatenation after the cut make that in each shard.
     """
-    steps = _steps(stream._ex_iterable) if hasattr(stream, "_ex_iterable") else ()
-    cuts = (step for step in steps if type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable"))
-    return any(hasattr(step, "shift_rngs") for cut in cuts for step in _steps(cut))
+    for step in _steps(stream._ex_iterable) if hasattr(stream, "_ex_iterable") else ():
+        if _is_cut(step) and any(hasattr(source, "shift_rngs") for source in _steps(step)):
+            return True
+        if type(step).__name__.startswith("VerticallyConcatenated") and any(map(_is_cut, _steps(step))):
+            return True
+    return False
+
+
+def _is_cut(step: Any) -> bool:
+    return type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
 
 
 def _copied(step: Any) -> Any:
