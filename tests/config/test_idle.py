@@ -53,7 +53,7 @@ UNCONDITIONAL = {
     "ModelConfig": "model_name_or_path model_revision dtype use_peft",
     "OfflineConfig": "chat_template_path eos_token pad_token",
     "OnlineConfig": "max_prompt_length seq_length truncation_strategy multi_turn_scheduler remove_unused_columns "
-    "reward_weights max_steps_without_signal",
+    "reward_weights max_steps_without_signal shuffle_dataset",
     "OptimizerOptions": "max_grad_norm",
     "OutputOptions": "output_dir overwrite_output_dir resume_from_checkpoint save_strategy logging_strategy "
     "logging_first_step disable_tqdm",

@@ -213,7 +213,7 @@ def test_greedy_decoding_uses_the_cache_under_gradient_checkpointing(checkpointi
 def test_a_streams_groups_each_hold_one_prompt():
     scores = Recorder(lambda **_: [0.0, 1.0, 10.0, 11.0])
     options = {"num_generations": 2, "per_device_train_batch_size": 4, "scale_rewards": "none", "max_steps": 1}
-    grpo(rewards=scores, rows=({"prompt": prompt} for prompt in "AB"), **options).train()
+    grpo(rewards=scores, rows=({"prompt": prompt} for prompt in "AB"), shuffle_dataset=False, **options).train()
     found = [(line["group"], line["prompt"], line["advantage"]) for line in lines("out/completions.jsonl")]
     assert found == [(0, "A", -0.5), (0, "A", 0.5), (1, "B", -0.5), (1, "B", 0.5)]
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from trunkline.config.foreign import SAMPLING, TRAINING
-from trunkline.config.idle import CHATS, NO_STREAM, Condition, Conditions, if_config, if_on
+from trunkline.config.idle import CHATS, Condition, Conditions, if_config, if_on
 from trunkline.config.options import (
     Count,
     Foreign,
@@ -155,7 +155,7 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, VllmOptions, Tra
         None, "For a longer prompt. By default left if one of those two is set, and otherwise raise."
     )
     multi_turn_scheduler: Any = option(None, "An ms-swift scheduler, as a class or its name in multi_turns.")
-    shuffle_dataset: bool = option(True, "Take the prompts in a new order each epoch.", when=NO_STREAM)
+    shuffle_dataset: bool = option(True, "Take the prompts in a new order each epoch.")
     remove_unused_columns: bool | None = option(False, "Keep the data's other columns from the rewards.")
     reward_weights: OneOrMore[float] | None = option(None, "One weight for each reward function. By default all 1.")
     max_steps_without_signal: Count | None = option(50, "Stop after this many steps in a row with no advantage.")

@@ -25,8 +25,11 @@ CAN_SHUFFLE = (
 _PREPARES = if_config(
     lambda c: not (c.dataset_kwargs or {}).get("skip_prepare_dataset"), "skip_prepare_dataset leaves rows uncut"
 )
-_WOULD_BE_IN_ORDER = if_config(
-    lambda c: c.packing or c.train_sampling_strategy == "sequential", "there is no packing, and each epoch is shuffled"
+_WOULD_BE_IN_ORDER = (
+    Condition(
+        lambda c, run, name: run.streams or c.packing or c.train_sampling_strategy == "sequential",
+        "there is no packing, and each epoch is shuffled",
+    ),
 )
 _CUTS = if_config(lambda c: not c.packing or c.packing_strategy == "bfd", "this packing_strategy splits long rows")
 _SPLITS = if_config(lambda c: c.packing and c.packing_strategy != "bfd", "no row is split, and packs change no metric")

@@ -13,7 +13,7 @@ from trunkline import ranks
 from trunkline.config.data import DataOptions
 from trunkline.config.engines.options import EngineOptions
 from trunkline.config.foreign import TRAINING, TRAINING_VALUES
-from trunkline.config.idle import NO_STREAM, ON_CUDA, Condition, if_config, if_run
+from trunkline.config.idle import ON_CUDA, Condition, if_config, if_run
 from trunkline.config.options import (
     Count,
     Foreign,
@@ -72,6 +72,12 @@ _LOGS_BY_STEPS = if_config(
 )
 BY_EPOCHS = if_run(lambda run: run.counts_epochs, "the caller decides when the run ends") + if_config(
     lambda c: c.max_steps <= 0, "max_steps sets the length of the run"
+)
+_NO_ORDERED_STREAM = (
+    Condition(
+        lambda c, run, name: not run.streams or getattr(c, "shuffle_dataset", False),
+        "a stream is taken in its own order",
+    ),
 )
 _BY_PROMPTS = "prompts_per_step sets the size of an update"
 # The default of eval_strategy is "no", as in transformers, and yet a "no" that the user gives must be told from it.
@@ -274,7 +280,7 @@ class TrainingConfig(EvaluationOptions, OutputOptions, EngineOptions, HardwareOp
     data_seed: Seed | None = option(
         None,
         "Seeds the order of the data alone.",
-        when=NO_STREAM + if_config(lambda c: c.shuffles, "the rows are taken in order"),
+        when=_NO_ORDERED_STREAM + if_config(lambda c: c.shuffles, "the rows are taken in order"),
     )
 
     def conflicts(self) -> Iterator[str]:

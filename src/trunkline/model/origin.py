@@ -163,6 +163,8 @@ class _StoredWeights:
         return True
 
     def _as_stored(self, name: str, weight: Tensor) -> dict[str, Tensor]:
+        if self.model.config.model_type == "qwen3_vl_moe" and name in self.tensors:  # experts, stored either way round
+            return {name: weight if weight.shape == self.tensors[name].shape else weight.mT}
         with suppress(KeyError, ValueError, RuntimeError):  # where one stored tensor is made of several weights
             return revert_weight_conversion(self.model, {name: weight.detach()})
         return {name: weight}

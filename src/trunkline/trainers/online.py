@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from trunkline.config.grpo import RolloutShape
-from trunkline.data.corpus import Corpus, announce
+from trunkline.data.corpus import Corpus, announce, token_bytes
 from trunkline.data.epochs import feed_by_epoch
-from trunkline.data.feed import ListFeed
+from trunkline.data.feed import ListFeed, StreamFeed
 from trunkline.data.prompts import Prompt
 from trunkline.data.rows import Data
 from trunkline.methods.method import Update
@@ -48,9 +48,12 @@ class OnlineTrainer(Trainer):
         for note in notes:
             notice(note)
         seed = args.order_seed if shuffle_passes else None
-        feed_of = partial(self._setup.feed, batch=shape.prompts, shuffle=args.shuffle_dataset)
         if prompts.survey.data.streaming:
-            return Replay(feed_of(prompts.in_epoch), shape, None, seed)
+            order = args.order_seed if args.shuffle_dataset else None
+            return Replay(
+                StreamFeed(prompts.in_epoch, args.dataloader_drop_last, token_bytes, order), shape, None, seed
+            )
+        feed_of = partial(self._setup.feed, batch=shape.prompts, shuffle=args.shuffle_dataset)
         spares = feed_by_epoch(prompts, lambda items: ListFeed[Prompt](items, args.order_seed + 1))
         return Replay(feed_by_epoch(prompts, feed_of), shape, spares, seed)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from trunkline.config.sft import SFTConfig
 from trunkline.data.corpus import Corpus
-from trunkline.data.feed import Feed, ListFeed
+from trunkline.data.feed import Feed, ListFeed, shuffled
 from trunkline.data.packing import Packs, pack_stream
 from trunkline.data.store import Examples
 from trunkline.data.supervised import Example
@@ -70,13 +70,13 @@ class SFTTrainer(OfflineTrainer):
         limit, in_order = args.max_length or 0, args.packing_strategy == "wrapped"
         items: Sequence[Example] | Callable[[int], Iterator[Example]] = examples
         if not isinstance(examples, Examples):
-            if args.shuffle_dataset:
-                raise TrunklineError("shuffle_dataset cannot shuffle a stream. Call its own shuffle() first.")
 
-            def packs(epoch: int) -> Iterator[Example]:
-                return pack_stream(corpus.in_epoch(epoch), limit, in_order)
+            def in_epoch(epoch: int) -> Iterator[Example]:
+                rows = corpus.in_epoch(epoch)
+                rows = shuffled(rows, args.order_seed, epoch) if args.shuffle_dataset else rows
+                return pack_stream(rows, limit, in_order) if args.packing else rows
 
-            items = packs if args.packing else corpus.in_epoch
+            items = in_epoch
         elif args.packing:
             order = np.arange(len(examples))
             if args.shuffle_dataset:
