@@ -7,16 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+from peft import LNTuningConfig, LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, DebertaV2Config
 
 from tests import naive, runs, tiny
 from tests.precision import loud
 from tests.saved.trips import by_card, logits, publish, stored, trained, trainer_of
 from trunkline.errors import TrunklineError
 from trunkline.model import precision
+from trunkline.model.loading import ModelSource
 from trunkline.model.probe import probe_samples
 from trunkline.model.reward_model import RewardModel
+from trunkline.model.widening import in_fp32
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 IN_FP32 = {"model_init_kwargs": {"dtype": "float32"}}
@@ -67,7 +69,7 @@ def test_no_fp32_copy_of_the_base_is_made_on_the_way(monkeypatch):
         return forward(self, x)
 
     monkeypatch.setattr(torch.nn.Linear, "forward", watched)
-    with precision.in_fp32(trainer.model):
+    with in_fp32(trainer.model):
         ours = logits(trainer.model)
     assert most[0] == len(frozen) // 2 and types(trainer.model, trained=False) == {BF16}
     assert torch.equal(ours, logits(AutoModelForCausalLM.from_pretrained(folder, dtype=FP32)))
@@ -140,6 +142,15 @@ def test_a_half_precision_reward_model_gives_scores_with_all_their_digits():
     assert (scores != scores.bfloat16().float()).all()
 
 
+def test_deberta_trains_with_an_adapter_on_a_half_precision_base():
+    sizes = {"hidden_size": 16, "pooler_hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    relative = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16}
+    config = DebertaV2Config(vocab_size=tiny.VOCABULARY, num_hidden_layers=1, num_labels=1, **sizes, **relative)
+    folder = publish(None, model=AutoModelForSequenceClassification.from_config(config).to(BF16))
+    trainer = trained("Reward", folder, lora(), bf16=True, logging_steps=1)
+    assert BF16 in types(trainer.model, trained=False) and trainer.state.log_history[0]["grad_norm"] > 0
+
+
 def test_a_reward_models_small_update_survives_being_folded_in():
     trainer = trained("Reward", base(), lora(), bf16=True, learning_rate=1e-5)
     saved = AutoModelForSequenceClassification.from_pretrained("out")
@@ -163,6 +174,7 @@ def test_a_frozen_trunk_stays_in_half_precision_and_the_top_loads_as_trained(fam
         ("SFT", None, {"num_layers_unfrozen": 1}),
         ("SFT", lora(modules_to_save=["lm_head"], task_type="CAUSAL_LM"), {}),
         ("SFT", lora(modules_to_save=["embed_tokens"]), {}),
+        ("SFT", LNTuningConfig(target_modules=["input_layernorm"]), {}),
         ("Reward", lora(), {}),
     ],
 )
@@ -177,6 +189,28 @@ def test_the_user_can_call_a_model_that_has_weights_of_both_types(method, adapte
 def test_an_adapter_on_a_half_precision_base_loads_as_trained():
     trainer = trained("SFT", base(), lora(), bf16=True)
     assert isinstance(loaded := by_card(), PeftModel) and torch.equal(logits(loaded), logits(trainer.model))
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter"),
+    [
+        ("llama", lora(modules_to_save=["lm_head", "norm"])),
+        ("gpt2", lora(bias="all")),
+        ("llama", LNTuningConfig(target_modules=["input_layernorm"])),
+    ],
+)
+def test_an_adapters_folder_loads_with_every_digit_of_the_layers_that_it_trained_whole(family, adapter):
+    first = trained("SFT", base(family), adapter, bf16=True, learning_rate=1e-4)._generator.policy.trainable()
+    continued = trainer_of("SFT", "out", bf16=True, output_dir="next").model
+    frozen = ModelSource("out").load_frozen(torch.device("cpu"), half=True)
+    for model in (continued, frozen):
+        assert all(torch.equal(model.get_parameter(name), weight) for name, weight in first.items())
+        assert BF16 in types(model, trained=False)
+
+
+def test_a_base_that_raises_under_float16_while_it_is_bfloat16_still_takes_two_bytes():
+    model = trainer_of("SFT", base(), lora(trainable_token_indices=[5, 6]), fp16=True).model
+    assert types(model, trained=False) == {FP16}
 
 
 @pytest.mark.parametrize("later", [{"bf16": True}, {"fp16": True}, {}])

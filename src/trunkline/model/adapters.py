@@ -16,7 +16,9 @@ from trunkline.data.scored import CLOSED
 from trunkline.errors import TrunklineError, first_line
 from trunkline.model.architecture import auto_class, is_multimodal, renamed, skeleton
 from trunkline.model.lora_targets import exclude_towers, resolve_targets
+from trunkline.model.memory import is_out_of_memory
 from trunkline.model.origin import Origin
+from trunkline.model.precision import convert, half_dtype, is_half
 from trunkline.model.repository import Repository
 from trunkline.model.tensor_files import StoredTensors
 from trunkline.model.wrappers import has_token_rows, is_peft, trained_base_weights
@@ -113,10 +115,15 @@ def with_saved_adapter(model: Any, adapter: Repository, prefixes: dict[str, str]
             mapping = {f"^{re.escape(old.removeprefix(OUTER))}$": new.removeprefix(OUTER) for old, new in moved.items()}
             options = {"is_trainable": trainable, "config": config, "key_mapping": mapping or None}
             adapted = peft.PeftModel.from_pretrained(model, adapter.name, **options, **adapter.where)
-            _check_all_placed(adapted, {moved.get(name, name): tensor for name, tensor in stored.items()})
+            stored = {moved.get(name, name): tensor for name, tensor in stored.items()}
+            _check_all_placed(adapted, stored)
+            if half_dtype(adapted.parameters()):
+                _restore_digits(adapted, stored)
             for name in notes_of(config).get(_TRAINED_BESIDE, ()) if trainable else ():
                 adapted.get_parameter(name).requires_grad_(True)
         except (ValueError, RuntimeError, KeyError, AttributeError) as error:
+            if is_out_of_memory(error):
+                raise
             raise TrunklineError(
                 f"The adapter {adapter.name!r} does not fit {model.name_or_path!r} ({first_line(error)})."
             ) from error
@@ -125,16 +132,26 @@ def with_saved_adapter(model: Any, adapter: Repository, prefixes: dict[str, str]
 
 def _check_all_placed(model: Any, stored: dict[str, Tensor]) -> None:
     """PEFT only warns of an adapter's tensors that the files lack, and says nothing of those that the model lacks."""
-    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as updated
 
     live, prefix = _adapter_state(model).keys(), model.base_model.prefix
     names = stored.keys()
     if not live <= names:  # they may be those of an earlier transformers
-        names = convert(model, model.active_peft_config, stored, model.active_adapter).keys()
+        names = updated(model, model.active_peft_config, stored, model.active_adapter).keys()
     if unplaced := [name for name in names - live if prefix in name]:
         raise ValueError(f"the model has no place for {min(unplaced)}")
     if lacking := live - names:
         raise ValueError(f"its file lacks {min(lacking)}")
+
+
+def _restore_digits(model: Any, stored: dict[str, Tensor]) -> None:
+    """PEFT rounds `modules_to_save`, biases and other trained weights to the half type of the base."""
+    import peft
+
+    beside = map(model.get_parameter, notes_of(model.active_peft_config).get(_TRAINED_BESIDE, ()))
+    places = {tensor.data_ptr() for tensor in (*_adapter_state(model).values(), *beside)}
+    convert((weight for weight in model.parameters() if is_half(weight) and weight.data_ptr() in places), torch.float32)
+    peft.set_peft_model_state_dict(model, stored, adapter_name=model.active_adapter)
 
 
 def _rename_targets(config: Any, prefixes: dict[str, str]) -> None:

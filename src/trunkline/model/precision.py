@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trunkline.errors import TrunklineError, first_line
-from trunkline.model.blocks import blocks_of, empty_out, outside, reading_through
+from trunkline.model.blocks import empty_out, reading_through
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.shards import STORED
@@ -23,6 +23,10 @@ from trunkline.model.wrappers import base_of, is_peft, unwrapped
 from trunkline.notices import notice
 
 HALF = (torch.bfloat16, torch.float16)
+FP16_ADVICE = (
+    "Activations can overflow float16, which is the default on a GPU without bfloat16. To compute in float32, set "
+    "bf16=False, without fp16=True or a model that you load in half precision."
+)
 _SMALLEST_FP16 = 2.0**-24
 
 
@@ -54,7 +58,7 @@ def compute_dtype(
 
 def half_dtype(weights: Iterable[Tensor]) -> torch.dtype | None:
     """Returns the half type that some of the weights are held in, if any are."""
-    return next((weight.dtype for weight in weights if _is_half(weight)), None)
+    return next((weight.dtype for weight in weights if is_half(weight)), None)
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -117,7 +121,7 @@ def usable_dtype(model: Any, dtype: torch.dtype, *, required: bool = False) -> t
     for layer in model.modules():
         # Autocast runs this layer in fp32 on a GPU. On a CPU it does not, and fp32 inputs need fp32 weights there.
         if isinstance(layer, nn.LayerNorm):
-            convert((weight for weight in layer.parameters() if weight.is_cpu and _is_half(weight)), torch.float32)
+            convert((weight for weight in layer.parameters() if weight.is_cpu and is_half(weight)), torch.float32)
     set_4bit_dtype(model, dtype)
     try:
         finite = _is_finite(model, dtype)
@@ -126,8 +130,11 @@ def usable_dtype(model: Any, dtype: torch.dtype, *, required: bool = False) -> t
     except RuntimeError as error:
         if is_out_of_memory(error) or not half_dtype(model.parameters()):
             raise
-        notice(f"{name}'s frozen weights are held in float32, because in half precision it raised {first_line(error)}.")
-        convert(filter(_is_half, model.parameters()), torch.float32)
+        if dtype == torch.float16 and any(is_half(w) and w.dtype != dtype for w in model.parameters()):
+            match_frozen(model, dtype)  # autocast refuses the other half type in some operations
+        else:
+            notice(f"{name}'s frozen weights are held in float32: in half precision it raised {first_line(error)}.")
+            convert(filter(is_half, model.parameters()), torch.float32)
         return usable_dtype(model, dtype, required=required)
     if finite or dtype != torch.float16:
         return dtype
@@ -137,7 +144,7 @@ def usable_dtype(model: Any, dtype: torch.dtype, *, required: bool = False) -> t
             "bfloat16 where the GPU has it, and otherwise in float32."
         )
     notice(f"{name} computes in float32, because its activations overflow float16.")
-    convert(filter(_is_half, model.parameters()), torch.float32)
+    convert(filter(is_half, model.parameters()), torch.float32)
     set_4bit_dtype(model, torch.float32)
     return torch.float32
 
@@ -159,13 +166,18 @@ def _is_finite(model: Any, dtype: torch.dtype) -> bool:
 def keep_fp32_masters(model: Any) -> None:
     """Converts the trained weights to fp32, because small updates vanish in half precision."""
     convert([weight for weight in model.parameters() if weight.requires_grad], torch.float32)
-    prefix = model.base_model.prefix if is_peft(model) else None  # PEFT casts the inputs of an adapter's own layers
-    trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
-    if half_dtype(model.parameters()) and any(prefix is None or prefix not in name for name in trained):
+    if half_dtype(model.parameters()) and trained_whole(model):  # PEFT casts the inputs of an adapter's own layers
         for module in {model, base_of(model)}:
             if _enter_autocast not in module._forward_pre_hooks.values():
                 module.register_forward_pre_hook(_enter_autocast)
                 module.register_forward_hook(_leave_autocast, always_call=True)
+
+
+def trained_whole(model: Any) -> list[Tensor]:
+    """Returns the trained weights that take the place of the model's own, where an adapter's would add to them."""
+    adds = is_peft(model) and model.active_peft_config.peft_type != "LN_TUNING"
+    trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+    return [weight for name, weight in trained if not (adds and model.base_model.prefix in name)]
 
 
 def _enter_autocast(model: Any, _: Any) -> None:
@@ -183,7 +195,7 @@ def _leave_autocast(model: Any, *_: Any) -> None:
 def match_frozen(model: Any, dtype: torch.dtype) -> None:
     """Converts weights of the other half type to `dtype` once, since autocast would copy them in every forward."""
     if dtype in HALF:
-        convert((weight for weight in model.parameters() if _is_half(weight)), dtype)
+        convert((weight for weight in model.parameters() if is_half(weight)), dtype)
 
 
 def fp32_copy(model: Any) -> Any:
@@ -207,19 +219,19 @@ def convert(weights: Iterable[Tensor], dtype: torch.dtype) -> None:
             weight.data = weight.data.to(dtype)
 
 
-def _is_half(weight: Tensor) -> bool:
+def is_half(weight: Tensor) -> bool:
     """4-bit codes may be packed into a half type, and are no such weight."""
     return weight.dtype in HALF and not hasattr(weight, "quant_state")
 
 
-def _4bit_layers(model: Any) -> list[Any]:
+def layers_in_4bit(model: Any) -> list[Any]:
     quantised = getattr(base_of(model), "is_loaded_in_4bit", False)
     return [layer for layer in model.modules() if hasattr(layer, "compute_type_is_set")] if quantised else []
 
 
 def set_4bit_dtype(model: Any, dtype: torch.dtype) -> None:
     """bitsandbytes' 4-bit layers ignore autocast, and compute in float32 unless they are told otherwise."""
-    others = [layer for layer in _4bit_layers(model) if layer.compute_dtype != dtype]
+    others = [layer for layer in layers_in_4bit(model) if layer.compute_dtype != dtype]
     for layer in others:
         layer.compute_dtype, layer.compute_type_is_set = dtype, True
     if others:
@@ -230,46 +242,5 @@ def own_rounding(model: Any, dtype: torch.dtype) -> torch.dtype:
     """Returns the precision that the model's own layers round to, in a run that computes in `dtype`."""
     if getattr(base_of(model), "is_loaded_in_8bit", False):
         return torch.bfloat16  # 8-bit layers round each row by what else is in the batch
-    in_4bit = (layer.compute_dtype for layer in _4bit_layers(model) if layer.compute_dtype in HALF)
+    in_4bit = (layer.compute_dtype for layer in layers_in_4bit(model) if layer.compute_dtype in HALF)
     return dtype if dtype in HALF else next(in_4bit, None) or half_dtype(model.parameters()) or dtype
-
-
-def can_run_in_fp32(model: Any) -> bool:
-    """Other quantised layers than bitsandbytes' 4-bit ones round by themselves, or take half precision alone."""
-    return not getattr(base_of(model), "is_quantized", False) or bool(_4bit_layers(model))
-
-
-@contextmanager
-def in_fp32(model: Any) -> Iterator[None]:
-    """While open, the model computes in fp32. Only one block at a time has fp32 copies of its weights."""
-    halves: dict[Tensor, Tensor] = {}
-
-    def widen(weights: Iterable[Tensor]) -> None:
-        for weight in filter(_is_half, weights):
-            halves[weight], weight.data = weight.data, weight.data.float()
-
-    def restore(weights: Iterable[Tensor]) -> None:
-        for weight in weights:
-            if weight in halves:
-                weight.data = halves.pop(weight)
-
-    def enter(block: nn.Module, _: Any) -> None:
-        widen(block.parameters())
-
-    def leave(block: nn.Module, *_: Any) -> None:
-        restore(block.parameters())
-
-    blocks = list(blocks_of(model).values())
-    tables = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}  # looking up is exact
-    tables -= {unwrapped(head).weight} if (head := base_of(model).get_output_embeddings()) is not None else set()
-    with ExitStack() as stack:
-        stack.callback(lambda: restore(list(halves)))
-        stack.enter_context(MixedPrecision(model).fp32_ends())
-        for layer in _4bit_layers(model):
-            stack.callback(setattr, layer, "compute_dtype", layer.compute_dtype)
-            layer.compute_dtype = torch.float32
-        widen(weight for weight in outside(model, blocks) if weight not in tables)
-        for block in blocks:  # inside the hooks that fetch a block's weights from disk or from other ranks
-            stack.enter_context(block.register_forward_pre_hook(enter))
-            stack.enter_context(block.register_forward_hook(leave, prepend=True, always_call=True))
-        yield

@@ -16,9 +16,9 @@ from trunkline.model.head import Head, Squash
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
-from trunkline.model.precision import can_run_in_fp32, in_fp32
 from trunkline.model.tf32 import without_tf32
 from trunkline.model.trunk import FrozenTrunk
+from trunkline.model.widening import can_run_in_fp32, in_fp32
 from trunkline.model.wrappers import base_of
 from trunkline.notices import notice
 from trunkline.sample import Floats, Sample
@@ -84,14 +84,17 @@ def tree_objection(
     )
 
 
-def objection(check: Callable[[], None]) -> str | None:
-    """Why `check` failed, or None. Any exception counts, since a model may fail on a tree in any way."""
+def objection(check: Callable[[], None], *, optional: bool = False) -> str | None:
+    """Returns why `check` failed, or None. Any exception counts, since a model may fail on a tree in any way.
+
+    Running out of memory counts only for an `optional` speed-up. Otherwise a slower path would need no less.
+    """
     try:
         check()
     except Unsupported as error:
         return str(error)
     except Exception as error:
-        if is_out_of_memory(error):  # which says nothing of the path, and a slower one would need no less
+        if is_out_of_memory(error) and not optional:
             raise
         return f"it raised {first_line(error)}"
     return None
@@ -158,7 +161,7 @@ def check_against_stock(policy: Policy, samples: Sequence[Sample], logprobs: Seq
 def _try_flex(policy: Policy) -> None:
     """In the precision that training uses, since each has a kernel of its own."""
     with reading_through(policy.model):
-        problem = objection(lambda: check_flex(layer_kinds(policy), policy.dtype, policy.device))
+        problem = objection(lambda: check_flex(layer_kinds(policy), policy.dtype, policy.device), optional=True)
     policy.flex = problem is None
     if problem:
         notice(f"Attention runs block by block, because with FlexAttention {problem}.")

@@ -16,9 +16,11 @@ from trunkline.data.scored import classifier_ids
 from trunkline.errors import TrunklineError
 from trunkline.model.loading import ModelSource
 from trunkline.model.modes import training_mode
-from trunkline.model.precision import HALF, MixedPrecision, half_dtype, match_frozen, usable_dtype
+from trunkline.model.no_room import room_for
+from trunkline.model.precision import FP16_ADVICE, HALF, MixedPrecision, half_dtype, match_frozen, usable_dtype
+from trunkline.model.widening import can_run_in_fp32, in_fp32
 from trunkline.notices import warn
-from trunkline.sample import Ints
+from trunkline.sample import Floats, Ints
 from trunkline.tree.batch import Rectangle
 from trunkline.tree.split import split_padded
 
@@ -43,6 +45,7 @@ class RewardModel:
         self.dtype = torch.float32  # of the computation
         self.clock = Clock()  # a trainer puts its run's here
 
+    @room_for("a reward model")
     def load(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         """In a run whose `dtype` is a half type, a model that is stored in half precision computes in that `dtype`."""
         source = self.source
@@ -68,15 +71,26 @@ class RewardModel:
         if len(fitting) < len(rows):
             warn(f"{self.__name__} gives {len(rows) - len(fitting)} texts no score: it reads 1 to {limit} tokens.")
         scores = np.full(len(rows), np.nan)
-        with torch.no_grad(), training_mode(self.model, False), MixedPrecision(self.model)(self.dtype):
-            for part in split_padded([len(rows[at]) for at in fitting], 1, BATCH_TOKENS):
-                members = [fitting[index] for index in part]
-                scores[members] = self._score([rows[at] for at in members])
+        scores[fitting] = self._scores([rows[at] for at in fitting], self.dtype)
+        if self.dtype == torch.float16 and (overflowed := [at for at in fitting if not math.isfinite(scores[at])]):
+            outcome = "have no score"
+            if can_run_in_fp32(self.model):
+                with in_fp32(self.model):
+                    scores[overflowed] = self._scores([rows[at] for at in overflowed], torch.float32)
+                outcome = "are scored again in float32"
+            warn(f"{self.__name__} overflows on {len(overflowed)} of {len(rows)} texts, which {outcome}. {FP16_ADVICE}")
         return scores.tolist()
 
     def encode(self, prompt: Any, completion: Any, tools: Any = None, template_kwargs: Any = None) -> Ints:
         keywords = {NOW: self.clock} | (template_kwargs or {})
         return classifier_ids(self.tokenizer, prompt, completion, self.source.reads_closed_text, tools, keywords)
+
+    def _scores(self, rows: list[Ints], dtype: torch.dtype) -> Floats:
+        scores = np.empty(len(rows))
+        with torch.no_grad(), training_mode(self.model, False), MixedPrecision(self.model)(dtype):
+            for part in split_padded(list(map(len, rows)), 1, BATCH_TOKENS):
+                scores[part] = self._score([rows[at] for at in part])
+        return scores
 
     def _score(self, rows: list[Ints]) -> list[float]:
         batch = Rectangle.of(rows)

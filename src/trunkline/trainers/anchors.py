@@ -19,6 +19,7 @@ from trunkline.methods.offline import Anchor
 from trunkline.model.identity import weights_checksum
 from trunkline.model.loading import ModelSource
 from trunkline.model.mirror import shard_frozen
+from trunkline.model.no_room import room_for
 from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF, convert, usable_dtype
 from trunkline.model.probe import build_policy
@@ -30,6 +31,7 @@ FORMAT = 1
 Chunks = Callable[[], Iterable[Sequence[Sample]]]  # every sample that the run will ask about
 
 
+@room_for("the reference")
 def build_anchor(
     config: AnchoredConfig, policy: Policy, trained: ModelSource, given: ModelSource | None, chunks: Chunks
 ) -> Anchor:

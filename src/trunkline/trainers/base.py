@@ -25,6 +25,7 @@ from trunkline.errors import TrunklineError
 from trunkline.methods.method import Method, Update
 from trunkline.model import export
 from trunkline.model.heads import save_heads
+from trunkline.model.no_room import room_for
 from trunkline.model.policy import Policy
 from trunkline.model.precision import keep_fp32_masters, match_frozen
 from trunkline.model.probe import build_policy, freeze_trunk
@@ -207,6 +208,7 @@ class Trainer(Saving):
         """Checks a set that was handed to `evaluate`."""
         raise TrunklineError(f"{type(self).__name__} has no evaluation.")
 
+    @room_for("the model")
     def _load(self, longest: int = 0, task: Task | None = None) -> Policy:
         """Loads the weights, and fits the run to the memory that is left.
 

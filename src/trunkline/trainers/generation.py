@@ -14,6 +14,7 @@ from trunkline.data.render import Chat
 from trunkline.data.rows import open_data
 from trunkline.errors import TrunklineError
 from trunkline.methods.rollouts import GENERATING
+from trunkline.model.no_room import room_for
 from trunkline.model.policy import Policy
 from trunkline.rollout.choose import build_sampler
 from trunkline.rollout.sampler import LogitsHook, Request, Sampler
@@ -30,6 +31,7 @@ class Generator:
         self._step, self._calls = 0, 0
 
     @cached_property
+    @room_for("the sampler")
     def sampler(self) -> Sampler:
         renderer, args = self.setup.renderer, self.setup.args
         decode = partial(renderer.text, special=True)

@@ -15,6 +15,7 @@ from trunkline.data.prompts import Prompt
 from trunkline.errors import TrunklineError, suggest
 from trunkline.maths.estimates import pass_at, prompt_means
 from trunkline.methods.rollouts import Rollout, Rollouts
+from trunkline.model.no_room import room_for
 from trunkline.model.precision import HALF, match_frozen
 from trunkline.model.probe import build_policy
 from trunkline.notices import notice, warn
@@ -52,6 +53,7 @@ class Scorer:
         return replace(rollouts, spec=replace(rollouts.spec, temperature=0.0)) if self.config.greedy else rollouts
 
 
+@room_for("the model")
 def frozen_sampler(setup: Setup, config: ScoringConfig) -> Sampler:
     """Loads the weights."""
     set_seed(config.seed)
