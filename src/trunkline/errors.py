@@ -17,6 +17,10 @@ class RewardError(TrunklineError):
     """A reward function raised, or returned something that is not one score per completion."""
 
 
+class OutOfMemoryError(TrunklineError):
+    """The work did not fit, even in its smallest batches."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence offering the known name nearest to `name`, or nothing if none is close."""
     nearest = get_close_matches(name, list(known), n=1)

@@ -10,6 +10,7 @@ from tests.saved.trips import publish, trained, trainer_of
 from trunkline.cli.main import main
 from trunkline.errors import TrunklineError
 from trunkline.model import probe
+from trunkline.rollout import choose
 
 
 def no_room(*_, **__):
@@ -30,7 +31,9 @@ def test_a_card_too_small_for_the_weights_is_named_as_such(tmp_path, capsys):
     ("place", "what"),
     [
         ("trunkline.model.probe._check_layers", "the model"),
+        ("trunkline.model.policy.Policy.read", "the model"),
         ("trunkline.rollout.choose.check_against_stock", "the sampler"),
+        ("trunkline.rollout.engine._TreeStream._step", "the sampler"),
         ("trunkline.trainers.anchors.build_policy", "the reference"),
     ],
 )
@@ -46,6 +49,15 @@ def test_an_adapter_that_has_no_room_is_not_called_a_misfit(monkeypatch):
     monkeypatch.setattr("peft.PeftModel.from_pretrained", no_room)
     with pytest.raises(TrunklineError, match=r"^Out of memory while loading the model"):
         trainer_of("SFT", "out", output_dir="next")
+
+
+def test_bursts_that_alone_have_no_room_fall_back_with_the_whole_cache(monkeypatch, said):
+    policy = probe.build_policy(tiny.model())
+    monkeypatch.setattr(choose, "BURST", {"cpu": 4})
+    monkeypatch.setattr("trunkline.rollout.engine._TreeStream._burst", no_room)
+    sampler = choose.build_sampler(policy, tiny.tokenizer().decode, max_tokens=4096)
+    assert (sampler.burst, sampler.max_tokens) == (0, 4096) and sampler.max_rows > 6
+    assert "Decoding one token at a time" in said()
 
 
 def test_a_flex_check_that_alone_has_no_room_falls_back(monkeypatch, said):

@@ -7,7 +7,8 @@ from transformers import AutoModelForSequenceClassification
 
 from tests import tiny
 from tests.precision import loud
-from tests.saved.trips import publish
+from tests.saved.trips import publish, trainer_of
+from trunkline.errors import TrunklineError
 from trunkline.model.reward_model import RewardModel
 
 
@@ -16,6 +17,21 @@ def overflowing_on(token, folder="base"):
     model.model.embed_tokens.weight.data[:, 0] = 0
     model.model.embed_tokens.weight.data[token, 0] = 4.0
     return publish(None, folder, model)
+
+
+def test_training_and_sampling_name_the_option_that_avoids_it(said):
+    folder = overflowing_on(tiny.START)  # which begins each turn of a chat
+    with pytest.raises(TrunklineError, match=r"not finite on 3 steps in a row.*bf16=False"):
+        trainer_of("SFT", folder, fp16=True, max_steps=3, save_strategy="no").train()
+    assert "bf16=False" in said()
+    with pytest.raises(TrunklineError, match=r"NaN logits.*bf16=False"):
+        trainer_of("GRPO", folder, fp16=True, output_dir="sampled").train()
+
+
+def test_ppo_does_not_take_a_value_that_overflows_for_a_missing_score():
+    trainer = trainer_of("PPO", loud.published("policy"), fp16=True, value_model=overflowing_on(tiny.START))
+    with pytest.raises(TrunklineError, match=r"values .* are not finite.*bf16=False"):
+        trainer.train()
 
 
 def test_a_reward_model_scores_a_text_that_overflows_in_float32(said):

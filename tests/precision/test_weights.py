@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from peft import LNTuningConfig, LoraConfig, PeftModel
+from peft import LNTuningConfig, LoraConfig, PeftModel, VBLoRAConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, DebertaV2Config
 
 from tests import naive, runs, tiny
@@ -57,11 +57,13 @@ def test_a_frozen_base_takes_two_bytes_under_half_precision(stored_in, options, 
     assert "Trained weights are kept" not in said() and "padded" not in said()
 
 
-def test_no_fp32_copy_of_the_base_is_made_on_the_way(monkeypatch):
-    """The probe converts one block at a time."""
+@pytest.mark.parametrize("shared", [False, True])
+def test_no_fp32_copy_of_the_base_is_made_on_the_way(shared, monkeypatch):
+    """The probe converts one block at a time, even where the blocks share an adapter's weight."""
     folder, most = base(), [0]
     forward = torch.nn.Linear.forward
-    trainer = trainer_of("GRPO", folder, lora(), bf16=True)
+    adapter = VBLoRAConfig(r=2, target_modules=["q_proj"], num_vectors=4, vector_length=4) if shared else lora()
+    trainer = trainer_of("GRPO", folder, adapter, bf16=True)
     frozen = [weight for name, weight in trainer.model.named_parameters() if "base_layer" in name]
 
     def watched(self, x):
@@ -69,7 +71,7 @@ def test_no_fp32_copy_of_the_base_is_made_on_the_way(monkeypatch):
         return forward(self, x)
 
     monkeypatch.setattr(torch.nn.Linear, "forward", watched)
-    with in_fp32(trainer.model):
+    with in_fp32(trainer.model), trainer.model.disable_adapter():
         ours = logits(trainer.model)
     assert most[0] == len(frozen) // 2 and types(trainer.model, trained=False) == {BF16}
     assert torch.equal(ours, logits(AutoModelForCausalLM.from_pretrained(folder, dtype=FP32)))
@@ -206,6 +208,15 @@ def test_an_adapters_folder_loads_with_every_digit_of_the_layers_that_it_trained
     for model in (continued, frozen):
         assert all(torch.equal(model.get_parameter(name), weight) for name, weight in first.items())
         assert BF16 in types(model, trained=False)
+    loaded = by_card()
+    assert all(torch.equal(loaded.get_parameter(name), weight) for name, weight in first.items())
+
+
+def test_a_second_trainer_knows_that_the_folder_holds_a_base_which_was_converted_to_float16():
+    model = tiny.model().bfloat16()
+    model.lm_head.weight.data[0, 0] = 1e-9
+    first = trainer_of("SFT", publish(None, model=model), lora(), fp16=True)
+    assert trainer_of("SFT", first.model, fp16=True, output_dir="next")._setup.source.origin.holds_weights
 
 
 def test_a_base_that_raises_under_float16_while_it_is_bfloat16_still_takes_two_bytes():

@@ -13,6 +13,7 @@ import torch
 
 from trunkline.config.ppo import PPOConfig
 from trunkline.data.prompts import Prompt
+from trunkline.errors import TrunklineError
 from trunkline.gap import GAP
 from trunkline.maths import objectives
 from trunkline.maths.returns import Moments, adapt_kl, gae, whiten
@@ -23,6 +24,7 @@ from trunkline.methods.policy_loss import importance_weight
 from trunkline.methods.replay import Experience, Replay
 from trunkline.methods.rollouts import Rollout, Rollouts
 from trunkline.model.policy import Policy
+from trunkline.model.precision import FP16_ADVICE
 from trunkline.model.scores import Scores
 from trunkline.sample import Floats
 
@@ -72,6 +74,8 @@ class PPO(Online):
         batch = []
         for sample, old, log_ratio, reward in zip(samples, scored, log_ratios, rewards, strict=True):
             values = old.heads["value"]
+            if not np.isfinite(values + log_ratio).all():  # or the completion would be taken for one with no score
+                raise TrunklineError(f"The values or the reference's log-probs are not finite. {FP16_ADVICE}")
             advantages = gae(reward - control.kl_coef * log_ratio, values, config.gamma, config.lam)
             batch.append(Experience(sample, advantages, old.logprobs, values=values))
 

@@ -13,8 +13,8 @@ from trunkline.errors import TrunklineError
 from trunkline.model.shards import STORED, whole
 
 
-def blocks_of(root: nn.Module, classes: Sequence[str] = ()) -> dict[str, nn.Module]:
-    """By default the members of a model's outermost lists. One that shares a weight with anything else is left out."""
+def blocks_of(root: nn.Module, classes: Sequence[str] = (), *, sharing: bool = False) -> dict[str, nn.Module]:
+    """Returns the members of a model's outermost lists by default. Those that share a weight count with `sharing`."""
 
     def walk(module: nn.Module, path: str, in_model: bool) -> Iterator[tuple[str, nn.Module]]:
         in_model = in_model or isinstance(module, PreTrainedModel)
@@ -30,7 +30,7 @@ def blocks_of(root: nn.Module, classes: Sequence[str] = ()) -> dict[str, nn.Modu
     if missing := set(classes) - {type(block).__name__ for block in found.values()}:
         raise TrunklineError(f"transformer_layer_cls_to_wrap: the model has no {', '.join(sorted(missing))}.")
     everywhere = _uses(root)
-    return {name: b for name, b in found.items() if _uses(b) and _uses(b).items() <= everywhere.items()}
+    return {name: b for name, b in found.items() if _uses(b) and (sharing or _uses(b).items() <= everywhere.items())}
 
 
 def outside(root: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Parameter]:

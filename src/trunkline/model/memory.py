@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from trunkline.errors import TrunklineError
+from trunkline.errors import OutOfMemoryError
 from trunkline.model.spare import release_spare
 from trunkline.notices import warn
 from trunkline.tree.batch import Batch
@@ -62,7 +62,7 @@ def within_memory(
             batches = plan()
         if len(batches) <= len(failed):
             policy.budget = budget
-            raise TrunklineError(
+            raise OutOfMemoryError(
                 f"Out of memory, although each micro-batch held only one sample or pair, of up to "
                 f"{max((batch.size for batch in failed), default=0)} tokens. Try gradient_checkpointing=True, shorter "
                 "samples (max_length or max_completion_length), a LoRA adapter, or sharding with fsdp or deepspeed."

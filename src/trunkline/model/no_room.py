@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trunkline.errors import TrunklineError, first_line
+from trunkline.errors import OutOfMemoryError, TrunklineError, first_line
 from trunkline.model.memory import is_out_of_memory
 
 
@@ -13,9 +13,10 @@ def room_for(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not is_out_of_memory(error):
+        if not (is_out_of_memory(error) or isinstance(error, OutOfMemoryError)):
             raise
+        detail = "" if isinstance(error, OutOfMemoryError) else f" ({first_line(error)})"
         raise TrunklineError(
-            f"Out of memory while loading {what} ({first_line(error)}). Free the device, or try load_in_4bit or a "
+            f"Out of memory while loading {what}{detail}. Free the device, or try load_in_4bit or a "
             "smaller model. For a training run, `trunkline check` shows the memory that it needs, and what to change."
         ) from error

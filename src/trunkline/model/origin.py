@@ -26,6 +26,7 @@ from trunkline.data.scored import CLOSED
 from trunkline.errors import TrunklineError
 from trunkline.files import PROCESSOR_FILES
 from trunkline.model.architecture import auto_class, is_multimodal, media_paths, prefixes_between, skeleton
+from trunkline.model.precision import SMALLEST_FP16
 from trunkline.model.repository import Repository
 from trunkline.model.wrappers import base_of, base_weights, has_token_rows, is_peft, unwrapped
 
@@ -158,7 +159,7 @@ class _StoredWeights:
         plain = {id(live[to]): name for name, to, converted in self._targets(live) if to in live and not converted}
         for name, weight in compared.items():
             parts = {plain[id(weight)]: weight} if id(weight) in plain else self._as_stored(name, weight)
-            if not all(key in self.tensors and torch.equal(self.tensors[key].to(w), w) for key, w in parts.items()):
+            if not all(key in self.tensors and _same(self.tensors[key].to(w), w) for key, w in parts.items()):
                 return False
         return True
 
@@ -174,6 +175,13 @@ class _StoredWeights:
         for name in self.tensors:
             target, pattern = rename_source_key(name, *self._rules, self.model.base_model_prefix, weights)
             yield (name, name, False) if target not in weights and name in weights else (name, target, bool(pattern))
+
+
+def _same(stored: Tensor, live: Tensor) -> bool:
+    """`precision.convert` rounds tiny weights up to float16's smallest value, where torch rounds them to zero."""
+    if stored.shape == live.shape and live.dtype == torch.float16:
+        return bool(((stored - live).abs() <= SMALLEST_FP16).all())
+    return torch.equal(stored, live)
 
 
 def _weight_files(folder: Path) -> list[Path]:

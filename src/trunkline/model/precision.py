@@ -27,7 +27,7 @@ FP16_ADVICE = (
     "Activations can overflow float16, which is the default on a GPU without bfloat16. To compute in float32, set "
     "bf16=False, without fp16=True or a model that you load in half precision."
 )
-_SMALLEST_FP16 = 2.0**-24
+SMALLEST_FP16 = 2.0**-24
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -214,7 +214,7 @@ def convert(weights: Iterable[Tensor], dtype: torch.dtype) -> None:
         if hasattr(weight, STORED):
             empty_out(weight, dtype)
         elif dtype == torch.float16:  # a checkpoint knows frozen weights by their signs, so none may become zero
-            weight.data = weight.data.abs().clamp_(min=_SMALLEST_FP16).mul_(weight.data.sign()).to(dtype)
+            weight.data = weight.data.abs().clamp_(min=SMALLEST_FP16).mul_(weight.data.sign()).to(dtype)
         else:
             weight.data = weight.data.to(dtype)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trunkline.errors import TrunklineError, first_line
+from trunkline.errors import OutOfMemoryError, TrunklineError, first_line
 from trunkline.model.blocks import reading_through
 from trunkline.model.eager import fp32_scores
 from trunkline.model.flex_check import check_flex, layer_kinds
@@ -94,7 +94,7 @@ def objection(check: Callable[[], None], *, optional: bool = False) -> str | Non
     except Unsupported as error:
         return str(error)
     except Exception as error:
-        if is_out_of_memory(error) and not optional:
+        if (is_out_of_memory(error) or isinstance(error, OutOfMemoryError)) and not optional:
             raise
         return f"it raised {first_line(error)}"
     return None

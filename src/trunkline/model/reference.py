@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trunkline.errors import TrunklineError
+from trunkline.model.no_room import room_for
 from trunkline.model.policy import Policy
 from trunkline.model.scores import Scored
 from trunkline.model.shards import copy_of, fill, local, part_for, shape_of, shard_of, whole
@@ -20,6 +21,7 @@ class Reference:
     earlier is part of the reference. With a frozen trunk it costs the top blocks.
     """
 
+    @room_for("the reference")
     def __init__(self, policy: Policy, model: Any = None) -> None:
         """With a `model`, `weights` are that model's own, so that moving them moves it."""
         self._policy, self._live = policy, policy.trainable()

@@ -37,7 +37,7 @@ def in_fp32(model: Any) -> Iterator[None]:
     def leave(block: nn.Module, *_: Any) -> None:
         restore(block.parameters())
 
-    blocks = list(blocks_of(model).values())
+    blocks = list(blocks_of(model, sharing=True).values())
     # Looking a token up is exact. Smaller tables may be multiplied, as DeBERTa's of relative positions is.
     tokens = len(unwrapped(model.get_input_embeddings()).weight)
     tables = {one.weight for one in model.modules() if isinstance(one, nn.Embedding) and 2 * len(one.weight) > tokens}

@@ -36,7 +36,7 @@ def _skipped(run: Run) -> Iterator[Trouble]:
             "Steps were skipped",
             f"The gradient was not finite on {len(at):,} of {run.step:,} steps, most recently on step {at[-1]:,}. "
             "Those updates were not applied.",
-            f"Lower {with_value(run, 'learning_rate')}{', use bf16 or fp32 in place of fp16' * scaled}, and look for "
+            f"Lower {with_value(run, 'learning_rate')}{', set bf16=False in place of float16' * scaled}, and look for "
             f"very large {'rewards' if run.samples else 'losses'} around that step.",
         )
 

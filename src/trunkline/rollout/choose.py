@@ -56,8 +56,10 @@ def _fastest(policy: Policy, decode: Decode, decoder_start: int | None, max_toke
 
 def _try_bursts(sampler: TreeSampler) -> None:
     sampler.burst = BURST.get(sampler.policy.device.type, 0)
-    if sampler.burst and (problem := objection(partial(_check, sampler.policy, sampler, sampler.burst + 4))):
+    check, limits = partial(_check, sampler.policy, sampler, sampler.burst + 4), (sampler.max_rows, sampler.max_tokens)
+    if sampler.burst and (problem := objection(check, optional=True)):
         sampler.burst = 0
+        sampler.max_rows, sampler.max_tokens = limits  # which it has halved if the bursts ran out of memory
         notice(f"Decoding one token at a time, because in bursts {problem}.")
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trunkline.errors import TrunklineError
 from trunkline.model.distribution import Distribution
+from trunkline.model.precision import FP16_ADVICE
 from trunkline.rollout.nucleus import nucleus
 from trunkline.rollout.sampler import Decode, Row
 from trunkline.sample import Ints, SamplingSpec
@@ -60,7 +61,7 @@ def check_numbers(total: float) -> None:
     if math.isnan(total):
         raise TrunklineError(
             "The model gives NaN logits, so nothing can be sampled. If training led here, resume from an earlier "
-            "checkpoint with a lower learning_rate; under fp16, try bf16 or fp32."
+            f"checkpoint with a lower learning_rate. {FP16_ADVICE}"
         )
 
 

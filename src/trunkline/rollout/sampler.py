@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from trunkline.errors import TrunklineError
+from trunkline.errors import OutOfMemoryError
 from trunkline.sample import FinishReason, Floats, Sample, SamplingSpec
 
 if TYPE_CHECKING:
@@ -159,8 +159,8 @@ class Sampler(Protocol):
         return samples, {}
 
 
-def out_of_memory(what: str) -> TrunklineError:
-    return TrunklineError(
+def out_of_memory(what: str) -> OutOfMemoryError:
+    return OutOfMemoryError(
         f"Out of memory while sampling {what}. "
         "Try a lower max_completion_length, shorter or fewer prompts, a LoRA adapter, or use_vllm=True."
     )

@@ -6,6 +6,7 @@ import torch
 
 from trunkline.errors import TrunklineError
 from trunkline.gap import GAP, STOPPING_GAP
+from trunkline.model.precision import FP16_ADVICE
 from trunkline.notices import warn
 
 MAX_SKIPPED_IN_A_ROW = 3
@@ -27,26 +28,30 @@ def check_gap(metrics: dict[str, float], dtype: torch.dtype) -> None:
         )
 
 
+def _advice(dtype: torch.dtype) -> str:
+    return f" {FP16_ADVICE}" if dtype == torch.float16 else ""
+
+
 @dataclass
 class Health:
     skipped: int = 0
     skipped_in_a_row: int = 0
     without_signal: int = 0
 
-    def observe(self, step: int, applied: bool, no_signal: str | None) -> None:
+    def observe(self, step: int, applied: bool, no_signal: str | None, dtype: torch.dtype) -> None:
         self.skipped += not applied
         self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
         self.without_signal = self.without_signal + 1 if no_signal else 0
         if self.skipped_in_a_row:
-            warn(f"Step {step} was skipped: its gradient is not finite.")
+            warn(f"Step {step} was skipped: its gradient is not finite.{_advice(dtype)}")
         if self.without_signal == WARN_WITHOUT_SIGNAL:
             warn(self._no_signal(no_signal))
 
-    def check(self, no_signal: str | None, max_without_signal: int | None) -> None:
+    def check(self, no_signal: str | None, max_without_signal: int | None, dtype: torch.dtype) -> None:
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise TrunklineError(
                 f"The gradient was not finite on {self.skipped_in_a_row} steps in a row, and none was applied. Try a "
-                "lower learning_rate or full precision, and look for very large rewards."
+                f"lower learning_rate or full precision, and look for very large rewards.{_advice(dtype)}"
             )
         if max_without_signal and self.without_signal >= max_without_signal:
             raise TrunklineError(f"{self._no_signal(no_signal)} max_steps_without_signal sets this limit.")

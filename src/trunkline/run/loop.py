@@ -185,7 +185,7 @@ class Loop:
 
         state.global_step, state.epoch = state.global_step + 1, self.method.epoch
         state.num_input_tokens_seen += update.tokens
-        self.health.observe(state.global_step, applied, update.no_signal)
+        self.health.observe(state.global_step, applied, update.no_signal, self.policy.dtype)
         self._loss_sum += metrics["loss"] if applied else 0.0
         metrics |= {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
         metrics |= {"skipped_steps": self.health.skipped} | self.meter.end_step(update, self.learner.trained)
@@ -198,7 +198,7 @@ class Loop:
         self._act()
         self.terminal.show_first(state.global_step, metrics)
         check_gap(metrics, self.policy.rounding)
-        self.health.check(update.no_signal, getattr(self.args, "max_steps_without_signal", None))
+        self.health.check(update.no_signal, getattr(self.args, "max_steps_without_signal", None), self.policy.dtype)
         return metrics
 
     def evaluate(self, sets: EvalSets) -> dict[str, float]:

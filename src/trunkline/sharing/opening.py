@@ -5,10 +5,13 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trunkline.files import ADAPTER_BASE, CONFIG_CHANGES, GUIDANCE
 from trunkline.model.adapters import has_auto_class
 from trunkline.model.architecture import auto_class, is_classifier_config
 from trunkline.model.origin import Origin
+from trunkline.model.precision import trained_whole
 from trunkline.model.wrappers import base_of, is_peft, unwrapped
 
 _PEFT_TASKS = ("CausalLM", "Seq2SeqLM", "SequenceClassification")  # which have an Auto class in PEFT
@@ -35,7 +38,7 @@ def loading_code(model: Any, origin: Origin, name: str, folder: Path, *, on_hub:
         where = f"huggingface_hub.snapshot_download({name!r}) + '/{ADAPTER_BASE}'"
         source = [where if on_hub else repr(f"{name}/{ADAPTER_BASE}")]
     else:
-        options += _base_options(base, origin, name, folder)
+        options += _base_options(model, origin, name, folder)
         if has_auto_class(model):  # for a multimodal model, the adapter's config names the class
             return _call(f"peft.AutoPeftModelFor{task if task in _PEFT_TASKS else 'CausalLM'}", repr(name), *options)
         source = [f"{_call('peft.PeftConfig', repr(name), *place)}.base_model_name_or_path"]
@@ -43,8 +46,9 @@ def loading_code(model: Any, origin: Origin, name: str, folder: Path, *, on_hub:
     return _call("peft.PeftModel", _call(f"transformers.AutoModelFor{task}", *source, *options), repr(name), *place)
 
 
-def _base_options(base: Any, origin: Origin, name: str, folder: Path) -> list[str]:
+def _base_options(model: Any, origin: Origin, name: str, folder: Path) -> list[str]:
     """An adapter has no config of its own, so what it was trained with is given as its base model loads."""
+    base = base_of(model)
     changes = json.loads(path.read_bytes()) if (path := folder / CONFIG_CHANGES).exists() else {}
     options = [] if base.can_generate() else ["num_labels=1"]
     if (
@@ -55,6 +59,8 @@ def _base_options(base: Any, origin: Origin, name: str, folder: Path) -> list[st
         options.append("ignore_mismatched_sizes=True")
     options += [f"{setting}={value!r}" for setting, value in changes.items()]
     dtype = unwrapped(base.get_input_embeddings()).weight.dtype
+    if any(weight.ndim == 1 for weight in trained_whole(model)):  # half precision would lose a trained norm's update
+        dtype = torch.float32
     if dtype != (origin.config or base.config).dtype:  # transformers would take the stored one
         options.append(f"dtype={str(dtype).removeprefix('torch.')!r}")
     quantization: Any = getattr(base.config, "quantization_config", None)
