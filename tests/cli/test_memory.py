@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel
 
 from tests import tiny
@@ -31,6 +32,9 @@ SHAPES = {
     "Qwen3-4B": _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
     "SmolLM2-135M": {"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
     | {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True},
+    "gpt2": {"model_type": "gpt2"},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
+    | {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}},
 }
 LLAMA_WEIGHTS = 8_030_261_248
 
@@ -137,10 +141,34 @@ def test_a_roomy_cpu_gets_the_budget_that_is_fastest(check, monkeypatch, amd, bu
     assert f"up to {budget:,} tokens, with gradient checkpointing off" in check("SmolLM2-135M", "sft")
 
 
+def test_on_a_cpu_the_budget_does_not_follow_small_changes_of_the_free_memory(check, monkeypatch):
+    """GPT-2 keeps much for its attention's dropout, and which values drop depends on how the rows are cut."""
+
+    def budget(gigabytes):
+        monkeypatch.setattr(Hardware, "of", lambda *_: Hardware("cpu", int(gigabytes * 1e9), 0, 10**11))
+        return figure(check("gpt2", "sft --gradient_checkpointing false"), "up to")
+
+    assert budget(100) == budget(8.5) > budget(7.2) == budget(6)
+
+
+def test_8_bit_moments_leave_out_the_embedding(check):
+    shown, embedding = check("Qwen3-4B", "sft --optim adamw_8bit --gpu_memory 80"), 151936 * 2560
+    assert figure(shown, "optimizer state") == pytest.approx(
+        (2 * (4.022e9 - embedding) + 8 * embedding) / 1e9, rel=0.02
+    )
+
+
+def test_gpt_oss_is_planned_in_padded_batches_with_the_weights_that_stay_unquantised(check):
+    shown = check("gpt-oss-20b", "sft --use_peft --lora_target_modules q_proj --gpu_memory 80")
+    assert figure(shown, "  weights") == pytest.approx(2 * 20.915, abs=0.05)
+    assert "padded batches" in shown and "experts are counted as unquantised" in shown
+
+
 @pytest.mark.parametrize(
     ("flags", "error"),
     [
         ("--gpu_memory 0", "gpu_memory"),
+        ("--dtype bf16", "dtype must be auto, bfloat16"),
         ("--gpu_memory 24 --use_cpu", "gpu_memory and use_cpu"),
         ("--gpu_memory 16 --gpu_bf16 false --bf16", "the card has none"),
         ("--use_peft --load_in_4bit --fsdp full_shard", "cannot be sharded"),
@@ -150,6 +178,14 @@ def test_a_roomy_cpu_gets_the_budget_that_is_fastest(check, monkeypatch, amd, bu
 def test_what_cannot_be_planned_is_refused(model_folder, capsys, flags, error):
     assert main(["check", *words_of(f"sft --max_length 400 {flags}", model_folder, "short")]) == 2
     assert error in capsys.readouterr().err
+
+
+def test_a_saved_adapter_may_name_layers_that_the_model_lacks(model_folder, capsys):
+    """PEFT itself adds the names of other models' heads to a classifier's adapter."""
+    model = AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1)
+    adapter = LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj", "c_attn"])
+    get_peft_model(model, adapter).save_pretrained("adapter")
+    assert main(["check", *words_of("reward --max_length 400", "adapter", "short")]) == 0, capsys.readouterr().err
 
 
 def size_of(tensors):
@@ -173,6 +209,7 @@ SAMPLED = "--max_completion_length 200 --reward_funcs scorer"
                 ("qwen3-moe", "sft --use_peft --lora_target_modules all-linear", 150),
                 ("qwen3_5", "sft --use_peft", 150),
                 ("gemma3", "sft", 150),
+                ("gpt-oss", "sft", 150),
                 ("t5", "sft", 150),
                 ("llama", "dpo --ref_model model --bf16", 150),
                 ("llama", "kto --use_peft", 150),

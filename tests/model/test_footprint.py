@@ -1,5 +1,7 @@
 """What the plan counts from a model's modules is what autograd keeps."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -49,6 +51,7 @@ def saved_and_planned(policy, length, checkpointing=False):
         ("gpt2", FP32, None),
         ("qwen3-moe", FP32, None),
         ("qwen3-moe", BF16, None),
+        ("gpt-oss", FP32, None),
     ],
 )
 def test_the_activations_are_those_that_autograd_saves(family, dtype, targets):
@@ -66,6 +69,25 @@ def test_autocast_s_copies_of_fp32_weights_are_counted():
     in_blocks = sum(weight.numel() for weight in model.model.layers.parameters())
     assert saved > 2 * in_blocks and planned == pytest.approx(saved, rel=0.05)
     assert Footprint(build_policy(model.to(BF16), BF16), "cpu").copies(False) == 0
+
+
+class Routed(torch.nn.Module):
+    """Has a module for each expert, as remote code does. A token goes to two of the sixteen."""
+
+    def __init__(self, mlp):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(deepcopy(mlp) for _ in range(16))
+
+    def forward(self, states):
+        return self.experts[3](states * 2) + self.experts[9](states * 3)
+
+
+def test_only_the_experts_that_a_token_takes_are_counted():
+    model = tiny.model(num_hidden_layers=6, num_experts_per_tok=2)
+    for block in model.model.layers:
+        block.mlp = Routed(block.mlp)
+    saved, planned = saved_and_planned(build_policy(model), 100)
+    assert planned == pytest.approx(saved, rel=0.15)
 
 
 def test_a_frozen_trunk_and_checkpointed_blocks_keep_less():

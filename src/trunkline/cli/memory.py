@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 from trunkline.model.activations import expert_weights
@@ -22,6 +23,8 @@ def memory_report(forecast: Forecast, scenario: Scenario) -> Iterator[str]:
     yield f"Memory in GB, on {DEVICES[plan.hardware.kind]} in {precision}{ranks}:"
     yield from _table(plan)
     choices = f"micro-batches of up to {plan.budget:,} tokens"
+    if plan.budget < plan.workload.smallest_batch:
+        choices += " (or one longer row)"
     if plan.workload.rollout and plan.samples_itself:
         choices += f", a KV cache of up to {plan.cache_tokens:,} tokens"
     yield f"The run would take {choices}, with gradient checkpointing {'on' if plan.checkpointing else 'off'}."
@@ -43,7 +46,8 @@ def memory_report(forecast: Forecast, scenario: Scenario) -> Iterator[str]:
 def _table(plan: MemoryPlan) -> Iterator[str]:
     columns = [plan.resident | {name: size for name, size in parts.items() if size} for parts in plan.phases.values()]
     yield _line("", list(plan.phases))
-    for name in dict.fromkeys(name for column in columns for name, size in column.items() if size):
+    names = dict.fromkeys(name for column in columns for name, size in column.items() if size)
+    for name in sorted(names, key=lambda name: name.endswith("slack")):
         yield _line(name, [_gb(column[name]) if column.get(name) else "" for column in columns])
     yield _line("all together", [_gb(plan.totals[phase]) for phase in plan.phases])
     for phase in (phase for phase, total in plan.totals.items() if phase not in plan.phases and total == plan.peak):
@@ -68,6 +72,8 @@ def _guesses(forecast: Forecast, scenario: Scenario, plan: MemoryPlan) -> Iterat
     policy, setup, task = forecast.policy(scenario), forecast.setup, forecast.task
     if plan.hardware.kind != "cpu":
         yield "The plan has been measured on a CPU alone. The process's own share and the slack are assumed."
+    if policy.dtype == torch.float16 and setup.source.stored_dtype != torch.float16:
+        yield "If the model overflows float16, as Gemma 3 does, it runs in float32 and needs up to twice as much."
     if policy.fallback:
         yield f"The activations are rough: the model trains in padded batches, because {policy.fallback}."
     elif not base_of(policy.model)._supports_attention_backend:
@@ -78,6 +84,8 @@ def _guesses(forecast: Forecast, scenario: Scenario, plan: MemoryPlan) -> Iterat
         yield "The experts' activations depend on the kernel that transformers picks for them."
     if scenario.bits or stored_bits(setup.source):
         yield "The linear layers are counted as quantised, without the buffers of their kernels."
+        if expert_weights(policy.model):
+            yield "The experts are counted as unquantised, as bitsandbytes leaves them."
     if scenario.adapter and (scenario.adapter.peft_type != "LORA" or scenario.adapter.use_dora):
         yield "The adapter's activations are counted as plain LoRA's, and may be more."
     if plan.ranks > 1 or plan.engine.kind != "single":

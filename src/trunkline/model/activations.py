@@ -1,5 +1,6 @@
 """Counts the bytes that a block keeps of each token for the backward pass, from its modules and without running it."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +77,7 @@ def kept_bytes(block: nn.Module, config: Any, width: int, run: Pass) -> int:
     """`config` is that of the block's layer, and `width` that of the residual stream."""
     _, queries, keys = attention_widths(config, width)
     attention, total = attention_layers(block), 0
-    for name, module in block.named_modules():
+    for name, module in _used_modules(block, config).items():
         if "Norm" in type(module).__name__:
             per_head = {"q_norm": queries, "k_norm": keys, "v_norm": keys}
             total += per_head.get(name.rpartition(".")[2], width) * _norm_bytes(module, run)
@@ -89,6 +90,16 @@ def kept_bytes(block: nn.Module, config: Any, width: int, run: Pass) -> int:
         if "lora_" not in name and not hasattr(module, "base_layer"):
             total += _input_bytes(module, run)
     return total + _mlp_bytes(block, config, width, run)
+
+
+def _used_modules(block: nn.Module, config: Any) -> dict[str, nn.Module]:
+    """Returns those that a token passes through. Where each expert is a module, that is only a few of them."""
+    chosen = getattr(config, "num_experts_per_tok", None)
+    return {
+        name: module
+        for name, module in block.named_modules()
+        if not (chosen and (expert := re.search(r"\bexperts\.(\d+)", name)) and int(expert[1]) >= chosen)
+    }
 
 
 def _projections(module: nn.Module) -> list[tuple[Any, tuple[int, int]]]:
@@ -143,7 +154,8 @@ def _attention_bytes(layer: nn.Module, config: Any, width: int, run: Pass) -> in
     rates = (getattr(layer, name, 0) for name in ("attention_dropout", "attn_dropout", "dropout"))
     drops = run.dropout and any(getattr(rate, "p", rate) for rate in rates)
     capped = bool(getattr(config, "attn_logit_softcapping", None))
-    score = 3 * 4 * heads  # for each key: the softmax, dropout's mask or the cap, and their result
+    # For each key: the softmax, what is multiplied with the values, and any mask of dropout or cap.
+    score = (3 if drops or capped else 2) * 4 * heads
     if run.padded:
         eager = config._attn_implementation == "eager" or (drops and not on_cuda)
         return 4 * queries * size + (score * run.length if eager else 0)
@@ -161,7 +173,7 @@ def _attention_bytes(layer: nn.Module, config: Any, width: int, run: Pass) -> in
 def _mlp_bytes(block: nn.Module, config: Any, width: int, run: Pass) -> int:
     """A gated MLP keeps both projections and the activation. The input of its last layer is counted elsewhere."""
     size, total = run.dtype.itemsize, 0
-    for mlp in filter(has_projections, block.modules()):
+    for mlp in filter(has_projections, _used_modules(block, config).values()):
         inner = (features(mlp.get_submodule("down_proj")) or (0, 0))[0]
         total += inner * size * (2 if _is_fused(mlp, run) else 3)
     if experts := expert_weights(block):

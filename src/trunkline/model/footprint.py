@@ -62,6 +62,8 @@ class Footprint:
         weights = [weight for weight in policy.parameters() if weight not in critics]
         trained = [4 * weight.numel() for weight in weights if weight.requires_grad]
         self.weights, self.trained, self.largest_trained = size_of(weights), sum(trained), max(trained, default=0)
+        tables = {module.weight for module in policy.model.modules() if isinstance(module, nn.Embedding)}
+        self.trained_embeddings = sum(4 * table.numel() for table in tables if table.requires_grad)
         self.parameters = sum(weight.numel() for weight in weights)
         self.can_checkpoint = bool(base_of(policy.model).supports_gradient_checkpointing)
 

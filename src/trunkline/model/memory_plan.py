@@ -17,6 +17,8 @@ from trunkline.model.workload import Workload
 MIN_BUDGET, MAX_BUDGET = 256, 32768
 MAX_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # that decode at once
 PREFILL_BUDGETS = 4  # without a backward pass to feed, this many micro-batches' worth of tokens fit at once
+CPU_ACTIVATIONS = CPU_WORKING_BYTES * 5 // 4  # at most, for models that keep more than `fastest_on_cpu` supposes
+VLLM_PREFILL, VLLM_ROWS = 4096, 256  # the tokens and the most rows that a colocated engine sets memory aside for
 CPU_PREFILL = 1024  # more would be no faster there, and would leave its caches
 KEPT_SHARE = 4  # between rollouts the sampler keeps at most a quarter of the room, of which activations get half
 # What the allocator loses between the tensors that come and go, as a share of them. Only the CPU's is measured.
@@ -33,6 +35,7 @@ class OptimizerSize:
     state: float
     scratch: float = 0.0  # during a step, where it updates all tensors at once
     scratch_of_one: float = 0.0  # the same where it takes them in turn, in multiples of the largest
+    more_for_embeddings: float = 0.0  # state, where theirs stays in 32 bits
 
 
 @dataclass(frozen=True)
@@ -67,13 +70,19 @@ class MemoryPlan:
 
     @cached_property
     def budget(self) -> int:
-        """The tokens in a micro-batch."""
+        """The tokens in a micro-batch.
+
+        The cut decides rounding and dropout. A CPU's free memory changes by the second, so there it counts only when
+        it is short, and then in halvings.
+        """
         if self.given_budget:
             return self.given_budget
-        budget = self._tokens_that_fit(self.checkpointing)
+        budget = fitting = self._tokens_that_fit(self.checkpointing)
         if self.hardware.kind == "cpu":
-            fastest = self.models[0].fastest_on_cpu(self.checkpointing)
-            budget = min(budget, fastest // len(self.models))
+            fastest = self.models[0].fastest_on_cpu(self.checkpointing) // len(self.models)
+            budget = min(fastest, CPU_ACTIVATIONS // sum(self._per_token(self.checkpointing)), MAX_BUDGET)
+            while budget > fitting:
+                budget //= 2
         return min(max(budget // 128 * 128, MIN_BUDGET), MAX_BUDGET)
 
     @cached_property
@@ -86,7 +95,8 @@ class MemoryPlan:
         """What is held from the first update to the last."""
         engine, ranks, trained = self.engine, self.ranks, self._trained
         shards, on_device = ranks if engine.shards_weights else 1, not self._offloads("offload_param")
-        state = self.optimizer.state * trained
+        embeddings = sum(model.trained_embeddings for model in self.models)
+        state = self.optimizer.state * trained + self.optimizer.more_for_embeddings * embeddings
         if engine.kind == "deepspeed":
             state += trained  # its own copy of the weights
         if engine.shards_weights or engine.stage:
@@ -147,10 +157,13 @@ class MemoryPlan:
 
     @property
     def vllm_needs(self) -> int:
-        """A colocated engine holds a copy of the weights, and does not start without a cache for the longest row."""
-        policy = self.models[0]
+        """A colocated engine does not start without room for the weights, a forward and a cache for the longest row."""
+        policy, rollout = self.models[0], self.workload.rollout
+        if not (self.vllm_share and rollout):
+            return 0
         least = policy.parameters * policy.run.dtype.itemsize + self.workload.length * policy.cache_per_token
-        return int(least * (1 + SLACK[self.hardware.kind])) if self.vllm_share else 0
+        logits = policy.sampled_logits(min(rollout.prompts * rollout.group, VLLM_ROWS))
+        return int((least + VLLM_PREFILL * policy.block_per_token + logits) * (1 + SLACK[self.hardware.kind]))
 
     @property
     def _trained(self) -> int:

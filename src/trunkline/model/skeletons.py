@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from trunkline.errors import TrunklineError, first_line
 from trunkline.model.activations import features
@@ -15,6 +16,7 @@ from trunkline.model.architecture import auto_class, media_weights
 from trunkline.model.blocks import blocks_of
 from trunkline.model.head import Head
 from trunkline.model.loading import ModelSource
+from trunkline.model.lora_targets import exclude_towers
 from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF, convert
 from trunkline.model.probe import config_objection
@@ -39,9 +41,9 @@ def skeleton_of(
             raise TrunklineError(f"{source.name!r} cannot be built from its config ({first_line(error)}).") from error
         if (source.vocabulary or 0) > getattr(config.get_text_config(), "vocab_size", 0):
             model.resize_token_embeddings(source.vocabulary, mean_resizing=False)
-        layers: list[Any] = [one for block in blocks_of(model).values() for one in block.modules() if features(one)]
+        layers = _quantisable(model, _quantization(source))
         if adapter is not None:
-            model = with_new_adapter(model, _plainly_initialised(adapter), ())
+            model = _with_adapter(model, adapter, saved=bool(source.adapter_base))
     for weight in media_weights(base_of(model)):
         weight.requires_grad_(False)
     if bits := bits or stored_bits(source):
@@ -60,34 +62,58 @@ def policy_of(model: Any, compute: torch.dtype, unfrozen: int = -1) -> Policy:
     layer = base.get_output_embeddings() or getattr(base, "score", None)
     policy = Policy(model, Head(layer, (features(layer) or (0, 1))[1]), compute)
     policy.fallback = config_objection(policy) if layer else "it reads its input both ways"
+    if any(name.endswith(".sinks") for name, _ in base.named_parameters()):  # as gpt-oss has
+        policy.fallback = policy.fallback or "its attention has sinks"
     return policy
 
 
 def weights_dtype(source: ModelSource, *, half: bool) -> torch.dtype:
     """Returns the type that the weights load in. `half` is that of `ModelSource.load`."""
     asked = source.init_kwargs.get("dtype") or source.init_kwargs.get("torch_dtype")
+    if isinstance(asked, Mapping):  # by sub-model, of which transformers heeds the outermost
+        asked = asked.get("", torch.float32)
     if asked and asked != "auto":
-        return getattr(torch, str(asked).removeprefix("torch."))
+        if not isinstance(dtype := getattr(torch, str(asked).removeprefix("torch."), None), torch.dtype):
+            raise TrunklineError(f"dtype must be auto, bfloat16, float16 or float32, and is {asked!r}.")
+        return dtype
     return source.stored_dtype if (half or asked) and source.stored_dtype in HALF else torch.float32
 
 
 def stored_bits(source: ModelSource) -> int | None:
     """Returns the bits of a quantised model's weights. A format that states none is taken to have four, but for FP8."""
-    given = source.init_kwargs.get("quantization_config") or getattr(source.config, "quantization_config", None)
-    if not given:
+    if not (settings := _quantization(source)):
         return None
-    settings = given if isinstance(given, Mapping) else given.to_dict()
     has_eight = settings.get("load_in_8bit") or "fp8" in settings.get("quant_method", "")
     return settings.get("bits") or (8 if has_eight else 4)
 
 
-def _plainly_initialised(adapter: Any) -> Any:
-    """PiSSA and its like read the weights, and a saved adapter's config says that it is frozen."""
+def _quantization(source: ModelSource) -> Mapping[str, Any]:
+    given = source.init_kwargs.get("quantization_config") or getattr(source.config, "quantization_config", None) or {}
+    return given if isinstance(given, Mapping) else given.to_dict()
+
+
+def _quantisable(model: Any, settings: Mapping[str, Any]) -> list[Any]:
+    """Returns the blocks' linear layers that the settings do not spare. Fused experts are no such layers."""
+    spared = settings.get("llm_int8_skip_modules") or settings.get("modules_to_not_convert")
+    modules = (named for path, block in blocks_of(model).items() for named in block.named_modules(prefix=path))
+    return [module for name, module in modules if features(module) and should_convert_module(name, spared)]
+
+
+def _with_adapter(model: Any, adapter: Any, *, saved: bool) -> Any:
+    """A `saved` adapter's config is taken as PEFT takes it: it may name layers that this model lacks."""
+    import peft
+
     adapter = deepcopy(adapter)
     adapter.inference_mode = False
-    if isinstance(getattr(adapter, "init_lora_weights", None), str):
+    if isinstance(getattr(adapter, "init_lora_weights", None), str):  # PiSSA and its like read the weights
         adapter.init_lora_weights = True
-    return adapter
+    if not saved:
+        return with_new_adapter(model, adapter, ())
+    exclude_towers(model, adapter)
+    try:
+        return peft.get_peft_model(model, adapter)
+    except ValueError as error:
+        raise TrunklineError(f"The saved adapter does not fit its base model ({first_line(error)}).") from error
 
 
 def _freeze_below(model: Any, unfrozen: int) -> None:

@@ -1,6 +1,7 @@
 """Turns a run's options and data into a memory plan. A trainer and `trunkline check` both come through here."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 from trunkline.config.engines.plan import EnginePlan
 from trunkline.config.online import OnlineConfig
 from trunkline.config.preference import AnchoredConfig, PreferenceConfig
-from trunkline.config.rft import RFTConfig
 from trunkline.config.sft import SupervisedConfig
 from trunkline.data.corpus import Corpus
 from trunkline.data.store import Examples
@@ -30,13 +30,15 @@ from trunkline.trainers.task import Task
 PLANNED_LENGTH = 1024  # of rows that are not known beforehand, unless max_length says otherwise
 SAMPLED_STEPS = 32  # that are laid out to find the largest micro-batch
 
+# Each moment takes one byte, and a scale for 256 of them. Those of embeddings stay in 32 bits.
+_ADAMW_8BIT = OptimizerSize(0.51, more_for_embeddings=2 - 0.51)
 # Only "adamw_torch", "adagrad" and "rmsprop" use torch's operations on lists of tensors, and only on CUDA.
 OPTIMIZERS = {
     "adamw_torch_fused": OptimizerSize(2),
     "adamw_torch": OptimizerSize(2, 1, 2),
-    "adamw_8bit": OptimizerSize(0.51),  # two moments of one byte, and a scale for 256 of each
-    "adamw_bnb_8bit": OptimizerSize(0.51),
-    "paged_adamw_8bit": OptimizerSize(0.51),
+    "adamw_8bit": _ADAMW_8BIT,
+    "adamw_bnb_8bit": _ADAMW_8BIT,
+    "paged_adamw_8bit": _ADAMW_8BIT,
     "paged_adamw_32bit": OptimizerSize(2),
     "adafactor": OptimizerSize(0, 0, 3),
     "sgd": OptimizerSize(0),
@@ -105,18 +107,19 @@ def workload_of(setup: Setup, task: Task | None, args: Any, ranks: int) -> Workl
 
 
 def _sampled_workload(args: OnlineConfig, prompts: Corpus[Any], room: int | None, ranks: int) -> Workload:
+    """A user's own method may have no options but those of `OnlineConfig`."""
     prompt = min(filter(None, (prompts.longest, room, args.prompt_limit[0])))
     completion = args.sampling_spec().max_new_tokens
-    if isinstance(args, RFTConfig):  # a round samples every prompt, and an update mixes the completions of many
-        rollout = RolloutSize(-(-len(prompts.items) // ranks), args.n_generations_per_prompt, prompt, completion)
+    if not hasattr(args, "rollout_shape"):  # RFT samples every prompt, and an update mixes the completions of many
+        group = getattr(args, "n_generations_per_prompt", 1)
+        rollout = RolloutSize(-(-len(prompts.items) // ranks), group, prompt, completion)
         return Workload(prompt + completion, args.rows_per_update // args.world_size, rollout=rollout, mixed=True)
-    options: Any = args
-    shape = options.rollout_shape()[0]
-    own = -(-shape.prompts // (ranks if options.prompts_per_step else args.world_size))
+    shape = args.rollout_shape()[0]
+    own = -(-shape.prompts // (ranks if getattr(args, "prompts_per_step", None) else args.world_size))
     return Workload(
         prompt + completion,
         own * shape.group,
-        reference=bool(options.init_kl_coef if hasattr(args, "init_kl_coef") else options.beta),
+        reference=bool(getattr(args, "init_kl_coef", None) or getattr(args, "beta", None)),
         rollout=RolloutSize(own * shape.updates, shape.group, prompt, completion),
     )
 
@@ -136,7 +139,7 @@ def _steps(corpus: Corpus[Any], rows: int, shuffled: bool) -> Iterator[Step]:
 def _optimizer_size(args: Any) -> OptimizerSize:
     size, extra = OPTIMIZERS[args.optim], parse_optim_args(args.optim_args)
     more = sum(bool(extra.get(name)) for name in ("momentum", "centered", "amsgrad", "beta1"))
-    return OptimizerSize(size.state + more, size.scratch, size.scratch_of_one)
+    return replace(size, state=size.state + more)
 
 
 def _reference_sources(setup: Setup) -> list[ModelSource]:
