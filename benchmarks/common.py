@@ -18,6 +18,7 @@ import psutil
 import torch
 
 from trunkline.errors import first_line
+from trunkline.model.memory import is_out_of_memory
 from trunkline.run.meter import peak_bytes
 
 T = TypeVar("T")
@@ -110,7 +111,7 @@ def _answer(writer: Connection, log: Path | None, function: Callable[..., Any], 
         writer.send(function(*arguments))
     except Exception as error:
         traceback.print_exc()
-        kind = OutOfMemory if isinstance(error, torch.OutOfMemoryError) else ProcessError
+        kind = OutOfMemory if is_out_of_memory(error) else ProcessError
         writer.send(kind(f"It raised {first_line(error)}"))
 
 

@@ -33,7 +33,7 @@ class Workload:
     options: dict[str, Any]
     lora: bool = False
     tools: bool = False
-    lora_parameters: tuple[str, ...] = ()  # fused weights that the adapter takes in too
+    lora_targets: str = "all-linear"
 
     @property
     def flops_per_weight(self) -> int:
@@ -48,6 +48,7 @@ class Settings:
     device_batch: int
     precision: str = "fp32"  # of the computation; trained weights are fp32 in both libraries
     checkpointing: bool | None = False  # None leaves the choice to trunkline
+    keeps_reference: bool = True  # or else DPO scores it before the first step
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ WORKLOADS = {
     "dpo": Workload("DPO", _pairs, 8, 1, {"beta": 0.1}),
 }
 WORKLOADS["lora"] = replace(WORKLOADS["fewshot"], lora=True)
-WORKLOADS["experts"] = replace(WORKLOADS["lora"], lora_parameters=("experts.gate_up_proj", "experts.down_proj"))
+# For a mixture of experts. With an adapter on fused experts, PEFT builds their weights anew in every forward.
+WORKLOADS["attention"] = replace(WORKLOADS["lora"], lora_targets=r".*\.[qkvo]_proj")
 WORKLOADS["tools"] = replace(WORKLOADS["zeroshot"], batch=4, trl_device_batch=1, options=_GRPO | _TURNS, tools=True)
 
 
@@ -136,6 +138,8 @@ def _options(library: str, workload: Workload, settings: Settings) -> dict[str, 
         "fp16": settings.precision == "fp16",
         "gradient_checkpointing": settings.checkpointing,
     }
+    if workload.method == "DPO":
+        options["precompute_ref_log_probs"] = not settings.keeps_reference
     if library == "trl":
         options["router_aux_loss_coef"] = 0.0  # trunkline does not compute that loss
     if library == "trl" and workload.lora:  # it would hold the frozen base in fp32, and cast it in each forward
@@ -151,8 +155,8 @@ def measure(library: str, name: str, settings: Settings, gsm8k: Rows) -> Result:
     if workload.lora:
         from peft import LoraConfig
 
-        targets = {"target_modules": "all-linear", "target_parameters": list(workload.lora_parameters) or None}
-        arguments["peft_config"] = LoraConfig(r=16, lora_alpha=32, task_type="CAUSAL_LM", **targets)
+        targets = workload.lora_targets
+        arguments["peft_config"] = LoraConfig(r=16, lora_alpha=32, task_type="CAUSAL_LM", target_modules=targets)
     if workload.tools:
         script = scripted.Script(tokenizer := scripted.tool_tokenizer(model))
         arguments |= {"reward_funcs": script.reward, "tools": [scripted.hint], "processing_class": tokenizer}

@@ -24,7 +24,7 @@ NEEDED = ("torch", "transformers", "datasets", "peft", "psutil", "pydantic", "tr
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("parts", nargs="*", help="run only the parts with one of these words in their name")
-    parser.add_argument("--minutes", type=float, default=9, help="the time limit (default: 9)")
+    parser.add_argument("--minutes", type=float, default=9.5, help="the time limit (default: 9.5)")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"), help="default: gpu-report.md")
     parser.add_argument("--small", action="store_true", help="use tiny models, and the CPU if there is no GPU")
     parser.add_argument(

@@ -22,18 +22,21 @@ dense fewshot trunkline
 dense fewshot trl
 dense sft trunkline
 dense sft trl
-hybrid lora trunkline
-moe experts trunkline
 dense dpo trunkline
 dense dpo trl
 dense zeroshot trunkline
 dense zeroshot trl
+hybrid lora trunkline
+moe attention trunkline
 hybrid lora trl
-moe experts trl
+moe attention trl
 """
 STEPS = {"GRPO": 3, "SFT": 5, "DPO": 5}
 # The tokens in a workload's longest row or pair.
-ROW_TOKENS = {"fewshot": 455, "lora": 455, "experts": 455, "zeroshot": 272, "sft": 383, "dpo": 1136}
+ROW_TOKENS = {"fewshot": 455, "lora": 455, "attention": 455, "zeroshot": 272, "sft": 383, "dpo": 1136}
+SMALL_CARD = 20e9  # bytes; with fewer, DPO's reference does not fit beside the dense model's training
+RESERVED = 1e9  # bytes for CUDA's context and TRL's logits
+SHARE = 0.3  # of the time limit, for a part that may have kernels to compile
 TEST_WORKERS = 4  # at most
 CHECKPOINTED = 1 / 8  # about the share of the activations that gradient checkpointing keeps
 
@@ -102,7 +105,7 @@ def time_workload(library: str, name: str, settings: Settings) -> Result:
 def trl_settings(shape: Shape, name: str, ours: Settings, card_bytes: float) -> list[Settings]:
     """The device batches that may fit, the fastest first: a GPU is best used by few, large passes."""
     workload = WORKLOADS[name]
-    room = card_bytes - shape.weights * _trl_bytes_per_weight(workload)
+    room = card_bytes - RESERVED - shape.weights * _trl_bytes_per_weight(workload, ours)
     sizes = [size for size in (32, 16, 8, 4, 2, 1) if workload.batch % size == 0]
     return [
         replace(ours, device_batch=size, checkpointing=checkpointing)
@@ -112,28 +115,27 @@ def trl_settings(shape: Shape, name: str, ours: Settings, card_bytes: float) -> 
     ]
 
 
-def _trl_bytes_per_weight(workload: Workload) -> int:
-    if workload.lora:  # the base is in half precision, and PEFT adds an adapter to a copy of each fused weight
-        return 4 if workload.lora_parameters else 2
+def _trl_bytes_per_weight(workload: Workload, settings: Settings) -> int:
+    if workload.lora:  # the base is in half precision
+        return 2
     # The weight, its gradient, two moments and autocast's copy. DPO's reference is a second model.
-    return 22 if workload.method == "DPO" else 18
+    return 22 if workload.method == "DPO" and settings.keeps_reference else 18
 
 
 def all_parts(folder: Path, small: bool, precision: str, card_bytes: float) -> list[Part]:
     """Models are saved under `folder`."""
+    card_bytes = math.inf if small else card_bytes
     workers = 1 if small else min(TEST_WORKERS, os.cpu_count() or 1)
-    parts = {"tests": Part("tests", [partial(run_tests, ROOT / "tests" / "test_cuda.py", workers)], 0.3)}
+    parts = {"tests": Part("tests", [partial(run_tests, ROOT / "tests" / "test_cuda.py", workers)], SHARE)}
     for line in TIMINGS.strip().splitlines():
         shape, name, library = line.split()
         workload, model = WORKLOADS[name], f"{shape} model"
         parts.setdefault(model, Part(model, [partial(save_model, SHAPES[shape], small, folder / shape)], 0.1))
         steps = 2 if small else STEPS[workload.method]
-        ours = Settings(str(folder / shape), steps, workload.batch, precision, checkpointing=None)
-        tries = (
-            trl_settings(SHAPES[shape], name, ours, math.inf if small else card_bytes) if library == "trl" else [ours]
-        )
+        ours = Settings(str(folder / shape), steps, workload.batch, precision, None, card_bytes >= SMALL_CARD)
+        tries = trl_settings(SHAPES[shape], name, ours, card_bytes) if library == "trl" else [ours]
         attempts = [partial(time_workload, library, name, settings) for settings in tries]
-        parts[line] = Part(line, attempts, 0.25, model, None if find_spec(library) else "TRL is not installed.")
+        parts[line] = Part(line, attempts, SHARE, model, None if find_spec(library) else "TRL is not installed.")
     return list(parts.values())
 
 

@@ -105,6 +105,8 @@ def _part(name: str, outcome: Outcome, small: bool) -> list[str]:
         note = (
             f"{outcome.value:,} random weights, {'a tiny form' if small else 'in the shape'} of {SHAPES[shape].like}."
         )
+    if "dpo" in rest and outcome.value and not outcome.value.settings.keeps_reference:
+        note = f"{note} The card is small, so the reference was scored before the first step.".strip()
     return [name, outcome.status, f"{outcome.seconds:.0f} s" if outcome.seconds else NONE, note]
 
 

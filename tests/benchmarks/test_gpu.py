@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 import torch
 
 from benchmarks.gpu import parts, run, text
-from benchmarks.gpu.shapes import SHAPES, random_model
+from benchmarks.gpu.shapes import SHAPES, random_model, save_model
 from benchmarks.workloads import WORKLOADS, Settings
 
 ROOT = Path(__file__).parents[2]
@@ -67,12 +68,26 @@ def test_the_rows_have_the_token_counts_of_gsm8k():
 
 @pytest.mark.parametrize(
     ("name", "gigabytes", "first"),
-    [("fewshot", 85, (32, False)), ("fewshot", 15.8, (4, False)), ("dpo", 15.8, (4, True)), ("sft", 6, (1, True))],
+    [("fewshot", 85, (32, False)), ("fewshot", 15.8, (2, False)), ("dpo", 15.8, (4, True)), ("sft", 6, (1, True))],
 )
 def test_trl_starts_at_the_largest_device_batch_that_may_fit(name, gigabytes, first):
     tries = parts.trl_settings(SHAPES["dense"], name, Settings("model", 2, 1), gigabytes * 1e9)
     found = [(settings.device_batch, settings.checkpointing) for settings in tries]
     assert (found[0], found[-1]) == (first, (1, True))
+
+
+@pytest.mark.slow
+def test_on_a_small_card_both_libraries_score_dpo_s_reference_beforehand():
+    def settings_for(gigabytes):
+        [part] = parts.chosen(parts.all_parts(Path(), False, "fp32", gigabytes * 1e9), ["dpo"])[1:2]
+        return replace(part.attempts[0].args[2], steps=2)
+
+    assert settings_for(24).keeps_reference and not settings_for(15.8).keeps_reference
+    save_model(SHAPES["dense"], True, Path("dense"))
+    small_card = replace(settings_for(15.8), checkpointing=False)
+    ours, theirs = (parts.time_workload(library, "dpo", small_card) for library in ("trunkline", "trl"))
+    assert ours.paths.run_config["options"]["precompute_ref_log_probs"]
+    assert ours.logged["grad_norm"] == pytest.approx(theirs.logged["grad_norm"], rel=1e-3)
 
 
 @pytest.mark.slow
@@ -108,7 +123,7 @@ def test_the_small_form_reports_every_part_after_planted_faults():
     assert [earlier[name]["Outcome"] for name in ("hangs", "tests")] == ["failed", "not started"]
 
     steady, work = table(report, "Steady steps"), table(report, "Warm-up and work")
-    assert list(steady) == ["dense fewshot", "dense sft", "hybrid lora", "moe experts", "dense dpo", "dense zeroshot"]
+    assert list(steady) == ["dense fewshot", "dense sft", "dense dpo", "dense zeroshot", "hybrid lora", "moe attention"]
     for name, row in steady.items():
         ours, theirs = work[f"{name} trunkline"], work[f"{name} trl"]
         assert number(row["Ratio"]) == pytest.approx(number(row["TRL"]) / number(row["trunkline"]), rel=0.1)
@@ -118,8 +133,11 @@ def test_the_small_form_reports_every_part_after_planted_faults():
         for column in ("Tokens", "Loss", "Gradient norm") if name in ("dense sft", "dense dpo") else ():
             assert number(ours[column]) == pytest.approx(number(theirs[column]), rel=1e-3)
     paths = table(report, "Paths and the sampler-trainer gap")
-    assert [paths[name]["Batches"] for name in ("dense fewshot", "moe experts")] == ["tree", "tree"]
-    assert all(0 <= number(paths[name]["Mean gap"]) < 1e-5 for name in ("dense fewshot", "hybrid lora", "moe experts"))
+    assert [paths[name]["Batches"] for name in ("dense fewshot", "moe attention")] == ["tree", "tree"]
+    sampled = ("dense fewshot", "hybrid lora", "moe attention")
+    assert all(0 <= number(paths[name]["Mean gap"]) < 1e-5 for name in sampled)
+    # Two layers of rank 16, whose q and o are 32 by 32, and whose k and v are 32 by 16.
+    assert number(work["moe attention trunkline"]["Trained"]) == 2 * 16 * (2 * 64 + 2 * 48)
     assert "router balancing loss is off" in report and f"| torch | {torch.__version__} |" in report
 
 
