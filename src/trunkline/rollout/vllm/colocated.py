@@ -20,6 +20,7 @@ from trunkline import ranks
 from trunkline.config.online import OnlineConfig
 from trunkline.errors import TrunklineError, first_line
 from trunkline.model.architecture import is_multimodal
+from trunkline.model.memory_plan import VLLM_PREFILL, VLLM_ROWS
 from trunkline.model.policy import Policy
 from trunkline.model.precision import name_of
 from trunkline.model.tf32 import tf32_products
@@ -30,7 +31,6 @@ from trunkline.rollout.vllm.engine import INSTALL, Answer, Drawn, Engine, Facts,
 NAME = "the colocated vLLM"
 DISCARD_WEIGHTS = 2  # the level of sleep; they are sent again anyway
 WHAT_FITS = -1  # as max_model_len: the model's context, or as much of it as the engine's cache holds
-MOST_SEQUENCES, PREFILL_TOKENS = 256, 4096  # at once. vLLM sets memory aside for both before it sizes the cache
 NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # the model types for which vLLM refuses it
 _MORE_ROOM = "Raise vllm_gpu_memory_utilization, or lower max_completion_length or the prompts' length."
 
@@ -150,7 +150,7 @@ def engine_arguments(args: OnlineConfig, config: Any, dtype: torch.dtype, device
         "language_model_only": is_multimodal(config),  # or it builds the towers, and keeps memory for a video
         "max_model_len": args.vllm_max_model_length or WHAT_FITS,
         "max_num_seqs": _sequences_at_once(args),
-        "max_num_batched_tokens": PREFILL_TOKENS,
+        "max_num_batched_tokens": VLLM_PREFILL,
         "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
         "distributed_executor_backend": "external_launcher" if ranks.world_size() > 1 else "uni",
         "enable_sleep_mode": args.vllm_enable_sleep_mode and on_gpu,
@@ -163,9 +163,9 @@ def engine_arguments(args: OnlineConfig, config: Any, dtype: torch.dtype, device
 def _sequences_at_once(args: Any) -> int:
     """Returns this rank's share of a rollout. A hybrid model does not start without a state for each in its cache."""
     if not hasattr(args, "rollout_shape"):  # RFT samples all of its prompts in one round
-        return MOST_SEQUENCES // 4
+        return VLLM_ROWS // 4
     shape, _ = args.rollout_shape()
-    return min(max(ceil(shape.prompts * shape.updates / ranks.world_size()) * shape.group, 16), MOST_SEQUENCES)
+    return min(max(ceil(shape.prompts * shape.updates / ranks.world_size()) * shape.group, 16), VLLM_ROWS)
 
 
 def _drawn(output: Any) -> Drawn:
