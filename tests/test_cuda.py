@@ -109,6 +109,14 @@ def test_graphs_serve_later_rollouts_on_the_new_weights(half, monkeypatch):
         assert sampler.graphs.enabled and bool(captures) == bool(scaling)
 
 
+def test_freeing_one_samplers_graphs_leaves_those_of_another_whole(half):
+    other, sampler = (build_sampler(policy_of("llama", half), decode) for _ in range(2))
+    expected = sample(sampler)
+    assert other.keeper.release()
+    torch.cuda.empty_cache()
+    assert_same(sample(sampler), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("vocabulary", [300, 40_000])
 def test_top_p_keeps_what_transformers_keeps(vocabulary, dtype):

@@ -1,4 +1,4 @@
-"""Stands in for fused CUDA kernels. On a CPU, FlexAttention has no backward pass and RMSNorm is many operations."""
+"""Stands in for CUDA kernels that the CPU lacks, or that are many operations there."""
 
 import torch
 
@@ -27,6 +27,10 @@ def rms_norm(device, values, shape, weight, eps):
     if not device.holds(weight):
         device.fault("mixed devices in rms_norm")
     return _OneKernel.apply(device, lambda x, weight: torch.rms_norm(x, shape, weight, eps), values, weight)
+
+
+def bmm(left, right, out_dtype):
+    return torch.bmm(left.to(out_dtype), right.to(out_dtype))
 
 
 def _listed(counts, indices):

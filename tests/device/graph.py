@@ -22,22 +22,46 @@ class Address:
         return torch.empty(0, dtype=self.dtype).set_(self.storage(), *self.layout)
 
 
+class Memory:
+    """Stands for a block or a pool, which is freed with its last reference."""
+
+    def __init__(self):
+        self.blocks = []
+
+
+def use_workspace(device):
+    """cuBLAS takes its workspace on first use, and in a capture it comes from the graph's pool."""
+    if device.workspace is None:
+        device.workspace = Memory()
+        if device.capture:
+            device.capture.memory.blocks.append(device.workspace)
+    if device.capture:
+        device.capture.workspace = weakref.ref(device.workspace)
+
+
 class Graph:
     def __init__(self, device):
-        self.device = device
-        self.reset()
-
-    def reset(self):
+        self.device, self.memory, self.workspace = device, None, None
         self.launches, self._operations, self._addresses = 0, [], []
         self._pool = {}  # the storages that belong to the graph, by id
         self._originals = {}  # each other storage that the capture wrote to, and a copy from before
 
+    def __del__(self):
+        self.device.workspace = None  # torch frees it with any graph of the stream
+        if self.device.capture:
+            self.device.fault("freeing a graph in a capture")
+
+    def pool(self):
+        return weakref.ref(self.memory)
+
     def capture_begin(self, pool=None, capture_error_mode="global"):
-        self.device.count("captures")
-        self.device.capture = self
+        if pool and pool() is None:
+            self.device.fault("capture into a pool whose graphs were freed")
+        self.device.capture, self.memory = self, (pool and pool()) or Memory()
 
     def capture_end(self):
         self.device.capture = None
+        self.device.count("captures", self.launches > 1)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             for storage, original in self._originals.values():
                 storage.copy_(original)
@@ -62,6 +86,8 @@ class Graph:
     def replay(self):
         self.device.count("launches")
         self.device.count("replayed", self.launches)
+        if self.workspace and self.workspace() is None:
+            self.device.fault("replay of a graph whose cuBLAS workspace was freed")
         if any(address.storage() is None for address in self._addresses):
             self.device.fault("replay of a graph whose tensors were freed")
             return

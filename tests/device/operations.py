@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.device.graph import use_workspace
 from tests.device.state import storage_of, tensors_in
 
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -14,6 +15,7 @@ SYNCING = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select
 SYNCING |= {"_unique2", "unique_dim", "unique_consecutive"}
 NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_"}
 NO_KERNEL |= {"resize_", "_local_scalar_dense", "unsafe_split", "is_same_size"}
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm_"}
 
 
 class Operations(TorchDispatchMode):
@@ -39,6 +41,8 @@ class Operations(TorchDispatchMode):
                     device.count("launches")
                     if not device.quiet:
                         device.operations.add(operation)
+            if name in PRODUCTS and device.aside:
+                use_workspace(device)
             if device.capture:
                 device.capture.preserve(written(operation, args, kwargs))
             with self._own_generator() if torch.Tag.nondeterministic_seeded in operation.tags else nullcontext():

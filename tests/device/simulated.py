@@ -46,6 +46,9 @@ def simulated(kind="cuda", *, capability=A100, memory=2 * 10**9):
         # Checkpointing compares devices in a hook that C++ calls, where every tensor shows as the CPU's.
         checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
         stack.enter_context(mock.patch.dict(checks, default=lambda x: {"shape": x.shape, "dtype": x.dtype}))
+        if kind == "cuda":
+            kernels = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+            kernels.impl("bmm.dtype", fused.bmm, "CPU")
         with Operations(device), Calls(device):
             yield device
     broken = [f"{rule} at {line}, {times} times" for (rule, line), times in device.faults.items()]
@@ -107,13 +110,12 @@ def _cuda(device, capability):
         "reset_peak_memory_stats": reset_peak,
         "Stream": lambda *_: stream,
         "current_stream": lambda *_: stream,
-        "stream": nullcontext,
+        "stream": lambda _: device.setting(aside=True),
         "Event": partial(_Event, device),
         "CUDAGraph": partial(Graph, device),
-        "graph_pool_handle": object,
         "is_current_stream_capturing": lambda: device.capture is not None,
-        "get_sync_debug_mode": lambda: 0,
-        "set_sync_debug_mode": lambda _: None,
+        "get_sync_debug_mode": lambda: device.sync_debug_mode,
+        "set_sync_debug_mode": partial(setattr, device, "sync_debug_mode"),
     }
     users = [module for module in _modules("trunkline") if vars(module).get("flex_attention") is flex_attention]
     kernel = partial(fused.flex_attention, device)

@@ -21,7 +21,7 @@ class Counts:
     syncs: Counter = field(default_factory=Counter)  # the host waits for the device, as in a blocking copy
     uploads: Counter = field(default_factory=Counter)
     downloads: Counter = field(default_factory=Counter)
-    captures: Counter = field(default_factory=Counter)
+    captures: Counter = field(default_factory=Counter)  # of more than one operation
     replayed: Counter = field(default_factory=Counter)  # operations inside the graphs that were replayed
 
     def totals(self):
@@ -48,6 +48,9 @@ class Device:
         self.operations = set()  # every aten overload that has run on the device
         self.generator = torch.Generator()
         self.capture = None  # the graph that is being recorded
+        self.aside = False  # whether the current stream is another than the default one
+        self.workspace = None  # the scratch memory of cuBLAS on that stream
+        self.sync_debug_mode = 0
         self.creating = False  # whether a tensor that C++ makes from nothing belongs on the device
         self.quiet = False  # whether operations are neither counted nor checked
         self._counts = []
@@ -90,7 +93,7 @@ class Device:
     def count(self, counter, number=1):
         if self.capture and counter == "launches" and not self.quiet:
             self.capture.launches += number
-        if self._counts and not self.quiet:
+        if self._counts and number and not self.quiet:
             line = source_line()
             for counts in self._counts:
                 getattr(counts, counter)[line] += number
@@ -101,6 +104,8 @@ class Device:
             self.faults[rule, source_line()] += 1
 
     def sync(self, cause):
+        if self.sync_debug_mode == "error" and not self.quiet:
+            raise RuntimeError("called a synchronizing CUDA operation")
         self.count("syncs")
         if self.capture:
             self.fault(f"sync in a graph capture ({cause})")

@@ -2,9 +2,12 @@
 
 import io
 import json
+import re
 import shutil
 import sys
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +19,8 @@ from tests import naive, runs, tiny
 from tests.device.simulated import A100, T4, simulated
 from tests.rollout import stage
 from trunkline.cli.main import main
+from trunkline.model import probe
+from trunkline.rollout import choose
 
 DEVICES = {"cuda": ("cuda", A100), "t4": ("cuda", T4), "mps": ("mps", None)}
 COMMON = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "logging_steps": 1, "learning_rate": 1e-2}
@@ -46,15 +51,25 @@ METHODS = {
 QUICK = {("cuda", "grpo", "llama", True), ("mps", "ppo", "llama", False)}
 
 
+@contextmanager
 def on(name):
     kind, capability = DEVICES[name]
-    return simulated(kind, capability=capability)
+    with mock.patch.dict(choose.BURST, cuda=4), simulated(kind, capability=capability) as device:
+        yield device
+
+
+@contextmanager
+def unprobed():
+    """Takes the fastest paths untried. The probes are most of a tiny run's work, and the same for every Llama."""
+    with mock.patch.object(probe, "objection", lambda _: None), mock.patch.object(choose, "objection", lambda _: None):
+        yield
 
 
 def save_models(family):
-    tiny.model(family).save_pretrained("model")
-    tiny.model(family, seed=1).save_pretrained("ref_model")
-    classifier = AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config)
+    sizes = {"num_hidden_layers": 1} if family == "llama" else {}
+    tiny.model(family, **sizes).save_pretrained("model")
+    tiny.model(family, seed=1, **sizes).save_pretrained("ref_model")
+    classifier = AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1, num_hidden_layers=1).config)
     for folder in ("reward_funcs", "value_model"):
         classifier.save_pretrained(folder)
     for folder in ("model", "ref_model", "reward_funcs", "value_model"):
@@ -85,33 +100,39 @@ def cases():
 
 
 @pytest.mark.parametrize(("device", "method", "family", "lora"), cases())
-def test_a_method_trains_resumes_evaluates_saves_and_generates(device, method, family, lora):
+def test_a_method_trains_resumes_evaluates_saves_and_generates(device, method, family, lora, said):
     save_models(family)
+    trusted = unprobed if family == "llama" else nullcontext
     with on(device):
-        unbroken = build(method, lora)
+        with nullcontext() if method in ("grpo", "reward") else trusted():
+            unbroken = build(method, lora)
         before = naive.weights(unbroken.model)
         unbroken.train()
         assert unbroken.model.device.type == DEVICES[device][0]
         assert not torch.equal(naive.weights(unbroken.model), before)
         shutil.rmtree("out/checkpoint-2")
-        resumed = build(method, lora)
-        resumed.train(resume_from_checkpoint=True)
-        assert torch.equal(naive.weights(resumed.model), naive.weights(unbroken.model))
-        assert any(name.startswith("eval_") for name in resumed.evaluate())
-        resumed.save_model("saved")
-        assert method == "reward" or len(resumed.generate(["Why?"], 2, max_new_tokens=4)) == 2
+        with trusted():
+            resumed = build(method, lora)
+            resumed.train(resume_from_checkpoint=True)
+            assert torch.equal(naive.weights(resumed.model), naive.weights(unbroken.model))
+            assert any(name.startswith("eval_") for name in resumed.evaluate())
+            resumed.save_model("saved")
+            assert method == "reward" or len(resumed.generate(["Why?"], 2, max_new_tokens=4)) == 2
     assert list(Path("saved").glob("*.safetensors"))
+    assert family != "llama" or not re.search("because|faster path", said())  # it fell back on no slower path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cuda", "mps"])
 @pytest.mark.parametrize("method", METHODS)
-def test_the_first_gradient_in_fp32_is_the_cpus(device, method):
+def test_the_first_gradient_in_fp32_is_the_cpus(method):
     save_models("llama")
-    expected = runs.first_gradient(build(method, folder="cpu", use_cpu=True, max_steps=1))
-    with on(device):
-        gradient = runs.first_gradient(build(method, bf16=False, max_steps=1))
-    assert naive.relative_error(gradient, expected) < 1e-4
+    options = {"max_steps": 1, "save_strategy": "no"}
+    with unprobed():
+        expected = runs.first_gradient(build(method, folder="cpu", use_cpu=True, **options))
+        for device in ("cuda", "mps"):
+            with on(device):
+                gradient = runs.first_gradient(build(method, folder=device, bf16=False, **options))
+            assert naive.relative_error(gradient, expected) < 1e-4, device
 
 
 @pytest.mark.slow
@@ -129,11 +150,11 @@ def test_iterative_sft(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_grpo_with_tools(device, monkeypatch):
-    monkeypatch.setattr("trunkline.rollout.choose.BURST", {})  # the script steers only the draws that the host makes
     stage.script(monkeypatch, [stage.call("add", a=1, b=2), "It is ~."])
     options = COMMON | {"max_completion_length": 600, "num_generations": 2, "per_device_train_batch_size": 2}
     recorder, args = runs.Recorder(), trunkline.GRPOConfig("out", **options | {"max_steps": 1})
-    with on(device):
+    with on(device), unprobed():
+        choose.BURST.clear()  # the script steers only the draws that the host makes
         trunkline.GRPOTrainer(
             stage.model(), recorder, args, CHATS, processing_class=tiny.tokenizer(), tools=[stage.add]
         ).train()
@@ -148,7 +169,7 @@ def test_the_commands_that_use_a_trained_adapter(device, monkeypatch, capsys):
     Path("mine.py").write_text("def length(completion_ids, **_):\n    return [len(ids) for ids in completion_ids]\n")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Why?")))
     scoring = ["--dataset", "rows.jsonl", "--reward_funcs", "mine.py:length", "--max_completion_length", "4"]
-    with on(device) as simulation:
+    with on(device) as simulation, unprobed():
         (trainer := build("sft", lora=True)).train()
         trainer.save_model("adapter")
         assert main(["merge", "adapter", "merged"]) == 0

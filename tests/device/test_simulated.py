@@ -13,9 +13,9 @@ def ones(kind="cuda"):
     return torch.ones(3, device=kind)
 
 
-def captured(step):
+def captured(step, pool=None):
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
+    graph.capture_begin(pool)
     step()
     graph.capture_end()
     return graph
@@ -38,6 +38,15 @@ def replay_after_free():
     graph.replay()
 
 
+def replay_after_another_graph_is_freed():
+    values = ones()[None]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        values.T @ values
+        graph = captured(lambda: values.T @ values)
+        captured(ones)
+    graph.replay()
+
+
 @pytest.mark.parametrize(
     ("kind", "rule", "planted"),
     [
@@ -56,6 +65,9 @@ def replay_after_free():
         ("cuda", r"sync in a graph capture \(boolean", lambda: captured(lambda: ones()[ones() > 0])),
         ("cuda", r"sync in a graph capture \(copy", lambda: captured(lambda: torch.tensor([1], device="cuda"))),
         ("cuda", "replay of a graph whose tensors were freed", replay_after_free),
+        ("cuda", "cuBLAS workspace was freed", replay_after_another_graph_is_freed),
+        ("cuda", "freeing a graph in a capture", lambda: captured([captured(ones)].clear)),
+        ("cuda", "a pool whose graphs were freed", lambda: captured(ones, captured(ones).pool())),
     ],
 )
 def test_a_planted_fault_is_caught(kind, rule, planted):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.launches import optimizer_step
 from tests import naive, runs, tiny
 from tests.device.simulated import simulated
-from tests.device.test_methods import COMPLETIONS, METHODS, build, save_models
+from tests.device.test_methods import COMPLETIONS, METHODS, build, on, save_models, unprobed
 from trunkline.model.probe import build_policy
 from trunkline.sample import Sample
 from trunkline.tree import attention
@@ -32,7 +32,7 @@ def test_no_method_waits_for_the_gpu_between_its_passes(method):
     save_models("llama")
     counted = []
     for budget in (4096, 8):
-        with simulated() as device:
+        with on("cuda") as device, unprobed():
             options = {"max_steps": 1, "save_strategy": "no", "max_grad_norm": 0, "max_tokens_per_microbatch": budget}
             trainer = build(method, folder=f"out-{budget}", **options)
             with device.counting() as counts:

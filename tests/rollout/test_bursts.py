@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -65,14 +66,13 @@ class Taped(Graphs):
             for tensor, value in reversed(tape.before):  # a capture computes nothing
                 tensor.copy_(value)
         self.captures += 1
-        return tape.replay
+        return SimpleNamespace(replay=tape.replay, pool=lambda: None)
 
 
 @pytest.fixture
 def pair(monkeypatch):
     """Makes a plain sampler and one with bursts. The CPU's own kernels would not show on a tape."""
     monkeypatch.setattr("trunkline.model.distribution.usable", lambda: False)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
 
     def make(family="llama", rows=99, taped=True, dtype=torch.float32):
         policy = build_policy(tiny.model(family), dtype)

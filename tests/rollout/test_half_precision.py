@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests import naive, tiny
 from tests.precision import loud
 from tests.rollout.test_samplers import REQUESTS, decode, sample
+from trunkline.model.eager import fp32_scores
 from trunkline.model.modes import set_checkpointing, training_mode
 from trunkline.model.probe import build_policy
 from trunkline.rollout.cache import KVCache
@@ -132,6 +133,19 @@ def test_eager_attention_has_fp32_scores_in_sampling_and_in_training(family):
     exact = [naive.logprobs(model, one).detach() for one in samples]
     assert np.allclose([one.sampler_logprobs for one in samples], exact, atol=0.1)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+def test_an_interrupt_inside_eager_attention_leaves_torch_as_it_was():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = tiny.model()
+    model.set_attn_implementation("eager")
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt), fp32_scores(model, model.config, torch.bfloat16):
+        model(torch.tensor([[5, 6]]))
+    thirds = torch.full((1, 1, 1), 1 / 3)
+    assert thirds @ torch.ones(1, 1, 1) == thirds
 
 
 def test_eager_attention_gives_the_fused_gradient_when_layers_are_recomputed():

@@ -4,14 +4,13 @@ import gc
 from dataclasses import replace
 from functools import partial
 
-import bitsandbytes  # noqa: F401  (PEFT would import it on the simulated device, where it cannot load)
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 from tests import tiny
-from tests.rollout.card import card
+from tests.device.simulated import simulated
 from tests.rollout.test_samplers import REQUESTS, decode, tokens
 from trunkline.model.mirror import shard_frozen
 from trunkline.model.probe import build_policy
@@ -27,7 +26,7 @@ SPEC, FEW = SamplingSpec(6), REQUESTS[:2]
 
 @pytest.fixture
 def device():
-    with card() as device:
+    with simulated() as device:
         yield device
 
 
@@ -176,6 +175,57 @@ def test_a_rollout_inside_another_has_a_cache_of_its_own(device):
     with sampler.open(SPEC):
         assert captures(device, sampler) == 1
     assert tokens(rollout(sampler)) == tokens(expected)
+
+
+def test_freeing_one_samplers_graphs_leaves_those_of_another_whole(device):
+    sampler, other = sampler_of(), sampler_of()
+    rollout(other)
+    rollout(sampler)
+    other.keeper.release()
+    assert captures(device, sampler) == 0
+
+
+def test_an_abandoned_samplers_graphs_are_not_collected_during_a_capture(device):
+    held = [sampler_of()]
+    rollout(held[0])
+    held[0].cycle = held[0]
+
+    def abandon(_, logits):
+        if device.capture:
+            held.clear()
+            if gc.isenabled():  # the collector may run at any allocation
+                gc.collect()
+        return logits
+
+    rollout(sampler_of(), hook=abandon)
+    assert not held and gc.isenabled()
+
+
+def test_a_first_graph_that_does_not_fit_leaves_later_ones_a_pool(device):
+    failures = [torch.OutOfMemoryError("CUDA out of memory.")]
+
+    def fail_once(_, logits):
+        if device.capture and failures:
+            raise failures.pop()
+        return logits
+
+    sampler, rows = sampler_of(), rows_of(replace(FEW[0], count=2))
+    rows[0].limit = 3  # so that the second burst has another shape
+    with device.counting() as counts, sampler.open(SamplingSpec(9), fail_once) as stream, stream.running():
+        stream.submit(rows)
+        while stream.ready:
+            stream.step()
+    assert not failures and sampler.graphs.enabled and counts.replayed.total()
+
+
+@pytest.mark.slow
+def test_a_sync_in_half_precision_alone_is_refused_before_it_breaks_a_capture(device, said):
+    def check(_, __, output):
+        return output + 0 * float(output.sum()) if output.dtype == torch.bfloat16 else output
+
+    policy = sampler_of().policy
+    policy.model.model.layers[0].mlp.register_forward_hook(check)
+    assert not build_sampler(policy, decode).graphs.enabled and "without CUDA graphs" in said()
 
 
 def test_inference_mode_leaves_nothing_that_a_later_rollout_cannot_write_to(device):

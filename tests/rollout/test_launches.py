@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.rollout.card import card
+from tests.device.simulated import simulated
 from tests.rollout.test_samplers import REQUESTS, decode
 from trunkline.model.probe import build_policy
 from trunkline.rollout.engine import TreeSampler
@@ -17,7 +17,7 @@ STEERED = SamplingSpec(40, top_p=0.9, repetition_penalty=1.1, min_new_tokens=50,
 
 def step_counts(layers, burst, spec):
     """Returns the counts of a step in which no row joins, ends or forks, and the operations of the whole rollout."""
-    with card() as device:
+    with simulated() as device:
         policy = build_policy(tiny.model(num_hidden_layers=layers).to("cuda"), torch.bfloat16)
         sampler = TreeSampler(policy, decode, 99, 10**6)
         sampler.burst = burst

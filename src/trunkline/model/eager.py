@@ -32,7 +32,12 @@ def fp32_scores(model: nn.Module, config: Any, dtype: torch.dtype) -> Iterator[N
     def leave(*_: Any) -> None:
         under_way.pop().close()
 
+    def leave_all() -> None:
+        while under_way:  # torch calls no hook after a KeyboardInterrupt
+            leave()
+
     with ExitStack() as hooks:
+        hooks.callback(leave_all)
         for module in _attention_layers(model) if wanted() else ():
             hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
             hooks.enter_context(module.register_forward_hook(leave, always_call=True, prepend=True))
