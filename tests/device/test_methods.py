@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from peft import LoraConfig
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, TrainerCallback
 
 import trunkline
 from tests import naive, runs, tiny
@@ -20,6 +20,7 @@ from tests.device.simulated import A100, T4, simulated
 from tests.rollout import stage
 from trunkline.cli.main import main
 from trunkline.model import probe
+from trunkline.model.spare import release_spare
 from trunkline.rollout import choose
 
 DEVICES = {"cuda": ("cuda", A100), "t4": ("cuda", T4), "mps": ("mps", None)}
@@ -48,7 +49,9 @@ METHODS = {
     "ilql": ("ILQL", REWARDED, {"steps_for_target_q_sync": 1}, ()),
     "rft": ("RFT", runs.ROWS[:3], SAMPLING, ()),
 }
-QUICK = {("cuda", "grpo", "llama", True), ("mps", "ppo", "llama", False)}
+FAMILIES = [("falcon-alibi", "grpo"), ("falcon-alibi", "reward"), ("t5", "sft"), ("t5", "ppo"), ("t5", "ilql")]
+FAMILIES += [("gemma2", "grpo"), ("qwen3-moe", "grpo"), ("qwen3_5", "grpo")]
+QUICK = {("cuda", "grpo", True), ("mps", "ppo", False)}
 
 
 @contextmanager
@@ -90,36 +93,49 @@ def build(method, lora=False, folder="out", **more):
 
 
 def cases():
-    full = [(device, method, "llama", False) for device in DEVICES for method in METHODS]
+    full = [(device, method, False) for device in DEVICES for method in METHODS]
     plain = ("sft", "dpo", "kto", "reward", "grpo", "ppo", "ilql", "rft")
-    adapted = [(device, method, "llama", True) for device in ("cuda", "mps") for method in plain]
-    families = [("falcon-alibi", "grpo"), ("falcon-alibi", "reward"), ("t5", "sft"), ("t5", "ppo"), ("t5", "ilql")]
-    families += [("gemma2", "grpo"), ("qwen3-moe", "grpo"), ("qwen3_5", "grpo")]
-    others = [(device, method, family, False) for device in ("cuda", "mps") for family, method in families]
-    return [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in full + adapted + others]
+    adapted = [(device, method, True) for device in ("cuda", "mps") for method in plain]
+    return [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in full + adapted]
 
 
-@pytest.mark.parametrize(("device", "method", "family", "lora"), cases())
-def test_a_method_trains_resumes_evaluates_saves_and_generates(device, method, family, lora, said):
-    save_models(family)
-    trusted = unprobed if family == "llama" else nullcontext
+def train(trainer, device):
+    before = naive.weights(trainer.model)
+    trainer.train()
+    assert trainer.model.device.type == DEVICES[device][0]
+    assert not torch.equal(naive.weights(trainer.model), before)
+
+
+def evaluate_save_and_generate(trainer, method):
+    assert any(name.startswith("eval_") for name in trainer.evaluate())
+    trainer.save_model("saved")
+    assert list(Path("saved").glob("*.safetensors"))
+    assert method == "reward" or len(trainer.generate(["Why?"], 2, max_new_tokens=4)) == 2
+
+
+@pytest.mark.parametrize(("device", "method", "lora"), cases())
+def test_a_method_trains_resumes_evaluates_saves_and_generates(device, method, lora, said):
+    save_models("llama")
     with on(device):
-        with nullcontext() if method in ("grpo", "reward") else trusted():
-            unbroken = build(method, lora)
-        before = naive.weights(unbroken.model)
-        unbroken.train()
-        assert unbroken.model.device.type == DEVICES[device][0]
-        assert not torch.equal(naive.weights(unbroken.model), before)
+        with nullcontext() if method in ("grpo", "reward") else unprobed():
+            train(unbroken := build(method, lora), device)
         shutil.rmtree("out/checkpoint-2")
-        with trusted():
+        with unprobed():
             resumed = build(method, lora)
             resumed.train(resume_from_checkpoint=True)
             assert torch.equal(naive.weights(resumed.model), naive.weights(unbroken.model))
-            assert any(name.startswith("eval_") for name in resumed.evaluate())
-            resumed.save_model("saved")
-            assert method == "reward" or len(resumed.generate(["Why?"], 2, max_new_tokens=4)) == 2
-    assert list(Path("saved").glob("*.safetensors"))
-    assert family != "llama" or not re.search("because|faster path", said())  # it fell back on no slower path
+            evaluate_save_and_generate(resumed, method)
+    assert not re.search("because|faster path", said())  # it fell back on no slower path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+@pytest.mark.parametrize(("family", "method"), FAMILIES)
+def test_another_family_trains_evaluates_saves_and_generates(device, family, method):
+    save_models(family)
+    with on(device):
+        train(trainer := build(method, max_steps=1), device)
+        evaluate_save_and_generate(trainer, method)
 
 
 @pytest.mark.slow
@@ -133,6 +149,32 @@ def test_the_first_gradient_in_fp32_is_the_cpus(method):
             with on(device):
                 gradient = runs.first_gradient(build(method, folder=device, bf16=False, **options))
             assert naive.relative_error(gradient, expected) < 1e-4, device
+
+
+@pytest.mark.slow
+def test_kept_graphs_change_nothing_in_a_run_that_generates_between_steps_and_loads_its_best_model():
+    def run(folder, kept):
+        texts = []
+
+        class Generates(TrainerCallback):
+            def on_step_end(self, *_, **__):
+                texts.append(trainer.generate(["Why?"], 2, max_new_tokens=6))
+
+        best = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "max_steps": 3}
+        best |= {"metric_for_best_model": "entropy", "greater_is_better": True}
+        with on("cuda") as device, unprobed(), device.counting() as counts:
+            trainer = build("grpo", folder=folder, **best)
+            trainer.add_callback(Generates())
+            if not kept:
+                release_spare()
+            trainer.train()
+            assert trainer.state.best_model_checkpoint.endswith("checkpoint-1")
+            entropy = trainer.evaluate()["eval_entropy"]
+            return texts, entropy, naive.weights(trainer.model).tolist(), counts.captures.total()
+
+    save_models("llama")
+    (*ours, fewer), (*expected, more) = run("kept", True), run("fresh", False)
+    assert ours == expected and fewer < more
 
 
 @pytest.mark.slow

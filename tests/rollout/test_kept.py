@@ -16,6 +16,7 @@ from trunkline.model.mirror import shard_frozen
 from trunkline.model.probe import build_policy
 from trunkline.model.q_heads import guided_scores, ilql_heads
 from trunkline.model.reference import Reference
+from trunkline.model.tf32 import tf32_products
 from trunkline.rollout.choose import build_sampler
 from trunkline.rollout.engine import TreeSampler
 from trunkline.rollout.sampler import Request, rows_of
@@ -137,6 +138,13 @@ def test_a_model_that_has_changed_is_recorded_again(device, change):
     rollout(sampler)
     CHANGES[change](sampler.policy)
     assert captures(device, sampler) == 1
+
+
+def test_allowing_tf32_records_them_again(device):
+    sampler = sampler_of(torch.float32)
+    rollout(sampler)
+    with tf32_products(True):
+        assert captures(device, sampler) == 1
 
 
 def test_the_comparison_catches_a_stale_graph(device, monkeypatch):

@@ -55,6 +55,20 @@ def test_what_no_scale_cures_is_reported_and_leaves_the_scale_alone(side, said):
     assert "Step 2 was skipped" in said() and (passes.count(1) == 1) == (side == "forward")
 
 
+def test_one_steep_update_lowers_the_scale_of_later_ones_by_a_single_step(monkeypatch):
+    def steepen(_, __, output):
+        if output.requires_grad and trainer.state.global_step == 1:
+            output.register_hook(lambda gradient: gradient * 1e5)
+
+    monkeypatch.setattr(loss_scale, "INITIAL", 1024.0)
+    model = tiny.model()
+    trainer = sft(ROWS, model, fp16=True, max_steps=3, learning_rate=0)
+    model.model.norm.register_forward_hook(steepen)
+    trainer.train()
+    first, steep, last = scales()
+    assert (first, last) == (1024, 256) and steep < 4
+
+
 def test_the_scale_grows_and_a_resume_continues_it(monkeypatch):
     monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 2)
     monkeypatch.setattr(loss_scale, "INITIAL", 4.0)

@@ -17,20 +17,24 @@ from trunkline.model.recognise import PROJECTIONS, Gated, Norm, beside_projectio
 
 Forward = Callable[[Tensor], Tensor]
 Forwards = dict[nn.Module, Forward]
+Cast = Callable[[Tensor, torch.dtype], Tensor]
 
 
-def tuned_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool) -> Forwards:
-    """For `decoding`, they hold copies of the weights as these are now, and give no gradients."""
+def tuned_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool, cast: Cast = Tensor.to) -> Forwards:
+    """For `decoding`, they hold copies of the weights as these are now, and give no gradients.
+
+    `cast` makes the copies that are in half precision.
+    """
     forwards: Forwards = {}
 
     def visit(module: nn.Module) -> None:
         if "forward" in vars(module):  # someone else's
             return
-        if forward := _for_decoding(module, dtype) if decoding else _for_training(module, dtype):
+        if forward := _for_decoding(module, dtype, cast) if decoding else _for_training(module, dtype):
             forwards[module] = forward
             return
         by_kernel = _by_kernel(module, decoding) if dtype == torch.float32 else None
-        if forward := _for_token_rows(module) or by_kernel or _fused_norm(module):
+        if forward := _for_token_rows(module) or by_kernel or _fused_norm(module, decoding and dtype == torch.float32):
             forwards[module] = forward
         for child in module.children():
             visit(child)
@@ -75,13 +79,14 @@ def _for_training(module: Any, dtype: torch.dtype) -> Forward | None:
     return lambda x: linear.Linear.apply(x, _weight(module), module.bias)
 
 
-def _for_decoding(module: Any, dtype: torch.dtype) -> Forward | None:
+def _for_decoding(module: Any, dtype: torch.dtype, cast: Cast) -> Forward | None:
     adapted = dtype == torch.float32 and _is_plain_lora(module)  # in half precision, folding it in would round it away
     layer = module.base_layer if adapted else module
     if (weight := _weight(layer)) is None:
         return None
     if dtype not in (weight.dtype, torch.float32):  # cast once, and not for each token
-        return partial(F.linear, weight=weight.to(dtype), bias=None if layer.bias is None else layer.bias.to(dtype))
+        bias = None if layer.bias is None else cast(layer.bias, dtype)
+        return partial(F.linear, weight=cast(weight, dtype), bias=bias)
     if not linear.worth_tuning(weight):
         return None
     for name in module.active_adapters if adapted else ():
@@ -137,10 +142,14 @@ def _norm_forward(module: Any, kind: Norm, decoding: bool) -> Forward | None:
     return lambda x: linear.remakable(norm(x, module.weight), norm, x, module.weight)
 
 
-def _fused_norm(module: Any) -> Forward | None:
-    """On CUDA, torch's RMSNorm is one operation in each direction, where a model's own launches about twenty."""
+def _fused_norm(module: Any, on_mps: bool) -> Forward | None:
+    """On CUDA, torch's RMSNorm is one operation in each direction, where a model's own launches about twenty.
+
+    MPS has only the forward kernel. In half precision it would round otherwise than the model does in training.
+    """
     weight = module._parameters.get("weight")
-    if not (_present(weight) and weight.is_cuda and isinstance(kind := recognise(module), Norm)):
+    wanted = _present(weight) and (weight.is_cuda or (on_mps and weight.is_mps))
+    if not (wanted and isinstance(kind := recognise(module), Norm)):
         return None
 
     def norm(x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from trunkline.model.memory import is_out_of_memory, release_memory
 from trunkline.model.memory_plan import CPU_PREFILL, PREFILL_BUDGETS
 from trunkline.model.policy import Policy
+from trunkline.model.tf32 import uses_tf32
 from trunkline.notices import warn
 from trunkline.rollout.burst import Bursts
 from trunkline.rollout.draw import draw
@@ -53,12 +54,10 @@ class _TreeStream:
         self.signature: Signature | None = None
         self._kept = False
         earlier = sampler.keeper.take()
+        self.decoding = Decoding(policy, earlier.casts if earlier else ())
         # A tensor that is made in inference mode could not be written to by a later rollout.
         if sampler.burst and sampler.graphs.enabled and sampler.keeper.limit and not torch.is_inference_mode_enabled():
-            self.decoding = Decoding(policy, earlier.casts if earlier else [])
             self._adopt(earlier)
-        else:
-            self.decoding = Decoding(policy)
         self.cache = self.bursts.cache
         self._origins: dict[Row, Any] = {}  # the random state that each row under way began with
 
@@ -114,7 +113,8 @@ class _TreeStream:
         """Takes over an earlier rollout's graphs, if they compute what a step of this one would."""
         with self.decoding():
             traced = step_signature(self.policy, self.hook)
-        self.signature = None if traced is None else [self.spec, self.bursts.steps, self.policy.tuned, *traced]
+        settings = self.spec, self.bursts.steps, self.policy.tuned, uses_tf32(self.policy.device, None)
+        self.signature = None if traced is None else [*settings, *traced]
         if earlier and earlier.signature == self.signature:
             self.bursts = earlier.bursts
             self.bursts.cache.reset()

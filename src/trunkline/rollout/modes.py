@@ -1,39 +1,44 @@
 """The state that a model decodes in, made once and then switched on and off."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
+from functools import partial
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor, nn
 
 from trunkline.model.eager import fp32_scores
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
-from trunkline.model.tuned import using
+from trunkline.model.tuned import Forward, Forwards, tuned_forwards, using
 from trunkline.notices import warn
-from trunkline.rollout.fused import fused_forwards
 
 
 class Decoding:
     """Holds the prepacked weights between uses, so that the model is plain while rewards run.
 
-    With `earlier`, it lists its half-precision copies of weights in `casts`, and makes them in those tensors if it can.
+    `casts` are its half-precision copies of weights. It makes them in an `earlier` rollout's where they fit, so that
+    a recorded step finds the new values.
     """
 
-    def __init__(self, policy: Policy, earlier: Sequence[Tensor] | None = None) -> None:
-        casting = _CastingInto(earlier or (), policy.dtype)
+    def __init__(self, policy: Policy, earlier: Sequence[Tensor] = ()) -> None:
+        self.policy, self.casts, self._forwards = policy, list[Tensor](), Forwards()
+        if not policy.tuned:
+            return
         try:
-            with nullcontext() if earlier is None else casting:
-                forwards = policy.forwards(decoding=True)
+            cast = partial(self._cast, iter(earlier))
+            self._forwards = tuned_forwards(policy.model, policy.dtype, decoding=True, cast=cast)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            forwards, casting.casts = {}, []
+            self.casts = []
             warn("Sampling is slower, because the copy of the weights that it prefers does not fit in memory.")
-        self.policy, self.casts, self._forwards = policy, casting.casts, fused_forwards(policy, forwards)
+        if policy.dtype != torch.float32:
+            shared = _SharedCast(policy.dtype)
+            for module in policy.model.modules():
+                if type(module) is nn.Linear and "forward" not in vars(module):
+                    self._forwards[module] = partial(shared.then, self._forwards.get(module, module.forward))
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -51,27 +56,25 @@ class Decoding:
         self._forwards.clear()
         self.casts = []
 
-
-class _CastingInto(TorchDispatchMode):
-    """Writes the n-th cast to `dtype` into the n-th of `earlier`, so that a recorded step finds the new values."""
-
-    def __init__(self, earlier: Sequence[Tensor], dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype, self._earlier = dtype, iter(earlier)
-        self.casts: list[Tensor] = []
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        source = args[0] if operation is torch.ops.aten._to_copy.default else None
-        if source is None or kwargs.get("dtype") != self.dtype or kwargs.get("device") not in (None, source.device):
-            return operation(*args, **kwargs)
-        old = next(self._earlier, None)
-        if old is not None and old.dtype == self.dtype and _layout(old) == _layout(source):
-            self.casts.append(old.copy_(source))
+    def _cast(self, earlier: Iterator[Tensor], weight: Tensor, dtype: torch.dtype) -> Tensor:
+        old = next(earlier, None)
+        if old is not None and (old.dtype, old.device, old.shape) == (dtype, weight.device, weight.shape):
+            self.casts.append(old.copy_(weight))
         else:
-            self.casts.append(operation(*args, **kwargs))
+            self.casts.append(weight.to(dtype, copy=True))  # never the weight itself, which the next would overwrite
         return self.casts[-1]
 
 
-def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.device, tensor.shape, tensor.stride()
+class _SharedCast:
+    """Autocast would cast one input again for each of q, k and v, and for each of their adapters."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._latest: tuple[Tensor, int, Tensor] | None = None  # an input, its count of changes in place, and its cast
+
+    def then(self, forward: Forward, x: Tensor) -> Tensor:
+        if x.dtype != torch.float32 or x.is_inference() or not torch.is_autocast_enabled(x.device.type):
+            return forward(x)
+        if self._latest is None or self._latest[0] is not x or self._latest[1] != x._version:
+            self._latest = x, x._version, x.to(self.dtype)
+        return forward(self._latest[2])

@@ -19,6 +19,7 @@ class LossScale:
     def __init__(self, enabled: bool) -> None:
         self.enabled, self.value = enabled, INITIAL if enabled else 1.0
         self._steady = 0  # updates since the scale last changed
+        self._floor = 0.0  # of the next update's scale
 
     def scale(self, loss: Tensor) -> Tensor:
         return loss * self.value if self.enabled else loss
@@ -29,13 +30,15 @@ class LossScale:
 
     def backing_off(self) -> Iterator[None]:
         """Lowers the scale before each further attempt. If the caller uses them all up, the scale is put back."""
-        before = self.value, self._steady
+        before, self._floor = (self.value, self._steady), self.value / BACKOFF
         while self.enabled and self.value > SMALLEST:
             self.value, self._steady = self.value / BACKOFF, 0
             yield
         self.value, self._steady = before
 
     def count_update(self) -> None:
+        """Keeps one step of a back-off. The scale of one steep update would round later gradients to zero."""
+        self.value, self._floor = max(self.value, self._floor), 0.0
         self._steady += 1
         if self._steady >= GROWTH_INTERVAL:
             self.value, self._steady = self.value * 2, 0
