@@ -15,6 +15,7 @@ from trunkline.model.precision import keep_fp32_masters
 from trunkline.model.probe import build_policy, freeze_trunk
 from trunkline.rollout.cache import KVCache
 from trunkline.rollout.choose import build_sampler
+from trunkline.rollout.modes import Decoding
 from trunkline.rollout.sampler import Request
 from trunkline.sample import Sample, SamplingSpec
 
@@ -103,7 +104,7 @@ def test_a_frozen_trunk_and_checkpointed_blocks_keep_less():
 def test_the_sampler_s_cache_and_copies_are_counted(family, monkeypatch):
     policy = build_policy(tiny.model(family), BF16)
     footprint, sampler = Footprint(policy, "cpu"), build_sampler(policy, str)
-    casts = [forward.keywords["weight"] for forward in policy.forwards(decoding=True).values()]
+    casts = [cast for cast in Decoding(policy).casts if cast.ndim == 2]
     assert footprint.sampling_copies() == sum(weight.nbytes for weight in casts)
 
     sizes, copy = [], KVCache.copy  # which is called in every step

@@ -75,7 +75,9 @@ def test_layers_are_known_by_what_they_compute():
 def test_decoding_folds_in_a_plain_adapter_and_no_other(options):
     model = adapted("gpt2") if options is None else adapted(**options)
     before, policy = naive.weights(model), build_policy(model)
-    folded = [module for module in policy.forwards(decoding=True) if hasattr(module, "lora_A")]
+    folded = [
+        module for module in tuned.tuned_forwards(model, policy.dtype, decoding=True) if hasattr(module, "lora_A")
+    ]
     assert bool(folded) == (not {"use_dora", "lora_bias"} & set(options or ()))
     [samples] = build_sampler(policy, str).sample([Request((5, 6, 7), 3, (0,))], SamplingSpec(8))
     for sample in samples:

@@ -105,9 +105,8 @@ class Policy(nn.Module):
         tree = self.fallback is None
         return pack(samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share)
 
-    def forwards(self, *, decoding: bool) -> Forwards:
-        wanted = self.tuned if decoding else self.trains_tuned
-        return tuned_forwards(self.model, self.dtype, decoding=decoding) if wanted else {}
+    def forwards(self) -> Forwards:
+        return tuned_forwards(self.model, self.dtype, decoding=False) if self.trains_tuned else {}
 
     def attention(self, tree: Tree, past: int = 0) -> TreeAttention:
         return (FlexTreeAttention if self.flex else TreeAttention)(tree, past, self.tuned)
@@ -118,7 +117,7 @@ class Policy(nn.Module):
         with ExitStack() as stack:
             for policy in self._with_backbones():
                 if not policy._standing_in:
-                    stack.enter_context(using(policy.forwards(decoding=False)))
+                    stack.enter_context(using(policy.forwards()))
                     stack.enter_context(fp32_scores(policy.model, policy.text_config, policy.dtype))
                     stack.callback(setattr, policy, "_standing_in", False)
                     policy._standing_in = True
