@@ -22,6 +22,7 @@ SLOW = (
     *("test_manual.py", "test_examples.py", "test_shortest_paths.py", "test_package.py"),
     *("methods/test_grpo_beside_trl.py", "methods/test_preferences_beside_trl.py", "saved/test_adapters.py"),
     *("run/test_checkpoints.py", "run/test_resumed_tokens.py", "data/test_render_growth.py"),
+    *("precision/test_methods.py", "precision/test_cards.py"),
 )
 
 

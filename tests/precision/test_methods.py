@@ -23,8 +23,8 @@ GRADIENT_ERROR = {
 GAP = {"bf16": 0.03, "fp16": 0.004}  # between sampler and trainer, in nats a token
 SAMPLED = ("GRPO", "RLOO", "PPO", "RFT")
 STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 1e-3, "logging_steps": 1, "save_strategy": "no"}
-EITHER = pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
-WEIGHTS = pytest.mark.parametrize("weights", ["lora", pytest.param("all", marks=pytest.mark.slow)])
+EITHER = pytest.mark.parametrize("precision", TYPES)
+WEIGHTS = pytest.mark.parametrize("weights", ["lora", "all"])
 
 
 @pytest.fixture(scope="module")

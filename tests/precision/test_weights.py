@@ -77,13 +77,8 @@ def test_no_fp32_copy_of_the_base_is_made_on_the_way(shared, monkeypatch):
     assert torch.equal(ours, logits(AutoModelForCausalLM.from_pretrained(folder, dtype=FP32)))
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        name if name in ("llama", "gpt2", "t5") else pytest.param(name, marks=pytest.mark.slow)
-        for name in [*tiny.FAMILIES, "gpt-oss", *tiny.MULTIMODAL]
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "gpt-oss", *tiny.MULTIMODAL])
 def test_each_family_takes_the_same_paths_and_scores_alike_with_a_half_precision_base(family, said):
     folder = base(family)
     targets = LoraConfig(r=2, target_modules=["in_proj"]) if family == "mamba" else lora()
@@ -224,6 +219,7 @@ def test_a_base_that_raises_under_float16_while_it_is_bfloat16_still_takes_two_b
     assert types(model, trained=False) == {FP16}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", [{"bf16": True}, {"fp16": True}, {}])
 @pytest.mark.parametrize("kind", ["adapter", "trunk", "reference"])
 def test_a_run_resumes_in_any_precision(kind, later):
