@@ -64,7 +64,11 @@ def on(name):
 @contextmanager
 def unprobed():
     """Takes the fastest paths untried. The probes are most of a tiny run's work, and the same for every Llama."""
-    with mock.patch.object(probe, "objection", lambda _: None), mock.patch.object(choose, "objection", lambda _: None):
+
+    def passes(check, **_):
+        return None
+
+    with mock.patch.object(probe, "objection", passes), mock.patch.object(choose, "objection", passes):
         yield
 
 
