@@ -147,7 +147,7 @@ SCENARIOS = {
     "dpo": lambda b: b("DPO", runs.PAIRS, arguments={"eval_dataset": runs.PAIRS[:3]}, eval_strategy="steps", **SAVING),
     "dpo-twelve": lambda b: b("DPO", runs.PAIRS * 3, batch=12),
     "dpo-ref-model": lambda b: b("DPO", runs.PAIRS, arguments={"ref_model": b.path("other")}, **SYNCED),
-    "dpo-frozen-ref-model": lambda b: b("DPO", runs.PAIRS * 3, batch=12, arguments={"ref_model": b.path("llama")}),
+    "dpo-frozen-ref-model": lambda b: b("DPO", runs.PAIRS * 3, batch=12, ref_model=b.path("llama")),
     "dpo-own-reference": own_reference,
     "dpo-precomputed": lambda b: b("DPO", runs.PAIRS, precompute_ref_log_probs=True),
     "kto": lambda b: b("KTO", LABELLED),

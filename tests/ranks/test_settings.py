@@ -27,7 +27,8 @@ ROUNDED = {
     "zero2-bf16": zero(2) | {"bf16": True},
     "zero3-bf16": zero(3) | {"bf16": True},
 }
-FROZEN = ["grpo-lora", "grpo-top-block", "dpo-frozen-ref-model"]  # whose frozen weights stay in half precision
+FROZEN = ["grpo-lora", "grpo-top-block"]  # whose frozen weights stay in half precision
+REFERENCE = "dpo-frozen-ref-model"
 SCHEDULED = {"deepspeed": zero(2)["deepspeed"] | {"scheduler": WARMUP}, "warmup_steps": 2, "max_steps": 5}
 
 
@@ -37,8 +38,16 @@ def folder(models, tmp_path_factory):
     jobs = []
     for name, options in (EXACT | ROUNDED | {"scheduled": SCHEDULED}).items():
         (folder / name).mkdir()
-        names = ["grpo", "grpo-turns"] if name in EXACT else ["dpo-twelve", *(FROZEN if name in ROUNDED else ())]
+        names = (
+            ["grpo", "grpo-turns"]
+            if name in EXACT
+            else ["dpo-twelve", *([*FROZEN, REFERENCE] if name in ROUNDED else ())]
+        )
         jobs.append(("every_scenario", {"folder": folder / name, "models": models, "options": options, "names": names}))
+    for name, options in ROUNDED.items():
+        (wide := folder / f"{name}-held-in-fp32").mkdir()
+        held = options | {"model_init_kwargs": {"dtype": "float32"}}
+        jobs.append(("every_scenario", {"folder": wide, "models": models, "options": held, "names": [REFERENCE]}))
     launch.succeeded(launch.forked(jobs, folder, count=3))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRUNKLINE_CACHE", str(folder / "cache"))
@@ -71,11 +80,17 @@ def test_half_precision_starts_at_its_reference_and_follows_fp32(folder, models,
 @pytest.mark.parametrize("name", ROUNDED)
 def test_frozen_half_precision_weights_work_beside_trained_ones(folder, name, scenario):
     logged = [line for line in lines(folder / name / scenario / "metrics.jsonl") if "loss" in line]
-    if scenario.startswith("grpo"):
-        assert logged[0]["kl"] == 0 < logged[-1]["kl"]
-        assert all(line["sampling/sampling_logp_difference/mean"] < 0.02 for line in logged)
-    else:  # a ref_model scores micro-batches of its own, which round differently
-        assert abs(logged[0]["rewards/margins"]) < 2e-4 and logged[-1]["rewards/margins"] > 2e-2
+    assert logged[0]["kl"] == 0 < logged[-1]["kl"]
+    assert all(line["sampling/sampling_logp_difference/mean"] < 0.02 for line in logged)
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_a_ref_model_in_half_precision_scores_as_one_in_fp32_does(folder, name):
+    half, full = (
+        [line["rewards/margins"] for line in lines(folder / run / REFERENCE / "metrics.jsonl")]
+        for run in (name, f"{name}-held-in-fp32")
+    )
+    assert half == full and half[-1] > 0.1
 
 
 def test_deepspeeds_schedule_is_followed(folder):
