@@ -6,7 +6,7 @@ import torch
 
 from trunkline.errors import TrunklineError
 from trunkline.gap import GAP, STOPPING_GAP
-from trunkline.model.precision import FP16_ADVICE
+from trunkline.model.precision import FP16_ADVICE, name_of
 from trunkline.notices import warn
 
 MAX_SKIPPED_IN_A_ROW = 3
@@ -21,7 +21,7 @@ def check_gap(metrics: dict[str, float], dtype: torch.dtype) -> None:
             f"vLLM and the trainer disagree: their log-probs differ by {gap:.2g} on average, and rounding explains at "
             f"most {limit:g}. It sampled from other weights or a stale cache. vllm_max_logprob_gap sets this limit."
         )
-    if limit is None and gap > STOPPING_GAP[str(dtype).removeprefix("torch.")]:
+    if limit is None and gap > STOPPING_GAP[name_of(dtype)]:
         raise TrunklineError(
             f"Sampler and trainer disagree: their log-probs differ by {gap:.2g} on average, which rounding does not "
             "explain. This model's cached decoding does not match its forward pass, so its gradient would be biased."

@@ -9,6 +9,7 @@ from trunkline.data.corpus import Corpus
 from trunkline.masking import masked
 from trunkline.model.modes import is_checkpointing
 from trunkline.model.policy import Policy
+from trunkline.model.precision import name_of
 from trunkline.model.shards import shape_of
 from trunkline.model.wrappers import base_of, is_peft
 
@@ -22,7 +23,7 @@ def describe(policy: Policy, engine: str, data: Corpus[Any] | None) -> dict[str,
         "engine": engine,
         "ranks": ranks.world_size(),
         "device": policy.device.type,
-        "dtype": str(policy.dtype).removeprefix("torch."),
+        "dtype": name_of(policy.dtype),
         "layout": "padded" if policy.fallback else "tree",
         "gradient_checkpointing": is_checkpointing(policy.model),
         "adapter": _adapter(policy.model),

@@ -13,6 +13,7 @@ from trunkline import ranks
 from trunkline.errors import TrunklineError
 from trunkline.gap import GAP
 from trunkline.model.policy import Policy
+from trunkline.model.precision import name_of
 from trunkline.model.probe import probe_samples
 from trunkline.model.reference import Reference
 from trunkline.notices import warn
@@ -154,7 +155,7 @@ class VllmSampler(Sampler):
         dtype = next((f.dtype for f in self.engine.facts if MAX_GAP[f.dtype] > MAX_GAP[self.policy.dtype]), None)
         if dtype is None:
             return ""
-        theirs, ours = (str(one).removeprefix("torch.") for one in (dtype, self.policy.dtype))
+        theirs, ours = (name_of(one) for one in (dtype, self.policy.dtype))
         return (
             f"vLLM holds the weights in {theirs}, which rounds small updates away, and the trainer computes in {ours}, "
             f"so the two drift apart. Serve with --dtype {ours}, or train in {theirs}."

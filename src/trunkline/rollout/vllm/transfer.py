@@ -15,6 +15,7 @@ import torch
 from trunkline import ranks
 from trunkline.errors import TrunklineError
 from trunkline.model.policy import Policy
+from trunkline.model.precision import name_of
 from trunkline.rollout.vllm import weights
 from trunkline.rollout.vllm.client import Client
 from trunkline.rollout.vllm.describe import Server
@@ -178,7 +179,7 @@ class NativeTransfer(Transfer):
     def _carry(self, servers: Sequence[Server], chunk: weights.Chunk) -> None:
         info = {
             "names": list(chunk),
-            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in chunk.values()],
+            "dtype_names": [name_of(tensor.dtype) for tensor in chunk.values()],
             "shapes": [list(tensor.shape) for tensor in chunk.values()],
         }
         for server in servers:
