@@ -126,7 +126,7 @@ def all_parts(folder: Path, small: bool, precision: str, card_bytes: float) -> l
     """Models are saved under `folder`."""
     card_bytes = math.inf if small else card_bytes
     workers = 1 if small else min(TEST_WORKERS, os.cpu_count() or 1)
-    parts = {"tests": Part("tests", [partial(run_tests, ROOT / "tests" / "test_cuda.py", workers)], SHARE)}
+    parts = {"tests": Part("tests", [partial(run_tests, ROOT / "tests/cuda/test_paths.py", workers)], SHARE)}
     for line in TIMINGS.strip().splitlines():
         shape, name, library = line.split()
         workload, model = WORKLOADS[name], f"{shape} model"

@@ -51,6 +51,7 @@ METHODS = {
 }
 FAMILIES = [("falcon-alibi", "grpo"), ("falcon-alibi", "reward"), ("t5", "sft"), ("t5", "ppo"), ("t5", "ilql")]
 FAMILIES += [("gemma2", "grpo"), ("qwen3-moe", "grpo"), ("qwen3_5", "grpo")]
+SCORER = {"num_hidden_layers": 1, "head_dim": 16}  # the narrowest heads that FlexAttention takes
 QUICK = {("cuda", "grpo", True), ("mps", "ppo", False)}
 
 
@@ -72,11 +73,11 @@ def unprobed():
         yield
 
 
-def save_models(family):
-    sizes = {"num_hidden_layers": 1} if family == "llama" else {}
+def save_models(family, **sizes):
+    sizes |= {"num_hidden_layers": 1} if family == "llama" else {}
     tiny.model(family, **sizes).save_pretrained("model")
     tiny.model(family, seed=1, **sizes).save_pretrained("ref_model")
-    classifier = AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1, num_hidden_layers=1).config)
+    classifier = AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1, **SCORER).config)
     for folder in ("reward_funcs", "value_model"):
         classifier.save_pretrained(folder)
     for folder in ("model", "ref_model", "reward_funcs", "value_model"):

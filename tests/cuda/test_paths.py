@@ -18,7 +18,6 @@ from trunkline.rollout.choose import build_sampler
 from trunkline.sample import Sample, SamplingSpec
 from trunkline.tree.products import fp32_product
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 IDS = np.random.default_rng(0).integers(4, 200, (64, 100))
 SAMPLES = [Sample.of(IDS[0, :20], ids) for ids in IDS]
 
