@@ -19,7 +19,7 @@ import torch
 
 from trunkline.errors import first_line
 from trunkline.model.memory import is_out_of_memory
-from trunkline.run.meter import peak_bytes
+from trunkline.train.meter import peak_bytes
 
 T = TypeVar("T")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

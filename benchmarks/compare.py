@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from benchmarks.common import DEVICE, LIBRARIES, PRECISIONS, apart, clock, parser_for
 from benchmarks.workloads import WORKLOADS, Result, Rows, Settings, Workload, measure
-from trunkline.model import linear
-from trunkline.run.meter import PHASES
+from trunkline.cpu import linear
+from trunkline.train.meter import PHASES
 
 ROWS = 256
 # Tokens, inputs and outputs of a product: the default model's MLP, and a square that suits the device.

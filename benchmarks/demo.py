@@ -18,11 +18,11 @@ from transformers import TrainerCallback
 
 from benchmarks.common import LIBRARIES, PLAIN, apart, clock, parser_for
 from trunkline.cli.demo import DEFAULTS, HELD_OUT_ROWS, TRAIN_ROWS
-from trunkline.cli.people import is_exact, json_reward, people
+from trunkline.cli.demo_task import is_exact, json_reward, people
 from trunkline.model.probe import build_policy
-from trunkline.rollout.choose import build_sampler
-from trunkline.rollout.sampler import Request, Sampler
-from trunkline.sample import SamplingSpec
+from trunkline.sampling.choose import build_sampler
+from trunkline.sampling.sampler import Request, Sampler
+from trunkline.types import SamplingSpec
 
 CHUNK = 32
 # Stated in full, so that neither library's defaults decide.

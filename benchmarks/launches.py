@@ -21,9 +21,9 @@ from tests import tiny
 from tests.device.simulated import simulated
 from tests.device.state import Counts, Device
 from trunkline.model.probe import build_policy
-from trunkline.rollout.choose import build_sampler
-from trunkline.rollout.sampler import Row
-from trunkline.sample import SamplingSpec
+from trunkline.sampling.choose import build_sampler
+from trunkline.sampling.sampler import Row
+from trunkline.types import SamplingSpec
 
 COLUMNS = ("launches", "replayed", "syncs", "uploads", "downloads")
 METHODS = ("SFT", "DPO", "GRPO")

@@ -18,8 +18,8 @@ from trunkline.data.prompts import PromptEncoder
 from trunkline.data.render import Renderer
 from trunkline.data.rows import Row
 from trunkline.rollout.environment import Response
-from trunkline.rollout.sampler import Request, rows_of
 from trunkline.rollout.transcript import Limits, Transcript
+from trunkline.sampling.sampler import Request, rows_of
 
 RECIPE = supervised.Recipe(1024, keep_end=True)
 SENTENCES = ["The sun rose at 6:05. ", "Rain fell on the fields, ", "and nobody knew why.\n", "It was déjà vu. "]

@@ -12,8 +12,8 @@ from unittest.mock import patch
 
 import torch
 
-from trunkline.files import CONFIG
-from trunkline.trainers import fitting
+from trunkline._util.files import CONFIG
+from trunkline.engine import loading
 from trunkline.tree.flex import FlexTreeAttention
 
 _COUNTED = {
@@ -44,7 +44,7 @@ def watching(output_dir: Path) -> Iterator[Paths]:
         stack.callback(logger.removeFilter, keep)
         for name, (owner, method) in _COUNTED.items():
             stack.enter_context(_after(owner, method, lambda _, name=name: paths.calls.update([name])))
-        stack.enter_context(_after(fitting, "plan_memory", plans.append))
+        stack.enter_context(_after(loading, "plan_memory", plans.append))
         yield paths
     if plans:  # on a GPU, the process's own memory is none of torch's allocations
         hardware = plans[0].hardware

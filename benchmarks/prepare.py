@@ -25,7 +25,7 @@ def write_rows(path: Path, count: int) -> None:
 def measure(path: Path) -> tuple[float, float, float]:
     """Seconds, and the peak resident MB before and after."""
     from trunkline import SFTConfig, SFTTrainer
-    from trunkline.trainers.setup import Setup
+    from trunkline.engine.setup import Setup
 
     setup = Setup(MODEL, SFTConfig(assistant_only_loss=True, token_cache_dir=path.parent))
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from playwright.sync_api import sync_playwright
 
-from trunkline.files import COMPLETIONS, CONFIG, METRICS, REPORT, RUN_FORMAT
+from trunkline._util.files import COMPLETIONS, CONFIG, METRICS, REPORT, RUN_FORMAT
 from trunkline.report.page import write_report
 
 GROUPS, GROUP_SIZE, OTHER_METRICS, REPEATS = 8, 8, 40, 3

@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 
 from benchmarks.common import DEVICE, clock, parser_for, print_row
 from trunkline.model.probe import build_policy
-from trunkline.rollout.choose import build_sampler
-from trunkline.rollout.sampler import Row, Sampler
-from trunkline.sample import SamplingSpec
+from trunkline.sampling.choose import build_sampler
+from trunkline.sampling.sampler import Row, Sampler
+from trunkline.types import SamplingSpec
 
 Prompts = list[list[int]]
 Timed = tuple[float, list[int]]  # seconds, and the tokens that each row got

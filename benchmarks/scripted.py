@@ -35,7 +35,7 @@ def tool_tokenizer(model: str) -> Any:
 
 def token_by_token() -> AbstractContextManager[Any]:
     """The mask is made on the host, so a trainer built in here does without its bursts of steps on a GPU."""
-    return patch.dict("trunkline.rollout.choose.BURST", clear=True)
+    return patch.dict("trunkline.sampling.choose.BURST", clear=True)
 
 
 class Script:
@@ -74,7 +74,7 @@ class Script:
             return stock(input_ids=input_ids, logits_processor=LogitsProcessorList([process]), **options)
 
         ours = library == "trunkline"
-        with patch("trunkline.rollout.draw._steer", steer) if ours else patch.object(model, "generate", generate):
+        with patch("trunkline.sampling.draw._steer", steer) if ours else patch.object(model, "generate", generate):
             yield
 
     def check(self, logged: dict[str, float]) -> None:

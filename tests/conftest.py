@@ -18,10 +18,17 @@ settings.load_profile("seeded")
 
 # `make test` leaves these out, and `make test-slow` runs them. A single test joins them with `pytest.mark.slow`.
 SLOW = (
-    *("ranks", "rollout/vllm", "faults", "run/test_signals.py", "report/test_browser.py", "sharing/test_trackers.py"),
+    *(
+        "distributed",
+        "sampling/vllm",
+        "faults",
+        "train/test_signals.py",
+        "report/test_browser.py",
+        "sharing/test_trackers.py",
+    ),
     *("test_manual.py", "test_examples.py", "test_shortest_paths.py", "test_package.py"),
     *("methods/test_grpo_beside_trl.py", "methods/test_preferences_beside_trl.py", "saved/test_adapters.py"),
-    *("run/test_checkpoints.py", "run/test_resumed_tokens.py", "data/test_render_growth.py"),
+    *("train/test_checkpoints.py", "train/test_resumed_tokens.py", "data/test_render_growth.py"),
     *("precision/test_methods.py", "precision/test_cards.py"),
 )
 

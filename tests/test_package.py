@@ -15,7 +15,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.runs import grpo
-from trunkline import TrunklineError, extras
+from trunkline import TrunklineError
+from trunkline._util import extras
 from trunkline.cli.main import COMMANDS
 
 ROOT = Path(__file__).parent.parent

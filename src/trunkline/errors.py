@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from trunkline.masking import scrub_error, scrubbed
+from trunkline._util.redact import scrub_error, scrubbed
 
 
 class TrunklineError(ValueError):

@@ -11,10 +11,10 @@ from peft import LoraConfig
 from tests import tiny
 from tests.runs import preference, sft
 from trunkline import ILQLConfig, ILQLTrainer
+from trunkline._util.notices import printable
 from trunkline.cli.main import main
 from trunkline.cli.output import Output
-from trunkline.notices import printable
-from trunkline.rollout.sampler import Row
+from trunkline.sampling.sampler import Row
 
 TEXTS = [{"text": "Rain is wet."}, {"text": "Count: one two three"}]
 SYSTEM = [{"role": "system", "content": "Be brief."}]

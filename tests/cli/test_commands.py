@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 from tests import naive
 from tests.runs import OPTIONS, ROWS, grpo, lines
 from trunkline import GRPOConfig
+from trunkline.cli.demo_task import json_reward, people
 from trunkline.cli.flags import parse
 from trunkline.cli.main import main
-from trunkline.cli.people import json_reward, people
 
 
 @pytest.fixture

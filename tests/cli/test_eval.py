@@ -9,9 +9,9 @@ from peft import LoraConfig, get_peft_model
 
 from tests import tiny
 from tests.runs import OPTIONS, ROWS, grpo, lines
+from trunkline.cli import scorer
 from trunkline.cli.main import main
 from trunkline.model.loading import ModelSource
-from trunkline.trainers import scoring
 
 REWARDS = """
 def spread(completion_ids, **_):
@@ -168,7 +168,7 @@ def test_system_opens_the_rows_that_have_none(sample, evaluate):
 
 
 def test_chunks_do_not_repeat_their_random_numbers(sample, monkeypatch):
-    monkeypatch.setattr(scoring, "CHUNK_COMPLETIONS", 4)
+    monkeypatch.setattr(scorer, "CHUNK_COMPLETIONS", 4)
     write("same.jsonl", [ROWS[0]] * 3)
     assert len({row["completion"] for row in sample("--dataset", "same.jsonl", "--min_new_tokens", "6")}) == 12
 

@@ -14,13 +14,13 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrai
 from tests import tiny
 from tests.device.simulated import simulated
 from trunkline.cli import grpo, ilql, preference, sft
+from trunkline.cli.forecast import Forecast
 from trunkline.cli.main import main
-from trunkline.kernels.check import usable
-from trunkline.model import linear
+from trunkline.cpu import linear
+from trunkline.cpu.check import usable
 from trunkline.model.hardware import Hardware
 from trunkline.model.memory_plan import MAX_BUDGET, SLACK
 from trunkline.model.modes import is_checkpointing
-from trunkline.trainers.forecast import Forecast
 
 _BIG = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
 _QWEN3 = _BIG | {"model_type": "qwen3", "num_hidden_layers": 36, "vocab_size": 151936}

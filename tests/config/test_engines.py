@@ -11,9 +11,9 @@ import pytest
 from trunkline import GRPOConfig, SFTConfig
 from trunkline.cli.flags import given, parse
 from trunkline.cli.rlhf import SwiftRewardFlags
-from trunkline.compat.swift_command import translate
+from trunkline.compat.swift.command import translate
 from trunkline.config.adopt import adopt
-from trunkline.config.engines.plan import EnginePlan
+from trunkline.config.strategies.plan import EnginePlan
 from trunkline.errors import TrunklineError
 
 BUCKETS = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")

@@ -14,7 +14,7 @@ from accelerate.commands import launch as command
 from accelerate.utils import launch
 
 from trunkline import SFTConfig
-from trunkline.config.engines.plan import EnginePlan
+from trunkline.config.strategies.plan import EnginePlan
 from trunkline.errors import TrunklineError
 
 

@@ -8,9 +8,9 @@ import torch
 
 from tests import naive, runs, tiny
 from trunkline.model.probe import TOLERANCE, build_policy
-from trunkline.rollout.choose import build_sampler
-from trunkline.rollout.sampler import Request
-from trunkline.sample import SamplingSpec
+from trunkline.sampling.choose import build_sampler
+from trunkline.sampling.sampler import Request
+from trunkline.types import SamplingSpec
 
 FAMILIES = [*tiny.FAMILIES, *tiny.MULTIMODAL, "gpt-oss"]
 # FlexAttention needs heads of 16 or more.

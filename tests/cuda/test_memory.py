@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests import naive, runs, tiny
 from trunkline.model.probe import build_policy
-from trunkline.rollout.choose import build_sampler
-from trunkline.rollout.sampler import Request
-from trunkline.sample import SamplingSpec
+from trunkline.sampling.choose import build_sampler
+from trunkline.sampling.sampler import Request
+from trunkline.types import SamplingSpec
 
 BITS = ["load_in_4bit", "load_in_8bit"]
 IDS = np.random.default_rng(0).integers(4, 200, (64, 250)).tolist()

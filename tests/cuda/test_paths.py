@@ -8,15 +8,15 @@ import torch
 
 from tests import naive, tiny
 from tests.precision import loud
-from tests.rollout.test_bursts import assert_same
-from tests.rollout.test_draw import check_top_p, spread_logits
-from tests.rollout.test_half_precision import LAYERS, check_attention, gap
-from tests.rollout.test_samplers import RAGGED, decode, sample
+from tests.sampling.test_bursts import assert_same
+from tests.sampling.test_draw import check_top_p, spread_logits
+from tests.sampling.test_half_precision import LAYERS, check_attention, gap
+from tests.sampling.test_samplers import RAGGED, decode, sample
 from trunkline.model.precision import has_bf16
 from trunkline.model.probe import TOLERANCE, build_policy
-from trunkline.rollout.choose import build_sampler
-from trunkline.sample import Sample, SamplingSpec
+from trunkline.sampling.choose import build_sampler
 from trunkline.tree.products import fp32_product
+from trunkline.types import Sample, SamplingSpec
 
 IDS = np.random.default_rng(0).integers(4, 200, (64, 100))
 SAMPLES = [Sample.of(IDS[0, :20], ids) for ids in IDS]

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.ranks import launch, scenarios, worker
+from tests.distributed import launch, scenarios, worker
 
 NAMES = ["grpo", "grpo-lora", "grpo-sharded-sampling", "sft", "dpo-ref-model", "ppo-value-model"]
 OPTIONS = {"use_cpu": False, "bf16": False}

@@ -16,8 +16,8 @@ from trunkline.data.render import Renderer
 from trunkline.data.rows import Row
 from trunkline.data.supervised import Recipe
 from trunkline.rollout.environment import Response
-from trunkline.rollout.sampler import Request, rows_of
 from trunkline.rollout.transcript import Limits, Transcript, stand_in
+from trunkline.sampling.sampler import Request, rows_of
 
 PROSE = "The sun rose at 6:05,  and déjà vu\n\n\tset in. 雨が降る 😀 <|end|> "
 TEXTS = {

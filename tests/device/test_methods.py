@@ -21,7 +21,7 @@ from tests.rollout import stage
 from trunkline.cli.main import main
 from trunkline.model import probe
 from trunkline.model.spare import release_spare
-from trunkline.rollout import choose
+from trunkline.sampling import choose
 
 DEVICES = {"cuda": ("cuda", A100), "t4": ("cuda", T4), "mps": ("mps", None)}
 COMMON = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "logging_steps": 1, "learning_rate": 1e-2}

@@ -11,10 +11,10 @@ from tests import naive, runs, tiny
 from tests.device.simulated import simulated
 from tests.device.test_methods import COMPLETIONS, METHODS, build, on, save_models, unprobed
 from trunkline.model.probe import build_policy
-from trunkline.sample import Sample
 from trunkline.tree import attention
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.layout import build_tree
+from trunkline.types import Sample
 
 slow = pytest.mark.slow
 

@@ -114,7 +114,7 @@ def _run_commands():
     import datasets
     import huggingface_hub
 
-    from trunkline import hub
+    from trunkline._util import hub
     from trunkline.cli.main import main
 
     datasets.config.USE_PARQUET_EXPORT = False  # which another host serves

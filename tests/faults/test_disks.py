@@ -13,8 +13,8 @@ from tests import naive
 from tests.faults.drills import contents, drop_root, fill_disk, forked, job, outcome, strike
 from tests.runs import grpo, lines
 from trunkline import TrunklineError
-from trunkline.run.checkpoints import Checkpoints, fault
-from trunkline.run.journal import Journal
+from trunkline.train.checkpoints import Checkpoints, fault
+from trunkline.train.journal import Journal
 
 pytestmark = pytest.mark.usefixtures("among_the_inputs")
 

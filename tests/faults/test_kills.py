@@ -26,8 +26,8 @@ from tests.faults.drills import (
     strike,
 )
 from tests.runs import ROWS, grpo, lines, sft
-from trunkline.run import export
-from trunkline.run.checkpoints import Checkpoints, fault, step_of
+from trunkline.engine import folders
+from trunkline.train.checkpoints import Checkpoints, fault, step_of
 
 pytestmark = pytest.mark.usefixtures("among_the_inputs")
 
@@ -134,8 +134,8 @@ def test_a_kill_at_any_write_of_save_model_never_mixes_two_models(overwrite):
         if forked(partial(trainer.save_model, "saved"), kill, at).code == 0:
             break
         assert model() in (old, new) or "config.json" not in model()
-        export.tidy(Path("saved"))
+        folders.tidy(Path("saved"))
         recovered.append([old, new].index(model()))
-        assert not Path("saved", export.DRAFT).exists()
+        assert not Path("saved", folders.DRAFT).exists()
         assert overwrite or old in (model(), contents("saved/earlier-1"))
     assert recovered == sorted(recovered) and set(recovered) == {0, 1}

@@ -12,17 +12,17 @@ import pytest
 import torch
 
 from tests import naive, tiny
+from tests.distributed.launch import assert_same_run, free_port
 from tests.methods.test_grpo import naive_gradient, rows_of, watch
 from tests.methods.test_ppo import ppo
-from tests.ranks.launch import assert_same_run, free_port
 from tests.rollout.stage import encode, script
 from tests.runs import Recorder, first_gradient, grpo, lines, sft, spread_reward
-from trunkline import RFTConfig, RFTTrainer, TrunklineError, ranks
+from trunkline import RFTConfig, RFTTrainer, TrunklineError, distributed
 from trunkline.model.probe import build_policy
 from trunkline.rewards import accuracy
-from trunkline.rollout.choose import build_sampler
-from trunkline.rollout.sampler import Request
-from trunkline.sample import Sample, SamplingSpec
+from trunkline.sampling.choose import build_sampler
+from trunkline.sampling.sampler import Request
+from trunkline.types import Sample, SamplingSpec
 
 GAP = "sampling/sampling_logp_difference/max"
 
@@ -266,7 +266,7 @@ def group_of_eight(batch):
 def short_rows(*lengths):
     def build(out):
         rows = [{"input_ids": list(range(10 * length, 11 * length + 1))} for length in lengths]
-        return sft(rows, output_dir=out, per_device_train_batch_size=6 // ranks.world_size(), **SGD)
+        return sft(rows, output_dir=out, per_device_train_batch_size=6 // distributed.world_size(), **SGD)
 
     return build
 

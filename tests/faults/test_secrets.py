@@ -15,7 +15,8 @@ import pytest
 
 from tests import runs
 from tests.rollout import stage
-from trunkline import GRPOConfig, SFTConfig, TrunklineError, masking
+from trunkline import GRPOConfig, SFTConfig, TrunklineError
+from trunkline._util import redact
 from trunkline.cli.main import main
 from trunkline.compat import trlx
 from trunkline.compat.trlx.data.configs import TRLConfig
@@ -52,7 +53,7 @@ class Canaries:
 
 @pytest.fixture
 def canaries(capfd, caplog, monkeypatch):
-    monkeypatch.setattr(masking, "_known", set())
+    monkeypatch.setattr(redact, "_known", set())
     caplog.set_level(logging.DEBUG)
     caplog.set_level(logging.DEBUG, "trunkline")
     Path("given.jsonl").write_text('{"prompt": "Why?"}\n')
@@ -123,10 +124,10 @@ def test_a_word_of_the_vocabulary_is_no_secret():
 
 
 def test_a_name_or_a_column_that_resembles_a_secret_is_kept(canaries):
-    masking.remember_flags(["--columns", "secret=solution"])
+    redact.remember_flags(["--columns", "secret=solution"])
     stored = GRPOConfig("runs/sk-gpt2-small-finetuned-wiki", columns="secret=solution").to_dict()
     assert (stored["output_dir"], stored["columns"]) == ("runs/sk-gpt2-small-finetuned-wiki", {"secret": "solution"})
-    assert masking.scrubbed(f"solution sk-proj-a_{canaries.new()}-b") == "solution <hidden>"
+    assert redact.scrubbed(f"solution sk-proj-a_{canaries.new()}-b") == "solution <hidden>"
 
 
 def test_a_frozen_exception_is_scrubbed_and_not_replaced(canaries, monkeypatch):
@@ -153,7 +154,7 @@ def test_what_is_hidden_on_one_start_only_is_no_change(monkeypatch, caplog):
     monkeypatch.delenv("CACHE_KEY")
     build("cache/experiment-12", 2).train(resume_from_checkpoint=True)
     assert "max_steps 1 -> 2" in caplog.text and "token_cache_dir" not in caplog.text
-    assert not masking.could_be("cache/<hidden>", "other/experiment-12")
+    assert not redact.could_be("cache/<hidden>", "other/experiment-12")
 
 
 def test_a_trlx_run_keeps_no_token(canaries, model_folder):
@@ -228,7 +229,7 @@ def test_a_mistake_in_the_flags_is_not_quoted_with_its_secret(canaries, line, co
 def test_a_broken_file_is_not_quoted_with_its_secret(canaries, line, text):
     Path("given.yaml").write_text(text.replace("SECRET", canaries.new()))
     assert main(["grpo", *line, "--config", "given.yaml"]) == 2
-    masking._known.clear()
+    redact._known.clear()
     canaries.raised(TrunklineError, TRLConfig.load_yaml, "given.yaml")
     assert not canaries.found()[0]
 

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from tests import naive, tiny
 from tests.runs import Gradients, Recorder, grpo
-from trunkline.sample import Sample
+from trunkline.types import Sample
 
 GROUP = 4
 

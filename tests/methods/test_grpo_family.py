@@ -9,7 +9,7 @@ import torch
 from tests import naive, tiny
 from tests.methods.test_grpo import naive_gradient, rows_of, watch
 from tests.runs import Gradients, Recorder, first_gradient, grpo, lines, spread_reward
-from trunkline.rollout.sampler import Row
+from trunkline.sampling.sampler import Row
 
 MANY = [{"prompt": f"Question {n}", "number": n} for n in range(12)]
 

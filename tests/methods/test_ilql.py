@@ -17,7 +17,7 @@ from tests.runs import lines
 from trunkline import ILQLConfig, ILQLTrainer, TrunklineError
 from trunkline.cli.main import main
 from trunkline.model import head
-from trunkline.sample import Sample
+from trunkline.types import Sample
 
 PAIRS = [("Go:", " left", 1.0), ("Go:", " left twice", -2.0), ("Go:", " up", 0.5), ("Why?", "So", 4.0)]
 ROWS = [{"prompt": prompt, "completion": reply, "reward": reward} for prompt, reply, reward in PAIRS]

@@ -17,7 +17,7 @@ from trunkline import RFTConfig, RFTTrainer, TrunklineError
 from trunkline.cli.main import main
 from trunkline.methods.pool import Pool
 from trunkline.methods.rft import select
-from trunkline.sample import Sample
+from trunkline.types import Sample
 
 STAGES = {"max_steps": -1, "num_train_epochs": 3, "n_improve_steps": 2, "start_percentile": 0.3, "end_percentile": 1}
 

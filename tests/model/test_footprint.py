@@ -13,11 +13,11 @@ from trunkline.model.footprint import Footprint
 from trunkline.model.modes import set_checkpointing, training_mode
 from trunkline.model.precision import keep_fp32_masters
 from trunkline.model.probe import build_policy, freeze_trunk
-from trunkline.rollout.cache import KVCache
-from trunkline.rollout.choose import build_sampler
-from trunkline.rollout.modes import Decoding
-from trunkline.rollout.sampler import Request
-from trunkline.sample import Sample, SamplingSpec
+from trunkline.sampling.cache import KVCache
+from trunkline.sampling.choose import build_sampler
+from trunkline.sampling.modes import Decoding
+from trunkline.sampling.sampler import Request
+from trunkline.types import Sample, SamplingSpec
 
 BF16, FP32 = torch.bfloat16, torch.float32
 

@@ -7,7 +7,7 @@ from tests import naive, tiny
 from trunkline import TrunklineError
 from trunkline.model import head
 from trunkline.model.probe import build_policy
-from trunkline.sample import Sample
+from trunkline.types import Sample
 
 
 def forest(length=60):

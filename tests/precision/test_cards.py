@@ -9,10 +9,10 @@ from tests.device.simulated import A100, T4, simulated
 from tests.precision import loud
 from tests.saved.trips import publish, trainer_of
 from trunkline import SFTConfig
+from trunkline.cli import scorer
 from trunkline.cli.main import main
+from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
-from trunkline.trainers import scoring
-from trunkline.trainers.setup import Setup
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -75,8 +75,8 @@ def test_a_model_that_overflows_float16_computes_in_float32_on_a_t4(said):
 
 @pytest.mark.parametrize(("capability", "dtype"), [(A100, BF16), (T4, FP16)])
 def test_sampling_alone_holds_the_model_in_half_precision(base, capability, dtype, monkeypatch, tmp_path):
-    built, build = [], scoring.build_policy
-    monkeypatch.setattr(scoring, "build_policy", lambda model, dtype: built.append(model) or build(model, dtype))
+    built, build = [], scorer.build_policy
+    monkeypatch.setattr(scorer, "build_policy", lambda model, dtype: built.append(model) or build(model, dtype))
     (tmp_path / "rows.jsonl").write_text('{"prompt": "Rain is"}\n')
     with simulated(capability=capability):
         main(

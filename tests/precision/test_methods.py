@@ -11,9 +11,9 @@ from tests.precision import loud
 from tests.saved.trips import CHATS, METHODS, trainer_of
 from trunkline import IterativeSFTConfig, IterativeSFTTrainer
 from trunkline.model import probe
-from trunkline.rollout.choose import build_sampler
-from trunkline.rollout.sampler import Request
-from trunkline.sample import SamplingSpec
+from trunkline.sampling.choose import build_sampler
+from trunkline.sampling.sampler import Request
+from trunkline.types import SamplingSpec
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 GRADIENT_ERROR = {

@@ -10,7 +10,7 @@ from tests.saved.trips import publish, trained, trainer_of
 from trunkline.cli.main import main
 from trunkline.errors import TrunklineError
 from trunkline.model import probe
-from trunkline.rollout import choose
+from trunkline.sampling import choose
 
 
 def no_room(*_, **__):
@@ -32,9 +32,9 @@ def test_a_card_too_small_for_the_weights_is_named_as_such(tmp_path, capsys):
     [
         ("trunkline.model.probe._check_layers", "the model"),
         ("trunkline.model.policy.Policy.read", "the model"),
-        ("trunkline.rollout.choose.check_against_stock", "the sampler"),
-        ("trunkline.rollout.engine._TreeStream._step", "the sampler"),
-        ("trunkline.trainers.anchors.build_policy", "the reference"),
+        ("trunkline.sampling.choose.check_against_stock", "the sampler"),
+        ("trunkline.sampling.tree_sampler._TreeStream._step", "the sampler"),
+        ("trunkline.methods.reference_logprobs.build_policy", "the reference"),
     ],
 )
 def test_a_probe_that_does_not_fit_stops_the_run(place, what, monkeypatch):
@@ -54,7 +54,7 @@ def test_an_adapter_that_has_no_room_is_not_called_a_misfit(monkeypatch):
 def test_bursts_that_alone_have_no_room_fall_back_with_the_whole_cache(monkeypatch, said):
     policy = probe.build_policy(tiny.model())
     monkeypatch.setattr(choose, "BURST", {"cpu": 4})
-    monkeypatch.setattr("trunkline.rollout.engine._TreeStream._burst", no_room)
+    monkeypatch.setattr("trunkline.sampling.tree_sampler._TreeStream._burst", no_room)
     sampler = choose.build_sampler(policy, tiny.tokenizer().decode, max_tokens=4096)
     assert (sampler.burst, sampler.max_tokens) == (0, 4096) and sampler.max_rows > 6
     assert "Decoding one token at a time" in said()

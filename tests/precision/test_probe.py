@@ -6,7 +6,7 @@ import torch
 from tests import tiny
 from trunkline.model import tf32
 from trunkline.model.probe import build_policy
-from trunkline.rollout.choose import build_sampler
+from trunkline.sampling.choose import build_sampler
 
 MATMUL = torch.backends.cuda.matmul
 

@@ -108,10 +108,12 @@ def test_a_half_precision_reference_equals_the_fp32_policy_at_the_start(method):
 
 
 def test_a_reference_is_held_in_half_precision_unless_it_is_synced(monkeypatch):
-    from trunkline.trainers import anchors
+    from trunkline.methods import reference_logprobs
 
-    built, build = [], anchors.build_policy
-    monkeypatch.setattr(anchors, "build_policy", lambda model, dtype: built.append(model) or build(model, dtype))
+    built, build = [], reference_logprobs.build_policy
+    monkeypatch.setattr(
+        reference_logprobs, "build_policy", lambda model, dtype: built.append(model) or build(model, dtype)
+    )
     folder = base()
     runs.preference("DPO", model=folder, ref_model=folder, bf16=True)
     options = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.5, "max_steps": 1}

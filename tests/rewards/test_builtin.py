@@ -15,7 +15,7 @@ import trl.rewards
 
 from trunkline import TrunklineError, rewards
 from trunkline.compat import swift
-from trunkline.compat.swift_plugins import as_reward
+from trunkline.compat.swift.plugins import as_reward
 from trunkline.config.rewards import RewardOptions
 from trunkline.rewards import shape
 from trunkline.rewards.calling import Completion, Rewards

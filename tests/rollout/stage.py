@@ -11,11 +11,11 @@ from trunkline.config.turns import TurnOptions
 from trunkline.data.prompts import Prompt
 from trunkline.data.render import Renderer
 from trunkline.model.probe import build_policy
-from trunkline.rollout.choose import build_sampler
 from trunkline.rollout.environments import Environments
 from trunkline.rollout.episodes import Player
 from trunkline.rollout.swift_turns import environment_of
-from trunkline.sample import SamplingSpec
+from trunkline.sampling.choose import build_sampler
+from trunkline.types import SamplingSpec
 
 TOKENIZER = tiny.tokenizer()
 CONTEXT = 2048
@@ -59,7 +59,7 @@ def script(monkeypatch, turns):
             allowed[at, encode("0123456789") if [token] == encode("~") else token] = 0
         return logits + allowed
 
-    monkeypatch.setattr("trunkline.rollout.draw._steer", steer)
+    monkeypatch.setattr("trunkline.sampling.draw._steer", steer)
 
 
 def model(family="llama"):

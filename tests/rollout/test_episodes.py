@@ -10,13 +10,13 @@ import torch
 
 from tests import tiny
 from tests.rollout.stage import PATIENCE, RANDOM, SCRIPTED, Stage, add, call, encode, observations, script
+from trunkline.cpu import linear
 from trunkline.data.prompts import Prompt
-from trunkline.model import linear
-from trunkline.rollout.engine import TreeSampler
 from trunkline.rollout.episodes import episode_metrics
-from trunkline.rollout.padded import PaddedSampler
-from trunkline.rollout.sampler import Request
 from trunkline.rollout.swift_turns import MultiTurnScheduler
+from trunkline.sampling.padded import PaddedSampler
+from trunkline.sampling.sampler import Request
+from trunkline.sampling.tree_sampler import TreeSampler
 
 QUESTIONS = ["Why?", "Why not, then?", "Rain is"]
 

@@ -7,8 +7,8 @@ from trunkline import TrunklineError
 from trunkline.rewards.replies import spoken_text
 from trunkline.rollout.environment import Response
 from trunkline.rollout.formats import OPENERS, call_format
-from trunkline.rollout.sampler import Request, rows_of
 from trunkline.rollout.transcript import Limits, Transcript, marking_thought, plain_text
+from trunkline.sampling.sampler import Request, rows_of
 
 TYPES = {"code": "string", "digits": "string", "sizes": "array", "fast": "boolean"}
 PARAMETERS = {"type": "object", "properties": {name: {"type": kind} for name, kind in TYPES.items()}}

@@ -25,12 +25,12 @@ from tests.runs import sft
 from tests.saved.trips import CHATS, assert_same, by_card, logits, publish, stored, trained, trainer_of
 from trunkline import GRPOConfig, TrunklineError
 from trunkline.cli.main import main
+from trunkline.engine.loading import load_model
+from trunkline.engine.setup import Setup
 from trunkline.model.loading import ModelSource
 from trunkline.model.probe import build_policy
 from trunkline.model.reward_model import RewardModel
-from trunkline.rollout.vllm import weights as vllm_weights
-from trunkline.trainers.fitting import load_model
-from trunkline.trainers.setup import Setup
+from trunkline.sampling.vllm import weights as vllm_weights
 
 CPU = torch.device("cpu")
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 from tests import runs, tiny
-from trunkline.rollout.vllm.weights import chunks
+from trunkline.sampling.vllm.weights import chunks
 
 TEXTS = [{"text": "Rain is wet."}] * 2
 WEIGHTS = "model.safetensors"

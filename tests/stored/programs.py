@@ -14,7 +14,7 @@ from peft import LoraConfig
 
 import trunkline
 from tests import tiny
-from trunkline.run.checkpoints import FORMAT
+from trunkline.train.checkpoints import FORMAT
 
 HERE = Path(__file__).parent
 SAVED, STEPS = 1, 3
@@ -62,7 +62,7 @@ def train(name, output_dir, resume=None, **more):
 
 
 def store(archive):
-    from tests.ranks import launch
+    from tests.distributed import launch
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
     tiny.model(**sizes, tie_word_embeddings=True).save_pretrained("model")

@@ -10,11 +10,11 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from tests.ranks.launch import tensors
+from tests.distributed.launch import tensors
 from tests.runs import lines
 from tests.stored import half, programs, rebuilt
 from trunkline.cli.main import main
-from trunkline.run.checkpoints import FORMAT
+from trunkline.train.checkpoints import FORMAT
 
 ARCHIVES = sorted(programs.HERE.glob("format-*.tar.xz"))
 CHECKPOINT = f"checkpoint-{programs.SAVED}"

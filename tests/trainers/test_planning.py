@@ -10,9 +10,9 @@ from transformers import AutoModelForSequenceClassification
 from tests import runs, tiny
 from trunkline import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trunkline.config.online import OnlineConfig
+from trunkline.rollout.task import Task
 from trunkline.trainers import base
 from trunkline.trainers.online import OnlineTrainer
-from trunkline.trainers.task import Task
 
 PAIR = {"prompt": "Count", "chosen": " one", "rejected": " two"}
 

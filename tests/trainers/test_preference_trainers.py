@@ -18,7 +18,7 @@ from trunkline.methods.offline import Anchor
 from trunkline.methods.reward import BradleyTerry
 from trunkline.model.loading import ModelSource
 from trunkline.model.scores import Scores
-from trunkline.sample import Sample
+from trunkline.types import Sample
 
 
 def ids(text):

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from tests import naive, tiny
 from trunkline.model import probe
-from trunkline.sample import Sample
 from trunkline.tree import flex
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.layout import build_tree
+from trunkline.types import Sample
 
 CPU = torch.device("cpu")
 runs = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 9)), min_size=1, max_size=4)

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trunkline.sample import Sample
 from trunkline.tree import attention
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.batch import pack
 from trunkline.tree.layout import build_tree, tree_size
+from trunkline.types import Sample
 
 # Few distinct ids, so that prefixes are shared. 256 and 1 sort differently as little-endian bytes.
 forests = st.lists(

@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Sequence
 
+from trunkline._util.notices import printable
 from trunkline.data.cache import TokenCache
 from trunkline.errors import TrunklineError, counted, first_line
-from trunkline.notices import printable
 
 
 def run(argv: Sequence[str], summary: str) -> None:

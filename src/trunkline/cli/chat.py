@@ -8,10 +8,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from trunkline._util.files import CONFIG
+from trunkline._util.notices import notice, printable, warn
 from trunkline.cli.flags import parse
 from trunkline.cli.output import Output
 from trunkline.cli.scoring import ScoringInputs
-from trunkline.compat.swift_options import read_system
+from trunkline.compat.swift.options import read_system
 from trunkline.config.idle import RunFacts, warn_idle
 from trunkline.config.model import LoadingOptions
 from trunkline.config.online import SamplingOptions
@@ -19,11 +21,9 @@ from trunkline.config.options import Keywords, PathText, option, option_of
 from trunkline.config.scoring import ScoringConfig
 from trunkline.config.training import Seed
 from trunkline.errors import TrunklineError, suggest
-from trunkline.files import CONFIG
-from trunkline.notices import notice, printable, warn
 
 if TYPE_CHECKING:
-    from trunkline.trainers.conversation import Conversation
+    from trunkline.cli.conversation import Conversation
 
 COMMANDS = ("/clear", "/exit", "/help")
 HELP = "/clear forgets the chat. Ctrl-C stops a reply. /exit or Ctrl-D leaves."
@@ -85,8 +85,8 @@ def _with_model_flag(argv: Sequence[str]) -> list[str]:
 
 
 def _open(config: ChatConfig) -> "Conversation":
-    from trunkline.trainers.conversation import Conversation
-    from trunkline.trainers.scoring import frozen_sampler
+    from trunkline.cli.conversation import Conversation
+    from trunkline.cli.scorer import frozen_sampler
 
     system, scoring = read_system(config.system), config.part(ScoringConfig)
     setup = config.part(ScoringInputs).setup(_newest(str(config.model)), config.model_revision, scoring)
@@ -110,8 +110,8 @@ def _open(config: ChatConfig) -> "Conversation":
 
 def _newest(model: str) -> str:
     """For a run that has saved no model, the checkpoint that it wrote last."""
-    from trunkline.run.checkpoints import MANIFEST, Checkpoints, manifest
-    from trunkline.run.export import holds_model
+    from trunkline.engine.folders import holds_model
+    from trunkline.train.checkpoints import MANIFEST, Checkpoints, manifest
 
     latest = [*filter(manifest, Checkpoints(model).all())][-1:]
     if latest and not holds_model(Path(model)):

@@ -8,6 +8,7 @@ from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
 import trunkline
+from trunkline._util.notices import printable
 from trunkline.cli.flags import parse
 from trunkline.cli.grpo import RewardInputs
 from trunkline.cli.inputs import Inputs
@@ -21,13 +22,12 @@ from trunkline.config.preference import DPOConfig, KTOConfig, RewardConfig
 from trunkline.config.rft import RFTConfig
 from trunkline.config.sft import SFTConfig
 from trunkline.errors import TrunklineError, suggest
-from trunkline.notices import printable
 
 if TYPE_CHECKING:
     from trunkline.data.render import Renderer
-    from trunkline.sample import Sample
-    from trunkline.trainers.setup import Prepared, Setup
-    from trunkline.trainers.task import Task
+    from trunkline.engine.setup import Prepared, Setup
+    from trunkline.rollout.task import Task
+    from trunkline.types import Sample
 
 Sources = tuple[Any, Any]  # for training and for evaluation
 Checked = tuple["Prepared[Any]", Iterator[str], "Task | None"]  # the data, its examples as text, and any task
@@ -66,10 +66,10 @@ def run(argv: Sequence[str], summary: str) -> None:
     classes, check = METHODS[argv[0]]
     options, inputs, config = parse(argv[1:], f"check {argv[0]}", summary, [CheckOptions, *classes])
 
+    from trunkline.cli.forecast import Forecast, Scenario
     from trunkline.cli.memory import memory_report
-    from trunkline.trainers.forecast import Forecast, Scenario
+    from trunkline.engine.setup import Setup
     from trunkline.trainers.idle import facts_before_loading
-    from trunkline.trainers.setup import Setup
 
     inputs.apply_to(config)
     setup, sources = Setup(inputs.model, config, peft_config=inputs.peft_config()), inputs.sources(config)
@@ -121,7 +121,7 @@ def _preferences(method: str, setup: "Setup", inputs: Inputs, sources: Sources) 
 def _grpo(setup: "Setup", inputs: RewardInputs, sources: Sources) -> Checked:
     from transformers import TrainerState
 
-    from trunkline.trainers.task import Task
+    from trunkline.rollout.task import Task
 
     rewards = inputs.rewards(setup.args)
     task = Task(setup, rewards or (lambda completions: [None] * len(completions)), **inputs.turns())

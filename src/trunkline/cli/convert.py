@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import ClassVar
 
+from trunkline._util.json_text import to_json
+from trunkline._util.notices import notice, warn
 from trunkline.cli.flags import parse
 from trunkline.cli.output import Output
 from trunkline.config.data import DataOptions
@@ -13,8 +15,6 @@ from trunkline.config.options import OneOrMore, PathText, option
 from trunkline.data.rows import Data, Kind, open_splits
 from trunkline.data.sources.kinds import file_formats, source_kinds
 from trunkline.errors import counted
-from trunkline.json_text import to_json
-from trunkline.notices import notice, warn
 
 
 @dataclass(kw_only=True)

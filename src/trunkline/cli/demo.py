@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trunkline import ranks
+from trunkline import distributed
+from trunkline._util.notices import notice, printable
+from trunkline.cli.demo_task import is_exact, json_reward, people
 from trunkline.cli.flags import parse
 from trunkline.cli.inputs import AdapterInputs
-from trunkline.cli.people import is_exact, json_reward, people
 from trunkline.cli.training import check_output_dir, train_and_save
 from trunkline.config.grpo import GRPOConfig
 from trunkline.config.idle import RunFacts, warn_idle
 from trunkline.config.options import PathText, option
-from trunkline.notices import notice, printable
 
 TRAIN_ROWS, HELD_OUT_ROWS = 1024, 128
 SUMMARY = "summary.json"
@@ -44,7 +44,7 @@ def run(argv: Sequence[str], summary: str) -> None:
     check_output_dir(config, inputs.model)
     warn_idle(inputs.idle_options(RunFacts(uses_dropout=False)))
 
-    from trunkline.run.disk import writing
+    from trunkline._util.disk import writing
     from trunkline.trainers.grpo import GRPOTrainer
 
     train, held_out = people(TRAIN_ROWS, HELD_OUT_ROWS)
@@ -52,7 +52,7 @@ def run(argv: Sequence[str], summary: str) -> None:
     before, first_reply = _score(trainer, held_out)
     seconds = train_and_save(trainer)["train_runtime"]
     after, last_reply = _score(trainer, held_out)
-    if ranks.rank():
+    if distributed.rank():
         return
 
     prompt = held_out[0]["prompt"][0]["content"]

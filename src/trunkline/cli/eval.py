@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from trunkline._util.json_text import to_json
+from trunkline._util.notices import printable
 from trunkline.cli.flags import parse
 from trunkline.cli.output import Output
 from trunkline.cli.scoring import ScoringInputs, layers
 from trunkline.config.options import PathText, option
 from trunkline.config.scoring import EvalConfig
 from trunkline.errors import TrunklineError
-from trunkline.json_text import to_json
-from trunkline.notices import printable
 
 if TYPE_CHECKING:
+    from trunkline.cli.scorer import Scores
     from trunkline.data.rows import Data
-    from trunkline.trainers.scoring import Scores
 
 ROLES = ("model", "baseline")
 
@@ -51,9 +51,9 @@ def _scores(argv: Sequence[str], inputs: EvalInputs, config: EvalConfig) -> list
     """Checks both models and all the data, and then loads one model at a time."""
     rewards = inputs.required_rewards(config.online())
 
+    from trunkline.cli.scorer import check_pass_reward, score, shared_rows
     from trunkline.data.corpus import announce
     from trunkline.model.memory import release_memory
-    from trunkline.trainers.scoring import check_pass_reward, score, shared_rows
 
     models = [(str(inputs.model), inputs.model_revision), *([(inputs.baseline, None)] if inputs.baseline else [])]
     scorers = [inputs.scorer(name, revision, config, rewards) for name, revision in models]

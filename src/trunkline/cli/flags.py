@@ -12,14 +12,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
+from trunkline._util.notices import notice
+from trunkline._util.redact import masked
 from trunkline.cli.options_file import read_options, set_environment
 from trunkline.config.options import Options, from_json
 from trunkline.config.script import DatasetConfig
 from trunkline.config.spelling import from_text, is_text, shape_of
 from trunkline.config.validation import converted, declaring_classes
 from trunkline.errors import TrunklineError, first_line, suggest
-from trunkline.masking import masked
-from trunkline.notices import notice
 
 _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 

@@ -44,7 +44,7 @@ class RewardFlags(Options):
 
     def rewards(self, config: Any) -> list[Any]:
         """As the trainer's `reward_funcs`. Runs the plugins."""
-        from trunkline.compat.swift_plugins import check_default_rm, load_plugins, resolve
+        from trunkline.compat.swift.plugins import check_default_rm, load_plugins, resolve
         from trunkline.rewards import get_soft_overlong_punishment
 
         load_plugins(self.external_plugins or ())

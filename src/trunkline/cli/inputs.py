@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 from trunkline.cli.flags import parse
 from trunkline.cli.launcher import LAUNCH, refuse_launch
-from trunkline.config.foreign import ONE_PASS, no_effect, refused
 from trunkline.config.idle import RunFacts, warn_idle
 from trunkline.config.model import AdapterOptions, LoadingOptions
 from trunkline.config.options import Foreign, OneOrMore, Options, PathText, option
@@ -17,6 +16,7 @@ from trunkline.config.preference import RewardConfig
 from trunkline.config.script import SCRIPT, DatasetMixtureConfig
 from trunkline.config.sft import SFTConfig
 from trunkline.config.training import TrainingConfig
+from trunkline.config.unsupported_options import ONE_PASS, no_effect, refused
 from trunkline.errors import TrunklineError
 
 # Keys of the alignment handbook's and open-r1's recipes, which their own scripts read.

@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trunkline._util.redact import masked
 from trunkline.cli.flags import typed
 from trunkline.cli.options_file import read_options
-from trunkline.config.foreign import refused
+from trunkline.config.unsupported_options import refused
 from trunkline.errors import TrunklineError
-from trunkline.masking import masked
 
 _WHY = "a command starts no ranks; the error gives the torchrun or accelerate launch line that does"
 LAUNCH = {

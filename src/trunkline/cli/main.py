@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 
-from trunkline import __version__, ranks
+from trunkline import __version__, distributed
+from trunkline._util.notices import printable
+from trunkline._util.redact import remember_flags, scrub_error
 from trunkline.errors import TrunklineError, suggest
-from trunkline.masking import remember_flags, scrub_error
-from trunkline.notices import printable
 
 COMMANDS = {
     "demo": "Teach a small model to answer in JSON with GRPO, in a few minutes.",
@@ -58,19 +58,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if argv[0] not in COMMANDS:
             raise TrunklineError(f"There is no command {argv[0]!r}.{suggest(argv[0], COMMANDS)} See trunkline --help.")
-        if argv[0] in ONE_PROCESS and ranks.world_size() > 1:
+        if argv[0] in ONE_PROCESS and distributed.world_size() > 1:
             raise TrunklineError(
-                f"trunkline {argv[0]} runs in one process, and WORLD_SIZE is {ranks.world_size()}. Start it without "
-                "torchrun or accelerate launch."
+                f"trunkline {argv[0]} runs in one process, and WORLD_SIZE is {distributed.world_size()}. Start it "
+                "without torchrun or accelerate launch."
             )
-        if ranks.rank() or not sys.stderr.isatty():
+        if distributed.rank() or not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         import_module(f"trunkline.cli.{argv[0]}").run(argv[1:], COMMANDS[argv[0]])
     except TrunklineError as error:
         _report(error)
         return 2
     except KeyboardInterrupt:
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             print("Interrupted.", file=sys.stderr)
         return 130
     except Exception as error:
@@ -81,13 +81,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _report(error: TrunklineError) -> None:
     """Once, if the first rank knows of it. A launcher ends every rank when one exits, so none leaves before that."""
-    lost = error.__cause__ is not None and ranks.lost_contact(error.__cause__)
-    shared = ranks.joined() and not lost and ranks.tell(error, PATIENCE_SECONDS)
-    if ranks.local_rank() and not ranks.joined():
+    lost = error.__cause__ is not None and distributed.lost_contact(error.__cause__)
+    shared = distributed.joined() and not lost and distributed.tell(error, PATIENCE_SECONDS)
+    if distributed.local_rank() and not distributed.joined():
         time.sleep(PATIENCE_SECONDS)  # a mistake in the flags stops the node's first rank too, and so this one
-    if ranks.rank() == 0 or not shared:
-        where = f"rank {ranks.rank()}: " if ranks.rank() else ""
+    if distributed.rank() == 0 or not shared:
+        where = f"rank {distributed.rank()}: " if distributed.rank() else ""
         print(f"error: {where}{printable(str(error))}", file=sys.stderr, flush=True)
     if shared:
         with suppress(RuntimeError):  # a rank that failed with a traceback does not come
-            ranks.meet("report")
+            distributed.meet("report")

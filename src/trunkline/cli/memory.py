@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from trunkline.cli.forecast import Forecast, Scenario
 from trunkline.model.activations import expert_weights
 from trunkline.model.memory_plan import MemoryPlan
 from trunkline.model.precision import name_of
 from trunkline.model.skeletons import stored_bits
 from trunkline.model.wrappers import base_of
-from trunkline.trainers.forecast import Forecast, Scenario
 
 DEVICES = {"cpu": "the CPU", "cuda": "a GPU", "mps": "Apple's GPU"}
 LABEL, COLUMN = 20, 11  # widths

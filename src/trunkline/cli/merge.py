@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from trunkline._util.files import GUIDANCE
+from trunkline._util.notices import notice
 from trunkline.errors import TrunklineError
-from trunkline.files import GUIDANCE
-from trunkline.notices import notice
 
 
 def run(argv: Sequence[str], summary: str) -> None:
@@ -29,9 +29,9 @@ def run(argv: Sequence[str], summary: str) -> None:
 
     import torch
 
+    from trunkline._util.disk import writing
     from trunkline.model import export, heads
     from trunkline.model.loading import ModelSource
-    from trunkline.run.disk import writing
 
     source = ModelSource(adapter, trust_remote_code=options.trust_remote_code)
     if not source.adapter_base:

@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
+from trunkline._util.redact import remember_text
 from trunkline.config import yaml_text
 from trunkline.errors import TrunklineError, first_line
-from trunkline.masking import remember_text
 
 
 def read_options(path: Path, hints: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from trunkline._util.files import REPORT
+from trunkline._util.notices import notice, warn
 from trunkline.errors import TrunklineError, first_line
-from trunkline.files import REPORT
-from trunkline.notices import notice, warn
 
 COMPARISON, STEPS = "comparison.html", "steps.html"
 
@@ -33,9 +33,9 @@ def run(argv: Sequence[str], summary: str) -> None:
     options = parser.parse_args(argv)
     steps = [_span(part) for word in options.steps for part in word.split(",") if part]
 
+    from trunkline._util.output_lock import is_claimed
     from trunkline.report.page import write_report
     from trunkline.report.records import find_run
-    from trunkline.run.claim import is_claimed
 
     try:
         folders = list({folder.resolve(): folder for folder in map(find_run, options.runs)}.values())

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import trunkline
-from trunkline import ranks
+from trunkline import distributed
 from trunkline.cli.flags import given, hints_of, parse
 from trunkline.cli.grpo import RewardFlags
 from trunkline.cli.training import check_output_dir, train_and_save
-from trunkline.compat import swift_flags
-from trunkline.compat.swift_command import METHODS, trainer_arguments, translate
-from trunkline.compat.swift_options import SwiftOptions
+from trunkline.compat.swift import flags
+from trunkline.compat.swift.command import METHODS, trainer_arguments, translate
+from trunkline.compat.swift.options import SwiftOptions
 from trunkline.config.options import Options
 
 
@@ -28,22 +28,22 @@ def run(argv: Sequence[str], summary: str) -> None:
     if argv and argv[0].endswith((".yaml", ".yml", ".json")) and not argv[0].startswith("-"):
         argv = ["--config", *argv]
     hints = hints_of([SwiftRewardFlags, SwiftOptions, METHODS["grpo"].config])
-    hints |= {old: hints[new] for old, new in swift_flags.RENAMED.items()}
+    hints |= {old: hints[new] for old, new in flags.RENAMED.items()}
     method, inputs, options, config = translate(given(argv, hints), SwiftRewardFlags)
     rewards = inputs.required_rewards(config)
-    if options.add_version and ranks.world_size() > 1:  # each rank has read its own clock
-        from trunkline.run.engines.choose import start_engine
+    if options.add_version and distributed.world_size() > 1:  # each rank has read its own clock
+        from trunkline.engine.strategies.choose import start_engine
 
         start_engine(config)
-        config.output_dir = ranks.on_first(lambda: config.output_dir)
+        config.output_dir = distributed.on_first(lambda: config.output_dir)
     check_output_dir(config, str(options.adapters or options.model))
     trainer_class = getattr(trunkline, method.trainer)
     train_and_save(trainer_class(reward_funcs=rewards, **inputs.turns(), **trainer_arguments(options, config)))
 
 
 def _help(summary: str) -> None:
-    method, rates = METHODS["grpo"], swift_flags.LEARNING_RATES
-    names = ", ".join(f"--{old} for --{new}" for old, new in swift_flags.RENAMED.items())
+    method, rates = METHODS["grpo"], flags.LEARNING_RATES
+    names = ", ".join(f"--{old} for --{new}" for old, new in flags.RENAMED.items())
     defaults = method.defaults | {
         "learning_rate": f"{rates['lora']:g}, or {rates['full']:g} with --tuner_type full",
         "output_dir": "output/ and the model's name",

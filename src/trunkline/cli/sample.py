@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from trunkline._util.json_text import to_json
+from trunkline._util.notices import notice, warn
 from trunkline.cli.flags import parse
 from trunkline.cli.output import Output
 from trunkline.cli.scoring import ScoringInputs, layers
 from trunkline.config.scoring import SampleConfig
 from trunkline.errors import TrunklineError
-from trunkline.json_text import to_json
-from trunkline.notices import notice, warn
 
 if TYPE_CHECKING:
+    from trunkline.cli.scorer import Scorer
     from trunkline.data.prompts import Prompt
-    from trunkline.trainers.scoring import Scorer
 
 Record = dict[str, Any]  # of `Rollout.records`
 WRITTEN = "written"

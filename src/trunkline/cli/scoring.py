@@ -4,24 +4,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from trunkline._util.notices import notice
 from trunkline.cli.flags import given
 from trunkline.cli.grpo import RewardFlags
 from trunkline.cli.inputs import AdapterInputs, Inputs
-from trunkline.compat.swift_options import read_system
-from trunkline.config.foreign import FOR_TRAINING
+from trunkline.compat.swift.options import read_system
 from trunkline.config.idle import if_config, warn_idle
 from trunkline.config.model import LoadingOptions
 from trunkline.config.options import Foreign, OneOrMore, PathText, option
 from trunkline.config.scoring import ScoringConfig
+from trunkline.config.unsupported_options import FOR_TRAINING
 from trunkline.errors import TrunklineError
-from trunkline.notices import notice
 
 if TYPE_CHECKING:
+    from trunkline.cli.scorer import Scorer
     from trunkline.data.corpus import Corpus
     from trunkline.data.rows import Data
-    from trunkline.trainers.scoring import Scorer
-    from trunkline.trainers.setup import Setup
-    from trunkline.trainers.task import Task
+    from trunkline.engine.setup import Setup
+    from trunkline.rollout.task import Task
 
 
 @dataclass(kw_only=True)
@@ -51,12 +51,12 @@ class ScoringInputs(LoadingOptions, RewardFlags):
             yield "--model is required."
 
     def scorer(self, model: str, revision: str | None, config: ScoringConfig, rewards: list[Any]) -> "Scorer":
-        from trunkline.trainers.scoring import Scorer
+        from trunkline.cli.scorer import Scorer
 
         return Scorer(self.setup(model, revision, config), config, rewards, **self.turns())
 
     def setup(self, model: str, revision: str | None, config: ScoringConfig) -> "Setup":
-        from trunkline.trainers.setup import Setup
+        from trunkline.engine.setup import Setup
 
         args = config.online()
         loading = {"dtype": self.dtype, "attn_implementation": self.attn_implementation, "revision": revision}
@@ -64,7 +64,7 @@ class ScoringInputs(LoadingOptions, RewardFlags):
         return Setup(model, args, quantization=self.quantization_config())
 
     def with_system(self, data: "Data") -> "Data":
-        from trunkline.compat.swift_data import WithSystem
+        from trunkline.compat.swift.data import WithSystem
 
         return data if (system := read_system(self.system)) is None else WithSystem(data, system)
 

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from trunkline._util.notices import warn
 from trunkline.cli.flags import Flags
 from trunkline.config.model import ModelConfig
-from trunkline.notices import warn
 
 
 class TrlParser:

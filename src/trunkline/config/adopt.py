@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any, TypeVar
 
-from trunkline.absent import ABSENT
+from trunkline._util.notices import warn
 from trunkline.config.training import TrainingConfig
+from trunkline.config.trl_unsupported import ABSENT
 from trunkline.errors import TrunklineError
-from trunkline.notices import warn
 
 C = TypeVar("C", bound=TrainingConfig)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trunkline.notices import warn
+from trunkline._util.notices import warn
 
 
 @dataclass(frozen=True)

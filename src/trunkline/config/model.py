@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
-from trunkline import ranks
-from trunkline.config.foreign import no_effect
+from trunkline import distributed
+from trunkline._util.extras import require
 from trunkline.config.idle import Conditions, RunFacts, if_config, if_on, if_run, warn_idle
 from trunkline.config.options import Count, Foreign, Fraction, OneOrMore, Options, PathText, Positive, option
-from trunkline.extras import require
+from trunkline.config.unsupported_options import no_effect
 
 TaskType = Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS"]
 Storage = Literal["uint8", "int8", "bfloat16", "float16", "float32"]
@@ -145,4 +145,4 @@ def _warn_idle_of(model_args: ModelConfig, section: type[Options]) -> None:
 
 def get_kbit_device_map() -> dict[str, int] | None:
     """For `from_pretrained`: a quantised model goes whole onto this rank's GPU."""
-    return {"": ranks.local_rank()} if ranks.device(False).type == "cuda" else None
+    return {"": distributed.local_rank()} if distributed.device(False).type == "cuda" else None

@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from trunkline.config.foreign import SAMPLING, TRAINING
 from trunkline.config.idle import CHATS, Condition, Conditions, if_config, if_on
 from trunkline.config.options import (
     Count,
@@ -24,9 +23,10 @@ from trunkline.config.options import (
 from trunkline.config.rewards import RewardOptions
 from trunkline.config.training import TrainingConfig
 from trunkline.config.turns import TurnOptions
+from trunkline.config.unsupported_options import SAMPLING, TRAINING
 from trunkline.config.vllm import VllmOptions
 from trunkline.errors import TrunklineError, suggest
-from trunkline.sample import SamplingSpec
+from trunkline.types import SamplingSpec
 
 # What `generation_kwargs` may hold, and the field that each one overrides.
 _GENERATION_KWARGS = {

@@ -13,11 +13,11 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BeforeValidator, Field
 
+from trunkline._util.redact import masked, masked_repr, remember, unmasked
 from trunkline.config.idle import Conditions, RunFacts
 from trunkline.config.spelling import Flag
 from trunkline.config.validation import converted, declaring_classes
 from trunkline.errors import TrunklineError, suggest
-from trunkline.masking import masked, masked_repr, remember, unmasked
 
 T = TypeVar("T")
 _ORIGINAL = "_original"

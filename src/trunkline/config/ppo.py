@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from trunkline.config.foreign import ROLLOUTS
 from trunkline.config.grpo import REUSES_ROLLOUTS, RolloutShape
 from trunkline.config.idle import EVAL_DATA, if_config
 from trunkline.config.online import OnlineConfig
 from trunkline.config.options import Count, Foreign, Fraction, NonNegative, PathText, Positive, option
 from trunkline.config.reference import ReferenceOptions
 from trunkline.config.training import OWN_OPTIMIZER
+from trunkline.config.unsupported_options import ROLLOUTS
 from trunkline.config.vllm import OffPolicyOptions
 
 

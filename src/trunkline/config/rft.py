@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from trunkline.config.foreign import NO_RATIO
 from trunkline.config.idle import EVAL_DATA, if_config
 from trunkline.config.online import OnlineConfig, SamplingOptions
 from trunkline.config.options import Count, Foreign, Fraction, NonNegative, Positive, option
 from trunkline.config.training import BY_EPOCHS, OWN_OPTIMIZER
+from trunkline.config.unsupported_options import NO_RATIO
 
 
 @dataclass(kw_only=True)

@@ -8,7 +8,6 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from trunkline.config.data import DataOptions
-from trunkline.config.foreign import FOR_TRAINING
 from trunkline.config.grpo import GRPOConfig
 from trunkline.config.idle import if_config
 from trunkline.config.online import OnlineConfig, SamplingOptions
@@ -16,6 +15,7 @@ from trunkline.config.options import Count, Foreign, Keywords, OneOrMore, PathTe
 from trunkline.config.rewards import RewardOptions
 from trunkline.config.training import Seed
 from trunkline.config.turns import TurnOptions
+from trunkline.config.unsupported_options import FOR_TRAINING
 
 _SEVERAL = if_config(lambda c: not c.greedy or c.num_generations == 1, "decoding is greedy")
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
-from trunkline.config.foreign import no_effect, refused
 from trunkline.config.options import Foreign, NonNegative, OneOrMore, Options, PathText, Positive, from_json, option
+from trunkline.config.unsupported_options import no_effect, refused
 
 SCRIPT = {
     **no_effect("buffers are not sent between ranks", ignore_bias_buffers=False),

@@ -6,10 +6,10 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from trunkline.config.foreign import NO_PADDING, OFFLINE, PACKING, TRAINING, no_effect
 from trunkline.config.idle import CHATS, EVAL_DATA, NO_STREAM, Condition, if_config, if_on, if_run
 from trunkline.config.options import Foreign, Keywords, NonNegative, PathText, Rules, option
 from trunkline.config.training import OWN_OPTIMIZER, TrainingConfig
+from trunkline.config.unsupported_options import NO_PADDING, OFFLINE, PACKING, TRAINING, no_effect
 
 Length = Annotated[int, Field(ge=2)]
 Order = Literal["random", "sequential", "group_by_length"]

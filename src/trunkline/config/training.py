@@ -9,10 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from trunkline import ranks
+from trunkline import distributed
 from trunkline.config.data import DataOptions
-from trunkline.config.engines.options import EngineOptions
-from trunkline.config.foreign import TRAINING, TRAINING_VALUES
 from trunkline.config.idle import ON_CUDA, Condition, if_config, if_run
 from trunkline.config.options import (
     Count,
@@ -27,6 +25,8 @@ from trunkline.config.options import (
     option,
 )
 from trunkline.config.publishing import PublishingOptions
+from trunkline.config.strategies.options import EngineOptions
+from trunkline.config.unsupported_options import TRAINING, TRAINING_VALUES
 
 Optimizer = Literal[
     "adamw_torch_fused",
@@ -309,12 +309,12 @@ class TrainingConfig(EvaluationOptions, OutputOptions, EngineOptions, HardwareOp
     def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
         """The other ranks run the block after the first. All share its disk, so `local` changes nothing."""
         if self.world_size > 1:
-            ranks.start(self.device, self.ddp_backend, self.ddp_timeout)
+            distributed.start(self.device, self.ddp_backend, self.ddp_timeout)
         if self.process_index:
-            ranks.meet("main_process_first")
+            distributed.meet("main_process_first")
         yield
         if not self.process_index:
-            ranks.meet("main_process_first")
+            distributed.meet("main_process_first")
 
     def get_process_log_level(self) -> int:
         """For a script's own loggers."""
@@ -325,15 +325,15 @@ class TrainingConfig(EvaluationOptions, OutputOptions, EngineOptions, HardwareOp
 
     @property
     def world_size(self) -> int:
-        return ranks.world_size()
+        return distributed.world_size()
 
     @property
     def process_index(self) -> int:
-        return ranks.rank()
+        return distributed.rank()
 
     @property
     def local_process_index(self) -> int:
-        return ranks.local_rank()
+        return distributed.local_rank()
 
     @property
     def should_save(self) -> bool:
@@ -343,7 +343,7 @@ class TrainingConfig(EvaluationOptions, OutputOptions, EngineOptions, HardwareOp
 
     @property
     def device(self) -> Any:
-        return ranks.device(self.use_cpu)
+        return distributed.device(self.use_cpu)
 
     @property
     def n_gpu(self) -> int:

@@ -10,9 +10,9 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaError
 
+from trunkline._util.redact import masked
 from trunkline.config.spelling import Flag
 from trunkline.errors import TrunklineError
-from trunkline.masking import masked
 
 
 @cache

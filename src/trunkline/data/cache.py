@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import platformdirs
 from filelock import FileLock, Timeout
 
-from trunkline.files import checksum
-from trunkline.notices import notice, warn
+from trunkline._util.files import checksum
+from trunkline._util.notices import notice, warn
 
 T = TypeVar("T")
 ENTRY = "entry.json"

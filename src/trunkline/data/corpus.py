@@ -7,13 +7,13 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import xxhash
 
+from trunkline._util.notices import notice, warn
 from trunkline.data.prompts import Prompt
 from trunkline.data.rewarded import Rewarded
 from trunkline.data.rows import Row
 from trunkline.data.store import example_bytes
 from trunkline.data.survey import Survey, known_rows
 from trunkline.data.tally import Encoded, Tally, losses, report, report_stream
-from trunkline.notices import notice, warn
 
 T = TypeVar("T")
 

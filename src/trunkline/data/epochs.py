@@ -6,6 +6,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from trunkline._util.notices import warn
 from trunkline.data.corpus import Corpus
 from trunkline.data.feed import Cursor, Feed
 from trunkline.data.rows import Data, Row
@@ -13,7 +14,6 @@ from trunkline.data.store import Examples, write_examples
 from trunkline.data.survey import trained_part
 from trunkline.data.tally import Tally, losses, report
 from trunkline.errors import TrunklineError, first_line
-from trunkline.notices import warn
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 import xxhash
 
+from trunkline._util.notices import warn
 from trunkline.errors import TrunklineError, counted
-from trunkline.notices import warn
-from trunkline.sample import Ints
+from trunkline.types import Ints
 
 T = TypeVar("T")
 LONGEST_STRETCH = 1024

@@ -12,7 +12,7 @@ import numpy as np
 
 from trunkline.data.store import Examples, distinct_tokens
 from trunkline.data.supervised import Example
-from trunkline.sample import Ints
+from trunkline.types import Ints
 
 BLOCK = 1000  # rows packed together, as in TRL
 

@@ -13,7 +13,7 @@ from trunkline.data.supervised import Example, Recipe, check_context, check_ids
 from trunkline.data.tally import Encoded, Outcome
 from trunkline.data.truncate import cut_samples, first_target, length_of, source_of
 from trunkline.errors import TrunklineError
-from trunkline.sample import Sample
+from trunkline.types import Sample
 
 
 def encode_replies(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:

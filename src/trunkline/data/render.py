@@ -22,7 +22,7 @@ from trunkline.data.chat.template import QUESTION, Source, Template
 from trunkline.data.chat.tokens import Ids, encode, special_tokens
 from trunkline.data.clock import NOW, Clock
 from trunkline.errors import TrunklineError
-from trunkline.sample import Ints, Sample
+from trunkline.types import Ints, Sample
 
 Kwargs = Mapping[str, Any] | None
 _RESERVED = {"chat_template", "add_generation_prompt", "continue_final_message", "tokenize", "conversation", "messages"}

@@ -14,7 +14,7 @@ from trunkline.data.rows import Row
 from trunkline.data.sources.record import BadRow
 from trunkline.data.tally import Encoded
 from trunkline.errors import TrunklineError
-from trunkline.sample import Sample
+from trunkline.types import Sample
 
 TRAINED = ("messages", "prompt", "completion", "text", "tools", "chat_template_kwargs", *TOKENS, "reward")
 

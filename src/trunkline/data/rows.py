@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
+from trunkline._util.notices import warn
 from trunkline.config.data import DataOptions
 from trunkline.data.layouts.columns import CONTENT
 from trunkline.data.layouts.found import LeftOut
@@ -18,7 +19,6 @@ from trunkline.data.sources.locate import first, locate
 from trunkline.data.sources.record import BadRow, Reading, Record, Source, listing
 from trunkline.data.sources.spool import Spool
 from trunkline.errors import TrunklineError, suggest
-from trunkline.notices import warn
 
 MAX_EXAMPLES = 20
 MAX_BAD_STREAK = 10_000  # a stream that skips this many rows on end might never give another

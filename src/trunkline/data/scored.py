@@ -8,7 +8,7 @@ import numpy as np
 from trunkline.data.chat.tokens import encode, special_tokens
 from trunkline.data.clock import apply_template
 from trunkline.errors import TrunklineError, first_line
-from trunkline.sample import Ints
+from trunkline.types import Ints
 
 CLOSED = "reward_text_ends_with_eos"  # in the config of a model that was trained so
 

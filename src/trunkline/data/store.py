@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from trunkline.data.supervised import Example
-from trunkline.sample import Sample, shared_prefix
+from trunkline.types import Sample, shared_prefix
 
 DATA, INDEX = "examples.bin", "index.bin"
 # An example is 32-bit words: its number of samples, and for each the lengths of its ids, source ids and labels,

@@ -14,7 +14,7 @@ from trunkline.data.rows import Row
 from trunkline.data.tally import Encoded, Outcome
 from trunkline.data.truncate import cut_samples, first_target, length_of, pieces_of
 from trunkline.errors import TrunklineError, counted
-from trunkline.sample import Sample
+from trunkline.types import Sample
 
 Example = list[Sample]  # one row; several samples where a template rewrites history
 

@@ -13,6 +13,7 @@ from typing import Any
 import xxhash
 
 from trunkline import __version__
+from trunkline._util.notices import notice, warn
 from trunkline.data import supervised
 from trunkline.data.cache import TokenCache
 from trunkline.data.corpus import Corpus, Encoding
@@ -22,7 +23,6 @@ from trunkline.data.store import Examples, write_examples
 from trunkline.data.survey import Survey, trained_part
 from trunkline.data.tally import Encoded, Tally
 from trunkline.errors import TrunklineError, counted, first_line
-from trunkline.notices import notice, warn
 
 Encode = Callable[..., Encoded[supervised.Example]]  # (row, renderer, recipe)
 _Encoder = Callable[[Row], Encoded[supervised.Example]]

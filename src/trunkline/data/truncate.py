@@ -11,7 +11,7 @@ from trunkline.data.chat.branch import Branch, Uncut
 from trunkline.data.chat.tokens import Ids
 from trunkline.data.render import Chat
 from trunkline.errors import TrunklineError
-from trunkline.sample import Ints, Sample
+from trunkline.types import Ints, Sample
 
 T = TypeVar("T", bound=Sized)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trunkline.sample import Floats
+from trunkline.types import Floats
 
 STD_EPSILON = 1e-4
 # Sums of the same rewards in another order differ by a few units in the last place, and are still a tie.

@@ -5,7 +5,7 @@ from math import comb
 
 import numpy as np
 
-from trunkline.sample import Floats
+from trunkline.types import Floats
 
 DRAWS_AT_ONCE = 1 << 22
 

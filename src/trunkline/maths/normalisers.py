@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trunkline.sample import Floats, Ints
+from trunkline.types import Floats, Ints
 
 
 def normalise(kind: str, lengths: Ints, max_length: int) -> tuple[Floats, float]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trunkline.sample import Floats
+from trunkline.types import Floats
 
 
 def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:

@@ -18,7 +18,7 @@ from trunkline.maths.stats import mean, wins
 from trunkline.methods.method import Loss, Update
 from trunkline.methods.offline import Anchored
 from trunkline.model.scores import Scores
-from trunkline.sample import Floats, Ints, Sample
+from trunkline.types import Floats, Ints, Sample
 
 CHOSEN, REJECTED, PROMPT = 0, 1, 2
 

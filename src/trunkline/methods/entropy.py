@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trunkline.config.grpo import EntropyOptions
-from trunkline.sample import Floats
+from trunkline.types import Floats
 
 
 @dataclass(frozen=True)

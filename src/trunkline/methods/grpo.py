@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from trunkline._util.gap import GAP
 from trunkline.config.grpo import GRPOConfig
 from trunkline.data.prompts import Prompt
-from trunkline.gap import GAP
 from trunkline.maths import advantages as baselines
 from trunkline.maths.normalisers import normalise
 from trunkline.methods.entropy import EntropyBonus, most_uncertain
@@ -22,9 +22,9 @@ from trunkline.methods.method import Fresh, Update, timed
 from trunkline.methods.online import Online, gap_metrics
 from trunkline.methods.policy_loss import CHOSEN_ENTROPY, PolicyLoss, skipped_stats
 from trunkline.methods.replay import Experience, Replay
-from trunkline.methods.rollouts import Refill, Rollout, Rollouts
 from trunkline.model.policy import Policy
-from trunkline.sample import Floats, Sample
+from trunkline.rollout.collector import Refill, Rollout, Rollouts
+from trunkline.types import Floats, Sample
 
 _TIED = "within every group the rewards were equal or missing"
 _ALL_MASKED = "every completion hit max_completion_length and was masked"

@@ -20,7 +20,7 @@ from trunkline.methods.offline import Offline
 from trunkline.model.policy import Policy
 from trunkline.model.q_heads import QHeads
 from trunkline.model.scores import Scores
-from trunkline.sample import Floats
+from trunkline.types import Floats
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from trunkline.maths.stats import Stat, mean
 from trunkline.methods.method import Loss, Update
 from trunkline.methods.offline import Anchored
 from trunkline.model.scores import Scores
-from trunkline.sample import Ints, Sample
+from trunkline.types import Ints, Sample
 
 
 class KTO(Anchored):

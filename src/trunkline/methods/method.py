@@ -12,7 +12,7 @@ from torch import Tensor
 from trunkline.maths.stats import Stats
 from trunkline.model.policy import Swap
 from trunkline.model.scores import Scores
-from trunkline.sample import Sample
+from trunkline.types import Sample
 
 
 @dataclass(frozen=True)

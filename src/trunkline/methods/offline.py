@@ -17,7 +17,7 @@ from trunkline.methods.method import Update, timed
 from trunkline.model.policy import Policy, Swap
 from trunkline.model.reference import Reference
 from trunkline.model.scores import Scores
-from trunkline.sample import Floats, Sample
+from trunkline.types import Floats, Sample
 
 T = TypeVar("T")
 

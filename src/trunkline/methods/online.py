@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from trunkline._util.gap import GAP
 from trunkline.data.prompts import Prompt
-from trunkline.gap import GAP
 from trunkline.methods.replay import Experience, Replay
-from trunkline.methods.rollouts import Rollout, Rollouts
 from trunkline.model.policy import Policy
 from trunkline.model.reference import Reference
-from trunkline.sample import Floats
+from trunkline.rollout.collector import Rollout, Rollouts
+from trunkline.types import Floats
 
 
 class Online:

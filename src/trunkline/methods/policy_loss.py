@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline._util.gap import GAP
 from trunkline.config.grpo import GRPOConfig
 from trunkline.config.vllm import Correction
-from trunkline.gap import GAP
 from trunkline.maths import objectives
 from trunkline.maths.stats import Stats, largest, mean, smallest
 from trunkline.methods.method import Loss
 from trunkline.methods.replay import Experience
 from trunkline.model.scores import Scores
-from trunkline.sample import Floats
+from trunkline.types import Floats
 
 CISPO_CAP = 5.0  # ScaleRL's (Khatri et al., 2025)
 CHOSEN_ENTROPY = "entropy_of_trained_tokens"

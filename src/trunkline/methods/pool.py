@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from trunkline.sample import Floats, Ints, Sample
+from trunkline.types import Floats, Ints, Sample
 
 
 @dataclass(frozen=True, eq=False)

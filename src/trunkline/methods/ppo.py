@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from trunkline._util.gap import GAP
 from trunkline.config.ppo import PPOConfig
 from trunkline.data.prompts import Prompt
 from trunkline.errors import TrunklineError
-from trunkline.gap import GAP
 from trunkline.maths import objectives
 from trunkline.maths.returns import Moments, adapt_kl, gae, whiten
 from trunkline.maths.stats import Stats, largest, mean, smallest
@@ -22,11 +22,11 @@ from trunkline.methods.method import Fresh, Loss, Update, timed
 from trunkline.methods.online import Online, gap_metrics
 from trunkline.methods.policy_loss import importance_weight
 from trunkline.methods.replay import Experience, Replay
-from trunkline.methods.rollouts import Rollout, Rollouts
 from trunkline.model.policy import Policy
 from trunkline.model.precision import FP16_ADVICE
 from trunkline.model.scores import Scores
-from trunkline.sample import Floats
+from trunkline.rollout.collector import Rollout, Rollouts
+from trunkline.types import Floats
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from trunkline.config.grpo import RolloutShape
 from trunkline.data.feed import Cursor, Feed
 from trunkline.data.prompts import Prompt
 from trunkline.errors import counted
-from trunkline.sample import Floats, Sample
+from trunkline.types import Floats, Sample
 
 
 @dataclass(frozen=True, eq=False)

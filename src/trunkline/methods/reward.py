@@ -13,7 +13,7 @@ from trunkline.maths.stats import largest, mean, smallest, wins
 from trunkline.methods.method import Loss, Update
 from trunkline.methods.offline import Offline
 from trunkline.model.scores import Scores
-from trunkline.sample import Floats
+from trunkline.types import Floats
 
 
 class BradleyTerry(Offline[Example]):

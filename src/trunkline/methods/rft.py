@@ -13,9 +13,9 @@ from trunkline.config.rft import RFTConfig
 from trunkline.data.prompts import Prompt
 from trunkline.methods.method import Fresh, Update
 from trunkline.methods.pool import Pool
-from trunkline.methods.rollouts import Rollouts
 from trunkline.methods.sft import supervised
-from trunkline.sample import Floats, Ints
+from trunkline.rollout.collector import Rollouts
+from trunkline.types import Floats, Ints
 
 MARGIN = 1e-3
 

@@ -9,7 +9,7 @@ from trunkline.maths.stats import mean
 from trunkline.methods.method import Loss, Update
 from trunkline.methods.offline import Offline
 from trunkline.model.scores import Scores
-from trunkline.sample import Sample
+from trunkline.types import Sample
 
 
 class SFT(Offline[Example]):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trunkline.model import linear
+from trunkline.cpu import linear
 from trunkline.model.recognise import Gated, Norm, has_projections, recognise
 from trunkline.tree.attention import MIN_BLOCK
 
@@ -134,7 +134,7 @@ def _input_bytes(parent: nn.Module, run: Pass) -> int:
 
 
 def _makes_input_again(parent: nn.Module, layer: nn.Module, run: Pass) -> bool:
-    """Tells whether `model.tuned` has this layer compute its input again, or find it among what attention keeps."""
+    """Tells whether the fast layers compute this layer's input again, or find it among what attention keeps."""
     if not run.kernels:
         return False
     if layer is getattr(parent, "o_proj", None):

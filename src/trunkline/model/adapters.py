@@ -20,7 +20,7 @@ from trunkline.model.memory import is_out_of_memory
 from trunkline.model.origin import Origin
 from trunkline.model.precision import convert, half_dtype, is_half
 from trunkline.model.repository import Repository
-from trunkline.model.tensor_files import StoredTensors
+from trunkline.model.sharding.tensor_files import StoredTensors
 from trunkline.model.wrappers import has_token_rows, is_peft, trained_base_weights
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"

@@ -13,9 +13,9 @@ from trunkline.model.policy import Policy
 from trunkline.model.probe import TOLERANCE, exact_as_possible, probe_samples, tree_objection, tuned_or_not
 from trunkline.model.scores import Scores
 from trunkline.model.wrappers import base_of
-from trunkline.sample import Ints, Sample
 from trunkline.tree.batch import Batch, PaddedBatch
 from trunkline.tree.hook import Unsupported
+from trunkline.types import Ints, Sample
 
 
 class Classifier(Policy):

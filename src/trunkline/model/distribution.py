@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trunkline.kernels import layers
-from trunkline.kernels.check import usable
+from trunkline.cpu import layers
+from trunkline.cpu.check import usable
 
 
 def entropy_of(logprobs: Tensor, probs: Tensor) -> Tensor:

@@ -15,21 +15,21 @@ from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from trunkline import ranks
+from trunkline import distributed
+from trunkline._util.files import ADAPTER_BASE, CONFIG_CHANGES
+from trunkline._util.notices import notice
 from trunkline.data.scored import CLOSED
 from trunkline.errors import TrunklineError, first_line
-from trunkline.files import ADAPTER_BASE, CONFIG_CHANGES
 from trunkline.model.adapters import has_auto_class, read_adapter, save_adapter
 from trunkline.model.architecture import auto_class, renamed, skeleton, text_only_prefixes
-from trunkline.model.blocks import blocks_of
-from trunkline.model.mirror import unsharded
 from trunkline.model.origin import Origin, has_grown
 from trunkline.model.precision import HALF
 from trunkline.model.quiet import no_bars
-from trunkline.model.shards import fill, is_sharded, shape_of, shard_of, whole
-from trunkline.model.tensor_files import StoredTensors, size_of, write_spread
+from trunkline.model.sharding.blocks import blocks_of
+from trunkline.model.sharding.gathered import unsharded
+from trunkline.model.sharding.shards import fill, is_sharded, shape_of, shard_of, whole
+from trunkline.model.sharding.tensor_files import StoredTensors, size_of, write_spread
 from trunkline.model.wrappers import base_of, base_weights, has_token_rows, is_peft, unwrapped
-from trunkline.notices import notice
 
 WEIGHTS, INDEX = "model", "model.safetensors.index.json"
 _TRANSPOSED_EXPERTS = ("qwen3_vl_moe",)  # model types whose experts are published as [experts, inputs, outputs]
@@ -60,14 +60,14 @@ def save_model(
                 _save_adapter(model, origin, len(tokenizer), folder, home, resumable)
             else:
                 _save_weights(model, origin, folder, resumable)
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             tokenizer.save_pretrained(folder)
             for name, content in origin.files.items():
                 (folder / name).write_bytes(content)
 
     if is_sharded(model):
-        write() if ranks.alone() else ranks.each(write)  # a caller's own `each` words the error first
-    elif ranks.rank() == 0:
+        write() if distributed.alone() else distributed.each(write)  # a caller's own `each` words the error first
+    elif distributed.rank() == 0:
         write()
 
 
@@ -87,7 +87,7 @@ def _save_weights(model: Any, origin: Origin, folder: Path, resumable: bool) -> 
             base.save_pretrained(folder, save_original_format=not resumable)
         _declare_fp32(model, base, folder)
         return
-    if ranks.rank() == 0:
+    if distributed.rank() == 0:
         base.save_pretrained(folder, state_dict={}, save_original_format=False)
         (folder / f"{WEIGHTS}.safetensors").unlink(missing_ok=True)
         _declare_fp32(model, base, folder)
@@ -103,7 +103,7 @@ def _save_weights(model: Any, origin: Origin, folder: Path, resumable: bool) -> 
 
     size = size_of([*(live[name] for name in first_names.values()), *unused.values()])
     files = write_spread(gathered(), size, folder / WEIGHTS)
-    if ranks.rank() == 0:
+    if distributed.rank() == 0:
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
 
 
@@ -155,7 +155,7 @@ def _save_adapter(model: Any, origin: Origin, tokens: int, folder: Path, home: P
         # A resume reads the adapter's file alone, and new embeddings would start at random again.
         origin, grown = Origin(os.path.abspath(home / ADAPTER_BASE)), grown and resumable
     with unsharded(model, _adapter_weights(model)) if is_sharded(model) else nullcontext(model) as plain:
-        if ranks.rank() > 0:
+        if distributed.rank() > 0:
             return
         save_adapter(plain, origin, folder, grown=grown, copied=copied, final=not resumable)
     changes = origin.config_changes

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trunkline.kernels.check import usable
-from trunkline.model import linear
+from trunkline.cpu import linear
+from trunkline.cpu.check import usable
 from trunkline.model.activations import (
     Pass,
     attention_layers,
@@ -20,13 +20,13 @@ from trunkline.model.activations import (
     kept_bytes,
 )
 from trunkline.model.architecture import media_paths
-from trunkline.model.blocks import blocks_of
 from trunkline.model.head import ACCELERATOR_CHUNK_LOGITS, CHUNK_LOGITS, KEPT_CHUNKS
 from trunkline.model.heads import ValueModel
 from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF
 from trunkline.model.recognise import Gated, has_projections, recognise
-from trunkline.model.tensor_files import size_of
+from trunkline.model.sharding.blocks import blocks_of
+from trunkline.model.sharding.tensor_files import size_of
 from trunkline.model.wrappers import base_of, is_peft
 
 # On a CPU a larger micro-batch or cache is no faster, so each gets this much however large the machine is.

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from trunkline.cpu.linear import add_product, product
 from trunkline.model.distribution import Distribution, entropy_of, probs_of
-from trunkline.model.linear import add_product, product
-from trunkline.sample import Ints
 from trunkline.tree.transfer import indices_to_device
+from trunkline.types import Ints
 
 CHUNK_LOGITS = {"cpu": 1 << 24}  # logits computed at once
 ACCELERATOR_CHUNK_LOGITS = 1 << 26

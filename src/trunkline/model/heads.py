@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from trunkline import ranks
+from trunkline import distributed
+from trunkline._util.files import HEADS
 from trunkline.errors import TrunklineError
-from trunkline.files import HEADS
 from trunkline.model.policy import Policy
-from trunkline.model.shards import STORED, fill, is_sharded, shape_of, whole_weights
-from trunkline.model.tensor_files import StoredTensors, files_of, size_of, write_spread
+from trunkline.model.sharding.shards import STORED, fill, is_sharded, shape_of, whole_weights
+from trunkline.model.sharding.tensor_files import StoredTensors, files_of, size_of, write_spread
 from trunkline.tree.batch import Batch
 from trunkline.tree.transfer import to_device
 
@@ -57,7 +57,7 @@ def save_heads(heads: nn.ModuleDict, folder: Path) -> None:
     """Sharded heads need every rank here, since a value model may be as large as the policy."""
     if is_sharded(heads):
         write_spread(whole_weights(heads), size_of(heads.parameters()), folder / HEADS)
-    elif heads and ranks.rank() == 0:
+    elif heads and distributed.rank() == 0:
         save_file({name: w.contiguous() for name, w in whole_weights(heads)}, folder / f"{HEADS}.safetensors")
 
 

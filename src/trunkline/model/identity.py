@@ -14,13 +14,13 @@ import torch
 import xxhash
 from torch import Tensor
 
-from trunkline import ranks
+from trunkline import distributed
 from trunkline.errors import counted
-from trunkline.model.blocks import blocks_of
 from trunkline.model.heads import ValueModel
 from trunkline.model.policy import Policy
-from trunkline.model.shards import shape_of, whole, whole_weights
-from trunkline.model.tensor_files import StoredTensors
+from trunkline.model.sharding.blocks import blocks_of
+from trunkline.model.sharding.shards import shape_of, whole, whole_weights
+from trunkline.model.sharding.tensor_files import StoredTensors
 from trunkline.model.wrappers import base_of, is_peft
 
 LISTED = 4  # names in a message
@@ -151,9 +151,9 @@ def _digests(model: Any) -> dict[str, dict[str, str]]:
     mine = {}
     for at, (name, weight) in enumerate(weights):
         values = whole(weight)
-        if at % ranks.world_size() == ranks.rank():
+        if at % distributed.world_size() == distributed.rank():
             mine[name] = _digest(values, exact=exact, loaded_as=base_of(model).dtype)
-    everyone = {name: digest for share in ranks.gather(mine) for name, digest in share.items()}
+    everyone = {name: digest for share in distributed.gather(mine) for name, digest in share.items()}
     return {name: everyone[name] for name, _ in weights}
 
 

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 import transformers
 
+from trunkline._util.extras import require
+from trunkline._util.files import ADAPTER_BASE
+from trunkline._util.notices import notice
 from trunkline.data.scored import CLOSED
 from trunkline.errors import TrunklineError, first_line
-from trunkline.extras import require
-from trunkline.files import ADAPTER_BASE
 from trunkline.model.adapters import (
     check_supported,
     check_trainable,
@@ -23,18 +24,17 @@ from trunkline.model.adapters import (
     with_saved_adapter,
 )
 from trunkline.model.architecture import auto_class, media_paths, media_weights, text_only_prefixes
-from trunkline.model.lazy import load_lazily
 from trunkline.model.metadata import ModelMetadata
 from trunkline.model.origin import Origin, files_of, origin_of, settings_of
 from trunkline.model.precision import HALF, half_dtype, keep_fp32_masters
 from trunkline.model.quantised import check_unquantised, sparing_trained_layers
 from trunkline.model.quiet import no_bars, no_load_report
 from trunkline.model.repository import Repository
-from trunkline.model.shards import is_sharded
+from trunkline.model.sharding.lazy import load_lazily
+from trunkline.model.sharding.shards import is_sharded
 from trunkline.model.token_rows import train_twinned_rows
 from trunkline.model.trunk import freeze, thaw
 from trunkline.model.wrappers import base_of, is_peft, unwrapped
-from trunkline.notices import notice
 
 
 class ModelSource(ModelMetadata):

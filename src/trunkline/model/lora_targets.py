@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from trunkline._util.notices import notice, warn
 from trunkline.errors import TrunklineError, suggest
 from trunkline.model.architecture import media_paths, path_of
-from trunkline.notices import notice, warn
 
 ALL_LINEAR = "all-linear"
 # What people call the weights of fused experts, from the time when each expert had linear layers of its own.

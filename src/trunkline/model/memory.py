@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from trunkline._util.notices import warn
 from trunkline.errors import OutOfMemoryError
 from trunkline.model.spare import release_spare
-from trunkline.notices import warn
 from trunkline.tree.batch import Batch
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from trunkline.config.engines.plan import EnginePlan
+from trunkline.config.strategies.plan import EnginePlan
 from trunkline.model.footprint import CPU_WORKING_BYTES, Footprint
 from trunkline.model.hardware import Hardware
 from trunkline.model.workload import Workload
@@ -22,7 +22,7 @@ VLLM_PREFILL, VLLM_ROWS = 4096, 256  # the tokens and the most rows that a coloc
 CPU_PREFILL = 1024  # more would be no faster there, and would leave its caches
 KEPT_SHARE = 4  # between rollouts the sampler keeps at most a quarter of the room, of which activations get half
 # What the allocator loses between the tensors that come and go, as a share of them. Only the CPU's is measured.
-# There it loses nothing under gradient checkpointing, when `run.process` has it give large tensors back.
+# There it loses nothing under gradient checkpointing, when `engine.process` has it give large tensors back.
 SLACK = {"cpu": 0.25, "mps": 0.1, "cuda": 0.1}
 
 Parts = dict[str, int]  # sizes, under the names that the user sees

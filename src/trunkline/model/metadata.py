@@ -14,9 +14,10 @@ from typing import Any
 import transformers
 from torch import nn
 
+from trunkline._util.files import ADAPTER_BASE, CONFIG_CHANGES, GUIDANCE, HEADS
+from trunkline._util.notices import notice
 from trunkline.data.scored import CLOSED
 from trunkline.errors import TrunklineError
-from trunkline.files import ADAPTER_BASE, CONFIG_CHANGES, GUIDANCE, HEADS
 from trunkline.model.adapters import notes_of
 from trunkline.model.architecture import (
     is_classifier_config,
@@ -24,7 +25,6 @@ from trunkline.model.architecture import (
 from trunkline.model.origin import settings_of
 from trunkline.model.repository import Repository, loading_options, with_processor_template
 from trunkline.model.wrappers import base_of, is_peft
-from trunkline.notices import notice
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 

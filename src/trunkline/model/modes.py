@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from trunkline._util.notices import notice
 from trunkline.errors import TrunklineError, first_line
 from trunkline.model.wrappers import base_of
-from trunkline.notices import notice
 
 
 @contextmanager

@@ -22,9 +22,9 @@ from transformers.core_model_loading import (
 from transformers.dynamic_module_utils import get_relative_imports
 from transformers.modeling_utils import load_state_dict
 
+from trunkline._util.files import PROCESSOR_FILES
 from trunkline.data.scored import CLOSED
 from trunkline.errors import TrunklineError
-from trunkline.files import PROCESSOR_FILES
 from trunkline.model.architecture import auto_class, is_multimodal, media_paths, prefixes_between, skeleton
 from trunkline.model.precision import SMALLEST_FP16
 from trunkline.model.repository import Repository

@@ -9,21 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trunkline import ranks
+from trunkline import distributed
 from trunkline.errors import TrunklineError
 from trunkline.model.eager import fp32_scores
+from trunkline.model.fast_layers import Forwards, tuned_forwards, using
 from trunkline.model.head import Head
 from trunkline.model.memory import within_memory
-from trunkline.model.mirror import Mirror
 from trunkline.model.modes import training_mode
 from trunkline.model.origin import Origin
 from trunkline.model.precision import MixedPrecision, own_rounding
 from trunkline.model.scores import Scored, Scores
+from trunkline.model.sharding.gathered import Mirror
 from trunkline.model.tf32 import uses_tf32
 from trunkline.model.trunk import FrozenTrunk
-from trunkline.model.tuned import Forwards, tuned_forwards, using
 from trunkline.model.wrappers import base_of, unwrapped
-from trunkline.sample import Ints, Sample
 from trunkline.tree.attention import TreeAttention
 from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, pack
 from trunkline.tree.flex import FlexTreeAttention
@@ -31,6 +30,7 @@ from trunkline.tree.hook import Attention, attending
 from trunkline.tree.layout import Tree
 from trunkline.tree.split import WHOLE
 from trunkline.tree.transfer import to_device
+from trunkline.types import Ints, Sample
 
 T = TypeVar("T")
 Swap = Callable[[], AbstractContextManager[None]]  # puts the reference's weights in place while open
@@ -101,7 +101,7 @@ class Policy(nn.Module):
 
     def batches(self, samples: Sequence[Sample], together: int | Sequence[int] = 1, mine: bool = False) -> list[Batch]:
         """Of all the samples, or with `mine` of this rank's share of their tokens."""
-        share = (ranks.rank(), ranks.world_size()) if mine else WHOLE
+        share = (distributed.rank(), distributed.world_size()) if mine else WHOLE
         tree = self.fallback is None
         return pack(samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share)
 
@@ -167,7 +167,7 @@ class Policy(nn.Module):
 
     def score(self, samples: Sequence[Sample], temperature: float = 1.0, reference: Swap | None = None) -> list[Scored]:
         """What `forward` says of every sample. The ranks share the work, so each must ask about the same samples."""
-        parts = ranks.each(lambda: self._score(samples, True, temperature, reference))
+        parts = distributed.each(lambda: self._score(samples, True, temperature, reference))
         results = {row: scored for part in parts for row, scored in part.items()}
         return [results[row] for row in range(len(samples))]
 

@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trunkline._util.notices import notice
 from trunkline.errors import TrunklineError, first_line
-from trunkline.model.blocks import empty_out, reading_through
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.modes import training_mode
-from trunkline.model.shards import STORED
+from trunkline.model.sharding.blocks import empty_out, reading_through
+from trunkline.model.sharding.shards import STORED
 from trunkline.model.wrappers import base_of, is_peft, unwrapped
-from trunkline.notices import notice
 
 HALF = (torch.bfloat16, torch.float16)
 FP16_ADVICE = (

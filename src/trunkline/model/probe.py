@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trunkline._util.notices import notice
 from trunkline.errors import OutOfMemoryError, TrunklineError, first_line
-from trunkline.model.blocks import reading_through
 from trunkline.model.eager import fp32_scores
 from trunkline.model.flex_check import check_flex, layer_kinds
 from trunkline.model.head import Head, Squash
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
+from trunkline.model.sharding.blocks import reading_through
 from trunkline.model.tf32 import without_tf32
 from trunkline.model.trunk import FrozenTrunk
 from trunkline.model.widening import can_run_in_fp32, in_fp32
 from trunkline.model.wrappers import base_of
-from trunkline.notices import notice
-from trunkline.sample import Floats, Sample
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.hook import Unsupported
 from trunkline.tree.layout import build_tree
+from trunkline.types import Floats, Sample
 
 # Mean gap in log-probs that rounding alone stays under.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}

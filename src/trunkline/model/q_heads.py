@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trunkline.model.head import Head
 from trunkline.model.heads import ValueHead, mlp, stored_heads
 from trunkline.model.policy import Policy
-from trunkline.model.shards import local
+from trunkline.model.sharding.shards import local
 from trunkline.tree.batch import Batch
 from trunkline.tree.transfer import indices_to_device
 

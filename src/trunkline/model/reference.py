@@ -10,8 +10,8 @@ from trunkline.errors import TrunklineError
 from trunkline.model.no_room import room_for
 from trunkline.model.policy import Policy
 from trunkline.model.scores import Scored
-from trunkline.model.shards import copy_of, fill, local, part_for, shape_of, shard_of, whole
-from trunkline.sample import Sample
+from trunkline.model.sharding.shards import copy_of, fill, local, part_for, shape_of, shard_of, whole
+from trunkline.types import Sample
 
 
 class Reference:

@@ -15,10 +15,10 @@ from huggingface_hub.utils import validate_repo_id
 from jinja2 import TemplateError
 from safetensors import SafetensorError
 
-from trunkline import hub
+from trunkline._util import hub
+from trunkline._util.notices import warn
+from trunkline._util.redact import remember
 from trunkline.errors import TrunklineError, first_line, suggest
-from trunkline.masking import remember
-from trunkline.notices import warn
 
 _WHERE = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 
+from trunkline._util.notices import warn
 from trunkline.data.clock import NOW, Clock
 from trunkline.data.scored import classifier_ids
 from trunkline.errors import TrunklineError
@@ -19,10 +20,9 @@ from trunkline.model.modes import training_mode
 from trunkline.model.no_room import room_for
 from trunkline.model.precision import FP16_ADVICE, HALF, MixedPrecision, half_dtype, match_frozen, usable_dtype
 from trunkline.model.widening import can_run_in_fp32, in_fp32
-from trunkline.notices import warn
-from trunkline.sample import Floats, Ints
 from trunkline.tree.batch import Rectangle
 from trunkline.tree.split import split_padded
+from trunkline.types import Floats, Ints
 
 BATCH_TOKENS = 4096
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.sample import Floats
 from trunkline.tree.transfer import to_device, to_host
+from trunkline.types import Floats
 
 
 @dataclass(frozen=True)

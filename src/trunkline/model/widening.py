@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trunkline.model.blocks import blocks_of, outside
 from trunkline.model.precision import MixedPrecision, is_half, layers_in_4bit
+from trunkline.model.sharding.blocks import blocks_of, outside
 from trunkline.model.wrappers import base_of, unwrapped
 
 

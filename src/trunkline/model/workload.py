@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from trunkline.sample import Sample
 from trunkline.tree.batch import pack
+from trunkline.types import Sample
 
 Step = Sequence[Sequence[Sample]]  # the examples of an update
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trunkline.files import COMPLETIONS
+from trunkline._util.files import COMPLETIONS
 from trunkline.report import texts
 from trunkline.report.lines import Line, Lines
 from trunkline.report.records import Run

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trunkline.gap import GAP
-from trunkline.notices import printable
+from trunkline._util.gap import GAP
+from trunkline._util.notices import printable
 from trunkline.report.records import Run, Series
 
 POINTS = 500  # a longer series is cut into this many stretches

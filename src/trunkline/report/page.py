@@ -13,9 +13,9 @@ from typing import Any
 import jinja2
 
 from trunkline import __version__
+from trunkline._util.files import COMPLETIONS, replace_file
+from trunkline._util.notices import printable
 from trunkline.errors import TrunklineError
-from trunkline.files import COMPLETIONS, replace_file
-from trunkline.notices import printable
 from trunkline.report import curves, overview
 from trunkline.report.completions import Excerpt, read_excerpt
 from trunkline.report.learning_checks import learning_troubles

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from trunkline._util.files import COMPLETIONS, CONFIG, METRICS, REPORT, RUN_FORMAT
+from trunkline._util.redact import masked
 from trunkline.errors import TrunklineError, first_line
-from trunkline.files import COMPLETIONS, CONFIG, METRICS, REPORT, RUN_FORMAT
-from trunkline.masking import masked
 from trunkline.report.lines import Lines
 
 LARGEST = 1e100  # beyond it a value counts as not finite, so that no sum or square overflows

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trunkline.gap import GAP, STOPPING_GAP
+from trunkline._util.gap import GAP, STOPPING_GAP
 from trunkline.report.completions import Excerpt
 from trunkline.report.records import Run, Series
 from trunkline.report.trends import MIN_TREND, MIN_WINDOW, early, recent

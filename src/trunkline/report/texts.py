@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from trunkline.notices import printable
+from trunkline._util.notices import printable
 
 MAX_TURNS = 40
 LABEL_CHARACTERS = 300

@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 
+from trunkline._util.async_thread import start_on
 from trunkline.errors import RewardError, TrunklineError, counted, first_line
-from trunkline.loops import start_on
-from trunkline.rewards.judged import Judged
+from trunkline.rewards.table import Judged
 from trunkline.rewards.time_limit import TimeLimit, TimeUp
 from trunkline.rewards.traits import Function, accepted, cannot_take, names_of, takes_details
-from trunkline.sample import Floats
+from trunkline.types import Floats
 
 RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 MAX_ROWS_RETRIED = 256

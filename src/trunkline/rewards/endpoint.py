@@ -11,10 +11,10 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from trunkline._util.notices import warn
+from trunkline._util.redact import remember, without_echo
 from trunkline.config.rewards import RewardOptions
 from trunkline.errors import TrunklineError
-from trunkline.masking import remember, without_echo
-from trunkline.notices import warn
 from trunkline.rewards.replies import content_text
 
 if TYPE_CHECKING:

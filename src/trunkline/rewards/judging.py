@@ -9,9 +9,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trunkline._util.notices import warn
 from trunkline.config.rewards import RewardOptions
 from trunkline.errors import TrunklineError, counted, suggest
-from trunkline.notices import warn
 from trunkline.rewards.endpoint import Endpoint, Failure, HTTPFailure
 from trunkline.rewards.replies import Reply, spoken_text
 from trunkline.rewards.rubric import Rubric

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
-from trunkline.notices import warn
+from trunkline._util.notices import warn
 
 T = TypeVar("T")
 FIRST_WARNING_SECONDS = 60.0

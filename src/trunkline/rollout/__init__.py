@@ -1,1 +1,1 @@
-"""Samplers: the built-in engine and the padded fallback."""
+"""Turns prompts into scored groups of completions, with any tools and environments."""

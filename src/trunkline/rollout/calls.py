@@ -10,8 +10,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from trunkline._util.async_thread import start_on
 from trunkline.errors import TrunklineError, first_line
-from trunkline.loops import start_on
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1  # a signal that another thread receives does not wake a wait

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from trunkline.data.chat.needs import Chat, Message
 from trunkline.rollout.calls import Caller
-from trunkline.sample import FinishReason
+from trunkline.types import FinishReason
 
 
 @dataclass(frozen=True)

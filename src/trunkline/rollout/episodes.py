@@ -16,9 +16,9 @@ from trunkline.rollout.calls import Caller, Inbox
 from trunkline.rollout.environment import Environment, Outcome, Response, Scene
 from trunkline.rollout.environments import Environments
 from trunkline.rollout.formats import call_format
-from trunkline.rollout.sampler import LogitsHook, Request, Row, Sampler, Stream, rows_of
 from trunkline.rollout.transcript import Limits, Transcript, marking_thought, plain_text
-from trunkline.sample import Sample, SamplingSpec
+from trunkline.sampling.sampler import LogitsHook, Request, Row, Sampler, Stream, rows_of
+from trunkline.types import Sample, SamplingSpec
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any
 
+from trunkline._util.notices import warn
+from trunkline._util.redact import scrubbed
 from trunkline.data.chat.needs import Chat, Message
 from trunkline.errors import TrunklineError, first_line
-from trunkline.masking import scrubbed
-from trunkline.notices import warn
 from trunkline.rollout.calls import TimedOut
 from trunkline.rollout.environment import Outcome, Response, Scene, Turn
 from trunkline.rollout.formats import OPENERS

@@ -12,8 +12,8 @@ from trunkline.data.render import Kwargs, Renderer
 from trunkline.errors import TrunklineError
 from trunkline.rollout.environment import Response, Revision, Turn
 from trunkline.rollout.formats import Format
-from trunkline.rollout.sampler import Row
-from trunkline.sample import shared_prefix
+from trunkline.sampling.sampler import Row
+from trunkline.types import shared_prefix
 
 LONGEST_TOKEN = 1024  # in characters; text that could not fit even in such tokens is not worth encoding
 SHORT_OUTLINE = 20  # messages, below which leaving some out saves nothing

@@ -12,12 +12,12 @@ import xxhash
 from huggingface_hub import ModelCardData
 
 from trunkline import __version__
+from trunkline._util.files import GUIDANCE, replace_file
+from trunkline._util.notices import printable
+from trunkline._util.redact import scrubbed
 from trunkline.data.sources.locate import hub_name
-from trunkline.files import GUIDANCE, replace_file
-from trunkline.masking import scrubbed
 from trunkline.model.loading import ModelSource
 from trunkline.model.wrappers import base_of
-from trunkline.notices import printable
 from trunkline.sharing.opening import holds_adapter, loading_code
 
 README = "README.md"

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trunkline.files import COMPLETIONS
-from trunkline.notices import printable
+from trunkline._util.files import COMPLETIONS
+from trunkline._util.notices import printable
 
 Table = tuple[list[str], list[list[Any]]]  # the names of the columns, and the rows
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trunkline.files import ADAPTER_BASE, CONFIG_CHANGES, GUIDANCE
+from trunkline._util.files import ADAPTER_BASE, CONFIG_CHANGES, GUIDANCE
 from trunkline.model.adapters import has_auto_class
 from trunkline.model.architecture import auto_class, is_classifier_config
 from trunkline.model.origin import Origin

@@ -16,9 +16,9 @@ from typing import Any, ClassVar
 from transformers import TrainerCallback
 from transformers.integrations import integration_utils as stock
 
-from trunkline import ranks
+from trunkline import distributed
+from trunkline._util.notices import notice, warn
 from trunkline.errors import TrunklineError, first_line
-from trunkline.notices import notice, warn
 from trunkline.sharing.completion_table import CompletionTables, Table
 
 
@@ -160,7 +160,7 @@ class WandB(_Tracker, stock.WandbCallback):
     def _store_model(self, folder: Path, args: Any) -> None:
         with self._forgiving():
             try:
-                ranks.each(lambda: self._export(folder))
+                distributed.each(lambda: self._export(folder))
                 if args.should_save:
                     named = args.run_name not in (None, args.output_dir)
                     name = f"model-{self._run.name if named else self._run.id}"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trunkline import extras
+from trunkline._util import extras
 from trunkline.errors import TrunklineError, first_line, suggest
 
 

@@ -13,11 +13,11 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
+from trunkline._util.notices import notice, warn
+from trunkline._util.redact import remember
 from trunkline.config.training import TrainingConfig
+from trunkline.engine.folders import stale
 from trunkline.errors import TrunklineError, first_line
-from trunkline.masking import remember
-from trunkline.notices import notice, warn
-from trunkline.run.export import stale
 from trunkline.sharing.card import README, is_ours
 
 STAGING = ".trunkline-upload-"

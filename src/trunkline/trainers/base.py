@@ -14,13 +14,20 @@ from transformers import DefaultFlowCallback, TrainerControl, TrainerState, set_
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
-from trunkline import ranks
+from trunkline import distributed
+from trunkline._util.disk import writing
+from trunkline._util.notices import notice
 from trunkline.config.adopt import adopt
-from trunkline.config.engines.launch import launched
+from trunkline.config.strategies.launch import launched
 from trunkline.config.training import TrainingConfig
 from trunkline.data.corpus import Corpus
 from trunkline.data.render import Chat
 from trunkline.data.rows import Data, Kind, open_evals
+from trunkline.engine.generation import Generator
+from trunkline.engine.learner import Learner
+from trunkline.engine.loading import add_heads, fit_memory, load_model, note_limits
+from trunkline.engine.setup import Setup
+from trunkline.engine.strategies.choose import start_engine
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import Method, Update
 from trunkline.model import export
@@ -29,28 +36,21 @@ from trunkline.model.no_room import room_for
 from trunkline.model.policy import Policy
 from trunkline.model.precision import keep_fp32_masters, match_frozen
 from trunkline.model.probe import build_policy, freeze_trunk
-from trunkline.notices import notice
-from trunkline.run.disk import writing
-from trunkline.run.engines.choose import start_engine
-from trunkline.run.evaluation import EvalSets
-from trunkline.run.learner import Learner
-from trunkline.run.loop import Loop
-from trunkline.run.provenance import Provenance
-from trunkline.run.resume import method_name, part_ways
-from trunkline.run.saving import TRAINER_STATE, Saver
-from trunkline.run.tokens import Tokens, set_clock
+from trunkline.rollout.task import Task
 from trunkline.sharing.opening import whereabouts
 from trunkline.sharing.trackers import failure_reported, open_trackers
 from trunkline.sharing.uploads import Hub
+from trunkline.train.evaluation import EvalSets
+from trunkline.train.loop import Loop
+from trunkline.train.provenance import Provenance
+from trunkline.train.resume import method_name, part_ways
+from trunkline.train.saving import TRAINER_STATE, Saver
+from trunkline.train.tokens import Tokens, set_clock
 from trunkline.trainers.description import describe
-from trunkline.trainers.fitting import add_heads, fit_memory, load_model, note_limits
-from trunkline.trainers.generation import Generator
 from trunkline.trainers.guards import AsBuilt, refuse_assignment, refuse_hooks
 from trunkline.trainers.idle import IdleOptions
 from trunkline.trainers.rank_view import RankView
 from trunkline.trainers.saving import Saving, Uploads, folders_of
-from trunkline.trainers.setup import Setup
-from trunkline.trainers.task import Task
 from trunkline.trainers.weak import weakly
 
 
@@ -140,10 +140,10 @@ class Trainer(Saving):
         """TRL's scripts call it last. Trackers close when training ends, and the ranks part when the process does."""
 
     def is_world_process_zero(self) -> bool:
-        return ranks.rank() == 0
+        return distributed.rank() == 0
 
     def is_local_process_zero(self) -> bool:
-        return ranks.local_rank() == 0
+        return distributed.local_rank() == 0
 
     @property
     def is_fsdp_enabled(self) -> bool:
@@ -194,7 +194,7 @@ class Trainer(Saving):
         refuse_hooks(type(self))
         self.args: Any = adopt(args, self.config_class)
         self._engine = start_engine(self.args)
-        ranks.meet("a trainer's constructor")  # the first rank may still be writing the model that this one reads
+        distributed.meet("a trainer's constructor")  # the first rank may still be writing the model that this one reads
         self._trackers, self._hub = open_trackers(self.args.report_to, weakly(self._export)), Hub(self.args)
         self._setup = Setup(model, self.args, tokenizer, quantization, peft_config)
         set_clock(self._setup.renderer.clock, self.args)

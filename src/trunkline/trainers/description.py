@@ -4,13 +4,13 @@ import math
 from dataclasses import MISSING, fields
 from typing import Any
 
-from trunkline import ranks
+from trunkline import distributed
+from trunkline._util.redact import masked
 from trunkline.data.corpus import Corpus
-from trunkline.masking import masked
 from trunkline.model.modes import is_checkpointing
 from trunkline.model.policy import Policy
 from trunkline.model.precision import name_of
-from trunkline.model.shards import shape_of
+from trunkline.model.sharding.shards import shape_of
 from trunkline.model.wrappers import base_of, is_peft
 
 
@@ -21,7 +21,7 @@ def describe(policy: Policy, engine: str, data: Corpus[Any] | None) -> dict[str,
         "weights": sum(_count(weight) for weight in weights),
         "trained_weights": sum(_count(weight) for weight in weights if weight.requires_grad),
         "engine": engine,
-        "ranks": ranks.world_size(),
+        "ranks": distributed.world_size(),
         "device": policy.device.type,
         "dtype": name_of(policy.dtype),
         "layout": "padded" if policy.fallback else "tree",

@@ -6,24 +6,24 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar
 
+from trunkline._util.notices import warn
 from trunkline.config.preference import DPOConfig, KTOConfig
 from trunkline.data.epochs import varies
 from trunkline.data.pairs import encode_labelled, encode_replies
 from trunkline.data.supervised import Example
+from trunkline.engine.setup import Prepared
 from trunkline.errors import TrunklineError
 from trunkline.methods.dpo import DPO
 from trunkline.methods.kto import KTO
 from trunkline.methods.offline import Anchor, Anchored
+from trunkline.methods.reference_logprobs import build_anchor
 from trunkline.model.identity import config_settings
-from trunkline.notices import warn
-from trunkline.run.provenance import Provenance
-from trunkline.sample import Sample
-from trunkline.trainers.anchors import build_anchor
+from trunkline.train.provenance import Provenance
 from trunkline.trainers.guards import refuse
+from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.offline import EVAL_ROWS, OfflineTrainer, batched
-from trunkline.trainers.older import takes_older_names
-from trunkline.trainers.setup import Prepared
 from trunkline.trainers.weak import weakly
+from trunkline.types import Sample
 
 
 class AnchoredTrainer(OfflineTrainer):

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from trunkline._util.notices import notice
 from trunkline.config.grpo import GRPOConfig, RLOOConfig
 from trunkline.methods.grpo import GRPO
-from trunkline.notices import notice
+from trunkline.rollout.task import Task
 from trunkline.trainers.guards import refuse
-from trunkline.trainers.older import takes_older_names
+from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.online import OnlineTrainer
-from trunkline.trainers.task import Task
 
 
 class GRPOTrainer(OnlineTrainer):

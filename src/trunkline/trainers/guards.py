@@ -3,10 +3,10 @@
 from dataclasses import fields
 from typing import Any
 
+from trunkline._util.redact import unmasked
 from trunkline.config.reference import ReferenceOptions
 from trunkline.config.training import EvaluationOptions, OutputOptions
 from trunkline.errors import TrunklineError
-from trunkline.masking import unmasked
 
 # Methods of transformers' and TRL's trainers that subclasses override, and that nothing here calls.
 _HOOKS = (

@@ -8,10 +8,10 @@ from trunkline.data.chat.needs import Feature
 from trunkline.data.corpus import Corpus
 from trunkline.data.rows import Data
 from trunkline.data.sources.kinds import file_formats, source_kinds
+from trunkline.engine.setup import Setup
 from trunkline.model.modes import is_checkpointing
 from trunkline.rewards.registry import idle_options
-from trunkline.trainers.setup import Setup
-from trunkline.trainers.task import Task
+from trunkline.rollout.task import Task
 
 
 class IdleOptions:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from trunkline._util.notices import warn
 from trunkline.config.ilql import GuidanceOptions, ILQLConfig
 from trunkline.data import rewarded
 from trunkline.data.corpus import Corpus, announce
@@ -16,18 +17,17 @@ from trunkline.data.render import Chat
 from trunkline.data.rewarded import Rewarded
 from trunkline.data.rows import Data, open_splits
 from trunkline.data.survey import Survey
+from trunkline.engine.setup import Prepared, Setup
 from trunkline.errors import TrunklineError
+from trunkline.methods import ilql_guidance
 from trunkline.methods.ilql import ILQL, RewardScale
 from trunkline.methods.method import Update
 from trunkline.model.loading import ModelSource
 from trunkline.model.policy import Policy
 from trunkline.model.q_heads import guided_scores, ilql_heads
-from trunkline.notices import warn
-from trunkline.run.provenance import Provenance
-from trunkline.trainers import guidance
+from trunkline.train.provenance import Provenance
+from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.offline import OfflineTrainer, recipe_of
-from trunkline.trainers.older import takes_older_names
-from trunkline.trainers.setup import Prepared, Setup
 
 
 class ILQLTrainer(OfflineTrainer):
@@ -55,10 +55,10 @@ class ILQLTrainer(OfflineTrainer):
         peft_config: Any = None,
     ) -> None:
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        if args is None and (saved := guidance.read(ModelSource(model))):
+        if args is None and (saved := ilql_guidance.read(ModelSource(model))):
             args = ILQLConfig(**saved.sampling.to_dict(), two_qs=saved.two_qs)
         setup = self._open(model, args, processing_class, quantization_config, peft_config)
-        saved = guidance.read(setup.source)
+        saved = ilql_guidance.read(setup.source)
         if saved and saved.two_qs != self.args.two_qs:
             raise TrunklineError(f"two_qs={self.args.two_qs}, and the heads in {model} were trained with the opposite.")
 
@@ -113,7 +113,7 @@ class ILQLTrainer(OfflineTrainer):
     def _export(self, folder: Path, home: Path | None = None, *, resumable: bool = False) -> None:
         super()._export(folder, home, resumable=resumable)
         if self.args.should_save:
-            guidance.save(folder, self.args, self._method.scale)
+            ilql_guidance.save(folder, self.args, self._method.scale)
 
 
 def prepare(setup: Setup, train_dataset: Any, eval_dataset: Any = None) -> tuple[Prepared[Rewarded], RewardScale]:

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 import xxhash
 
-from trunkline import ranks
+from trunkline import distributed
+from trunkline._util.notices import warn
 from trunkline.config.data import DataOptions
 from trunkline.config.sft import IterativeSFTConfig
 from trunkline.data import supervised
@@ -21,17 +22,16 @@ from trunkline.data.store import example_bytes
 from trunkline.data.supervised import Example
 from trunkline.data.survey import Survey
 from trunkline.data.tally import Outcome, Tally, losses, report
+from trunkline.engine.optim import check_optimizer
+from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
 from trunkline.methods.sft import SFT
-from trunkline.notices import warn
-from trunkline.run.journal import summarise
-from trunkline.run.optim import check_optimizer
-from trunkline.run.provenance import Provenance
-from trunkline.run.watch import watched
+from trunkline.train.journal import summarise
+from trunkline.train.provenance import Provenance
+from trunkline.train.watchdog import watched
 from trunkline.trainers.guards import refuse
+from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.offline import OfflineTrainer, recipe_of
-from trunkline.trainers.older import takes_older_names
-from trunkline.trainers.setup import Setup
 
 
 class _Handed(SFT):
@@ -154,7 +154,7 @@ class IterativeSFTTrainer(OfflineTrainer):
             if input_ids is None:
                 _only_with("input_ids", attention_mask=attention_mask, labels=labels)
             rows = [self._text_row(row) for row in _zip(texts=texts, texts_labels=texts_labels)]
-        handed = ranks.gather(rows, "step")
+        handed = distributed.gather(rows, "step")
         if any(theirs != rows for theirs in handed):  # the same rows on every rank count once
             rows = [row for theirs in handed for row in theirs]
         if not rows:  # a filter that passes nothing is no fault

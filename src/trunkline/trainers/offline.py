@@ -14,13 +14,13 @@ from trunkline.data.rows import Data, open_splits
 from trunkline.data.supervised import Example, Recipe
 from trunkline.data.survey import Survey
 from trunkline.data.tokenised import Encode, tokenised
+from trunkline.engine.optim import decay_groups
+from trunkline.engine.setup import Prepared, Setup
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import Update
-from trunkline.run.evaluation import EvalSets
-from trunkline.run.optim import decay_groups
-from trunkline.run.provenance import Provenance
+from trunkline.train.evaluation import EvalSets
+from trunkline.train.provenance import Provenance
 from trunkline.trainers.base import Trainer
-from trunkline.trainers.setup import Prepared, Setup
 from trunkline.trainers.weak import weakly
 
 EVAL_ROWS = 256  # laid out at once

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from trunkline.config.engines.plan import EnginePlan
 from trunkline.config.online import OnlineConfig
 from trunkline.config.preference import AnchoredConfig, PreferenceConfig
 from trunkline.config.sft import SupervisedConfig
+from trunkline.config.strategies.plan import EnginePlan
 from trunkline.data.corpus import Corpus
 from trunkline.data.store import Examples
+from trunkline.engine.optim import parse_optim_args
+from trunkline.engine.setup import Setup
 from trunkline.model.footprint import Footprint, value_models
 from trunkline.model.hardware import Hardware
 from trunkline.model.loading import ModelSource
@@ -20,12 +22,10 @@ from trunkline.model.memory_plan import MemoryPlan, OptimizerSize
 from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF
 from trunkline.model.reward_model import RewardModel
+from trunkline.model.sharding.tensor_files import size_of
 from trunkline.model.skeletons import skeleton_of, weights_dtype
-from trunkline.model.tensor_files import size_of
 from trunkline.model.workload import RolloutSize, Step, Workload
-from trunkline.run.optim import parse_optim_args
-from trunkline.trainers.setup import Setup
-from trunkline.trainers.task import Task
+from trunkline.rollout.task import Task
 
 PLANNED_LENGTH = 1024  # of rows that are not known beforehand, unless max_length says otherwise
 SAMPLED_STEPS = 32  # that are laid out to find the largest micro-batch

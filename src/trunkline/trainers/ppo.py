@@ -5,6 +5,7 @@ from typing import Any
 import transformers
 from torch import nn
 
+from trunkline._util.notices import notice
 from trunkline.config.ppo import PPOConfig
 from trunkline.errors import TrunklineError
 from trunkline.methods.ppo import PPO
@@ -13,10 +14,9 @@ from trunkline.model.heads import ValueHead, ValueModel, mlp
 from trunkline.model.loading import ModelSource
 from trunkline.model.policy import Policy
 from trunkline.model.probe import build_policy
-from trunkline.notices import notice
-from trunkline.trainers.older import takes_older_names
+from trunkline.rollout.task import Task
+from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.online import OnlineTrainer
-from trunkline.trainers.task import Task
 
 
 class PPOTrainer(OnlineTrainer):

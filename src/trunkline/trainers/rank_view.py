@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
-from trunkline import ranks
+from trunkline import distributed
 
 
 class RankView:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.num_processes = device, ranks.world_size()
-        self.process_index, self.local_process_index = ranks.rank(), ranks.local_rank()
-        self.is_main_process, self.is_local_main_process = ranks.rank() == 0, ranks.local_rank() == 0
+        self.device, self.num_processes = device, distributed.world_size()
+        self.process_index, self.local_process_index = distributed.rank(), distributed.local_rank()
+        self.is_main_process, self.is_local_main_process = distributed.rank() == 0, distributed.local_rank() == 0
 
     def print(self, *values: Any, **options: Any) -> None:
         if self.is_local_main_process:
             print(*values, **options)
 
     def wait_for_everyone(self) -> None:
-        ranks.meet("wait_for_everyone")
+        distributed.meet("wait_for_everyone")
 
     @contextmanager
     def main_process_first(self) -> Iterator[None]:
@@ -36,7 +36,7 @@ class RankView:
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's rows, in rank order."""
-        return torch.cat(ranks.gather(torch.atleast_1d(tensor.detach().cpu()), "gather")).to(tensor.device)
+        return torch.cat(distributed.gather(torch.atleast_1d(tensor.detach().cpu()), "gather")).to(tensor.device)
 
     def unwrap_model(self, model: Any, **_: Any) -> Any:
         """`trainer.model` is never wrapped."""

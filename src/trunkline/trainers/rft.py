@@ -5,12 +5,12 @@ from typing import Any
 
 from trunkline.config.rft import RFTConfig
 from trunkline.data.epochs import items_in
+from trunkline.engine.optim import check_optimizer
 from trunkline.errors import TrunklineError
 from trunkline.methods.rft import RFT
-from trunkline.run.optim import check_optimizer
-from trunkline.trainers.older import takes_older_names
+from trunkline.rollout.task import Task
+from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.online import OnlineTrainer
-from trunkline.trainers.task import Task
 
 
 class RFTTrainer(OnlineTrainer):

@@ -11,21 +11,21 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from trunkline import ranks
+from trunkline import distributed
+from trunkline._util.disk import writing
+from trunkline._util.notices import notice, warn
 from trunkline.data.sources.locate import hub_name
+from trunkline.engine.folders import write_model
+from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError, first_line, suggest
 from trunkline.model.loading import ModelSource
-from trunkline.notices import notice, warn
-from trunkline.run.checkpoints import MANIFEST, manifest
-from trunkline.run.disk import writing
-from trunkline.run.export import write_model
-from trunkline.run.journal import summarise
-from trunkline.run.loop import Loop
-from trunkline.run.saving import RUN_STATE, TRAINER_STATE
 from trunkline.sharing import card
 from trunkline.sharing.opening import whereabouts
 from trunkline.sharing.uploads import Hub, Repository
-from trunkline.trainers.setup import Setup
+from trunkline.train.checkpoints import MANIFEST, manifest
+from trunkline.train.journal import summarise
+from trunkline.train.loop import Loop
+from trunkline.train.saving import RUN_STATE, TRAINER_STATE
 
 
 def folders_of(sources: Iterable[ModelSource]) -> list[Path]:
@@ -81,12 +81,12 @@ class Saving(ABC):
         """
         self._describe({"model_name": model_name, "dataset_name": dataset_name, "tags": tags} | details)
         folder = Path(self.args.output_dir)
-        if ranks.rank() == 0 and not self._write_card(folder):
+        if distributed.rank() == 0 and not self._write_card(folder):
             warn(f"{folder / card.README} was written or edited by hand, and is kept. Delete it to get a new card.")
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Creates the repository, and checks the right to write to it."""
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             self._hub.open(token, private=private)
 
     @property
@@ -99,7 +99,7 @@ class Saving(ABC):
 
     def _check_hub(self) -> None:
         if self.args.push_to_hub:
-            ranks.on_first(self.init_hf_repo)
+            distributed.on_first(self.init_hf_repo)
 
     def _check_companions_survive(self, folder: Path) -> None:
         """Only the model that is being trained may be saved over."""
@@ -117,7 +117,7 @@ class Saving(ABC):
 
         def fill(draft: Path) -> None:
             self._export(draft, folder)
-            if ranks.rank() == 0:
+            if distributed.rank() == 0:
                 (draft / card.README).unlink(missing_ok=True)  # PEFT's blank form
 
         saver, sharded = self._loop.saver, self._loop.policy.mirror is not None
@@ -132,8 +132,8 @@ class Saving(ABC):
         """Only with sharded weights are the other ranks sure to be here, to hear of a failure."""
         results = []
         if self._loop.policy.mirror is not None:
-            ranks.on_first(lambda: results.append(work()))
-        elif ranks.rank() == 0:
+            distributed.on_first(lambda: results.append(work()))
+        elif distributed.rank() == 0:
             results.append(work())
         return results[0] if results else None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from trunkline._util.notices import notice
 from trunkline.config.sft import SFTConfig
 from trunkline.data.corpus import Corpus
 from trunkline.data.feed import Feed, ListFeed, shuffled
@@ -13,10 +14,9 @@ from trunkline.data.store import Examples
 from trunkline.data.supervised import Example
 from trunkline.errors import TrunklineError, counted
 from trunkline.methods.sft import SFT
-from trunkline.notices import notice
 from trunkline.trainers.guards import refuse
+from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.offline import OfflineTrainer
-from trunkline.trainers.older import takes_older_names
 
 _BESIDE_A_CHAT = ("system", "tools", "chat_template_kwargs")
 Transform = Callable[[dict[str, Any]], dict[str, Any]]

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trunkline.kernels import attention as kernels
-from trunkline.kernels.check import usable
-from trunkline.sample import Ints
+from trunkline.cpu import attention as kernels
+from trunkline.cpu.check import usable
 from trunkline.tree.layout import Tree
 from trunkline.tree.products import fp32_product
 from trunkline.tree.transfer import indices_to_device
+from trunkline.types import Ints
 
 MIN_BLOCK = 128
 MAX_PADDING = 1.5  # the query-key pairs that a batch of blocks computes, over those of the blocks themselves

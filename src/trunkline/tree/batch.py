@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from trunkline.sample import Ints, Sample
 from trunkline.tree.layout import Tree, build_tree
 from trunkline.tree.split import WHOLE, Share, split_padded, split_tree
+from trunkline.types import Ints, Sample
 
 
 @dataclass(frozen=True, eq=False)

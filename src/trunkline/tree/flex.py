@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from trunkline._util.notices import warn
 from trunkline.errors import first_line
-from trunkline.notices import warn
-from trunkline.sample import Ints
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.layout import Tree
 from trunkline.tree.transfer import to_device
+from trunkline.types import Ints
 
 BLOCK = 128
 SHORTEST = 512  # a row of half this is a few plain blocks, and not worth a kernel of its own

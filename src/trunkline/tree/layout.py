@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from trunkline.sample import Ints, shared_prefix
+from trunkline.types import Ints, shared_prefix
 
 
 @dataclass(frozen=True, eq=False)

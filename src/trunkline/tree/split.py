@@ -7,8 +7,8 @@ over the budget by itself gets a micro-batch of its own.
 from collections.abc import Sequence
 from itertools import accumulate
 
-from trunkline.sample import Ints, shared_prefix
 from trunkline.tree.layout import walk_order
+from trunkline.types import Ints, shared_prefix
 
 Share = tuple[int, int]  # which, of how many equal shares of the tokens
 WHOLE = (0, 1)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.sample import Ints
+from trunkline.types import Ints
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:

@@ -5,20 +5,20 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from trunkline import ranks
-from trunkline.compat.trlx.cadence import Cadence
+from trunkline import distributed
 from trunkline.compat.trlx.data.configs import TRLConfig
 from trunkline.compat.trlx.data.default_configs import default_ilql_config, default_ppo_config, default_sft_config
+from trunkline.compat.trlx.eval_callback import Cadence
 from trunkline.compat.trlx.evaluation import Evaluation
 from trunkline.compat.trlx.exports import Exports, checkpoint_to_resume
 from trunkline.compat.trlx.loading import adapter_config, open_model, open_tokenizer, within_blocks
-from trunkline.compat.trlx.natives import classes
 from trunkline.compat.trlx.optimizers import Schedule
 from trunkline.compat.trlx.options import method_of, name_idle, native_options, prompt_room
 from trunkline.compat.trlx.rows import Prompts, listed, opening, sample_rows
 from trunkline.compat.trlx.scoring import FirstRankReward, Reward, Texts, check_callable
 from trunkline.compat.trlx.trackers import trackers
 from trunkline.compat.trlx.trained import Trainer
+from trunkline.compat.trlx.trainer_classes import classes
 from trunkline.data.prompts import PromptEncoder
 from trunkline.data.render import Renderer
 from trunkline.errors import TrunklineError
@@ -133,8 +133,8 @@ def _encoder(config: TRLConfig, source: ModelSource) -> PromptEncoder:
 
 
 def _online(config: TRLConfig, method: str, reward_fn: Any, prompts: Prompts, texts: Texts) -> dict[str, Any]:
-    on_first = config.train.reward_only_in_main_process and ranks.world_size() > 1
-    if not (on_first and ranks.rank()):
+    on_first = config.train.reward_only_in_main_process and distributed.world_size() > 1
+    if not (on_first and distributed.rank()):
         check_callable("reward_fn", reward_fn, prompts, "tokenizer")
     chunk = int(config.method.chunk_size) if method == "PPO" else sys.maxsize
     reward = Reward(reward_fn, prompts, texts, chunk, per_token=method == "PPO")

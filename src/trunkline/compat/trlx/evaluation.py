@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from trunkline import ranks
+from trunkline import distributed
+from trunkline._util.notices import notice
 from trunkline.compat.trlx import gen_kwargs
 from trunkline.compat.trlx.generation import continue_ids
 from trunkline.compat.trlx.rows import Prompts
 from trunkline.compat.trlx.scoring import Texts, call, check_callable, total
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import timed
-from trunkline.methods.rollouts import EVALUATING
-from trunkline.notices import notice
 from trunkline.rewards.calling import untensored
-from trunkline.run.resume import random_state, restore_random_state
+from trunkline.rollout.collector import EVALUATING
+from trunkline.train.resume import random_state, restore_random_state
 
 SHOWN = 3  # samples printed at each evaluation
 
@@ -34,7 +34,7 @@ class Evaluation:
 
     def check(self) -> None:
         self.prompts.check()
-        if ranks.rank():  # which never calls the functions
+        if distributed.rank():  # which never calls the functions
             return
         if self.reward_fn is not None:
             check_callable("reward_fn", self.reward_fn, self.prompts, "tokenizer")
@@ -59,7 +59,7 @@ class Evaluation:
         with timed(figures, "generate"):
             ids = [self.prompts.ids(at) for at in range(len(self.prompts))]
             outputs = continue_ids(native, self.method, ids, setting, (EVALUATING, 0), stops, dealt=True)
-        return ranks.on_first(lambda: figures | self._judge(outputs))
+        return distributed.on_first(lambda: figures | self._judge(outputs))
 
     def _judge(self, outputs: list[list[int]]) -> dict[str, float]:
         figures, numbers = dict[str, float](), range(len(self.prompts))

@@ -8,11 +8,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from trunkline import ranks
+from trunkline import distributed
+from trunkline._util.disk import writing
 from trunkline.compat.trlx.data.configs import TrainConfig
 from trunkline.errors import TrunklineError
-from trunkline.run.checkpoints import MANIFEST, Checkpoints, manifest
-from trunkline.run.disk import writing
+from trunkline.train.checkpoints import MANIFEST, Checkpoints, manifest
 
 BEST, MODEL = "best_checkpoint", "hf_model"
 
@@ -52,7 +52,7 @@ class Exports(TrainerCallback):
         self.on_save(args, state, control)  # a kill may have come between a checkpoint and its names
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        ranks.on_first(lambda: self._name(state))
+        distributed.on_first(lambda: self._name(state))
 
     def _name(self, state: Any) -> None:
         with writing(f"to checkpoint_dir {self._checkpoints.folder}"):

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trunkline.engine.generation import generation_spec
 from trunkline.errors import TrunklineError
-from trunkline.sample import SamplingSpec
-from trunkline.trainers.generation import generation_spec
+from trunkline.types import SamplingSpec
 
 # What trlX samples with where `gen_kwargs` are silent. A top_k of 50 is the default of transformers 4.
 _DEFAULTS: dict[str, dict[str, Any]] = {

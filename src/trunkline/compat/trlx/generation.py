@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from trunkline import ranks
+from trunkline import distributed
 from trunkline.compat.trlx import gen_kwargs
-from trunkline.compat.trlx.natives import generator_of
+from trunkline.compat.trlx.trainer_classes import generator_of
 from trunkline.data.supervised import check_vocabulary
 from trunkline.errors import TrunklineError
 from trunkline.model.q_heads import guided_scores
-from trunkline.rollout.sampler import Request
+from trunkline.sampling.sampler import Request
 
 
 def continue_ids(
@@ -47,9 +47,9 @@ def continue_ids(
     hook = None if beta is None else partial(guided_scores, generator.policy.reader.heads, beta)
     if not dealt:
         return generator.sample(requests, spec, step, hook)
-    count = ranks.world_size()
-    mine = requests[ranks.rank() :: count]
-    shares = ranks.each(lambda: [one.target_ids for (one,) in generator.sampler.sample(mine, spec, step, hook)])
+    count = distributed.world_size()
+    mine = requests[distributed.rank() :: count]
+    shares = distributed.each(lambda: [one.target_ids for (one,) in generator.sampler.sample(mine, spec, step, hook)])
     return [shares[at % count][at // count] for at in range(len(requests))]
 
 

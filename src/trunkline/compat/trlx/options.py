@@ -6,16 +6,16 @@ from dataclasses import fields
 from numbers import Real
 from typing import Any
 
-from trunkline import ranks
+from trunkline import distributed
 from trunkline.compat.trlx import gen_kwargs
 from trunkline.compat.trlx.data.configs import TRLConfig
 from trunkline.compat.trlx.data.method_configs import METHODS, MethodConfig
 from trunkline.compat.trlx.optimizers import optimizer_options
 from trunkline.compat.trlx.section import check_assigned
-from trunkline.config.engines import accelerate_settings
-from trunkline.config.engines.objects import read_object
 from trunkline.config.idle import warn_idle
 from trunkline.config.options import Options
+from trunkline.config.strategies import accelerate_settings
+from trunkline.config.strategies.objects import read_object
 from trunkline.errors import TrunklineError
 
 _COUNTS = {
@@ -185,7 +185,7 @@ def _ppo(config: TRLConfig, prompts: int) -> dict[str, Any]:
     scale = method.scale_reward if method.scale_reward in ("running", "ref") else None
     return {
         "max_steps": min(train.total_steps, train.epochs * method.ppo_epochs * updates),
-        "num_rollouts": updates * train.batch_size * ranks.world_size(),  # trlX counts both for each process
+        "num_rollouts": updates * train.batch_size * distributed.world_size(),  # trlX counts both for each process
         "target_kl": method.target if method.init_kl_coef else None,  # a weight of 0 stays 0 however it is scaled
         "scale_reward": scale,
         "ref_std": method.ref_std if scale == "ref" and method.ref_mean is not None else None,

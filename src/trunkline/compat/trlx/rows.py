@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from trunkline._util.notices import warn
 from trunkline.data.chat.encoder import Encoder
 from trunkline.data.layouts.tokens import IGNORED
 from trunkline.data.prompts import PromptEncoder
@@ -11,7 +12,6 @@ from trunkline.data.render import Renderer
 from trunkline.data.rows import Row, blaming
 from trunkline.data.tally import Encoded, Outcome
 from trunkline.errors import TrunklineError, counted
-from trunkline.notices import warn
 
 
 class Prompts:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trunkline import ranks
+from trunkline import distributed
 from trunkline.compat.trlx.rows import Prompts
 from trunkline.data.render import Renderer
 from trunkline.errors import RewardError, TrunklineError, counted, first_line
@@ -70,18 +70,18 @@ class FirstRankReward:
     __name__ = "reward_fn"
 
     def __init__(self, reward: Reward) -> None:
-        self._reward, self._ask = reward, ranks.Service(self._serve)
+        self._reward, self._ask = reward, distributed.Service(self._serve)
         self._question: Any = None
 
     def __call__(self, number: list[int], completion_ids: list[list[int]]) -> list[Any]:
         self._question = number, completion_ids
-        scores, failure = self._ask(ranks.rank())
+        scores, failure = self._ask(distributed.rank())
         if failure:
             raise RewardError(f"reward_fn failed on the first rank: {failure}")
         return scores
 
     def _serve(self, asker: int) -> tuple[list[Any], str | None]:
-        question: Any = ranks.gather(self._question if asker == ranks.rank() else None)[asker]
+        question: Any = distributed.gather(self._question if asker == distributed.rank() else None)[asker]
 
         def answer() -> tuple[list[Any], str | None]:
             try:
@@ -89,7 +89,7 @@ class FirstRankReward:
             except Exception as error:
                 return [], first_line(error)
 
-        return ranks.on_first(answer)
+        return distributed.on_first(answer)
 
 
 def total(score: Any) -> Any:

@@ -5,9 +5,9 @@ from dataclasses import MISSING, dataclass, fields
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
+from trunkline._util.notices import warn
+from trunkline._util.redact import masked_repr
 from trunkline.errors import TrunklineError, suggest
-from trunkline.masking import masked_repr
-from trunkline.notices import warn
 
 S = TypeVar("S", bound="Section")
 

@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 from transformers import TrainerCallback
 
-from trunkline import extras, ranks
+from trunkline import distributed
+from trunkline._util import extras
+from trunkline._util.notices import notice
+from trunkline._util.redact import masked
 from trunkline.compat.trlx.data.configs import TRLConfig
 from trunkline.errors import TrunklineError
-from trunkline.masking import masked
-from trunkline.notices import notice
 
 
 class _Tracker(TrainerCallback, ABC):
@@ -82,7 +83,7 @@ def trackers(config: TRLConfig) -> list[TrainerCallback]:
     if name != "wandb":  # which is the default, and so may never have been asked for
         extras.require(name, f"train.tracker={name!r}")
     if importlib.util.find_spec(name):
-        return [] if ranks.rank() else [known[name](config)]
+        return [] if distributed.rank() else [known[name](config)]
     metrics = Path(config.train.checkpoint_dir) / "metrics.jsonl"
     notice(f"train.tracker is 'wandb', which is not installed. Training goes on, and the metrics are in {metrics}.")
     return []

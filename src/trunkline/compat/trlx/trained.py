@@ -13,8 +13,8 @@ from trunkline.compat.trlx.exports import MODEL
 from trunkline.compat.trlx.generation import continue_ids, padded, unpadded
 from trunkline.compat.trlx.options import rollout_kwargs
 from trunkline.errors import TrunklineError
-from trunkline.methods.rollouts import GENERATING
-from trunkline.model.shards import is_sharded
+from trunkline.model.sharding.shards import is_sharded
+from trunkline.rollout.collector import GENERATING
 
 
 class _Wrapper(torch.nn.Module):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trunkline.data.chat.tokens import Ids
-from trunkline.sample import Floats, Sample
+from trunkline.types import Floats, Sample
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -20,7 +20,7 @@ from trunkline.data.chat.rounds import Rounds
 from trunkline.data.chat.template import Markers, Template
 from trunkline.data.chat.tokens import Ids
 from trunkline.errors import TrunklineError
-from trunkline.sample import Ints, shared_prefix
+from trunkline.types import Ints, shared_prefix
 
 SHORT_CHAT = 12  # trained turns, up to which excerpts save nothing
 _TURNS_AT_ONCE = 4

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from trunkline.data.chat.tokens import Ids, encode
-from trunkline.sample import shared_prefix
+from trunkline.types import shared_prefix
 
 _GUARDS = ("\n", "0", "|", "a")  # one of these is likely to end a token whatever follows it
 _NEIGHBOURS = ("a", " a ", "\n", ".\n\n")

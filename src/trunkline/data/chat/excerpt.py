@@ -14,7 +14,7 @@ from trunkline.data.chat.reply import prefilled_reply, reply_text
 from trunkline.data.chat.rounds import Rounds
 from trunkline.data.chat.template import SENTINEL, Markers, Refusal, Template, shared_start
 from trunkline.data.chat.tokens import Ids
-from trunkline.sample import Floats, shared_prefix
+from trunkline.types import Floats, shared_prefix
 
 _AT_ONCE = 8  # messages that are located in one excerpt
 

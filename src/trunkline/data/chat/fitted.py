@@ -5,6 +5,7 @@ from collections.abc import Sequence, Set
 from functools import cached_property
 from typing import Any
 
+from trunkline._util.notices import notice, warn
 from trunkline.data.chat import probes
 from trunkline.data.chat.defaults import OWN_TAGS, Fix, default_template
 from trunkline.data.chat.encoder import Encoder, cuts
@@ -12,7 +13,6 @@ from trunkline.data.chat.needs import Feature
 from trunkline.data.chat.parse import hidden_markers
 from trunkline.data.chat.template import Markers, Source, Template
 from trunkline.errors import TrunklineError
-from trunkline.notices import notice, warn
 
 
 class Fitted:

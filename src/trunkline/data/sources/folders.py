@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from pathlib import Path
 
+from trunkline._util.notices import warn
 from trunkline.data.sources.files import SUFFIXES, suffix_of
 from trunkline.data.sources.record import Reading, listing
 from trunkline.data.sources.splits import ALL, choose, named_splits, split_of
 from trunkline.errors import TrunklineError
-from trunkline.notices import warn
 
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|requirements)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trunkline import hub
+from trunkline._util import hub
 from trunkline.data.sources.record import Reading, listing
 from trunkline.errors import TrunklineError, first_line
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from itertools import chain, count, islice
 from typing import IO, Any
 
+from trunkline._util.notices import warn
 from trunkline.data.sources.frames import saved_frame
 from trunkline.data.sources.json_values import Decoder, complaint
 from trunkline.data.sources.record import MAX_ROW_CHARS, TOO_LONG, BadRow, Reading, Record, listing
 from trunkline.data.sources.splits import choose, is_ambiguous, split_of
 from trunkline.data.sources.text import TextFile
 from trunkline.errors import TrunklineError
-from trunkline.notices import warn
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _CHUNK = 2**18

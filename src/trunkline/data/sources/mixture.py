@@ -4,10 +4,10 @@ import os
 from contextlib import nullcontext
 from typing import Any
 
-from trunkline import hub
+from trunkline._util import hub
+from trunkline._util.notices import notice
 from trunkline.config.script import DatasetConfig, DatasetMixtureConfig
 from trunkline.errors import TrunklineError, first_line
-from trunkline.notices import notice
 
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:

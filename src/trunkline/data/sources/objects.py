@@ -13,6 +13,7 @@ from weakref import WeakSet
 import numpy as np
 import xxhash
 
+from trunkline._util.notices import warn
 from trunkline.data.sources.arrow import rows_of
 from trunkline.data.sources.frames import frame_rows
 from trunkline.data.sources.holdout import digest
@@ -22,7 +23,6 @@ from trunkline.data.sources.record import TEXT_ONLY, Reading, Record, Source, li
 from trunkline.data.sources.spool import Spool
 from trunkline.data.sources.streams import epoch_moves_a_cut, own_pass
 from trunkline.errors import TrunklineError, first_line
-from trunkline.notices import warn
 
 _END = object()
 _PROBED_ROWS = 8

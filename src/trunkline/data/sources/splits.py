@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+from trunkline._util.notices import notice, warn
 from trunkline.data.sources.record import Reading, Record, Source, listing
 from trunkline.errors import TrunklineError, counted
-from trunkline.notices import notice, warn
 
 ALL = "all"
 # The held-out splits stand in the order in which an evaluation prefers them.

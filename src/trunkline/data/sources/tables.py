@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from trunkline._util.notices import notice
 from trunkline.data.sources.record import Reading, Record, listing
 from trunkline.errors import TrunklineError, counted
-from trunkline.notices import notice
 
 HEAD_ROWS = 30
 

@@ -14,9 +14,9 @@ from typing import IO, Any
 
 import chardet
 
+from trunkline._util.notices import warn
 from trunkline.data.sources.record import MAX_ROW_CHARS, TOO_LONG, listing
 from trunkline.errors import TrunklineError
-from trunkline.notices import warn
 
 HEAD_CHARS = 2**18
 _SCANNED_MEGABYTES = 256

@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from trunkline._util.notices import warn
 from trunkline.data.sources.number_formats import formatted
 from trunkline.data.sources.numbers import FormattedNumber
 from trunkline.data.sources.record import Reading, Record, listing
@@ -19,7 +20,6 @@ from trunkline.data.sources.splits import choose, is_ambiguous
 from trunkline.data.sources.tables import HEAD_ROWS, Line, read_table
 from trunkline.data.sources.text import open_bytes
 from trunkline.errors import TrunklineError, first_line
-from trunkline.notices import warn
 
 MAX_UNPACKED_BYTES = 2**31
 _MAX_SHEET_ROWS = 2**20  # Excel's own limit

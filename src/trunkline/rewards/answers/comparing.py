@@ -3,13 +3,13 @@
 import functools
 import re
 
+from trunkline.rewards.answers.direction_words import contradicts, senses
 from trunkline.rewards.answers.equivalence import Comparison, folded
 from trunkline.rewards.answers.finding import boxed_parts, final_answers, with_words_after_box
 from trunkline.rewards.answers.gold import MAX_CHARACTERS, Gold, Symbolic, Words, right_side
 from trunkline.rewards.answers.notation import listed, plain
 from trunkline.rewards.answers.prose import chosen_letter, is_prose, stated_value, stated_words, without_lead_in
 from trunkline.rewards.answers.quantities import read_quantity
-from trunkline.rewards.answers.senses import contradicts, senses
 from trunkline.rewards.answers.structure import Collection, Conditional, Record, read_structure
 
 

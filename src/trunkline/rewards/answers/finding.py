@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trunkline.rewards.answers import stance
+from trunkline.rewards.answers import hedging
 from trunkline.rewards.answers.notation import braced, plain
 from trunkline.rewards.answers.prose import chosen_letter, is_prose, with_label
 from trunkline.rewards.answers.quantities import RESCALING, read_quantity
@@ -84,7 +84,7 @@ def boxed_parts(text: str) -> list[str]:
     text = text[-TAIL_CHARACTERS:]
     marks = list(_boxes(text))
     leads = [text[start : mark.start] for start, mark in zip([0, *(mark.end for mark in marks)], marks, strict=False)]
-    are_parts = len(marks) > 1 and all(map(_PART.search, leads)) and not stance.rethinks(text[marks[0].end :])
+    are_parts = len(marks) > 1 and all(map(_PART.search, leads)) and not hedging.rethinks(text[marks[0].end :])
     return [mark.text for mark in marks] if are_parts else []
 
 
@@ -117,14 +117,14 @@ def _marked(text: str, marks: list[_Mark]) -> list[str]:
     """What the boxes, or other such marks, come to once the words around them are heard."""
     standing: list[_Mark] = []
     for mark in marks:
-        if stance.is_denied(_before(text, mark), text[mark.end : mark.end + stance.REACH]):
+        if hedging.is_denied(_before(text, mark), text[mark.end : mark.end + hedging.REACH]):
             standing = [other for other in standing if other.text != mark.text]
         else:
             standing.append(mark)
     after = text[marks[-1].end :]
     if not standing:
         return _untagged(after[stop.end() :]) if (stop := _SENTENCE_END.search(after)) else []
-    if stance.retracts(after):
+    if hedging.retracts(after):
         return _untagged(after)
     later = list(_statements(after))
     if later and _replaces(after, later[-1], standing[-1]):
@@ -135,7 +135,7 @@ def _marked(text: str, marks: list[_Mark]) -> list[str]:
 def _replaces(after: str, statement: _Mark, mark: _Mark) -> bool:
     """Whether a later "the answer is" gives a new answer, and does not merely describe or round the marked one."""
     said, marked = plain(statement.text), plain(mark.text)
-    if stance.rethinks(after[: statement.start]):
+    if hedging.rethinks(after[: statement.start]):
         return bool(_has_number(said) or chosen_letter(said) or said.istitle())
     is_number = re.match(r"[-$\d]", said) and read_quantity(said) and re.fullmatch(r"-?[\d,]+", marked)
     is_letter = chosen_letter(said) and chosen_letter(marked)
@@ -145,16 +145,16 @@ def _replaces(after: str, statement: _Mark, mark: _Mark) -> bool:
 def _last_run(text: str, marks: list[_Mark]) -> list[str]:
     """The last mark with all that are offered beside it. With reasoning in between, it replaces the earlier ones."""
     first, lead = len(marks) - 1, _before(text, marks[0])
-    while first and stance.side_by_side(lead, text[marks[first - 1].end : marks[first].start]):
+    while first and hedging.side_by_side(lead, text[marks[first - 1].end : marks[first].start]):
         first -= 1
     after = text[marks[-1].end :]
     lines = [marks[-1].text, *after.split("\n")[1:2]]
     choices = lines[1:] if all(chosen_letter(plain(line)) for line in lines) else []  # the head of a list of choices
-    return [*(mark.text for mark in marks[first:]), *stance.other_offers(after), *choices]
+    return [*(mark.text for mark in marks[first:]), *hedging.other_offers(after), *choices]
 
 
 def _before(text: str, mark: _Mark) -> str:
-    return text[max(mark.start - stance.REACH, 0) : mark.start]
+    return text[max(mark.start - hedging.REACH, 0) : mark.start]
 
 
 def _boxes(text: str) -> Iterator[_Mark]:
@@ -207,7 +207,7 @@ def _without_remarks(text: str) -> str:
         leads_in = line.endswith((":", "?")) or (
             len(line.split()) > 2 and not _has_number(line) and _OPENING.match(line)
         )
-        if goes_on or leads_in or not head or stance.rethinks(remark):
+        if goes_on or leads_in or not head or hedging.rethinks(remark):
             break
         text = head
     return text
@@ -228,7 +228,7 @@ def _closing(text: str) -> list[str]:
         run.insert(0, sentences.pop())
     if chosen_letter(plain(run[-1])) in (chosen_letter(plain(line)) for line in run[:-1]):
         return run[-1:]  # the choices, and then the one that is chosen
-    if len(run) == 1 and sentences and (offers := stance.other_offers(run[0])) and _has_number(sentences[-1]):
+    if len(run) == 1 and sentences and (offers := hedging.other_offers(run[0])) and _has_number(sentences[-1]):
         return [sentences[-1], *offers]
     while sentences and read_quantity(plain(run[0])) and read_quantity(plain(sentences[-1])):
         run.insert(0, sentences.pop())  # bare numbers, one after another

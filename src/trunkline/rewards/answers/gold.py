@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
+from trunkline.rewards.answers.direction_words import senses
 from trunkline.rewards.answers.finding import boxed_parts, final_answers, with_words_after_box
 from trunkline.rewards.answers.notation import FUNCTIONS, MAX_NESTING, braced, nesting, plain
 from trunkline.rewards.answers.prose import is_prose, stated_value, stated_words, without_lead_in
 from trunkline.rewards.answers.quantities import Quantity, is_term, labelled, read_quantity
 from trunkline.rewards.answers.regions import read_region
-from trunkline.rewards.answers.senses import senses
 from trunkline.rewards.answers.structure import Conditional, Equation, Inequality, Record, Value, read_structure
 from trunkline.rewards.replies import spoken_text
 

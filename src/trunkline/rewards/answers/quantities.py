@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
+from trunkline.rewards.answers.direction_words import Senses
 from trunkline.rewards.answers.notation import FUNCTIONS
-from trunkline.rewards.answers.senses import Senses
 from trunkline.rewards.answers.units import Label, read_label
 
 _SMALL_NAMES = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from trunkline.rewards.answers.direction_words import senses
 from trunkline.rewards.answers.notation import FUNCTIONS
-from trunkline.rewards.answers.senses import senses
 
 _NAMES = """
     $ usd dollar buck | € eur euro | £ gbp | ¥ yen yuan 元 | ₹ rupee rs | ¢ cent | % percent pct | ° deg degree

@@ -9,11 +9,11 @@ from typing import Any
 
 import yaml
 
+from trunkline._util.redact import masked, remember_text
 from trunkline.compat.trlx.data.method_configs import get_method
 from trunkline.compat.trlx.section import Section
 from trunkline.config import yaml_text
 from trunkline.errors import TrunklineError, first_line, suggest
-from trunkline.masking import masked, remember_text
 
 __all__ = ["ModelConfig", "OptimizerConfig", "SchedulerConfig", "TRLConfig", "TokenizerConfig", "TrainConfig"]
 

@@ -1,0 +1,1 @@
+"""Helpers that every package may use: messages, redaction of secrets, files and the Hub."""

@@ -1,0 +1,147 @@
+"""Keeps two runs out of one `output_dir`, with a lock that the system drops when its process dies."""
+
+import errno
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from filelock import FileLock, Timeout
+
+from trunkline import distributed
+from trunkline._util.disk import writing
+from trunkline._util.notices import warn
+from trunkline.errors import TrunklineError
+
+LOCK = ".lock"
+_PROBE_SECONDS = 0.2  # that a run waits for the lock, since `is_claimed` holds it for an instant
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+_holders: "WeakValueDictionary[Path, Claim]" = WeakValueDictionary()  # in this process
+
+if hasattr(os, "register_at_fork"):  # a child is another process, and must not give up its parent's lock
+    os.register_at_fork(after_in_child=_holders.clear)
+
+
+class Claim:
+    """The first rank holds it, from `take` until `release` or until it is dropped.
+
+    Within one process a new run takes over from an idle one, as when a notebook's cell is run again.
+    """
+
+    def __init__(self) -> None:
+        self._lock = ExitStack()
+        self._folder, self._busy = Path(), False
+
+    @property
+    def held(self) -> bool:
+        return _holders.get(self._folder) is self
+
+    def take(self, folder: Path) -> None:
+        if holder := _holders.get(folder.resolve()):
+            holder.release()
+            if holder.held:
+                raise _in_use(folder)
+        self.release()
+        with writing(f"to output_dir {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+            if _has_locks(folder):
+                self._lock.enter_context(_locked(folder))
+            else:
+                warn(f"The file system of {folder} has no locks. Nothing keeps a second run out of it.")
+        self._folder = folder.resolve()
+        _holders[self._folder] = self
+
+    def release(self) -> None:
+        """Does nothing while it is `kept`."""
+        if self.held and not self._busy:
+            self._lock.close()
+            del _holders[self._folder]
+
+    @contextmanager
+    def training(self, folder: Path, *, going_on: bool = False) -> Iterator[None]:
+        """Every rank must be here. A run that is `going_on` took the folder earlier."""
+        distributed.on_first(partial(self._check_held if going_on else self.take, folder))
+        with self.kept():
+            yield
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        before, self._busy = self._busy, True
+        try:
+            yield
+        finally:
+            self._busy = before
+
+    def _check_held(self, folder: Path) -> None:
+        if not self.held:
+            raise TrunklineError(
+                f"Another trainer has started in output_dir {folder} since this one's last step. Give each its own. "
+                "save_model can still write this one's weights to another folder."
+            )
+
+
+def check_free(folder: Path) -> None:
+    """Refuses a folder that is read-only or in use. It creates nothing, since a new folder could hide a Hub name."""
+    with writing(f"to output_dir {folder}"):
+        _has_locks(next(path for path in (folder, *folder.absolute().parents) if path.exists()))
+        with visiting(folder):
+            pass
+
+
+def visiting(folder: Path) -> AbstractContextManager[object]:
+    """For writing a model to any folder. It is refused if another process trains there."""
+    guarded = folder.resolve() not in _holders and (folder / LOCK).exists() and _has_locks(folder)
+    return _locked(folder) if guarded else nullcontext()
+
+
+def is_claimed(folder: Path) -> bool | None:
+    """Tells whether a living process holds the folder, or returns None where no lock can tell. It writes nothing."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        with (folder / LOCK).open("rb") as file:
+            fcntl.flock(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    return False
+
+
+def _has_locks(folder: Path) -> bool:
+    """Raises if the folder is read-only, where an old lock file would still open.
+
+    filelock is not asked, because it may leave a marker in a lock's place, which outlives a killed job.
+    """
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(probe.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                return False
+    return True
+
+
+def _locked(folder: Path) -> AbstractContextManager[object]:
+    try:
+        return FileLock(folder / LOCK, thread_local=False).acquire(timeout=_PROBE_SECONDS)
+    except Timeout:
+        raise _in_use(folder) from None
+
+
+def _in_use(folder: Path) -> TrunklineError:
+    return TrunklineError(
+        f"Another run is training in {folder}, or has yet to save its model. Choose another output_dir, or wait "
+        "until that run has ended."
+    )

@@ -1,0 +1,121 @@
+"""Samples and scores a model that is not being trained, through the parts that training uses."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from transformers import TrainerState, set_seed
+
+from trunkline._util.notices import notice, warn
+from trunkline.config.scoring import EvalConfig, ScoringConfig
+from trunkline.data.corpus import Corpus
+from trunkline.data.prompts import Prompt
+from trunkline.engine.generation import Generator
+from trunkline.engine.setup import Setup
+from trunkline.errors import TrunklineError, suggest
+from trunkline.maths.estimates import pass_at, prompt_means
+from trunkline.methods import ilql_guidance
+from trunkline.model.no_room import room_for
+from trunkline.model.precision import HALF, match_frozen
+from trunkline.model.probe import build_policy
+from trunkline.rollout.collector import Rollout, Rollouts
+from trunkline.rollout.environments import Environments
+from trunkline.rollout.task import Task
+from trunkline.sampling.sampler import Sampler
+from trunkline.types import Floats
+
+CHUNK_COMPLETIONS = 1024
+
+
+class Scorer:
+    """The constructor reads no weights. They are in memory only while `chunks` runs."""
+
+    def __init__(self, setup: Setup, config: ScoringConfig, reward_funcs: Sequence[Any], **turns: Any) -> None:
+        self.setup, self.config = setup, config
+        self.has_rewards = bool(reward_funcs) or _gives_reward(setup, turns)
+        self.task = Task(setup, list(reward_funcs) if self.has_rewards else [_unscored], **turns)
+        self.task.rewards.trainer_state = TrainerState(max_steps=1)
+
+    def chunks(self, prompts: Iterable[Prompt]) -> Iterator[tuple[list[Prompt], Rollout]]:
+        """A prompt's random numbers follow from the seed, the group size and its place, and not from the model."""
+        config, remaining = self.config, iter(prompts)
+        rollouts, size, number = self._load(), math.ceil(CHUNK_COMPLETIONS / config.group), 0
+        while chunk := list(islice(remaining, size)):
+            seeded = replace(rollouts, seed=config.seed + (number << 32))  # no seed of the user's is as large
+            yield chunk, seeded(chunk, config.group, 0, evaluating=True)
+            number += 1
+
+    def _load(self) -> Rollouts:
+        rollouts = self.task.rollouts(frozen_sampler(self.setup, self.config))
+        return replace(rollouts, spec=replace(rollouts.spec, temperature=0.0)) if self.config.greedy else rollouts
+
+
+@room_for("the model")
+def frozen_sampler(setup: Setup, config: ScoringConfig) -> Sampler:
+    """Loads the weights."""
+    set_seed(config.seed)
+    model = setup.source.load_frozen(setup.device, half=setup.dtype in HALF).requires_grad_(False)
+    match_frozen(model, dtype := setup.settle_dtype(model))
+    policy = build_policy(model, dtype)
+    return ilql_guidance.as_saved(Generator(setup, policy).sampler, policy, setup.source, config.top_k)
+
+
+def _gives_reward(setup: Setup, turns: dict[str, Any]) -> bool:
+    options: Any = setup.args
+    return Environments(options, **turns).reward_name is not None
+
+
+def _unscored(completions: Sequence[Any]) -> list[None]:
+    return [None] * len(completions)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each table is [prompts, completions], with NaN where there is no score."""
+
+    totals: Floats
+    functions: dict[str, Floats]
+    lengths: Floats
+    truncated: int
+
+    def by_prompt(self, config: EvalConfig) -> dict[str, Floats]:
+        """Each metric's value on each prompt."""
+        deciding = self.functions[config.pass_reward] if config.pass_reward else self.totals
+        return {
+            "reward": prompt_means(self.totals),
+            **{f"rewards/{name}": prompt_means(table) for name, table in self.functions.items()},
+            **{f"pass@{k}": pass_at(k, deciding, config.pass_threshold) for k in config.ks},
+            "length": prompt_means(self.lengths),
+        }
+
+
+def check_pass_reward(scorer: Scorer, name: str | None) -> None:
+    known = list(scorer.task.rewards.functions)
+    if name is not None and name not in known:
+        raise TrunklineError(f"pass_reward={name!r} is not one of {', '.join(known)}.{suggest(name, known)}")
+
+
+def shared_rows(corpora: Sequence[Corpus[Prompt]]) -> list[list[int]]:
+    """For each corpus, its items whose rows are in all. Models can differ in which prompts are too long for them."""
+    used = [corpus.tally.used for corpus in corpora]
+    shared = sorted(set.intersection(*(set(rows.tolist()) for rows in used)))
+    if not shared:
+        raise TrunklineError("No prompt can be used with both --model and --baseline.")
+    if lost := max(map(len, used)) - len(shared):
+        warn(f"{lost:,} prompts that only one of the models can take are left out for both.")
+    return [np.searchsorted(rows, shared).tolist() for rows in used]
+
+
+def score(scorer: Scorer, corpus: Corpus[Prompt], items: Sequence[int]) -> Scores:
+    """Keeps numbers alone, so that memory does not grow with the text."""
+    parts, done = [], 0
+    for prompts, rollout in scorer.chunks(corpus.items[at] for at in items):
+        sizes = [(len(sample.targets), sample.finish_reason == "length") for sample in rollout.samples]
+        parts.append(np.vstack([rollout.judged.totals, rollout.judged.table, np.transpose(sizes)]))
+        done += len(prompts)
+        notice(f"{scorer.setup.source.name}: {done:,} of {len(items):,} prompts scored.")
+    totals, *tables, lengths, truncated = np.hstack(parts).reshape(-1, len(items), scorer.config.group)
+    return Scores(totals, dict(zip(scorer.task.rewards.functions, tables, strict=True)), lengths, int(truncated.sum()))

@@ -1,0 +1,196 @@
+"""The options of a `swift rlhf` command line, to configs and a trainer's arguments."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from trunkline.compat.swift import flags as flags
+from trunkline.compat.swift.engines import engine_options, launch_faults
+from trunkline.compat.swift.options import SwiftOptions, same_model
+from trunkline.config.grpo import GRPOConfig
+from trunkline.config.idle import RunFacts, warn_idle
+from trunkline.config.options import Options, means_default
+from trunkline.errors import TrunklineError, suggest
+
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Method:
+    trainer: str  # its name in `trunkline`
+    config: type[GRPOConfig]
+    defaults: Values
+
+
+METHODS = {"grpo": Method("GRPOTrainer", GRPOConfig, flags.DEFAULTS | flags.GRPO_DEFAULTS)}
+# Flags that `_apply` turns into options of the config, whose conditions then hold for them.
+_SETS = {
+    "sleep_level": "vllm_enable_sleep_mode",
+    "vllm_server_group_port": "vllm_group_port",
+}
+
+
+def method_of(rlhf_type: Any) -> Method:
+    if not isinstance(rlhf_type, str) or rlhf_type not in METHODS:
+        named = "dpo, which is ms-swift's default," if rlhf_type is None else rlhf_type
+        raise TrunklineError(f"--rlhf_type {named} is not available. There is: {', '.join(METHODS)}.")
+    return METHODS[rlhf_type]
+
+
+def translate(layers: Sequence[Values], rewards: type[Options]) -> tuple[Method, Any, SwiftOptions, GRPOConfig]:
+    """Later `layers` override earlier ones. One error names every flag that cannot be honoured."""
+    method = method_of({name: value for layer in layers for name, value in layer.items()}.get("rlhf_type"))
+    classes: list[type[Options]] = [rewards, SwiftOptions, method.config]
+    renamed = flags.RENAMED | {old: new for cls in classes for old, new in cls.aliases.items()}
+    given = {renamed.get(name, name): value for layer in layers for name, value in layer.items()}
+    if given.get("loss_scale") == "last_round" and not given.get("multi_turn_scheduler"):
+        del given["loss_scale"]  # the only round
+    owners = {field.name: cls for cls in classes for field in fields(cls)}
+    faults = [fault for name, value in given.items() if name not in owners for fault in _faults(name, value, owners)]
+    faults += _missing_rewards(given.get("reward_funcs"), given.get("external_plugins"))
+    faults += launch_faults()
+    try:
+        given |= engine_options(given)
+    except TrunklineError as error:
+        faults.append(str(error))
+        given |= {"deepspeed": None, "fsdp": None, "fsdp_config": None}
+
+    def build(cls: type[Options], values: Values) -> Any:
+        try:
+            return cls(**{name: value for name, value in values.items() if owners.get(name) is cls})
+        except TrunklineError as error:
+            faults.extend(_in_users_names(str(error), renamed, layers))
+
+    inputs, options = build(rewards, given), build(SwiftOptions, given)
+    values, dropped = _completed(method, given)
+    config = build(method.config, values)
+    if options and config:
+        faults += _conflicts(options, config)
+    if faults:
+        raise TrunklineError("\n  ".join(["This command line cannot be run as it is:", *faults]))
+    _apply(options, config, given)
+    typed = {renamed.get(name, name): name for layer in layers for name in layer}
+    kept = [name for name in typed if name in given and name not in dropped]
+    config.count_as_set({field: typed[name] for name in kept if (field := _SETS.get(name, name)) in vars(config)})
+    if "val_dataset" in dropped:
+        options.val_dataset = None
+    idle = options.idle_options(RunFacts(uses_dropout=False)) | _without_effect(given, owners) | dropped
+    warn_idle({typed.get(name, name): reason for name, reason in idle.items()})
+    return method, inputs, options, config
+
+
+def _faults(name: str, value: Any, known: Values) -> Iterator[str]:
+    """Of a flag that no config has a field for."""
+    entry = flags.REFUSED.get(name) or GRPOConfig.foreign.get(name)
+    if entry is None:
+        if name not in flags.NO_EFFECT and not name.startswith(flags.NO_EFFECT_PREFIXES):
+            names = (f"--{other}" for other in (*known, *flags.RENAMED, *flags.NO_EFFECT, *flags.REFUSED))
+            yield f"--{name} is not an option that trunkline knows.{suggest(f'--{name}', names)}"
+    elif not entry.accepts(value):
+        yield f"--{name} cannot be honoured: {entry.refusal}."
+
+
+def _missing_rewards(names: Any, plugins: Any) -> Iterator[str]:
+    if plugins:  # which may define them
+        return
+    for name in names if isinstance(names, list) else [names]:
+        if reason := flags.MISSING_REWARDS.get(str(name)):
+            yield f"--reward_funcs {name} cannot be honoured: {reason}."
+
+
+def _in_users_names(message: str, renamed: dict[str, str], layers: Sequence[Values]) -> Iterator[str]:
+    typed = {renamed.get(name, name): name for layer in layers for name in layer}
+    for line in message.splitlines():
+        name, _, rest = line.partition("=")
+        yield f"--{typed[name]}={rest}" if name in typed else line
+
+
+def _without_effect(given: Values, known: Values) -> dict[str, str]:
+    """Returns the reason for each flag that no config has a field for, and that is accepted."""
+    idle: dict[str, str] = {}
+    for name, value in given.items():
+        if name in known or name in flags.REFUSED or value is None or value is False:
+            continue
+        if name in GRPOConfig.foreign:
+            idle |= GRPOConfig(**{name: value}).idle_options(RunFacts())
+        else:
+            idle[name] = "it tunes a part of ms-swift that has no counterpart here"
+    return idle
+
+
+def _completed(method: Method, given: Values) -> tuple[Values, dict[str, str]]:
+    """Adds the defaults, of which some follow from other options. Also says why any flag gave way to another."""
+    values = method.defaults | {name: value for name, value in given.items() if value is not None}
+    values.setdefault("learning_rate", flags.LEARNING_RATES["full" if given.get("tuner_type") == "full" else "lora"])
+    if given.get("vllm_server_host") or given.get("vllm_server_base_url"):
+        values.setdefault("vllm_mode", "server")
+    values.setdefault("vllm_importance_sampling_correction", not means_default(given.get("async_generate"), False))
+    reasons = _complete_evaluation(values)
+    if values["lr_scheduler_type"] == "constant":
+        reasons |= dict.fromkeys(("warmup_ratio", "warmup_steps"), "lr_scheduler_type is 'constant'")
+    elif not means_default(values.get("warmup_steps"), 0):
+        reasons["warmup_ratio"] = "warmup_steps takes precedence"
+    dropped = {name: reason for name, reason in reasons.items() if not means_default(given.get(name), "no")}
+    return {name: value for name, value in values.items() if name not in reasons}, dropped
+
+
+def _complete_evaluation(values: Values) -> dict[str, str]:
+    """Sets the defaults of evaluation in `values`, and returns the reason for each option that must be left out."""
+    if not values.get("val_dataset") and means_default(values.get("eval_fraction"), 0):
+        return {"eval_strategy": "there is no data to evaluate on"}
+    cause = (
+        "eval_strategy is 'no'" if "eval_strategy" in values else "eval_strategy follows save_strategy, which is 'no'"
+    )
+    saving = values.get("save_strategy", "steps")
+    if values.setdefault("eval_strategy", "steps" if saving == "best" else saving) != "no":
+        values.setdefault("metric_for_best_model", "reward")
+        values.setdefault("eval_steps", values.get("save_steps", GRPOConfig.save_steps))
+    elif means_default(values.get("eval_on_start"), False):
+        return dict.fromkeys(("val_dataset", "eval_fraction"), cause)
+    return {"eval_fraction": "val_dataset takes precedence"} if values.get("val_dataset") else {}
+
+
+def _conflicts(options: SwiftOptions, config: GRPOConfig) -> Iterator[str]:
+    if options.adapters and config.beta and not options.ref_adapters:
+        yield (
+            "--adapters without --ref_adapters cannot be honoured: the reference is the policy that training starts "
+            f"from. Add --ref_adapters {options.adapters}, or --beta 0."
+        )
+    if options.add_version and config.resume_from_checkpoint in (True, "auto"):
+        yield "--add_version starts a new folder, so --resume_from_checkpoint needs the checkpoint's path."
+
+
+def _apply(options: SwiftOptions, config: GRPOConfig, given: Values) -> None:
+    config.output_dir = options.output_folder(given.get("output_dir") and config.output_dir)
+    config.vllm_enable_sleep_mode |= options.sleep_level > 0
+    if options.vllm_server_group_port:
+        config.vllm_group_port = options.vllm_server_group_port[0]
+    if options.strict is not None:
+        config.skip_bad_rows = not options.strict
+    if options.enable_thinking is not None:
+        config.chat_template_kwargs = {"enable_thinking": options.enable_thinking} | (config.chat_template_kwargs or {})
+    if options.torch_dtype and config.bf16 is None and "fp16" not in given:
+        config.bf16, config.fp16 = options.torch_dtype == "bfloat16", options.torch_dtype == "float16"
+
+
+def trainer_arguments(options: SwiftOptions, config: GRPOConfig) -> Values:
+    """All but the rewards. Reads no weights."""
+    from trunkline.compat.swift.data import as_chats
+    from trunkline.model.loading import ModelSource
+
+    lora = options.tuner_type == "lora"
+    loading = {"dtype": options.torch_dtype, "revision": options.model_revision}
+    config.model_init_kwargs = {name: v for name, v in loading.items() if v} | (config.model_init_kwargs or {}) or None
+    model = options.adapters or options.model
+    base = ModelSource(model, config.model_init_kwargs, config.trust_remote_code).adapter_base
+    if options.adapters and not (base and same_model(base, options.model or base)):
+        found = f"it adapts {base}, and --model is {options.model}" if base else "it holds no adapter"
+        raise TrunklineError(f"--adapters {options.adapters} cannot be honoured: {found}.")
+    if base and not lora:
+        raise TrunklineError(f"--model {model} is an adapter, and --tuner_type full needs a whole model. Merge it.")
+    return {
+        "model": model,
+        "peft_config": None if base else options.peft_config(),
+        "quantization_config": options.quantization(options.torch_dtype),
+        **as_chats(options.dataset, options.val_dataset, config, options.system_text()),
+    }

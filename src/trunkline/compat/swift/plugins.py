@@ -1,0 +1,156 @@
+"""Runs `--external_plugins` files, and calls what they put in `orms` as ms-swift does."""
+
+import copy
+import inspect
+import json
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from trunkline.compat.swift.flags import MISSING_REWARDS
+from trunkline.compat.swift.rewards import BUILT_INS, DefaultRMPlugin, orms, rm_plugins
+from trunkline.config.functions import run_file
+from trunkline.errors import TrunklineError, first_line, suggest
+from trunkline.rewards.calling import Completion
+from trunkline.rewards.registry import NAMES
+from trunkline.rewards.replies import whole_text
+from trunkline.rewards.traits import marked, options_read, row_check
+
+Parameter = inspect.Parameter
+_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
+_SUPPLIED = (
+    *("completions", "messages", "response_token_ids", "finish_reason", "is_truncated"),
+    *("prompt_id", "request_id", "rollout_infos", "trajectory_inputs"),
+)
+
+
+def load_plugins(files: Iterable[str]) -> None:
+    for file in files:
+        path = Path(file).expanduser().resolve()
+        if path.suffix != ".py" or not path.is_file():
+            raise TrunklineError(f"--external_plugins {file}: there is no Python file of that name.")
+        try:
+            run_file(path)
+        except Exception as error:
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+            wants_swift = isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "swift"
+            raise TrunklineError(
+                f"--external_plugins {file}{f', line {lines[-1]},' if lines else ''} raised {first_line(error)}."
+                + (" Import from trunkline.compat.swift in its place." if wants_swift else "")
+            ) from error
+
+
+def check_default_rm() -> None:
+    if rm_plugins.get("default") is not DefaultRMPlugin:
+        raise TrunklineError(
+            "--reward_model_plugin: a plugin replaced rm_plugins['default'], which cannot be honoured. Load the model "
+            "in an ORM."
+        )
+
+
+def resolve(name: str, config: Any, *, wrap_built_ins: bool = False) -> Any:
+    """The reward function for a name in `orms`. Any other name is left for the trainer."""
+    if name in orms and (wrap_built_ins or orms[name] is not BUILT_INS.get(name)):
+        return as_reward(orms[name], config)
+    if name in MISSING_REWARDS and not Path(name).is_dir():
+        raise TrunklineError(f"--reward_funcs {name} cannot be honoured: {MISSING_REWARDS[name]}.")
+    if name.isidentifier() and name not in NAMES and not Path(name).is_dir():
+        known = list(dict.fromkeys([*orms, *NAMES]))
+        raise TrunklineError(
+            f"--reward_funcs: there is no built-in reward {name!r}, and no file of --external_plugins puts it in "
+            f"orms.{suggest(name, known)} There are: {', '.join(known)}."
+        )
+    return name
+
+
+def as_reward(orm: Any, args: Any = None) -> Callable[..., Any]:
+    """An ORM class, instance or function, as an entry of a trainer's `reward_funcs`. `args` is the run's config."""
+    named: list[str] = []
+    if isinstance(orm, type):
+        named = list(inspect.signature(orm).parameters)
+        orm = _build(orm, args)
+    if not callable(orm):
+        raise TrunklineError(f"orms must hold classes with a __call__, or functions, and holds {orm!r:.80}.")
+    adapter = _Adapter(orm, per_turn=getattr(args, "multi_turn_scheduler", None) is not None)
+    return marked(check_row=row_check(orm), details=True, options=[*named, *options_read(orm)])(adapter)
+
+
+def _build(kind: type, args: Any) -> Any:
+    """ms-swift 4 passes `args`. ms-swift 3 passes the options that the constructor names."""
+    if args is not None:
+        args = copy.copy(args)
+        args.max_completion_length = limit = args.sampling_spec().max_new_tokens
+        args.cosine_max_len, args.soft_max_length = args.cosine_max_len or limit, args.soft_max_length or limit
+    parameters = inspect.signature(kind).parameters
+    keywords = {
+        name: getattr(args, name) for name, one in parameters.items() if one.kind in _NAMED and hasattr(args, name)
+    }
+    named = "args" in parameters and parameters["args"].kind in _NAMED
+    if named or any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        keywords["args"] = args
+    try:
+        return kind(**keywords)
+    except TrunklineError:
+        raise
+    except Exception as error:
+        raise TrunklineError(f"--reward_funcs: building {kind.__name__} raised {first_line(error)}.") from error
+
+
+class _Adapter:
+    """Its signature names the columns that the ORM needs, so that a missing one shows before weights load."""
+
+    def __init__(self, orm: Any, *, per_turn: bool) -> None:
+        self._orm, self._per_turn = orm, per_turn
+        self.__name__ = getattr(orm, "__name__", type(orm).__name__)
+        parameters = list(inspect.signature(orm).parameters.values())
+        self._positional = bool(parameters) and parameters[0].kind in _POSITIONAL
+        named = [one for one in parameters[self._positional :] if one.kind in _NAMED]
+        self._names = None if any(one.kind is one.VAR_KEYWORD for one in parameters) else {one.name for one in named}
+        needed = [one.name for one in named if one.default is one.empty and one.name not in _SUPPLIED]
+        self.__signature__ = inspect.Signature(
+            [
+                *(Parameter(name, Parameter.KEYWORD_ONLY) for name in dict.fromkeys(["details", *needed])),
+                Parameter("_others", Parameter.VAR_KEYWORD),
+            ]
+        )
+
+    def __call__(self, *, details: Sequence[Completion], **keywords: Any) -> Any:
+        if "details" in details[0].columns:
+            keywords["details"] = [completion.columns["details"] for completion in details]
+        keywords |= self._supplied(details, getattr(keywords.get("trainer_state"), "global_step", 0))
+        first = [keywords.pop("completions")] if self._positional else []
+        return self._orm(*first, **{k: v for k, v in keywords.items() if self._names is None or k in self._names})
+
+    def _supplied(self, details: Sequence[Completion], step: int) -> dict[str, Any]:
+        chats = [copy.deepcopy(_chat(one.prompt, "user") + _chat(one.reply, "assistant")) for one in details]
+        prompt_ids = [f"prompt_{_digest(one.prompt)}" for one in details]
+        seen, request_ids = Counter[int](), []
+        for one, prompt_id in zip(details, prompt_ids, strict=True):
+            request_ids.append(f"{prompt_id}-{step}-{one.group}-{seen[one.group]}")
+            seen[one.group] += 1
+        turns = [[list(ids) for ids in one.turn_ids or [one.ids]] for one in details]
+        rows = zip(request_ids, details, chats, strict=True)
+        return {
+            "completions": [whole_text(one.reply) for one in details],
+            "messages": chats,
+            "response_token_ids": turns if self._per_turn else [[t for ids in one for t in ids] for one in turns],
+            "finish_reason": [one.finish_reason for one in details],
+            "is_truncated": [one.finish_reason == "length" for one in details],
+            "prompt_id": prompt_ids,
+            "request_id": request_ids,
+            "rollout_infos": [dict(one.infos) for one in details],
+            "trajectory_inputs": {name: [one.columns | {"messages": chat}] for name, one, chat in rows},
+        }
+
+
+def _chat(part: Any, role: str) -> list[dict[str, Any]]:
+    return [{"role": role, "content": part}] if isinstance(part, str) else list(part)
+
+
+def _digest(prompt: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(prompt, default=repr).encode())

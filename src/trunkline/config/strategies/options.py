@@ -1,0 +1,125 @@
+"""Options for training on several ranks, and how they and the launcher's settings become one `EnginePlan`."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from trunkline import distributed
+from trunkline._util.notices import notice
+from trunkline.config.idle import if_run
+from trunkline.config.options import Count, Options, option
+from trunkline.config.strategies import accelerate_settings, deepspeed_settings, fsdp_settings
+from trunkline.config.strategies.launch import check_launch
+from trunkline.config.strategies.objects import read_object
+from trunkline.config.strategies.plan import EnginePlan
+from trunkline.errors import TrunklineError
+
+ObjectOrFile = Annotated[
+    dict[str, Any] | str | None,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value or None),
+]
+# These update each weight from its own gradient alone, so a shard needs no other.
+_ELEMENTWISE = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
+_DISTRIBUTED = if_run(lambda run: run.distributed, "the run is one process")
+
+
+@dataclass(kw_only=True)
+class EngineOptions(Options):
+    """Several ranks"""
+
+    fsdp: bool | str | list[str] | None = option(
+        None, "Shard with FSDP2: true, or words from full_shard, shard_grad_op, no_shard and offload."
+    )
+    fsdp_config: ObjectOrFile = option(None, "More settings of FSDP2, as JSON or a JSON file.")
+    deepspeed: ObjectOrFile = option(None, "Shard with ZeRO: a DeepSpeed config, as JSON or a JSON file.")
+    ds3_gather_for_generation: bool = option(
+        True,
+        "Gather sharded weights once for each rollout. False is slower, for a model that fits no one device.",
+        when=if_run(lambda run: run.shards_weights, "the weights are not sharded"),
+    )
+    ddp_timeout: Count = option(1800, "Seconds that a rank waits for the others.", when=_DISTRIBUTED)
+    ddp_backend: Literal["nccl", "gloo"] | None = option(
+        None, "By default nccl on CUDA, and gloo elsewhere.", when=_DISTRIBUTED
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        if self._take_settings():
+            super().validate()
+        self.requested_engine()
+
+    def engine_plan(self) -> EnginePlan:
+        """Refuses a launch that would not give the engine asked for."""
+        self.validate()
+        if faults := [*accelerate_settings.refusals(), *self._launch_conflicts()]:
+            raise TrunklineError("\n".join(faults))
+        asked = self.requested_engine()
+        check_launch(asked.name if asked else None)
+        return asked or EnginePlan("ddp" if distributed.world_size() > 1 else "single")
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self._deepspeed() is not None
+
+    def _fsdp(self) -> dict[str, Any] | None:
+        words = fsdp_settings.words_of(self.fsdp)
+        if not words and not accelerate_settings.uses("fsdp"):
+            if self.fsdp_config:
+                raise TrunklineError("fsdp_config is set, but fsdp is off. Add fsdp='full_shard', or drop it.")
+            return None
+        config = fsdp_settings.from_config(read_object("fsdp_config", self.fsdp_config), "fsdp_config")
+        return fsdp_settings.agreed([*fsdp_settings.from_words(words), *config, *accelerate_settings.fsdp_wishes()])
+
+    def _deepspeed(self) -> dict[str, Any] | None:
+        return accelerate_settings.deepspeed_config(
+            read_object("deepspeed", self.deepspeed) if self.deepspeed else None
+        )
+
+    def _take_settings(self) -> bool:
+        """Fills options that are at their default from the engines' configs, and says whether any changed."""
+        values = accelerate_settings.settings()
+        if self.bf16 or self.fp16:
+            values = {name: value for name, value in values.items() if name not in ("bf16", "fp16")}
+        if (bf16 := deepspeed_settings.wants_bf16(self._deepspeed() or {})) is not None and not self.fp16:
+            values["bf16"] = bf16
+        taken = {name: v for name, v in values.items() if v != getattr(self, name) == getattr(type(self), name)}
+        # Scripts for transformers turn the model's checkpointing off in order to use FSDP's. Here they are one.
+        if (self._fsdp() or {}).get("checkpointing") and not self.gradient_checkpointing:
+            taken["gradient_checkpointing"] = True
+        for name, value in taken.items():
+            if name in ("gradient_accumulation_steps", "max_grad_norm"):
+                notice(f"{name} is {value}, as {accelerate_settings.SOURCE} says.")
+            setattr(self, name, value)
+        return bool(taken)
+
+    def _launch_conflicts(self) -> Iterator[str]:
+        for name, value in accelerate_settings.settings().items():
+            if (ours := getattr(self, name)) != value and (ours or value):
+                yield f"{name} is {ours}, but {accelerate_settings.SOURCE} makes it {value}. Change one."
+        if self.ddp_backend == "nccl" and self.use_cpu:
+            yield "ddp_backend='nccl' needs GPUs, and use_cpu is set. Use 'gloo', or leave it unset."
+
+    def requested_engine(self) -> EnginePlan | None:
+        fsdp, deepspeed = self._fsdp(), self._deepspeed()
+        if fsdp is not None and deepspeed is not None:
+            outside = accelerate_settings.uses("fsdp") or not self.deepspeed
+            where = f", counting {accelerate_settings.SOURCE}" if outside else ""
+            raise TrunklineError(f"fsdp and deepspeed are both set{where}. Give one.")
+        if deepspeed is not None:
+            plan = deepspeed_settings.plan(deepspeed, self)
+        elif fsdp is None:
+            return None
+        elif fsdp.get("sharding") == "no_shard":
+            return EnginePlan("ddp")
+        else:
+            reshard = fsdp.get("sharding") != "shard_grad_op"
+            plan = EnginePlan("fsdp", reshard, fsdp.get("offload", False), fsdp.get("blocks", ()))
+        if self.optim not in _ELEMENTWISE:
+            raise TrunklineError(
+                f"optim={self.optim!r} cannot be honoured under {plan.name}: it needs whole tensors, and a rank holds "
+                f"a shard. Use one of {', '.join(_ELEMENTWISE)}."
+            )
+        return plan

@@ -1,0 +1,129 @@
+"""Faster fp32 matrix products on the CPU: by our kernels where they could be built, and else through oneDNN.
+
+torch's default, MKL, is slow on the few rows of a decoding step, and slow at any size on AMD. The oneDNN
+operators are private, so they are checked against the plain product before use. The choice follows from the
+CPU's maker and never from a timing, because a run must round the same way every time it is repeated.
+"""
+
+import platform
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trunkline.cpu import layers
+from trunkline.cpu.check import usable
+
+MIN_WEIGHTS = 1 << 16  # below this, the cost of a call exceeds what it saves
+MIN_ROWS = 3  # one or two rows are a matrix-vector product, which MKL does better than oneDNN
+PACKED_FOR_ROWS = 32
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _prepack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), PACKED_FOR_ROWS)
+
+
+@cache
+def onednn_works() -> bool:
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias = (torch.randn(shape, generator=generator) for shape in [(5, 48), (40, 48), (40,)])
+    with suppress(AttributeError, RuntimeError, TypeError), torch.autocast("cpu", enabled=False):
+        layouts = [weight, weight.T.contiguous().T, _prepack(weight)]
+        return all(torch.allclose(_onednn(x, w, bias), F.linear(x, weight, bias), atol=1e-4) for w in layouts)
+    return False
+
+
+@cache
+def mkl_is_slow() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
+
+
+def worth_tuning(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
+
+
+def _tuned(x: Tensor, weight: Tensor) -> bool:
+    return worth_tuning(weight) and x.dtype == weight.dtype and mkl_is_slow() and not torch.is_autocast_enabled("cpu")
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of [..., inputs] and [outputs, inputs], for many rows, outside autograd."""
+    if _tuned(x, weight) and usable():
+        y = layers.product(x, weight)
+        return y if bias is None else y.add_(bias)
+    if _tuned(x, weight) and onednn_works():
+        return _onednn(x.contiguous(), weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
+    """[rows, outputs] total += [rows, inputs] x @ [outputs, inputs] weight.T"""
+    if total.dtype != x.dtype:
+        total += x @ weight.T
+    elif _tuned(x, total) and usable():
+        layers.product(x, weight, total)
+    else:
+        total.addmm_(x, weight.T)
+
+
+def gradients(grad: Tensor, x: Tensor | None, weight: Tensor, wanted: Any) -> tuple[Tensor | None, ...]:
+    """Of a linear layer's input, weight and bias, where `wanted`."""
+    rows = grad.reshape(-1, grad.shape[-1])
+    return (
+        product(grad, weight.T) if wanted[0] else None,
+        product(rows.T, x.reshape(-1, x.shape[-1]).T) if wanted[1] and x is not None else None,
+        rows.sum(0) if wanted[2] else None,
+    )
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    make: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]
+    version: int
+
+
+def remakable(result: Tensor, make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Tells a linear layer that takes `result` to keep `inputs`, which are kept anyway, and to `make` it again."""
+    if torch.is_grad_enabled() and not result.is_inference():
+        vars(result)["_recipe"] = _Recipe(make, inputs, result._version)
+    return result
+
+
+class Linear(torch.autograd.Function):
+    """`product` with a gradient. Of an input that is `remakable` it keeps only the recipe."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        recipe = vars(x).get("_recipe")
+        if recipe is None or recipe.version != x._version:  # which counts changes in place
+            recipe = _Recipe(lambda same: same, (x,), 0)
+        ctx.make = recipe.make
+        ctx.save_for_backward(weight, *(one.detach() for one in recipe.inputs if ctx.needs_input_grad[1]))
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *inputs = ctx.saved_tensors
+        return gradients(grad, ctx.make(*inputs) if inputs else None, weight, ctx.needs_input_grad)
+
+
+def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`F.linear` for decoding, on a copy of the weight that is laid out for few rows."""
+    if usable():
+        return layers.Packed(weight, bias)
+    if not onednn_works():
+        return lambda x: F.linear(x, weight, bias)
+    copy, fewest = _prepack(weight), MIN_ROWS * weight.shape[1]
+    return lambda x: _onednn(x, copy, bias) if x.numel() >= fewest else F.linear(x, weight, bias)

@@ -1,0 +1,1 @@
+"""The public `Engine`, and the parts that it is built from."""

@@ -1,0 +1,120 @@
+"""Options to an optimizer and a schedule, with the meanings that transformers gives them."""
+
+import ast
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trunkline._util.extras import require
+from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.training import OptimizerOptions
+from trunkline.engine.bnb_optim import adamw_class
+from trunkline.errors import TrunklineError, first_line
+
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
+
+
+def check_optimizer(args: OptimizerOptions, steps: int | None) -> None:
+    """Builds both on a stand-in weight, so that a fault shows before the real ones load."""
+    build_scheduler(args, build_optimizer(args, nn.Linear(1, 1)), steps)
+
+
+def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    norms = {id(w) for module in model.modules() if isinstance(module, nn.LayerNorm) for w in module.parameters()}
+    decayed, exempt = list[nn.Parameter](), list[nn.Parameter]()
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            (exempt if id(weight) in norms or _NO_DECAY.search(name.lower()) else decayed).append(weight)
+    groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": exempt, "weight_decay": 0.0}]
+    return [group for group in groups if group["params"]]
+
+
+def build_optimizer(args: OptimizerOptions, model: nn.Module) -> Optimizer:
+    factory, extra = _factory(args, model), parse_optim_args(args.optim_args)
+    try:
+        return factory(decay_groups(model, args.weight_decay), lr=args.learning_rate, **extra)
+    except (TypeError, ValueError) as error:
+        raise TrunklineError(
+            f"optim={args.optim!r} refused optim_args={args.optim_args!r} ({first_line(error)})."
+        ) from error
+
+
+def fit_optimizer(optimizer: Optimizer, scheduler: Any, weights: Sequence[nn.Parameter], heads: nn.Module) -> None:
+    """Checks what the user gave in `optimizers=`, and adds the method's heads, which it could not have known."""
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise TrunklineError("optimizers=: ReduceLROnPlateau is not supported. A schedule must follow the steps.")
+    if len(unstepped(optimizer, weights)) == len(weights):
+        raise TrunklineError(
+            "The optimizer in optimizers= holds none of the weights being trained. Build it from the model that "
+            "you pass, after any adapter is added."
+        )
+    if missing := unstepped(optimizer, [weight for weight in heads.parameters() if weight.requires_grad]):
+        if scheduler is not None:
+            raise TrunklineError(
+                "A scheduler in optimizers= cannot know this method's heads. Pass the optimizer alone, and set "
+                "lr_scheduler_type."
+            )
+        optimizer.add_param_group({"params": missing, "lr": optimizer.param_groups[0]["lr"]})
+
+
+def unstepped(optimizer: Optimizer, weights: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+    stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    return [weight for weight in weights if id(weight) not in stepped]
+
+
+def build_scheduler(
+    args: OptimizerOptions, optimizer: Optimizer, steps: int | None, plan: EnginePlan | None = None
+) -> Any:
+    """A run with no set length cannot decay to an end, so there the default schedule stays at its peak."""
+    from transformers import get_scheduler
+
+    if plan and plan.schedule:
+        from deepspeed.runtime import lr_schedules
+
+        name, settings = plan.schedule_for(steps, args.get_warmup_steps(steps or 0))
+        return getattr(lr_schedules, name)(optimizer, **settings)
+    kind, extra = args.lr_scheduler_type, args.lr_scheduler_kwargs or {}
+    if steps is None:
+        kind = "constant_with_warmup" if kind == "linear" else kind
+        if not kind.startswith(("constant", "inverse")) or args.warmup_ratio or 0 < args.warmup_steps < 1:
+            raise TrunklineError(f"lr_scheduler_type={kind!r}, and a warm-up given as a share, need max_steps.")
+    if extra and kind in ("constant", "constant_with_warmup"):  # transformers would drop them
+        raise TrunklineError(f"lr_scheduler_type={kind!r} takes no lr_scheduler_kwargs.")
+    try:
+        return get_scheduler(kind, optimizer, args.get_warmup_steps(steps or 0), steps, scheduler_specific_kwargs=extra)
+    except (TypeError, ValueError) as error:
+        raise TrunklineError(
+            f"lr_scheduler_type={kind!r} cannot run with lr_scheduler_kwargs={extra} ({first_line(error)})."
+        ) from error
+
+
+def _factory(args: OptimizerOptions, model: nn.Module) -> Callable[..., Optimizer]:
+    adam: dict[str, Any] = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if args.optim.startswith("adamw_torch"):
+        return partial(torch.optim.AdamW, **adam, fused=args.optim.endswith("fused") or None)
+    if args.optim == "adafactor":
+        from transformers import Adafactor
+
+        return partial(Adafactor, scale_parameter=False, relative_step=False)
+    if "adamw" not in args.optim:
+        return {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "rmsprop": torch.optim.RMSprop}[args.optim]
+    require("bitsandbytes", f"optim={args.optim!r}")
+    return partial(adamw_class(args.optim, model), **adam)
+
+
+def parse_optim_args(optim_args: str | None) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for pair in filter(str.strip, re.split(r",(?![^()]*\))", optim_args or "")):
+        name, equals, text = map(str.strip, pair.partition("="))
+        if not equals:
+            raise TrunklineError(f"optim_args must read 'name=value,name=value', and holds {pair!r}.")
+        parsed[name] = {"true": True, "false": False}.get(text, text)
+        with suppress(ValueError, SyntaxError):
+            parsed[name] = ast.literal_eval(text)
+    return parsed

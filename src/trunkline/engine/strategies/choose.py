@@ -1,0 +1,23 @@
+"""Starts the ranks, and gives the engine that the options ask for."""
+
+import os
+
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from trunkline import distributed
+from trunkline.config.training import TrainingConfig
+from trunkline.engine.strategies.ddp import DDP
+from trunkline.engine.strategies.fsdp import FSDP
+from trunkline.engine.strategies.single import Engine
+from trunkline.engine.strategies.zero import ZeRO
+
+
+def start_engine(args: TrainingConfig) -> Engine:
+    plan = args.engine_plan()
+    engine = {"single": Engine, "ddp": DDP, "fsdp": FSDP, "deepspeed": ZeRO}[plan.kind](plan, args)
+    if plan.kind != "single":
+        distributed.start(args.device, args.ddp_backend, args.ddp_timeout)
+        # With these on, `from_pretrained` leaves the weights empty on all ranks but the first, or shards them itself.
+        os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+        unset_hf_deepspeed_config()
+    return engine

@@ -1,0 +1,46 @@
+"""Every rank holds the whole model, and the gradients are averaged once in an update."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from inspect import signature
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trunkline.engine.strategies.single import Engine
+from trunkline.model.policy import Policy
+from trunkline.model.sharding.shards import STORED
+
+
+class DDP(Engine):
+    def spread(self, policy: Policy) -> None:
+        super().spread(policy)
+        make_equal(policy)
+        # Unless it finds an unused weight torch warns, from C++, where no filter reaches. So it is given one.
+        self.wrapped.unused = nn.ParameterList([torch.zeros(1, device=policy.device)])
+        renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+        unsynced: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        # Which weights a batch uses can differ between ranks, as with experts, and buffers never change.
+        self.wrapped = DistributedDataParallel(
+            self.wrapped,
+            init_sync=False,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+            **unsynced,
+        )
+
+    def backward(self, loss: Callable[[], Tensor], last: bool) -> None:
+        with nullcontext() if last else self.wrapped.no_sync():
+            super().backward(loss, last)
+
+
+def make_equal(module: nn.Module) -> None:
+    """Gives every rank the first one's weights, since a model that the program built may be random on each."""
+    for weight in module.parameters():
+        if weight.is_floating_point() and not hasattr(weight, STORED):
+            values = weight.data.contiguous()
+            dist.broadcast(values, 0)
+            weight.data.copy_(values)

@@ -1,0 +1,88 @@
+"""The engine of one process. The others change only what differs for them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.training import TrainingConfig
+from trunkline.engine.strategies.loss_scale import LossScale
+from trunkline.model.policy import Policy
+from trunkline.model.sharding.shards import local
+
+
+class Pass(nn.Module):
+    """What an engine wraps: the policy's forward, its head and the loss, so that its hooks see every weight in use."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
+        return loss()
+
+
+class Engine:
+    in_step = False  # whether every rank must make the same number of passes
+
+    def __init__(self, plan: EnginePlan, args: TrainingConfig) -> None:
+        self.plan, self.args = plan, args
+        self.wrapped: Any = None
+
+    def spread(self, policy: Policy) -> None:
+        """Called once the policy has its heads, and before anything copies its weights or optimises them."""
+        self.wrapped = Pass(policy)
+        self.scaler = LossScale(enabled=policy.dtype == torch.float16)
+
+    def adopt(self, optimizer: Any) -> None:
+        """For a user's optimizer, which holds the weights as they were before `spread`."""
+
+    def attach(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    def backward(self, loss: Callable[[], Tensor], last: bool) -> None:
+        """Adds the gradient of `loss`. After the `last`, the weights hold the mean over the ranks."""
+        self.scaler.scale(self.wrapped(loss)).backward()
+
+    def step(self, weights: Sequence[Tensor], before: Callable[[], None]) -> tuple[float, bool]:
+        """Clips and applies the gradient. Returns its norm, and whether it was finite and so applied."""
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        self.scaler.unscale([local(gradient) for gradient in gradients])
+        norm, limit = self._norm(gradients), self.args.max_grad_norm
+        if applied := math.isfinite(norm):
+            if limit and norm > limit:
+                nn.utils.clip_grads_with_norm_(weights, limit, torch.tensor(norm))
+            before()
+            self.optimizer.step()
+        return norm, applied
+
+    def discard_gradient(self) -> None:
+        self.optimizer.zero_grad()
+
+    def weights_written(self) -> None:
+        """After anything but the optimizer has changed them."""
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """As torch's `state_dict`, with anything that `engine.storage` takes in place of a tensor."""
+        return self.optimizer.state_dict()
+
+    def load_optimizer_state(self, stored: dict[str, Any], idle_pass: Callable[[], None]) -> None:
+        """`stored` is that with whole tensors. `idle_pass` leaves a gradient of zero."""
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        state = {
+            index: {name: self._own(weights[index], value) for name, value in entries.items()}
+            for index, entries in stored["state"].items()
+        }
+        self.optimizer.load_state_dict(stored | {"state": state})
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        return float(nn.utils.get_total_norm(gradients))
+
+    def _own(self, weight: Tensor, value: Any) -> Any:
+        """This rank's own copy of one entry of `weight`'s stored optimizer state."""
+        if isinstance(value, dict):
+            return {name: self._own(weight, inner) for name, inner in value.items()}
+        return value.clone() if isinstance(value, Tensor) else value

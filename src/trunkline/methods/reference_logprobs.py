@@ -1,0 +1,125 @@
+"""The reference of DPO and KTO: a copy of the trained weights, another model, or log-probs stored in the cache."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+import xxhash
+
+from trunkline import distributed
+from trunkline._util.notices import notice
+from trunkline.config.preference import AnchoredConfig
+from trunkline.data.cache import TokenCache
+from trunkline.errors import TrunklineError, first_line
+from trunkline.methods.offline import Anchor
+from trunkline.model.identity import weights_checksum
+from trunkline.model.loading import ModelSource
+from trunkline.model.no_room import room_for
+from trunkline.model.policy import Policy
+from trunkline.model.precision import HALF, convert, usable_dtype
+from trunkline.model.probe import build_policy
+from trunkline.model.reference import Reference
+from trunkline.model.sharding.gathered import shard_frozen
+from trunkline.types import Floats, Sample
+
+FORMAT = 1
+Chunks = Callable[[], Iterable[Sequence[Sample]]]  # every sample that the run will ask about
+
+
+@room_for("the reference")
+def build_anchor(
+    config: AnchoredConfig, policy: Policy, trained: ModelSource, given: ModelSource | None, chunks: Chunks
+) -> Anchor:
+    """`trained` is the source of the policy, and `given` that of any ref_model."""
+    if not config.needs_reference:
+        return Anchor()
+    if given is None and not config.precompute_ref_log_probs:
+        reference = Reference(policy)
+        return Anchor(swap=reference.installed, live=reference)
+    scorer = policy if given is None else _frozen(given, policy, config.sync_ref_model)
+    scorer.budget = policy.budget
+    checksum = weights_checksum(scorer.model, as_fp32=not (given or trained).has_chosen_dtype)
+    if config.precompute_ref_log_probs:
+        return Anchor(
+            lookup=_precomputed(scorer, checksum, chunks, TokenCache(config.token_cache_dir)), checksum=checksum
+        )
+    live = Reference(policy, scorer.model) if config.sync_ref_model else None
+    return Anchor(
+        lookup=lambda samples: [scored.logprobs for scored in scorer.score(samples)], live=live, checksum=checksum
+    )
+
+
+def _frozen(source: ModelSource, policy: Policy, synced: bool) -> Policy:
+    """Sharded as the policy is, unless the model is the user's own object."""
+    shard = policy.mirror is not None and source.given is None and not source.is_quantized
+    model = source.load_frozen(policy.device, to_shard=shard, half=policy.dtype in HALF)
+    if synced:  # it moves in small steps, as the trained weights do
+        trained = policy.trainable()
+        convert((weight for name, weight in model.named_parameters() if name in trained), torch.float32)
+    scorer = build_policy(model, usable_dtype(model, policy.dtype))
+    if shard:
+        shard_frozen(scorer)
+    return scorer
+
+
+def _precomputed(scorer: Policy, checksum: str, chunks: Chunks, cache: TokenCache) -> "_Stored":
+    """Keyed by the reference's weights and config, the precision, and the samples."""
+    config = {name: value for name, value in scorer.config.to_dict().items() if not name.startswith("_")}
+    digest = xxhash.xxh3_128(repr([FORMAT, checksum, config, scorer.dtype]).encode())
+    for chunk in chunks():
+        digest.update(_keys(chunk).tobytes())
+
+    def score(file: IO[bytes]) -> None:
+        notice("Scoring the rows with the reference.")
+        for chunk in chunks():
+            file.writelines(scored.logprobs.astype("<f4").tobytes() for scored in scorer.score(chunk))
+
+    def write(scores: IO[bytes], folder: Path) -> dict[str, Any]:
+        keys = [_keys(chunk) for chunk in chunks()]
+        np.concatenate(keys).astype("<u8").tofile(folder / "keys.bin")
+        counts = [len(sample.targets) for chunk in chunks() for sample in chunk]
+        np.cumsum([0, *counts]).astype("<i8").tofile(folder / "starts.bin")
+        scores.seek(0)
+        with (folder / "logprobs.bin").open("wb") as file:
+            shutil.copyfileobj(scores, file)
+        return {"reference": scorer.config.name_or_path, "samples": sum(map(len, keys))}
+
+    try:
+        with tempfile.TemporaryFile() as scores:
+            if not all(
+                distributed.gather(cache.has(digest.hexdigest()))
+            ):  # outside the cache's lock, since all ranks score
+                score(scores)
+            return cache.get(digest.hexdigest(), partial(write, scores), _Stored)
+    except OSError as error:
+        raise TrunklineError(
+            f"precompute_ref_log_probs cannot write to {cache.folder} ({first_line(error)}). Set token_cache_dir."
+        ) from error
+
+
+class _Stored:
+    def __init__(self, folder: Path) -> None:
+        self._keys, first = np.unique(np.fromfile(folder / "keys.bin", "<u8"), return_index=True)
+        self._starts = np.fromfile(folder / "starts.bin", "<i8")[first]
+        self._logprobs = np.memmap(folder / "logprobs.bin", "<f4", "r")
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Floats]:
+        keys = _keys(samples)
+        places = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+        if (self._keys[places] != keys).any():
+            raise TrunklineError(
+                "With precompute_ref_log_probs no reference is kept, and these rows were not scored. Give them as "
+                "eval_dataset when the trainer is built, and keep the batch size of the run."
+            )
+        starts = self._starts[places].tolist()
+        return [np.array(self._logprobs[at : at + len(s.targets)]) for at, s in zip(starts, samples, strict=True)]
+
+
+def _keys(samples: Sequence[Sample]) -> np.ndarray:
+    parts = ((s.ids, s.targets, s.ids[:0] if s.source_ids is None else s.source_ids) for s in samples)
+    return np.array([xxhash.xxh3_64_intdigest(b"|".join(a.tobytes() for a in part)) for part in parts], dtype=np.uint64)

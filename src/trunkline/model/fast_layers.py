@@ -1,0 +1,188 @@
+"""Faster stand-ins for the forwards of common modules, which are in place only while trunkline runs the model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from trunkline.cpu import layers, linear
+from trunkline.cpu.check import usable
+from trunkline.model.recognise import PROJECTIONS, Gated, Norm, beside_projections, recognise
+
+Forward = Callable[[Tensor], Tensor]
+Forwards = dict[nn.Module, Forward]
+Cast = Callable[[Tensor, torch.dtype], Tensor]
+
+
+def tuned_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool, cast: Cast = Tensor.to) -> Forwards:
+    """For `decoding`, they hold copies of the weights as these are now, and give no gradients.
+
+    `cast` makes the copies that are in half precision.
+    """
+    forwards: Forwards = {}
+
+    def visit(module: nn.Module) -> None:
+        if "forward" in vars(module):  # someone else's
+            return
+        if forward := _for_decoding(module, dtype, cast) if decoding else _for_training(module, dtype):
+            forwards[module] = forward
+            return
+        by_kernel = _by_kernel(module, decoding) if dtype == torch.float32 else None
+        if forward := _for_token_rows(module) or by_kernel or _fused_norm(module, decoding and dtype == torch.float32):
+            forwards[module] = forward
+        for child in module.children():
+            visit(child)
+
+    with torch.no_grad():
+        for child in model.children():
+            visit(child)
+    return forwards
+
+
+@contextmanager
+def using(forwards: Forwards) -> Iterator[None]:
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module in forwards:
+            vars(module).pop("forward", None)
+
+
+def _weight(module: Any) -> Tensor | None:
+    """A plain linear layer's [out, in], which GPT-2's `Conv1D` stores transposed, unless it is sharded."""
+    if type(module) not in (nn.Linear, Conv1D) or not _present(module.weight):
+        return None
+    return module.weight.T if type(module) is Conv1D else module.weight
+
+
+def _present(weight: Any) -> bool:
+    """Whether it is neither a shard nor a placeholder."""
+    return type(weight) is nn.Parameter and weight.numel() > 0 and 0 not in weight.stride()
+
+
+def _hooked(module: nn.Module) -> bool:
+    return any(one._forward_hooks or one._forward_pre_hooks or "forward" in vars(one) for one in module.modules())
+
+
+def _for_training(module: Any, dtype: torch.dtype) -> Forward | None:
+    weight = _weight(module)
+    if weight is None or dtype != torch.float32 or not (linear.worth_tuning(weight) and linear.mkl_is_slow()):
+        return None
+    return lambda x: linear.Linear.apply(x, _weight(module), module.bias)
+
+
+def _for_decoding(module: Any, dtype: torch.dtype, cast: Cast) -> Forward | None:
+    adapted = dtype == torch.float32 and _is_plain_lora(module)  # in half precision, folding it in would round it away
+    layer = module.base_layer if adapted else module
+    if (weight := _weight(layer)) is None:
+        return None
+    if dtype not in (weight.dtype, torch.float32):  # cast once, and not for each token
+        bias = None if layer.bias is None else cast(layer.bias, dtype)
+        return partial(F.linear, weight=cast(weight, dtype), bias=bias)
+    if not linear.worth_tuning(weight):
+        return None
+    for name in module.active_adapters if adapted else ():
+        weight = weight.addmm(module.lora_B[name].weight, module.lora_A[name].weight, alpha=module.scaling[name])
+    return linear.packed(weight, layer.bias)
+
+
+def _for_token_rows(module: Any) -> Forward | None:
+    """PEFT's layer for single trainable rows copies the whole embedding or head on every call."""
+    if type(module).__name__ != "TrainableTokensLayer" or module.merged or module.disable_adapters:
+        return None
+    layer, names = module.base_layer, [name for name in module.active_adapters if name in module.token_indices]
+    if len(names) != 1 or not _present(layer.weight):
+        return None
+    ids, rows = (
+        torch.tensor(module.token_indices[names[0]], device=layer.weight.device),
+        module.trainable_tokens_delta[names[0]],
+    )
+
+    def head(x: Tensor) -> Tensor:
+        logits, bias = layer(x), None if layer.bias is None else layer.bias[ids]
+        return logits.index_copy(-1, ids, F.linear(x, rows.to(layer.weight.dtype), bias).to(logits.dtype))
+
+    def embedding(tokens: Tensor) -> Tensor:
+        states, (is_own, place) = layer(tokens), (tokens[..., None] == ids).max(-1)
+        own = F.embedding(place, rows).to(states.dtype) * scale
+        return torch.where(is_own[..., None], own, states)
+
+    scale = torch.as_tensor(getattr(layer, "embed_scale", 1.0)).to(layer.weight)
+    return head if isinstance(layer, nn.Linear) else embedding
+
+
+def _is_plain_lora(module: Any) -> bool:
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return False
+    simple = not (module.lora_variant or module.merged or module.disable_adapters or _hooked(module))
+    return simple and all(name in module.lora_B and module.lora_B[name].bias is None for name in module.active_adapters)
+
+
+def _by_kernel(module: nn.Module, decoding: bool) -> Forward | None:
+    kind = recognise(module)
+    if kind is None or not all(w.is_cpu and w.dtype == torch.float32 for w in module.parameters()) or not usable():
+        return None
+    return _gated_forward(module, decoding) if isinstance(kind, Gated) else _norm_forward(module, kind, decoding)
+
+
+def _norm_forward(module: Any, kind: Norm, decoding: bool) -> Forward | None:
+    if not _present(module.weight):
+        return None
+    norm = partial(layers.norm, epsilon=kind.epsilon, offset=kind.offset)
+    if decoding:
+        return partial(norm, weight=module.weight)
+    return lambda x: linear.remakable(norm(x, module.weight), norm, x, module.weight)
+
+
+def _fused_norm(module: Any, on_mps: bool) -> Forward | None:
+    """On CUDA, torch's RMSNorm is one operation in each direction, where a model's own launches about twenty.
+
+    MPS has only the forward kernel. In half precision it would round otherwise than the model does in training.
+    """
+    weight = module._parameters.get("weight")
+    wanted = _present(weight) and (weight.is_cuda or (on_mps and weight.is_mps))
+    if not (wanted and isinstance(kind := recognise(module), Norm)):
+        return None
+
+    def norm(x: Tensor) -> Tensor:
+        scale = module.weight.float() + kind.offset if kind.offset else module.weight.float()
+        return F.rms_norm(x.float(), scale.shape, scale, kind.epsilon).to(x.dtype)
+
+    return norm
+
+
+def _gated_forward(module: Any, decoding: bool) -> Forward | None:
+    if any(map(_hooked, beside_projections(module))):
+        return None
+    gate, up, down = (getattr(module, name) for name in PROJECTIONS)
+    if decoding:
+        return lambda x: down(layers.gated(gate(x), up(x)))
+    if type(down) is nn.Linear and _present(down.weight) and not _hooked(down):
+        return lambda x: _Gated.apply(gate(x), up(x), down.weight, down.bias)
+    return lambda x: down(_Gated.apply(gate(x), up(x), None, None))
+
+
+class _Gated(torch.autograd.Function):
+    """silu(gate) * up for [..., inner] each, then a linear layer if given its weight. The product is not kept."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        inner = layers.gated(gate, up)
+        return inner if weight is None else linear.product(inner, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+        gate, up, weight = ctx.saved_tensors
+        d_weight = d_bias = None
+        if weight is not None:
+            inner = layers.gated(gate, up) if ctx.needs_input_grad[2] else None
+            grad, d_weight, d_bias = linear.gradients(grad, inner, weight, (True, *ctx.needs_input_grad[2:]))
+        return *layers.gated_backward(gate, up, grad), d_weight, d_bias

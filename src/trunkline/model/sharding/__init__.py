@@ -1,0 +1,1 @@
+"""Weights that are split across ranks: loading, gathering and saving them."""

@@ -1,0 +1,219 @@
+"""What an online method is asked to do: the prompts, the rewards and any tools. All are checked before weights load."""
+
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import trunkline.rewards
+from trunkline._util.notices import warn
+from trunkline.config.functions import load_function
+from trunkline.config.online import OnlineConfig
+from trunkline.data.corpus import Corpus
+from trunkline.data.prompts import RENDERED, Prompt, PromptEncoder
+from trunkline.data.rows import Data, blaming, open_splits
+from trunkline.data.survey import Survey
+from trunkline.engine.setup import Prepared, Setup
+from trunkline.errors import RewardError, TrunklineError, counted, suggest
+from trunkline.model.reward_model import RewardModel
+from trunkline.rewards.calling import Completion, Rewards
+from trunkline.rewards.registry import NAMES, by_name
+from trunkline.rewards.traits import row_check
+from trunkline.rollout.collector import Rollouts
+from trunkline.rollout.environments import Environments
+from trunkline.rollout.episodes import Player
+from trunkline.rollout.formats import call_format
+from trunkline.rollout.swift_turns import environment_of
+from trunkline.sampling.sampler import Sampler
+
+LISTED = 3
+
+
+class Task:
+    def __init__(
+        self,
+        setup: Setup,
+        reward_funcs: Any,
+        reward_tokenizers: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        args = setup.args
+        assert isinstance(args, OnlineConfig)
+        self.setup, self.args, spec = setup, args, args.sampling_spec()
+        setup.source.check_token_ids(suppress_tokens=spec.suppress_ids, stop_token_ids=spec.stop_ids)
+        scheduler = None
+        if args.multi_turn_scheduler is not None:
+            scheduler = environment_of(args.multi_turn_scheduler, args, tokenizer=setup.tokenizer)
+        self.environments = Environments(args, tools=tools, environment_factory=environment_factory, custom=scheduler)
+        setup.needs.features |= self.environments.needs.features
+        if self.environments.multi_turn and setup.source.decoder_start is not None:
+            raise TrunklineError("An encoder-decoder takes one turn only, so it cannot use tools or a scheduler.")
+        if self.environments.multi_turn and getattr(args, "async_generate", False):
+            raise TrunklineError("async_generate takes one turn only, so it cannot use tools or a scheduler.")
+        self.rewards = self._rewards(reward_funcs, reward_tokenizers)
+        self.rewards.offers_environments = environment_factory is not None
+        self.encoder = PromptEncoder(
+            setup.renderer,
+            spec.max_new_tokens,
+            setup.source.context,
+            setup.source.vocabulary,
+            max_length=args.prompt_limit[0],
+            max_length_cause=args.prompt_limit[1],
+            strategy=args.truncation_strategy or ("left" if args.prompt_limit[0] else "raise"),
+            tools=self.environments.schemas or (),
+        )
+
+    def prepare(self, train_dataset: Any, eval_dataset: Any = None) -> Prepared[Prompt]:
+        return self.setup.prepare(open_splits(train_dataset, eval_dataset, self.args, "prompt"), self._corpus, RENDERED)
+
+    def held_out(self, data: Data) -> Corpus[Prompt]:
+        return self.setup.corpora([data], self._corpus, RENDERED)[0]
+
+    def rollouts(self, sampler: Sampler, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> Rollouts:
+        """Loads any reward models. `waiting` is open while users' rewards and tools are at work."""
+        self.rewards.around_calls = waiting
+        setup = self.setup
+        for function in self.rewards.functions.values():
+            if isinstance(function, RewardModel):
+                function.load(setup.device, setup.dtype)
+        player = Player(sampler, setup.renderer, self.environments, setup.source.context, waiting, self.encoder)
+        return Rollouts(player, self.args.sampling_spec(setup.renderer.stop_ids), self.rewards, self.args.seed)
+
+    def rehearse(self, prompt: Prompt) -> dict[str, Any]:
+        """Calls each reward once on a made-up reply, and returns what each gave. A reward model only reads it."""
+        text = str(prompt.columns.get("solution") or "An answer.")
+        reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
+        ids = list(self.setup.tokenizer(text, add_special_tokens=False)["input_ids"])
+        completion = Completion(prompt.content, reply, ids, prompt.columns, prompt.where, 0, "stop", [ids])
+        results: dict[str, Any] = {}
+        for name, function in self.rewards.functions.items():
+            if isinstance(function, RewardModel):
+                results[name] = f"a reward model, which would read {len(function.encode(prompt.content, reply))} tokens"
+            else:
+                results[name] = self._rehearsed(function, completion)
+        return results
+
+    def _rehearsed(self, function: Any, completion: Completion) -> float | str:
+        alone, rewards = Rewards(function, timeout=self.args.reward_timeout), self.rewards
+        alone.trainer_state, alone.per_token = rewards.trainer_state, rewards.per_token
+        alone.offers_environments = rewards.offers_environments
+        try:
+            score = float(alone([completion]).table[0, 0])
+        except RewardError as error:
+            if not (rewards.offers_environments and "NoneType" in str(error)):
+                raise
+            return "not checked, since it reads an episode's environment"
+        return "no score" if math.isnan(score) else score
+
+    def _corpus(self, survey: Survey) -> Corpus[Prompt]:
+        columns = [] if self.args.remove_unused_columns else [name for name in survey.columns if name != "prompt"]
+        self.rewards.check_signatures(columns)
+        checks = {name: check for name, f in self.rewards.functions.items() if (check := row_check(f))}
+        unscorable = {name: _Unscorable(name) for name in checks}
+
+        if self.environments.schemas:
+            call_format(self.setup.renderer)  # refuses a template whose calls cannot be read back
+
+        def inspect(prompt: Prompt) -> None:
+            if self.environments.multi_turn:
+                with blaming(prompt.where):
+                    self.environments.check(prompt)
+            for name, found in unscorable.items():
+                found.note(prompt.where, checks[name](prompt.columns))
+
+        corpus = Corpus.of(survey, replace(self.encoder, columns=columns), self.encoder.room[1], inspect)
+        corpus.notes += [str(found) for found in unscorable.values() if found.count]
+        useless = {name for name, found in unscorable.items() if found.count == len(corpus.items) > 0}
+        if useless == self.rewards.functions.keys():
+            raise TrunklineError("\n".join([f"No reward can score any row of {survey.data.name}.", *corpus.notes]))
+        return corpus
+
+    def _rewards(self, given: Any, tokenizers: Any) -> Rewards:
+        specs = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+        functions, weights = list(map(self._resolve, specs)), self.args.reward_weights
+        models = [at for at, spec in enumerate(specs) if functions[at] is spec and _is_model(spec)]
+        for at, tokenizer in _tokenizers_by_model(models, len(specs), tokenizers).items():
+            functions[at] = self._reward_model(functions[at], tokenizer)
+        if name := self.environments.reward_name:
+            functions.append(_EnvironmentReward(name))
+            weights = weights if weights is None or len(weights) == len(functions) else [*weights, 1.0]
+        return Rewards(functions, weights, self.args.reward_timeout)
+
+    def _resolve(self, spec: Any) -> Any:
+        """Turns a built-in's name or `file.py:function` into the function. A name that is left is a reward model's."""
+        args, name = self.args, getattr(spec, "__name__", spec)
+        if isinstance(name, str) and name in NAMES and (spec is name or getattr(trunkline.rewards, name, None) is spec):
+            return by_name(name, args, args.sampling_spec().max_new_tokens)
+        if isinstance(spec, str) and not Path(spec).is_dir():
+            package = spec.partition(".")[0]
+            importable = "." in spec and package.isidentifier() and "/" not in spec
+            if ":" in spec or spec.endswith(".py") or (importable and _exists(package)):
+                return load_function(spec, "reward_funcs")
+            if "/" not in spec and suggest(spec, NAMES):
+                raise TrunklineError(f"reward_funcs: there is no built-in reward {spec!r}.{suggest(spec, NAMES)}")
+        return spec
+
+    def _reward_model(self, spec: Any, tokenizer: Any) -> RewardModel:
+        model = RewardModel(spec, tokenizer, self.args.trust_remote_code)
+        own = model.source.tokenizer_if_any() if tokenizer is not None and model.source.given is None else None
+        if own is not None:
+            given, saved = model.tokenizer.get_vocab().items(), own.get_vocab().items()
+            if not (given >= saved or given <= saved):
+                raise TrunklineError(
+                    f"reward_processing_classes gives {model.source.name!r} a tokenizer with other token ids than its "
+                    "own, so its scores would mean nothing. Give None to use its own."
+                )
+        return model
+
+
+def _is_model(spec: Any) -> bool:
+    return isinstance(spec, str | Path) or hasattr(spec, "state_dict")
+
+
+def _tokenizers_by_model(models: list[int], rewards: int, given: Any) -> dict[int, Any]:
+    """Returns the tokenizer of each reward model, or None for its own. `models` are their places among `rewards`."""
+    if not isinstance(given, list | tuple):
+        if given is not None and len(models) > 1:
+            raise TrunklineError(
+                f"reward_processing_classes is one tokenizer, and there are {len(models)} reward models. Give a list "
+                "with an entry for each of reward_funcs, where None stands for a model's own tokenizer."
+            )
+        given = [given] * rewards
+    if len(given) != rewards:
+        entries = counted(len(given), "entry", "entries")
+        raise TrunklineError(f"reward_processing_classes has {entries} for {rewards} reward_funcs.")
+    if any(all(one is not given[at] for at in models) for one in given if one is not None):
+        warn("reward_processing_classes has a tokenizer that no reward model is given, and functions take none.")
+    return {at: given[at] for at in models}
+
+
+@dataclass
+class _Unscorable:
+    reward: str
+    count: int = 0
+    examples: tuple[str, ...] = ()
+
+    def note(self, where: str, problem: str | None) -> None:
+        if problem:
+            self.count, self.examples = self.count + 1, (*self.examples, f"{where}: {problem}")[:LISTED]
+
+    def __str__(self) -> str:
+        return "\n    ".join([f"  {self.count:,} that {self.reward} cannot score, and will give None:", *self.examples])
+
+
+class _EnvironmentReward:
+    _takes_details = True
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, details: Sequence[Completion]) -> list[float | None]:
+        return [completion.environment_reward for completion in details]
+
+
+def _exists(package: str) -> bool:
+    return Path(f"{package}.py").is_file() or Path(package).is_dir() or importlib.util.find_spec(package) is not None

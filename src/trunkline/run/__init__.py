@@ -1,1 +1,0 @@
-"""The learner, the only loop, checkpoints and logs."""

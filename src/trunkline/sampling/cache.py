@@ -1,0 +1,181 @@
+"""The built-in sampler's KV cache, and the attention that fills it with prompts and with the ids between turns.
+
+Each prompt is stored once, and each lane's own tokens apart. Layers are told apart by the order in which they call.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline.sampling.scheduler import Lane
+from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.hook import Attention
+from trunkline.tree.layout import build_tree
+from trunkline.tree.transfer import indices_to_device
+from trunkline.types import Ints, shared_prefix
+
+GROWTH = 64  # tokens that a lane's storage grows by, at least
+
+
+def bucket(size: int) -> int:
+    """The power of two that holds `size`."""
+    return 1 << (size - 1).bit_length()
+
+
+def rounded_up(length: int) -> int:
+    """Returns `length` as one of few values: a multiple of `GROWTH`, and of an eighth of its bucket."""
+    step = max(GROWTH, bucket(length) // 8)
+    return -(-length // step) * step
+
+
+class _Store:
+    """Keys and values for every layer, each [slots, kv heads, length, D], grown on demand.
+
+    `layers` are views of `memory`, which may be larger if an earlier rollout used it. Their sizes follow from this
+    rollout alone, so a resumed run rounds as an unbroken one does.
+    """
+
+    def __init__(self) -> None:
+        self.layers: dict[int, tuple[Tensor, ...]] = {}
+        self.memory: dict[int, tuple[Tensor, ...]] = {}
+        self.allocations = 0
+
+    def room(self, layer: int, slots: int, length: int, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        """A layer's stores, at least this large. `key` and `value` give their heads, D and precision."""
+        held = self.layers.get(layer, ())
+        if not _holds(held, slots, length):
+            old_slots, _, old_length, _ = held[0].shape if held else (0, 0, 0, 0)
+            slots, length = max(slots, old_slots), max(length, old_length)
+            if not _holds(self.memory.get(layer, ()), slots, length):
+                # Zeros, since a NaN in unused memory would survive its attention weight of 0.
+                keys, values = (like.new_zeros(slots, like.shape[1], length, like.shape[3]) for like in (key, value))
+                if held:
+                    keys[:old_slots, :, :old_length], values[:old_slots, :, :old_length] = held
+                self.memory[layer] = keys, values
+                self.allocations += 1
+            self.layers[layer] = tuple(whole[:slots, :, :length] for whole in self.memory[layer])
+        return self.layers[layer]
+
+
+def _holds(stores: tuple[Tensor, ...], slots: int, length: int) -> bool:
+    return bool(stores) and stores[0].shape[0] >= slots and stores[0].shape[2] >= length
+
+
+class KVCache:
+    """For steps of `fixed` shape, it rounds the prompts' room up, and has a last slot that no lane is given."""
+
+    def __init__(self, device: torch.device, tuned: bool = True, fixed: bool = False) -> None:
+        self.device, self.tuned, self.fixed = device, tuned, fixed
+        self.spare_slots = 1 if fixed else 0
+        self.clear()
+
+    @property
+    def allocations(self) -> int:
+        """The storage has moved whenever this has grown."""
+        return self.prompts.allocations + self.own.allocations
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors())
+
+    def head_counts(self) -> list[int]:
+        """Returns the distinct numbers of kv heads that the layers have."""
+        return sorted({keys.shape[1] for keys, _ in self.prompts.layers.values()})
+
+    def longest_stored(self, prefix: Ints) -> tuple[int, int]:
+        """How many leading tokens of `prefix` some slot already holds, and which slot."""
+        return max(((shared_prefix(prefix, ids), slot) for slot, ids in self._stored.items()), default=(0, 0))
+
+    def prefill(self, attention: TreeAttention, slots: Sequence[int], past_slot: int) -> Attention:
+        """Attention over a tree of prompts, which stores each in its slot. Its past is in `past_slot`."""
+        tree, past, layers = attention.tree, attention.past, count()
+        longest = max(map(len, tree.paths))
+        room = max(slots) + 1, rounded_up(longest) if self.fixed else longest
+        # For each token of each prompt: its slot, its place there, and its place in the tree.
+        owners = np.repeat(slots, [len(path) for path in tree.paths])
+        nodes = np.concatenate(tree.paths)
+        slot, place, node = indices_to_device([owners, tree.positions[nodes], nodes], self.device)
+        runs = list(zip(*(index.split(len(tree)) for index in (slot, place, node)), strict=True))
+        self._stored.update((slot, tree.ids[path]) for slot, path in zip(slots, tree.paths, strict=True))
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
+            keys, values = self.prompts.room(next(layers), *room, key, value)
+            if past:
+                key = torch.cat([keys[None, past_slot, :, :past], key], dim=2)
+                value = torch.cat([values[None, past_slot, :, :past], value], dim=2)
+            for slot, place, node in runs:  # each gathers no more than the size of `key`
+                for store, fresh in ((keys, key), (values, value)):
+                    store[slot, :, place] = fresh[0].transpose(0, 1).index_select(0, node)
+            return attention(query, key, value, spec)
+
+        return attend
+
+    def resume(self, lanes: dict[int, Lane]) -> Attention:
+        """Attention for the tokens that have no KV yet, lane after lane, each in the slot that is its key."""
+        layers, counts = count(), [len(lane.tokens) - lane.cached for lane in lanes.values()]
+        reserve = self.reserve(max(len(lane.tokens) for lane in lanes.values()))
+        chains = [
+            TreeAttention(
+                build_tree([np.array([*lane.prompt, *lane.tokens])]), len(lane.prompt) + lane.cached, self.tuned
+            )
+            for lane in lanes.values()
+        ]
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
+            layer, outputs = next(layers), []
+            stores = list(zip(self.prompts.layers[layer], self.own.room(layer, *reserve, key, value), strict=True))
+            parts = zip(*(tensor.split(counts, dim=2) for tensor in (query, key, value)), strict=True)
+            for (slot, lane), chain, (queries, *fresh) in zip(lanes.items(), chains, parts, strict=True):
+                keys, values = (_extended(*store, slot, lane, new) for store, new in zip(stores, fresh, strict=True))
+                outputs.append(chain(queries, keys, values, spec))
+            return torch.cat(outputs, dim=1)
+
+        return attend
+
+    def reserve(self, length: int) -> tuple[int, int]:
+        """The slots and the length to allocate, once some lane has `length` tokens."""
+        return self.rows + self.spare_slots, min(self.span, max(GROWTH, bucket(length)))
+
+    def make_room(self, length: int) -> tuple[int, int]:
+        """Grows every layer for lanes of `length` tokens. Returns the slots for lanes, and the length to read."""
+        slots, reserved = self.reserve(length)
+        length = max(length, reserved)
+        for layer, pair in self.prompts.layers.items():
+            self.own.room(layer, slots, length, *pair)
+        return len(self.own.layers[0][0]) - self.spare_slots, length
+
+    def clear(self) -> None:
+        self.rows, self.span = 0, 0  # how many rows to make room for, and the most tokens that one can have
+        self.prompts, self.own = _Store(), _Store()
+        self._stored: dict[int, Ints] = {}  # the prompt in each slot; it stays usable until it is overwritten
+
+    def reset(self) -> None:
+        """Forgets all that it holds, and keeps the memory."""
+        self.rows, self.span = 0, 0
+        self.prompts.layers, self.own.layers, self._stored = {}, {}, {}
+        for tensor in self._tensors():
+            tensor.zero_()
+
+    def copy(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Copies lanes' own KV between slots. A lane beyond the storage has only just entered, and has none."""
+        if not moves or not self.own.layers:
+            return
+        held = self.own.layers[0][0].shape[0]
+        if moves := [move for move in moves if move[0] < held]:
+            source, target = indices_to_device(list(np.array(moves).T), self.device)
+            slots = max(self.rows, *(to + 1 for _, to in moves)) + self.spare_slots
+            for layer, pair in list(self.own.layers.items()):
+                for tensor in self.own.room(layer, slots, 0, *pair):
+                    tensor.index_copy_(0, target, tensor.index_select(0, source))
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for store in (self.prompts, self.own) for pair in store.memory.values() for tensor in pair]
+
+
+def _extended(prompts: Tensor, own: Tensor, slot: int, lane: Lane, fresh: Tensor) -> Tensor:
+    """Stores a lane's `fresh` keys or values, and returns all that it has, as [1, kv heads, length, D]."""
+    own[slot, :, lane.cached : len(lane.tokens)] = fresh[0]
+    return torch.cat([prompts[lane.prompt_slot, :, : len(lane.prompt)], own[slot, :, : len(lane.tokens)]], dim=1)[None]

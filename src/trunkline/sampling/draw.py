@@ -1,0 +1,128 @@
+"""Logits to tokens, by random numbers that each row brings with it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trunkline.errors import TrunklineError
+from trunkline.model.distribution import Distribution
+from trunkline.model.precision import FP16_ADVICE
+from trunkline.sampling.nucleus import nucleus
+from trunkline.sampling.sampler import Decode, Row
+from trunkline.tree.transfer import indices_to_device, to_device
+from trunkline.types import Ints, SamplingSpec
+
+BLOCK = 256
+
+
+def draw(logits: Tensor, lanes: Sequence[Sequence[Row]], spec: SamplingSpec, decode: Decode) -> None:
+    """Appends a token to every row. A lane's rows share their history, and so their [lanes, vocabulary] `logits`."""
+    rows = [row for lane in lanes for row in lane]
+    # Each row's lane and its two random numbers travel together.
+    given = np.zeros((len(rows), 3), dtype=np.float32 if logits.device.type == "mps" else np.float64)
+    given[:, 0] = np.repeat(np.arange(len(lanes)), [len(lane) for lane in lanes])
+    if spec.temperature:
+        given[:, 1:] = [row.random.random(2) for row in rows]
+    sent = to_device(given, logits.device)
+    histories, lane_of, points = [lane[0] for lane in lanes], sent[:, 0].long(), sent[:, 1:]
+    _, drawn = choose(logits, lambda x: _steer(x, histories, spec), lane_of, points, spec, blind=logits.is_cuda)
+    results = drawn.tolist()
+    check_numbers(sum(logprob + entropy for _, logprob, entropy in results))
+    for row, (token, logprob, entropy) in zip(rows, results, strict=True):
+        row.append(int(token), logprob, entropy, spec, decode)
+
+
+def choose(
+    logits: Tensor,  # [lanes, vocabulary]
+    steer: Callable[[Tensor], Tensor],  # applies the penalty and the bans, or returns its argument
+    lane_of: Tensor,  # [rows]
+    points: Tensor,  # [rows, 2], uniform
+    spec: SamplingSpec,
+    *,
+    blind: bool,
+) -> tuple[Tensor, Tensor]:
+    """Returns [rows] tokens, and [rows, 3] of token, log-prob and entropy. If `blind`, the host reads no value."""
+    scaled = logits if spec.temperature in (0, 1) else logits / spec.temperature
+    found, steered = Distribution.of(scaled), steer(scaled)
+    if spec.temperature == 0:
+        tokens = steered.argmax(-1)[lane_of]
+    else:
+        mass = filtered(found.probs if steered is scaled else steered.softmax(-1), spec, blind=blind)
+        tokens = pick(mass, lane_of, points)
+    # fp32 holds every whole number up to 16 million, so the tokens can travel with the rest.
+    return tokens, torch.stack([tokens.float(), found.logprobs(lane_of, tokens), found.entropy[lane_of]], dim=1)
+
+
+def check_numbers(total: float) -> None:
+    if math.isnan(total):
+        raise TrunklineError(
+            "The model gives NaN logits, so nothing can be sampled. If training led here, resume from an earlier "
+            f"checkpoint with a lower learning_rate. {FP16_ADVICE}"
+        )
+
+
+def _steer(logits: Tensor, histories: Sequence[Row], spec: SamplingSpec) -> Tensor:
+    """The repetition penalty (Keskar et al., 2019) and the bans. Returns `logits` itself if none applies."""
+    early = [index for index, row in enumerate(histories) if row.turn_length < spec.min_new_tokens]
+    if spec.repetition_penalty == 1 and not spec.suppress_ids and not early:
+        return logits
+    width = logits.shape[1]
+    stops, bans = (np.array(ids, dtype=np.int64) for ids in (spec.stop_ids, spec.suppress_ids))
+    repeated = seen_cells(histories, width) if spec.repetition_penalty != 1 else np.empty(0, dtype=np.int64)
+    too_soon = np.array(early, dtype=np.int64)[:, None] * width + stops[stops < width]
+    seen, premature, banned = indices_to_device([repeated, too_soon.ravel(), bans], logits.device)
+    flat = logits.flatten().clone()
+    if len(seen):
+        flat[seen] = penalised(flat[seen], spec.repetition_penalty)
+    if len(premature):
+        flat.index_fill_(0, premature, -torch.inf)
+    return flat.view_as(logits).index_fill_(1, banned, -torch.inf) if len(banned) else flat.view_as(logits)
+
+
+def seen_cells(rows: Sequence[Row], width: int) -> Ints:
+    """Returns the flat places, in [rows, `width`], of the ids that each row has had so far."""
+    histories = (np.array([*row.prompt, *row.tokens]) for row in rows)
+    return np.concatenate([index * width + ids[ids < width] for index, ids in enumerate(histories)])
+
+
+def penalised(logits: Tensor, penalty: float) -> Tensor:
+    return torch.where(logits < 0, logits * penalty, logits / penalty)
+
+
+def filtered(probs: Tensor, spec: SamplingSpec, *, blind: bool = False) -> Tensor:
+    """Applies top-k to [rows, vocabulary] `probs`, then top-p within what is left, then min-p."""
+    top = None
+    if 0 < spec.top_k < probs.shape[1]:
+        top, ids = probs.topk(spec.top_k + 1)
+        if not blind and (top[:, -1] < top[:, -2]).all():  # no other token ties with the k-th, so the k are enough
+            ids = ids[:, :-1].sort().values
+            return torch.zeros_like(probs).scatter_(1, ids, filtered(probs.gather(1, ids), spec))
+        top = top[:, :-1]
+        probs = probs * (probs >= top[:, -1:])
+    floor = probs.amax(-1, keepdim=True) * spec.min_p if spec.min_p else None
+    if spec.top_p < 1:
+        return nucleus(probs, spec.top_p, top, floor, blind=blind)
+    return probs if floor is None else probs * (probs >= floor)
+
+
+def pick(mass: Tensor, lane_of: Tensor, points: Tensor) -> Tensor:
+    """[rows] tokens from [lanes, vocabulary] `mass`, each row's [rows] lane, and [rows, 2] uniform `points`.
+
+    It draws a block, then a token in it. One inverse CDF over the vocabulary would flip on rounding noise.
+    """
+    dtype = points.dtype
+    if mass.shape[1] % BLOCK:
+        mass = F.pad(mass, (0, -mass.shape[1] % BLOCK))
+    blocks = mass.reshape(len(mass), -1, BLOCK)
+    block = _invert(blocks.sum(-1)[lane_of].to(dtype), points[:, :1])
+    return block * BLOCK + _invert(blocks[lane_of, block].to(dtype), points[:, 1:])
+
+
+def _invert(mass: Tensor, point: Tensor) -> Tensor:
+    total = mass.cumsum(-1)
+    # The second test keeps a point that rounded up to 1 off a tail of zero mass.
+    return ((total <= point * total[:, -1:]) & (total < total[:, -1:])).sum(-1)

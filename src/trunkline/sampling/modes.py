@@ -1,0 +1,80 @@
+"""The state that a model decodes in, made once and then switched on and off."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from trunkline._util.notices import warn
+from trunkline.model.eager import fp32_scores
+from trunkline.model.fast_layers import Forward, Forwards, tuned_forwards, using
+from trunkline.model.memory import is_out_of_memory
+from trunkline.model.modes import training_mode
+from trunkline.model.policy import Policy
+
+
+class Decoding:
+    """Holds the prepacked weights between uses, so that the model is plain while rewards run.
+
+    `casts` are its half-precision copies of weights. It makes them in an `earlier` rollout's where they fit, so that
+    a recorded step finds the new values.
+    """
+
+    def __init__(self, policy: Policy, earlier: Sequence[Tensor] = ()) -> None:
+        self.policy, self.casts, self._forwards = policy, list[Tensor](), Forwards()
+        if not policy.tuned:
+            return
+        try:
+            cast = partial(self._cast, iter(earlier))
+            self._forwards = tuned_forwards(policy.model, policy.dtype, decoding=True, cast=cast)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.casts = []
+            warn("Sampling is slower, because the copy of the weights that it prefers does not fit in memory.")
+        if policy.dtype != torch.float32:
+            shared = _SharedCast(policy.dtype)
+            for module in policy.model.modules():
+                if type(module) is nn.Linear and "forward" not in vars(module):
+                    self._forwards[module] = partial(shared.then, self._forwards.get(module, module.forward))
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        policy = self.policy
+        with (
+            torch.no_grad(),
+            training_mode(policy.model, False),
+            policy.autocast(),
+            using(self._forwards),
+            fp32_scores(policy.model, policy.text_config, policy.dtype),
+        ):
+            yield
+
+    def close(self) -> None:
+        self._forwards.clear()
+        self.casts = []
+
+    def _cast(self, earlier: Iterator[Tensor], weight: Tensor, dtype: torch.dtype) -> Tensor:
+        old = next(earlier, None)
+        if old is not None and (old.dtype, old.device, old.shape) == (dtype, weight.device, weight.shape):
+            self.casts.append(old.copy_(weight))
+        else:
+            self.casts.append(weight.to(dtype, copy=True))  # never the weight itself, which the next would overwrite
+        return self.casts[-1]
+
+
+class _SharedCast:
+    """Autocast would cast one input again for each of q, k and v, and for each of their adapters."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._latest: tuple[Tensor, int, Tensor] | None = None  # an input, its count of changes in place, and its cast
+
+    def then(self, forward: Forward, x: Tensor) -> Tensor:
+        if x.dtype != torch.float32 or x.is_inference() or not torch.is_autocast_enabled(x.device.type):
+            return forward(x)
+        if self._latest is None or self._latest[0] is not x or self._latest[1] != x._version:
+            self._latest = x, x._version, x.to(self.dtype)
+        return forward(self._latest[2])

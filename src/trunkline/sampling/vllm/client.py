@@ -1,0 +1,131 @@
+"""One `vllm serve`, over HTTP. Requests run on an event loop of their own, so that thousands can wait at once."""
+
+import asyncio
+import os
+import time
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import httpx
+
+from trunkline._util.async_thread import start_on
+from trunkline._util.redact import without_echo
+from trunkline.errors import TrunklineError, first_line
+from trunkline.sampling.vllm.backend import Answer, Drawn, Order, Trouble
+
+T = TypeVar("T")
+MAX_REQUESTS = 256  # of one rank to one server; the rest wait here, outside their time limit
+CONNECT_SECONDS = 10.0
+POLL_SECONDS = 0.25
+_HINTS = {
+    401: "Set VLLM_API_KEY to the server's key.",
+    404: "The server must be vLLM 0.31 or later, started with VLLM_SERVER_DEV_MODE=1.",
+}
+
+
+class NotFound(TrunklineError):
+    """The server answered 404."""
+
+
+def _started(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return start_on("vllm", work)
+
+
+class Client:
+    """Makes one try of each request. Cancelling a future closes its connection, and vLLM then drops the work."""
+
+    def __init__(self, url: str, timeout: float) -> None:
+        key = os.environ.get("VLLM_API_KEY")
+        address = httpx.URL(url)
+        plain = address.copy_with(userinfo=b"")  # httpx logs each request's address
+        self.url, self.name, self._key = url, f"the vLLM server at {plain}", address.password or key
+        self._timeout, self._places = timeout, asyncio.Semaphore(MAX_REQUESTS)
+        self._http = httpx.AsyncClient(
+            base_url=plain,
+            auth=(address.username, address.password) if address.userinfo else None,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+            # The server closes idle connections after 5 s, and reusing one just then would look like a failure.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2.0),
+            trust_env=False,
+        )
+
+    def get(self, path: str) -> Any:
+        return _started(self._call("GET", path)).result()
+
+    def post(self, path: str, **body: Any) -> Any:
+        return self.start_post(path, **body).result()
+
+    def start_post(self, path: str, **body: Any) -> Future[Any]:
+        return _started(self._call("POST", path, body))
+
+    def stamp(self) -> str:
+        """The name that its weights were last given. A restart resets it."""
+        return str(self.get("/weight_info")["weight_version"])
+
+    def wait_until_up(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                _started(self._call("GET", "/health", seconds=CONNECT_SECONDS)).result()
+                return
+            except Trouble as trouble:
+                if time.monotonic() >= deadline:
+                    raise TrunklineError(
+                        f"{trouble} It did not come up within vllm_server_timeout={seconds:g} seconds. Start it, or "
+                        "mend vllm_server_base_url."
+                    ) from None
+                time.sleep(POLL_SECONDS)
+
+    def complete(self, order: Order, model: str, stamp: str) -> Answer:
+        """Fails unless the weights bore `stamp` both before and after."""
+        return _started(self._complete(order, model, stamp))
+
+    async def _complete(self, order: Order, model: str, stamp: str) -> list[Drawn]:
+        body = order.parameters() | {"model": model, "prompt": list(order.ids), "add_special_tokens": False}
+        async with self._places:
+            await self._expect(stamp)
+            try:
+                answer = await self._call("POST", "/v1/completions", body | {"return_token_ids": True})
+            except TrunklineError as error:
+                if not isinstance(error, Trouble):  # a refusal may come of a restart, which loses the adapter
+                    await self._expect(stamp)
+                raise
+            await self._expect(stamp)
+        try:
+            choices = sorted(answer["choices"], key=lambda choice: choice["index"])
+            drawn = [Drawn(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+            whole = all(0 < len(one.tokens) == len(one.logprobs) for one in drawn) and len(drawn) == order.count
+        except (KeyError, TypeError):
+            whole = False
+        if not whole or any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
+            raise Trouble(f"{self._subject} gave an incomplete answer.")
+        return drawn
+
+    async def _expect(self, stamp: str) -> None:
+        if (await self._call("GET", "/weight_info"))["weight_version"] != stamp:
+            raise Trouble(f"{self._subject} has lost this run's weights: it restarted, or another run uses it.")
+
+    async def _call(self, method: str, path: str, body: Any = None, seconds: float | None = None) -> Any:
+        route = path.partition("?")[0]
+        try:
+            async with asyncio.timeout(seconds or self._timeout):
+                response = await self._http.request(method, path, json=body)
+        except TimeoutError:
+            limit = f"{seconds:g}" if seconds else f"vllm_request_timeout={self._timeout:g}"
+            raise Trouble(f"{self._subject} did not answer {route} within {limit} seconds.") from None
+        except httpx.HTTPError as error:
+            raise Trouble(f"{self._subject} did not answer {route} ({first_line(error)}).") from None
+        if not response.is_success:
+            status, said = response.status_code, without_echo(response.text[:2000], self._key)[:400]
+            kind = Trouble if status >= 500 or status in (408, 429) else NotFound if status == 404 else TrunklineError
+            raise kind(f"{self._subject} answered {route} with {status}: {said}. {_HINTS.get(status, '')}".rstrip())
+        try:
+            return response.json() if "json" in response.headers.get("content-type", "") else None
+        except ValueError:
+            raise Trouble(f"{self._subject} answered {route} with broken JSON.") from None
+
+    @property
+    def _subject(self) -> str:
+        return "T" + self.name[1:]

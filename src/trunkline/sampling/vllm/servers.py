@@ -1,0 +1,182 @@
+"""One or more `vllm serve` processes, kept on the policy's weights through failures and restarts."""
+
+import importlib.util
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from concurrent import futures
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from trunkline import distributed
+from trunkline._util.notices import notice, warn
+from trunkline.config.online import OnlineConfig
+from trunkline.errors import TrunklineError
+from trunkline.model.policy import Policy
+from trunkline.sampling.vllm import transfer, weights
+from trunkline.sampling.vllm.adapter_check import ignored_layers
+from trunkline.sampling.vllm.backend import INSTALL, Answer, Engine, Order, Trouble, on_first
+from trunkline.sampling.vllm.client import Client
+from trunkline.sampling.vllm.describe import Server, describe
+from trunkline.sampling.vllm.wire import WIRES
+
+T = TypeVar("T")
+WAIT_SECONDS = 0.02  # tools' results are taken up between waits
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0
+
+
+class Servers(Engine):
+    def __init__(self, args: OnlineConfig, config: Any, device: torch.device, quantised: bool) -> None:
+        """Checks each server against the model's transformers `config`. No weights are needed yet."""
+        self.args, clients = args, [Client(url, args.vllm_request_timeout) for url in args.vllm_urls]
+        self.servers = [self._describe(client, config) for client in clients]
+        self.facts = [server.facts for server in self.servers]
+        if quantised and not all(server.lora_rank for server in self.servers):
+            raise TrunklineError(_QUANTISED)
+        obstacle = _why_not_native(self.servers, device)
+        if obstacle and args.vllm_weight_sync == "native":
+            raise TrunklineError(f"vllm_weight_sync='native' cannot be honoured: {obstacle}.")
+        self._native = not obstacle and args.vllm_weight_sync != "folder"
+        self._transfer: transfer.Transfer | None = None
+        self._run, self._versions = "", count()
+        self._stamp = ""  # of the version that `_transfer` is prepared for
+
+    @property
+    def own(self) -> range:
+        return range(distributed.rank(), len(self.servers), distributed.world_size())
+
+    def refresh(self, policy: Policy, changed: bool) -> bool:
+        if self._transfer is None:
+            self._transfer, self._run = self._choose(policy), on_first(lambda: uuid.uuid4().hex[:12])
+            weakref.finalize(self, self._transfer.close)
+        self._stamp = "" if changed else self._stamp
+        return self._patiently(partial(self._refresh, policy, self._transfer))
+
+    def start(self, order: Order, place: int) -> Answer:
+        assert self._transfer
+        server = self.servers[place]
+        return server.client.complete(order, self._transfer.served_name(server), self._stamp)
+
+    def wait(self, answers: Collection[Answer]) -> None:
+        futures.wait(answers, WAIT_SECONDS, futures.FIRST_COMPLETED)
+
+    def recover(self, place: int, trouble: Trouble, tries: int) -> None:
+        self._pause(trouble, tries)
+        self._patiently(partial(self._restore, self.servers[place]))
+
+    def rest(self) -> None:
+        """Servers have devices of their own."""
+
+    def close(self) -> None:
+        if self._transfer:
+            self._transfer.close()
+        self._stamp = ""
+
+    def _describe(self, client: Client, config: Any) -> Server:
+        def attempt() -> Server:
+            client.wait_until_up(self.args.vllm_server_timeout)
+            return describe(client, config)
+
+        return self._patiently(attempt)
+
+    def _choose(self, policy: Policy) -> transfer.Transfer:
+        args, dtype = self.args, max((facts.dtype for facts in self.facts), key=lambda dtype: dtype.itemsize)
+        root = Path(args.vllm_sync_dir or args.output_dir).resolve()
+        model, rank = policy.model, weights.servable_rank(policy)
+        served, why = rank and all(rank <= server.lora_rank for server in self.servers), ""
+        if served and (args.vllm_weight_sync != "native" or weights.is_quantised(model)):
+            why = self._patiently(lambda: on_first(partial(self._why_not_applied, policy, root)))
+            if not why:
+                notice(f"vLLM gets the adapter through {root}.")
+                return transfer.AdapterTransfer(root, dtype, self.servers)
+        if weights.is_quantised(model):
+            raise TrunklineError(f"{why} {_QUANTISED}".lstrip())
+        weights.check_reloadable(policy.config, (name for name, w in model.named_parameters() if w.requires_grad))
+        if why:
+            notice(f"{why} So the adapter is folded into the weights.")
+        notice(f"vLLM gets all the weights through {'its native transfer' if self._native else root}.")
+        if self._native:
+            return transfer.NativeTransfer(dtype, self.servers, args.vllm_group_port, args.vllm_request_timeout)
+        return transfer.FolderTransfer(root, dtype)
+
+    def _why_not_applied(self, policy: Policy, root: Path) -> str:
+        for server in self.servers:
+            server.client.wait_until_up(self.args.vllm_server_timeout)
+            if ignored := ignored_layers(server.client, policy, root):
+                return f"An adapter on {', '.join(ignored)} has no effect in {server.facts.name}."
+        return ""
+
+    def _refresh(self, policy: Policy, way: transfer.Transfer) -> bool:
+        stamps = on_first(lambda: [self._stamp_of(server) for server in self.servers])
+        if not self._stamp:
+            stamp = f"{transfer.PREFIX}{self._run}-{next(self._versions)}"
+            way.prepare(policy, stamp)
+            self._stamp = stamp
+        behind = [server for server, stamp in zip(self.servers, stamps, strict=True) if stamp != self._stamp]
+        if behind:
+            self._send(behind, on_first)
+        return bool(behind)
+
+    def _restore(self, server: Server) -> None:
+        assert self._transfer
+        if self._stamp_of(server) == self._stamp:
+            return
+        if self._transfer.collective and distributed.world_size() > 1:
+            raise TrunklineError(
+                f"In mid-rollout, {server.facts.name} lost this run's weights, and the native transfer needs every "
+                "rank. Resume the run. With vllm_weight_sync='folder' it would have gone on."
+            )
+        self._send([server], lambda function: function())
+
+    def _stamp_of(self, server: Server) -> str:
+        server.client.wait_until_up(self.args.vllm_server_timeout)
+        return server.client.stamp()
+
+    def _send(self, servers: Sequence[Server], lead: transfer.Lead) -> None:
+        assert self._transfer
+        self._transfer.send(servers, lead)
+        for server in servers:
+            lead(partial(self._commit, server.client))
+
+    def _commit(self, client: Client) -> None:
+        """No update of the weights clears the prefix cache, and a reset that fails still answers 200."""
+        if not client.post("/reset_prefix_cache?reset_running_requests=true")["success"]:
+            raise Trouble(f"The prefix cache of {client.name} could not be cleared.")
+        client.post("/update_weight_version", new_version=self._stamp)
+
+    def _patiently(self, attempt: Callable[[], T]) -> T:
+        tries = 0
+        while True:
+            try:
+                return attempt()
+            except Trouble as trouble:
+                self._pause(trouble, tries := tries + 1)
+
+    def _pause(self, trouble: Trouble, tries: int) -> None:
+        retries = self.args.vllm_server_retries
+        if tries > retries:
+            raise TrunklineError(f"{trouble} That was the last try under vllm_server_retries={retries}.") from None
+        warn(f"{trouble} Trying again ({tries} of {retries}).")
+        time.sleep(min(FIRST_PAUSE * 2 ** (tries - 1), LONGEST_PAUSE))
+
+
+_QUANTISED = (
+    "An adapter cannot be folded into quantised weights, so vLLM must apply it. That needs LoRA on the blocks' linear "
+    "layers alone, and servers started with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and --max-lora-rank."
+)
+
+
+def _why_not_native(servers: Sequence[Server], device: torch.device) -> str | None:
+    for server in servers:
+        if server.transport not in WIRES:
+            return f"""{server.facts.name} was not started with --weight-transfer-config '{{"backend": "nccl"}}'"""
+        if server.transport == "nccl" and device.type != "cuda":
+            return "NCCL needs the trainer on a GPU"
+        if server.transport == "nccl" and not importlib.util.find_spec("vllm"):
+            return f"the trainer needs vLLM too: {INSTALL}"
+    return None

@@ -1,0 +1,203 @@
+"""The three ways in which weights reach a server: a folder of weights, an adapter's folder, and vLLM's own transfer."""
+
+import shutil
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import httpx
+import torch
+
+from trunkline import distributed
+from trunkline.errors import TrunklineError
+from trunkline.model.policy import Policy
+from trunkline.model.precision import name_of
+from trunkline.sampling.vllm import weights
+from trunkline.sampling.vllm.backend import Trouble, on_first
+from trunkline.sampling.vllm.client import Client
+from trunkline.sampling.vllm.describe import Server
+from trunkline.sampling.vllm.wire import WIRES, Wire, alongside
+
+T = TypeVar("T")
+PREFIX = "trunkline-"  # of every stamp, and so of every adapter's name
+UNTOUCHED = "default"  # the stamp of a server that holds what it started with
+SHARED_FOLDER = "It must see vllm_sync_dir, by default output_dir, at the same path as the trainer."
+
+Lead = Callable[[Callable[[], Any]], Any]  # runs a function on the one rank that talks to the servers
+
+
+class Transfer(Protocol):
+    collective: bool = False  # whether `send` needs every rank
+
+    def prepare(self, policy: Policy, stamp: str) -> None:
+        """Collective, once for each version of the weights."""
+
+    def send(self, servers: Sequence[Server], lead: Lead) -> None: ...
+
+    def served_name(self, server: Server) -> str:
+        return server.model
+
+    def close(self) -> None:
+        """Removes what was written."""
+
+
+class FolderTransfer(Transfer):
+    """The latest version stays on disk, so any rank can restore a server alone."""
+
+    def __init__(self, root: Path, dtype: torch.dtype) -> None:
+        self.root, self.dtype = root, dtype
+        self.folder: Path | None = None
+
+    def prepare(self, policy: Policy, stamp: str) -> None:
+        weights.write_weights(policy.model, self.dtype, self._new_folder(stamp))
+
+    def send(self, servers: Sequence[Server], lead: Lead) -> None:
+        lead(partial(_reload, servers, self.folder))
+
+    def close(self) -> None:
+        if self.folder and distributed.rank() == 0:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _new_folder(self, stamp: str) -> Path:
+        self.close()
+        self.folder = self.root / f".{stamp}"
+        return self.folder
+
+
+class AdapterTransfer(FolderTransfer):
+    """Each version has a name and a path of its own, so vLLM cannot take one for another."""
+
+    def __init__(self, root: Path, dtype: torch.dtype, servers: Sequence[Server]) -> None:
+        super().__init__(root, dtype)
+        self.servers, self.name = servers, ""
+
+    def prepare(self, policy: Policy, stamp: str) -> None:
+        if not weights.is_quantised(policy.model):
+            self._restore_base(policy.model, stamp)
+        weights.write_adapter(policy, self._new_folder(stamp))
+        self.name = stamp
+
+    def send(self, servers: Sequence[Server], lead: Lead) -> None:
+        for server in servers:
+            lead(partial(self._load, server.client))
+
+    def served_name(self, server: Server) -> str:
+        return self.name
+
+    def _restore_base(self, model: Any, stamp: str) -> None:
+        """Another run may have left its own weights under the adapter."""
+        ours = (UNTOUCHED, stamp.rpartition("-")[0] + "-")
+        used = on_first(lambda: [not server.client.stamp().startswith(ours) for server in self.servers])
+        if any(used):
+            weights.write_weights(model, self.dtype, self._new_folder(f"{stamp}-base"), adapted=False)
+            super().send([server for server, on in zip(self.servers, used, strict=True) if on], on_first)
+
+    def _load(self, client: Client) -> None:
+        names = _adapters(client)
+        for name in set(names) - {self.name}:
+            with suppress(TrunklineError):  # another rank was first
+                client.post("/v1/unload_lora_adapter", lora_name=name)
+        try:
+            if self.name not in names:
+                client.post("/v1/load_lora_adapter", lora_name=self.name, lora_path=str(self.folder))
+        except TrunklineError as error:
+            if self.name not in _adapters(client):
+                raise Trouble(f"{error} {SHARED_FOLDER}") from None
+
+
+def _adapters(client: Client) -> list[str]:
+    return [card["id"] for card in client.get("/v1/models")["data"] if card["parent"] and card["id"].startswith(PREFIX)]
+
+
+def _reload(servers: Sequence[Server], folder: Path | None) -> None:
+    body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+    try:
+        for loading in [server.client.start_post("/collective_rpc", **body) for server in servers]:
+            loading.result()
+    except Trouble as trouble:
+        raise Trouble(f"{trouble} {SHARED_FOLDER}") from None
+
+
+class NativeTransfer(Transfer):
+    """The first rank and each server's workers form a group. HTTP names the tensors, and the group carries them."""
+
+    collective = True
+
+    def __init__(self, dtype: torch.dtype, servers: Sequence[Server], first_port: int, seconds: float) -> None:
+        self.dtype, self.model, self._seconds, self._device = dtype, None, seconds, torch.device("cpu")
+        self._ports = {server: port for port, server in enumerate(servers, first_port)}
+        self._groups: dict[Server, Wire] = {}
+        self._stamps: set[str] = set()
+
+    def prepare(self, policy: Policy, stamp: str) -> None:
+        self.model, self._device = policy.model, policy.device
+        self._stamps.add(stamp)
+
+    def send(self, servers: Sequence[Server], lead: Lead) -> None:
+        try:
+            for server in servers:
+                lead(partial(self._start, server))
+            for chunk in weights.chunks(self.model, self.dtype):
+                lead(partial(self._carry, servers, chunk))
+            lead(lambda: [server.client.post("/finish_weight_update") for server in servers])
+        except BaseException:
+            for server in servers:  # a group that failed half way is out of step
+                self._leave(server)
+            raise
+
+    def close(self) -> None:
+        """Nothing was written, and the groups serve a later run."""
+
+    def _start(self, server: Server) -> None:
+        client = server.client
+        if client.stamp() not in self._stamps or server not in self._groups:
+            self._leave(server)
+            self._groups[server] = self._join(server)
+        try:
+            client.post("/start_weight_update")
+        except Trouble:
+            client.post("/finish_weight_update")  # one that broke off is still open
+            client.post("/start_weight_update")
+
+    def _join(self, server: Server) -> Wire:
+        client, port = server.client, self._ports[server]
+        address, size = _address_towards(client.url), 1 + client.get("/get_world_size")["world_size"]
+        info = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size, "packed": False}
+        joining = client.start_post("/init_weight_transfer_engine", init_info=info)  # each side waits for the other
+        return self._alongside(
+            server, joining, partial(WIRES[str(server.transport)], address, port, size, self._device)
+        )
+
+    def _leave(self, server: Server) -> None:
+        if wire := self._groups.pop(server, None):  # which frees its port
+            wire.close()
+
+    def _carry(self, servers: Sequence[Server], chunk: weights.Chunk) -> None:
+        info = {
+            "names": list(chunk),
+            "dtype_names": [name_of(tensor.dtype) for tensor in chunk.values()],
+            "shapes": [list(tensor.shape) for tensor in chunk.values()],
+        }
+        for server in servers:
+            receiving = server.client.start_post("/update_weights", update_info=info)
+            send = partial(self._groups[server].send, list(chunk.values()))
+            self._alongside(server, receiving, send)
+
+    def _alongside(self, server: Server, request: Future[Any], work: Callable[[], T]) -> T:
+        try:
+            return alongside(request, work, self._seconds, server.client.name)
+        except BaseException:
+            self._ports[server] += len(self._ports)  # the thread that was given up may still hold the port
+            raise
+
+
+def _address_towards(url: str) -> str:
+    """This machine's address on the route to a server. Nothing is sent."""
+    family, kind, _, _, address = socket.getaddrinfo(httpx.URL(url).host, 80, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])

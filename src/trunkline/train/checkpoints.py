@@ -1,0 +1,227 @@
+"""The checkpoint folders of one `output_dir`. Each appears whole or not at all, and is verified before use."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trunkline import distributed
+from trunkline._util.disk import on_disk, set_aside, writing
+from trunkline._util.files import checksum
+from trunkline._util.notices import notice, warn
+from trunkline.errors import TrunklineError
+
+FORMAT = 1
+MANIFEST, RUN_STATE = "manifest.json", "run_state"
+AUTO = "auto"  # as `resume_from_checkpoint`: the latest if there is one, and otherwise a fresh start
+# A resume reads these, so they are checked byte for byte. Users may edit the rest, such as the chat template.
+_HASHED = re.compile(r".*(\.safetensors|state\.json)")
+
+
+class Checkpoints:
+    """Only a folder with a manifest is ever deleted, and none that holds a model or data that the run `reads`."""
+
+    def __init__(self, folder: str | Path, keep: int | None = None, reads: Iterable[Path] = ()) -> None:
+        self.folder, self.keep, self.reads = Path(folder), keep, tuple(reads)
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}"
+
+    def all(self) -> list[Path]:
+        """In the order of writing, which after a step back is not that of the steps. Torn ones may come first."""
+        found = [path for path in self.folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
+        return sorted(found, key=lambda path: (manifest(path).get("number", 0), step_of(path)))
+
+    def tidy(self) -> None:
+        """After a save that was killed."""
+        for leftover in self.folder.glob(".checkpoint-*"):
+            if leftover.suffix == ".old" and not (home := self.folder / leftover.stem[1:]).exists():
+                leftover.rename(home)
+            elif leftover.suffix in (".tmp", ".old", ".gone"):
+                shutil.rmtree(leftover, ignore_errors=True)
+
+    def check_shared(self) -> None:
+        mark = self.folder / distributed.on_first(
+            lambda: Path(tempfile.mkdtemp(".tmp", ".checkpoint-", self.folder)).name
+        )
+        seen = distributed.gather(mark.is_dir())
+        distributed.on_first(mark.rmdir)
+        if not all(seen):
+            raise TrunklineError(
+                f"Rank {seen.index(False)} does not see the first rank's output_dir {self.folder}. All of them write "
+                "and read checkpoints, so choose a folder on a file system that all the nodes share."
+            )
+
+    def check_unused(self, run_id: str | None = None) -> None:
+        """Refuses to train beside the checkpoints of any run but `run_id`."""
+        # Our own step 0 holds no training.
+        if not (others := [path for path in self._of_others(run_id) if step_of(path) or not manifest(path)]):
+            return
+        if manifest(others[-1]):
+            raise TrunklineError(
+                f"output_dir {self.folder} holds the checkpoints of an earlier run, up to {others[-1].name}. Continue "
+                "it with resume_from_checkpoint=True, choose another output_dir, or delete them with "
+                "overwrite_output_dir=True."
+            )
+        raise TrunklineError(
+            f"output_dir {self.folder} holds {others[-1].name}, from an earlier run that trunkline cannot resume. "
+            "Choose another output_dir, or train beside it with overwrite_output_dir=True."
+        )
+
+    def check_reads_survive(self, run_id: str | None) -> None:
+        """Refuses to read from a folder whose place the checkpoints of `run_id` may take."""
+        for path in self.all():
+            if (run_id is None or manifest(path).get("run") != run_id) and self._is_read(path):
+                raise TrunklineError(
+                    f"{path} holds the model being trained, or another model or data that the run reads, and this "
+                    "run's checkpoints would take its place. Change output_dir."
+                )
+
+    def remove_others(self, run_id: str | None = None) -> None:
+        if ours := list(filter(manifest, self._of_others(run_id))):
+            for path in ours:
+                self.remove(path)
+            notice(f"Deleted the checkpoints of an earlier run in {self.folder}: {_names(ours)}.")
+        if strangers := [path for path in self.all() if not manifest(path)]:
+            notice(f"Kept in {self.folder}, as nothing shows that trunkline wrote them: {_names(strangers)}.")
+
+    def find(self, wanted: bool | str | os.PathLike[str] | None) -> Path | None:
+        """The checkpoint that `resume_from_checkpoint` names, or the latest whole one of the run that it names."""
+        if wanted == AUTO and not (wanted := bool(self.all())):
+            notice(f"{self.folder} holds no checkpoint yet, so the run starts from the beginning.")
+        if not wanted:
+            return None
+        run = self if wanted is True else Checkpoints(str(wanted))
+        if not run.folder.is_dir():
+            raise TrunklineError(f"resume_from_checkpoint: there is no folder {run.folder}.")
+        if wanted is not True and not run.all():
+            if problem := fault(run.folder):
+                raise TrunklineError(f"resume_from_checkpoint: {run.folder} cannot be resumed, because {problem}.")
+            return run.folder
+        found = sorted(run.all(), key=lambda path: not manifest(path))  # a torn one may have been the latest
+        for path in reversed(found):
+            if not (problem := fault(path)):
+                return path
+            warn(f"Passing over {path}, because {problem}.")
+        advice = (
+            "To start again, leave that option out and set overwrite_output_dir=True."
+            if found
+            else f"resume_from_checkpoint={AUTO!r} starts from the beginning when there is none."
+        )
+        raise TrunklineError(f"resume_from_checkpoint: {run.folder} holds no checkpoint that can be resumed. {advice}")
+
+    def write(self, step: int, run_id: str, fill: Callable[[Path], None]) -> Path:
+        """`fill` runs on every rank, and writes the files."""
+        home = self.path(step)
+        draft = self.folder / f".{home.name}.tmp"
+
+        def sealed(name: str) -> str | None:
+            _sync(draft / name)
+            return _digest(draft / name)
+
+        careful = partial(
+            on_disk, home, "Earlier checkpoints are kept, and resume_from_checkpoint goes on from the last."
+        )
+        try:
+            distributed.on_first(lambda: careful(lambda: draft.mkdir(parents=True)))
+            distributed.each(lambda: careful(lambda: fill(draft)))
+            names = distributed.on_first(
+                lambda: [p.relative_to(draft).as_posix() for p in draft.rglob("*") if p.is_file()]
+            )
+            files = dict(zip(names, distributed.dealt(lambda name: careful(lambda: sealed(name)), names), strict=True))
+            distributed.on_first(lambda: careful(lambda: self._publish(draft, home, run_id, files)))
+        finally:
+            if distributed.rank() == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+        return home
+
+    def _publish(self, draft: Path, home: Path, run_id: str, files: dict[str, str | None]) -> None:
+        number = 1 + max((manifest(path).get("number", 0) for path in self.all()), default=0)
+        content = {"format": FORMAT, "run": run_id, "number": number, "files": files}
+        (draft / MANIFEST).write_text(json.dumps(content, indent=1))
+        for path in [draft / MANIFEST, *filter(Path.is_dir, draft.rglob("*")), draft]:
+            _sync(path)
+        replaced = draft.with_suffix(".old")
+        if home.exists() and (not manifest(home) or self._is_read(home)):
+            warn(f"{home} is not this run's to delete, and has moved to {set_aside(self.folder, [home.name])}.")
+        elif home.exists():
+            home.rename(replaced)
+        draft.rename(home)
+        _sync(self.folder)
+        shutil.rmtree(replaced, ignore_errors=True)
+
+    def rotate(self, *kept: Path) -> None:
+        """Deletes the oldest beyond the limit, but never one of `kept`."""
+        spared = {path.name for path in kept}
+        older = [path for path in self.all() if path.name not in spared and manifest(path) and not self._is_read(path)]
+        for path in older[: max(0, len(older) + len(spared) - self.keep) if self.keep else 0]:
+            self.remove(path)
+            notice(f"Deleted {path}, as save_total_limit is {self.keep}.")
+
+    def remove(self, path: Path) -> None:
+        doomed = path.with_name(f".{path.name}.gone")
+        with writing(f"to {self.folder}, to delete {path.name}"):
+            path.rename(doomed)  # so that a kill leaves no half-deleted checkpoint
+        shutil.rmtree(doomed, ignore_errors=True)
+
+    def note_later(self, step: int) -> None:
+        if later := [path.name for path in self.all() if step_of(path) > step and manifest(path)]:
+            notice(f"This run will replace {', '.join(later)} if it saves at those steps again.")
+
+    def _is_read(self, checkpoint: Path) -> bool:
+        return any(path.resolve().is_relative_to(checkpoint.resolve()) for path in self.reads)
+
+    def _of_others(self, run_id: str | None) -> list[Path]:
+        """A checkpoint too torn to name its run counts as that of the run being resumed."""
+        return [path for path in self.all() if run_id is None or manifest(path).get("run", run_id) != run_id]
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def manifest(checkpoint: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        found = json.loads((checkpoint / MANIFEST).read_text())
+        if isinstance(found, dict) and found.keys() >= {"format", "run", "files"}:
+            return found
+    return {}
+
+
+def fault(checkpoint: Path) -> str | None:
+    """Why a resume cannot use `checkpoint`, or None."""
+    if not (found := manifest(checkpoint)):
+        return f"it has no readable {MANIFEST}: it is torn, or trunkline did not write it"
+    if found["format"] > FORMAT:
+        raise TrunklineError(
+            f"{checkpoint} has format {found['format']}, from a later trunkline. Upgrade to resume it."
+        )
+    for name, digest in found["files"].items():
+        if not (checkpoint / name).is_file():
+            return f"it is torn: {name} is missing"
+        if digest != _digest(checkpoint / name):
+            return f"it is torn: {name} is damaged"
+    return None if f"{RUN_STATE}.json" in found["files"] else "it was saved with save_only_model"
+
+
+def _names(paths: Iterable[Path]) -> str:
+    return ", ".join(path.name for path in paths)
+
+
+def _digest(path: Path) -> str | None:
+    return checksum(path) if _HASHED.fullmatch(path.name) else None
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":  # elsewhere a folder cannot be opened, nor a read-only handle flushed
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

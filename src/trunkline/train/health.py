@@ -1,0 +1,64 @@
+"""Stops a run that has ceased to learn, and says why."""
+
+from dataclasses import dataclass
+
+import torch
+
+from trunkline._util.gap import GAP, STOPPING_GAP
+from trunkline._util.notices import warn
+from trunkline.errors import TrunklineError
+from trunkline.model.precision import FP16_ADVICE, name_of
+
+MAX_SKIPPED_IN_A_ROW = 3
+WARN_WITHOUT_SIGNAL = 5
+
+
+def check_gap(metrics: dict[str, float], dtype: torch.dtype) -> None:
+    """The probe at load is short, and a model may part from it only on long rows."""
+    gap, limit = metrics.get(f"{GAP}/mean", 0.0), metrics.get(f"{GAP}/limit")  # which vLLM's sampler states
+    if limit is not None and gap > limit:
+        raise TrunklineError(
+            f"vLLM and the trainer disagree: their log-probs differ by {gap:.2g} on average, and rounding explains at "
+            f"most {limit:g}. It sampled from other weights or a stale cache. vllm_max_logprob_gap sets this limit."
+        )
+    if limit is None and gap > STOPPING_GAP[name_of(dtype)]:
+        raise TrunklineError(
+            f"Sampler and trainer disagree: their log-probs differ by {gap:.2g} on average, which rounding does not "
+            "explain. This model's cached decoding does not match its forward pass, so its gradient would be biased."
+        )
+
+
+def _advice(dtype: torch.dtype) -> str:
+    return f" {FP16_ADVICE}" if dtype == torch.float16 else ""
+
+
+@dataclass
+class Health:
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    without_signal: int = 0
+
+    def observe(self, step: int, applied: bool, no_signal: str | None, dtype: torch.dtype) -> None:
+        self.skipped += not applied
+        self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
+        self.without_signal = self.without_signal + 1 if no_signal else 0
+        if self.skipped_in_a_row:
+            warn(f"Step {step} was skipped: its gradient is not finite.{_advice(dtype)}")
+        if self.without_signal == WARN_WITHOUT_SIGNAL:
+            warn(self._no_signal(no_signal))
+
+    def check(self, no_signal: str | None, max_without_signal: int | None, dtype: torch.dtype) -> None:
+        if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise TrunklineError(
+                f"The gradient was not finite on {self.skipped_in_a_row} steps in a row, and none was applied. Try a "
+                f"lower learning_rate or full precision, and look for very large rewards.{_advice(dtype)}"
+            )
+        if max_without_signal and self.without_signal >= max_without_signal:
+            raise TrunklineError(f"{self._no_signal(no_signal)} max_steps_without_signal sets this limit.")
+
+    def _no_signal(self, reason: str | None) -> str:
+        return (
+            f"No learning signal for {self.without_signal} steps in a row: {reason}, so every advantage is zero. "
+            "If rewards/unscored is not 0, mend the reward. Otherwise try one with "
+            "partial credit, easier prompts, or a higher temperature."
+        )

@@ -1,0 +1,75 @@
+"""Ctrl-C and SIGTERM, held back until the run is at a point where it can be saved."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from trunkline import distributed
+
+_replaced: dict[int, Any] = {}  # the program's own handlers
+
+
+def _put_back() -> None:
+    while _replaced:
+        number, handler = _replaced.popitem()
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+if hasattr(os, "register_at_fork"):  # a reward's worker process must die when it is told to
+    os.register_at_fork(after_in_child=_put_back)
+
+
+class Interrupts:
+    """A signal raises at the next forward or between steps, and so never inside an optimizer step or a save.
+
+    Ctrl-C raises `KeyboardInterrupt`, and SIGTERM `SystemExit(143)`. A second Ctrl-C raises at once. On several
+    ranks, a training pass is finished first.
+    """
+
+    def __init__(self) -> None:
+        self.forced = False  # whether it raised at once, wherever the run was
+        self._received: int | None = None
+        self._at_once = False
+
+    @contextmanager
+    def catching(self, embedding: nn.Module) -> Iterator[None]:
+        """Every forward starts at `embedding`, whatever wraps the model."""
+        self._received, self.forced = None, False
+        main = threading.current_thread() is threading.main_thread() and not _replaced
+        try:
+            for number in (signal.SIGINT, signal.SIGTERM) if main else ():
+                _replaced[number] = signal.signal(number, self._receive)
+            with embedding.register_forward_pre_hook(lambda *_: self.check() if distributed.alone() else None):
+                yield
+        finally:
+            if main:
+                _put_back()
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For users' code, which may block for long and changes nothing that a checkpoint holds."""
+        self._at_once = True
+        try:
+            self.check()
+            yield
+        finally:
+            self._at_once = False
+
+    def check(self) -> None:
+        if self._received is not None:
+            raise KeyboardInterrupt if self._received == signal.SIGINT else SystemExit(128 + self._received)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        self.forced = number == self._received == signal.SIGINT
+        self._received = number
+        if number == signal.SIGTERM and callable(own := _replaced.get(number)):
+            with suppress(SystemExit):  # the exit follows the save
+                own(number, frame)
+        if self.forced or self._at_once:
+            self.check()

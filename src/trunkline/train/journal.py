@@ -1,0 +1,176 @@
+"""The run's record in `output_dir`: its config, every step's metrics, and every completion."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from trunkline import __version__, distributed
+from trunkline._util.disk import set_aside, writing
+from trunkline._util.files import COMPLETIONS, CONFIG, DRAFTS, METRICS, REPORT, RUN_FORMAT, replace_file
+from trunkline._util.json_text import to_json
+from trunkline._util.notices import notice, warn
+from trunkline.errors import TrunklineError, first_line
+from trunkline.report.lines import Lines
+
+RECORD = (METRICS, COMPLETIONS, REPORT, CONFIG)  # the last shows whose the others are, so it goes last
+_LINE_START, _TITLE_END = b'{"step":', " · trunkline</title>".encode()
+# A report gives these as they last stood, and the mean of everything else since the report before.
+_LATEST = {"epoch", "grad_norm", "learning_rate", "loss_scale", "num_tokens", "skipped_steps", "perf/peak_memory_gb"}
+
+
+class Journal:
+    """The first rank alone writes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._facts: dict[str, Any] = {}
+        self.unreported: list[dict[str, float]] = []
+        self._last: tuple[int, dict[str, float]] | None = None  # where the newest line starts, and the line
+
+    @property
+    def last_line(self) -> dict[str, float] | None:
+        return self._last[1] if self._last else None
+
+    def tidy(self) -> None:
+        """After a kill while a file was being replaced."""
+        for draft in self.folder.glob(DRAFTS):
+            draft.unlink(missing_ok=True)
+
+    def run_id(self) -> str | None:
+        """Of the run whose record is in the folder."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            header = json.loads((self.folder / CONFIG).read_bytes())
+            return str(header["run"]) if "trunkline" in header else None
+        return None
+
+    def move_strangers(self) -> None:
+        """Moves files that have the names of a run's record, and are none, out of the way."""
+        with writing(f"to output_dir {self.folder}"):
+            if names := [name for name in self._present() if not self._is_ours(name)]:
+                home = set_aside(self.folder, names)
+                warn(f"The run needs the names of files that no run wrote. Moved to {home}: {', '.join(names)}.")
+
+    def clear(self, *, keep: bool) -> None:
+        """After `move_strangers`, takes another run's record away. To `keep` it is to move it to its own folder."""
+        with writing(f"to output_dir {self.folder}"):
+            if METRICS in (names := self._present()) and keep:
+                home = set_aside(self.folder, names)
+                notice(f"The logs of an earlier run have moved to {home}. overwrite_output_dir would delete them.")
+            elif names:
+                for name in names:
+                    (self.folder / name).unlink()
+                notice(f"Deleted the logs of an earlier run in {self.folder}: {', '.join(names)}.")
+
+    def _present(self) -> list[str]:
+        return [name for name in RECORD if os.path.lexists(self.folder / name)]
+
+    def _is_ours(self, name: str) -> bool:
+        if self.run_id() is None or not (self.folder / name).is_file():
+            return False
+        with (self.folder / name).open("rb") as file:
+            head = file.read(4096)
+        if name == REPORT:
+            return _TITLE_END in head
+        return name == CONFIG or _LINE_START.startswith(head[: len(_LINE_START)])  # a kill may have left less
+
+    def begin(self, step: int, run_id: str, description: Mapping[str, Any], line: dict[str, float] | None) -> None:
+        """Starts after `step`, and forgets whatever the run wrote beyond it.
+
+        `line` is the checkpoint's copy of that step's metrics, since a kill in `amend` can tear the file's.
+        """
+        self.note(format=RUN_FORMAT, trunkline=__version__, run=run_id, **description)
+        for path in filter(Path.exists, (self.folder / COMPLETIONS, self.folder / METRICS)):
+            with writing(path):
+                if not step:
+                    path.unlink()
+                elif (last := _cut_after(path, step)) and path.name == METRICS:
+                    self._last = last
+        if step and line and (self.folder / METRICS).exists() and (self.last_line or {}).get("step") != step:
+            self.amend(step, line)
+
+    def note(self, **facts: Any) -> None:
+        """Adds to `run_config.json`."""
+        if distributed.rank() == 0 and self._facts | facts != self._facts:
+            self._facts |= facts
+            with writing(self.folder / CONFIG):
+                replace_file(self.folder / CONFIG, to_json(self._facts, indent=2).encode())
+
+    def end(self, step: int, error: BaseException | None = None) -> None:
+        """Notes how the run ended, if the disk lets it."""
+        how = "finished" if error is None else "failed" if isinstance(error, Exception) else "interrupted"
+        cause = {"error": str(error) if isinstance(error, TrunklineError) else first_line(error)} if error else {}
+        with suppress(TrunklineError):
+            self.note(ended={"step": step, "how": how, **cause})
+
+    def record(self, step: int, metrics: dict[str, float], completions: Iterable[Mapping[str, Any]]) -> None:
+        if distributed.rank() == 0:
+            self._write(COMPLETIONS, [{"step": step, **line} for line in completions])
+            line = {"step": step, **metrics}
+            self._last = self._write(METRICS, [line]), line
+        self.unreported.append(metrics)
+
+    def amend(self, step: int, metrics: dict[str, float]) -> None:
+        """Adds an evaluation to the line of its step."""
+        if distributed.rank():
+            return
+        offset, line = self._last if self._last and self._last[1]["step"] == step else (None, {"step": step})
+        self._last = self._write(METRICS, [line | metrics], offset), line | metrics
+
+    def report(self) -> dict[str, float]:
+        """The steps since the last report, as one entry for `log_history`."""
+        steps, self.unreported = self.unreported, []
+        return summarise(steps)
+
+    def _write(self, name: str, lines: list[dict[str, Any]], offset: int | None = None) -> int:
+        """At the end, or over all from `offset` on. Returns where they start. A failure leaves the file as it was."""
+        if not lines:
+            return 0
+        path, text = self.folder / name, "".join(map(to_json, lines)).encode()
+        with writing(path, "resume_from_checkpoint goes on from the last checkpoint."):
+            path.touch()
+            with path.open("rb") as file:
+                start = file.seek(0, os.SEEK_END) if offset is None else file.seek(offset)
+                before = file.read()
+            try:
+                _write_from(path, start, text)
+            except OSError:
+                _write_from(path, start, before)
+                raise
+        return start
+
+
+def summarise(steps: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    columns: dict[str, list[float]] = {}
+    for metrics in steps:
+        for name, value in metrics.items():
+            columns.setdefault(name, []).append(value)
+    return {name: values[-1] if name in _LATEST else _finite_mean(values) for name, values in columns.items()}
+
+
+def _finite_mean(values: list[float]) -> float:
+    return fmean([value for value in values if math.isfinite(value)] or values)
+
+
+def _write_from(path: Path, offset: int, text: bytes) -> None:
+    with path.open("rb+") as file:
+        file.seek(offset)
+        file.write(text)
+        file.truncate()
+
+
+def _cut_after(path: Path, step: int) -> tuple[int, dict[str, float]] | None:
+    """Also drops a last line that a kill left unfinished. Returns where the line now last starts, and that line."""
+    with path.open("rb+") as file:
+        kept, last = 0, None
+        for values, end in Lines(path, file).starting_at(0):
+            file.seek(end - 1)
+            if values["step"] > step or file.read(1) != b"\n":
+                break
+            kept, last = end, (kept, values)
+        file.truncate(kept)
+    return last

@@ -1,0 +1,338 @@
+"""The only loop: collect an update, learn from it, and tell the callbacks, the journal and the terminal."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerControl, TrainerState
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import TrainOutput
+
+from trunkline import distributed
+from trunkline._util.notices import notice, warn
+from trunkline._util.output_lock import Claim
+from trunkline.config.training import TrainingConfig
+from trunkline.engine.process import tuned
+from trunkline.errors import TrunklineError, first_line
+from trunkline.methods.method import Method
+from trunkline.model.modes import is_checkpointing
+from trunkline.model.sharding.shards import local
+from trunkline.report.plan import plan_text
+from trunkline.train.evaluation import EvalSets, evaluate, note_if_best
+from trunkline.train.health import Health, check_gap
+from trunkline.train.interrupts import Interrupts
+from trunkline.train.journal import Journal, summarise
+from trunkline.train.meter import Meter
+from trunkline.train.reporter import Reporter
+from trunkline.train.resume import random_state, restore_random_state
+from trunkline.train.saving import Saver, restore_callbacks
+from trunkline.train.terminal import Terminal
+from trunkline.train.watchdog import MEETING_SECONDS, watched
+
+OPEN_ENDED = sys.maxsize  # `max_steps` of a run that its caller drives
+
+
+class Loop:
+    def __init__(
+        self, args: TrainingConfig, method: Method, saver: Saver, callbacks: CallbackHandler, eval_sets: EvalSets
+    ) -> None:
+        self.eval_sets = eval_sets
+        self.args, self.method, self.saver, self.callbacks = args, method, saver, callbacks
+        self.learner, self.policy = saver.learner, saver.learner.policy
+        self.state, self.control = TrainerState(), TrainerControl()
+        self.journal, self.terminal = Journal(Path(args.output_dir)), Terminal(args)
+        self.health, self.interrupts, self.meter = Health(), Interrupts(), Meter(self.policy)
+        self.reporter, self.claim = Reporter(self.journal.folder), Claim()
+        self.log: Callable[[dict[str, float]], None] = self.report
+        self._loss_sum, self._ends_by_epoch = 0.0, False
+        self._safe: dict[str, Any] | None = None  # the progress that belongs to the weights as they now stand
+        self._open_epoch: int | None = None  # the one whose end the callbacks have yet to hear
+        self._provisional: slice | None = None  # where `log_remaining` has written in `log_history`
+        self._place()
+
+    def train(self, resume: bool | str | Path | None, description: dict[str, Any]) -> TrainOutput:
+        """After a run that ends well, `claim` stays held for the model that has yet to be saved."""
+        try:
+            return self._train(resume, description)
+        except BaseException:
+            self.claim.release()
+            raise
+
+    def _train(self, resume: bool | str | Path | None, description: dict[str, Any]) -> TrainOutput:
+        start = time.perf_counter()
+        distributed.meet("train")
+        with watched(), self.claim.training(Path(self.args.output_dir)):
+            self.begin(resume, description)
+            first = self.state.global_step
+            with self.guarded(), self.terminal.showing(first, 0 if self._ends_by_epoch else self.state.max_steps):
+                self.catch_up()
+                while self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
+                    for _ in self.epoch():
+                        pass
+                distributed.each(self.interrupts.check)
+            self.journal.end(self.state.global_step)
+            self.log_remaining()
+            if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+                self.saver.load_weights(Path(self.state.best_model_checkpoint))
+                notice(f"Loaded the best checkpoint, {self.state.best_model_checkpoint}.")
+        steps, seconds = self.state.global_step, time.perf_counter() - start
+        totals = {"train_runtime": seconds, "train_steps_per_second": (steps - first) / seconds}
+        totals["train_loss"] = self._loss_sum / max(steps, 1)
+        totals |= self.meter.totals()
+        self.log(totals)
+        self.reporter.finish()
+        self.tell("on_train_end")
+        return TrainOutput(steps, totals["train_loss"], totals | {"epoch": self.state.epoch})
+
+    def final_checkpoint(self) -> Path | None:
+        """The checkpoint that holds the weights that `train` ended with, if one does."""
+        if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+            return Path(self.state.best_model_checkpoint)
+        checkpoints = self.saver.checkpoints
+        last = checkpoints.path(self.state.global_step)
+        return last if checkpoints.all()[-1:] == [last] else None
+
+    def begin(self, resume: bool | str | Path | None, description: dict[str, Any], *, driven: bool = False) -> None:
+        """A `driven` run goes on for as long as its caller likes, and `max_steps` only shapes its schedule."""
+        args, state, stored = self.args, self.state, self.saver.open(resume)
+        vars(state).update(vars(stored.state if stored else TrainerState()))  # in place: rewards hold this object
+        self.control, self.journal, self.meter = TrainerControl(), Journal(Path(args.output_dir)), Meter(self.policy)
+        self.reporter = Reporter(self.journal.folder)
+        self._place()
+        self._restore(stored.progress if stored else None)
+        if stored and args.restore_callback_states_from_checkpoint:
+            restore_callbacks(self.callbacks.callbacks, state.stateful_callbacks)
+        per_epoch = None if driven else self.method.steps_per_epoch
+        total = args.max_steps if args.max_steps > 0 else per_epoch and math.ceil(args.num_train_epochs * per_epoch)
+        state.max_steps, state.train_batch_size, state.epoch = (
+            total or OPEN_ENDED,
+            args.train_batch_size,
+            self.method.epoch,
+        )
+        state.num_train_epochs = math.ceil(state.max_steps / (per_epoch or state.max_steps))
+        state.compute_steps(args, state.max_steps)
+        state.max_steps = OPEN_ENDED if driven else state.max_steps
+        self._ends_by_epoch = total is None and not driven  # its steps are known only once they are made
+        if self._ends_by_epoch and state.epoch >= args.num_train_epochs:
+            state.max_steps = state.global_step
+        self.learner.begin(total, state.global_step, stored.learner if stored else None)
+        self.callbacks.lr_scheduler = self.learner.scheduler
+        plan: dict[str, Any] = {"update": self.method.update_size, "max_steps": None if driven else total}
+        plan |= {"open_ended": True} if driven else {}
+        run = description | plan | {"max_tokens_per_microbatch": self.policy.budget}
+        distributed.on_first(partial(self.saver.make_room, state, stored, resume))
+        line = stored.progress.get("last_line") if stored else None
+        distributed.on_first(partial(self.journal.begin, state.global_step, self.saver.run_id, run, line))
+        try:
+            self.tell("on_train_begin")
+        except BaseException as error:  # or the run would pass for killed
+            self.journal.end(state.global_step, error)
+            raise
+        if run["max_steps"]:
+            run["max_steps"] = state.max_steps  # which a callback may have lowered
+            distributed.on_first(partial(self.journal.note, **run))
+        notice(plan_text(run))
+        if stored and state.global_step >= state.max_steps:
+            notice(f"Step {state.global_step} was the last. Raise max_steps or num_train_epochs to train on.")
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Whatever stops the run in here, the finished steps are saved first."""
+        embedding = self.policy.reader.model.get_input_embeddings()
+        checkpointing = is_checkpointing(self.policy.model)
+        with self.interrupts.catching(embedding), tuned(self.args, self.policy.device, checkpointing):
+            self._safe = self._progress()
+            distributed.meet()  # so that every rank is in here, or none
+            try:
+                yield
+            except BaseException as error:
+                self.learner.discard_gradient()
+                if together := distributed.tell(error, MEETING_SECONDS):
+                    self._rescue(error)
+                self.journal.end(self.state.global_step, error)
+                if not self.interrupts.forced:
+                    if together:
+                        self._log_after_failure()
+                    self.reporter.finish()
+                raise
+
+    def advance(self) -> dict[str, float]:
+        """One optimizer step, and its metrics."""
+        distributed.each(self.interrupts.check)
+        state = self.state
+        if self._provisional is not None:
+            del state.log_history[self._provisional]
+            self._provisional = None
+        self.meter.begin_step()
+        self._safe = self._progress()
+        self.tell("on_step_begin")
+        update = self.method.collect(state.global_step)
+        with self.meter.updating(update) as metered:
+            metrics, applied = self.learner.step(metered, self.method.dropout, self._before_optimizer_step)
+        self._safe = None
+        metrics |= update.metrics
+        if update.after:
+            update.after(metrics)
+        if applied:
+            self.tell("on_optimizer_step")
+        self.learner.discard_gradient()
+
+        state.global_step, state.epoch = state.global_step + 1, self.method.epoch
+        state.num_input_tokens_seen += update.tokens
+        self.health.observe(state.global_step, applied, update.no_signal, self.policy.dtype)
+        self._loss_sum += metrics["loss"] if applied else 0.0
+        metrics |= {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
+        metrics |= {"skipped_steps": self.health.skipped} | self.meter.end_step(update, self.learner.trained)
+        self.journal.record(state.global_step, metrics, update.records)
+        self._safe = self._progress()
+        self.terminal.advance(state.global_step, metrics, update.records)
+        if self._ends_by_epoch and state.epoch >= self.args.num_train_epochs:
+            state.max_steps = state.global_step
+        self.tell("on_step_end")
+        self._act()
+        self.terminal.show_first(state.global_step, metrics)
+        check_gap(metrics, self.policy.rounding)
+        self.health.check(update.no_signal, getattr(self.args, "max_steps_without_signal", None), self.policy.dtype)
+        return metrics
+
+    def evaluate(self, sets: EvalSets) -> dict[str, float]:
+        distributed.meet("evaluate")
+        metrics = evaluate(self.learner, sets, self.state.global_step)
+        self.log(metrics)
+        self.tell("on_evaluate", metrics)
+        return metrics | {"epoch": self.state.epoch or 0.0}
+
+    def catch_up(self) -> None:
+        """Does what is due before the next step: `eval_on_start`, or what a stop kept from following the last one."""
+        state, due = self.state, self._open_epoch
+        if self.args.eval_on_start and state.global_step == 0:
+            state.log_history.clear()  # a checkpoint of step 0 has this evaluation already
+            self.control.should_evaluate = True
+        if self.control.should_evaluate:
+            self._act()
+        if due is not None and (int(self.method.epoch) != due or state.global_step >= state.max_steps):
+            self._end_epoch()
+
+    def report(self, logs: dict[str, float]) -> None:
+        logs = {**logs, "epoch": self.state.epoch or 0.0}
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        self.terminal.report(self.state.global_step, logs)
+        self.tell("on_log", logs)
+
+    def log_remaining(self) -> None:
+        """Logs the steps since the last entry, when the run ends or stops.
+
+        They still count as unreported, no checkpoint holds the entry, and a further step takes it out of `log_history`.
+        So a run that resumes or continues logs what an unbroken run does.
+        """
+        history = self.state.log_history
+        if self.journal.unreported and self.args.logging_strategy != "no" and self._provisional is None:
+            start = len(history)
+            self.log(summarise(self.journal.unreported))
+            self._provisional = slice(start, len(history))
+
+    def _log_after_failure(self) -> None:
+        try:
+            self.log_remaining()
+        except Exception as error:  # which must not hide the one that stopped the run
+            warn(f"The last steps could not be logged ({first_line(error)}). metrics.jsonl has them.")
+
+    def tell(self, event: str, *arguments: Any) -> None:
+        self.control = getattr(self.callbacks, event)(self.args, self.state, self.control, *arguments)
+
+    def epoch(self) -> Iterator[dict[str, float]]:
+        """Steps to the end of the data, or until a callback stops it. Yields each step's metrics."""
+        self.tell("on_epoch_begin")
+        self._open_epoch = epoch = int(self.method.epoch)
+        while int(self.method.epoch) == epoch and not self.control.should_training_stop:
+            yield self.advance()
+            if self.control.should_epoch_stop:
+                warn("A callback set should_epoch_stop. An epoch cannot be cut short, so training stops.")
+                self.control.should_training_stop = True
+        self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        self.tell("on_epoch_end")
+        self._open_epoch = None
+        self._act()
+
+    def _act(self) -> None:
+        """Does what the callbacks asked for, on any rank."""
+        for wishes in distributed.gather(vars(self.control)):
+            vars(self.control).update({name: True for name, wished in wishes.items() if wished})
+        if self.control.should_log and self.journal.unreported:
+            self.log(self.journal.report())
+            self._safe = self._progress()
+        if self.control.should_evaluate:
+            metrics = self.evaluate(self.eval_sets)
+            self.journal.amend(self.state.global_step, metrics)
+            if note_if_best(self.args, self.state, metrics):
+                self.state.best_model_checkpoint = str(self.saver.checkpoints.path(self.state.global_step))
+                self.control.should_save = True
+        if self.control.should_save:
+            self.saver.save(self.state, self._progress() | self._due(), self.callbacks.callbacks)
+            self.reporter.refresh()
+            self.tell("on_save")
+        self.reporter.refresh_if_due()
+
+    def _before_optimizer_step(self) -> None:
+        self.tell("on_pre_optimizer_step")
+        self._safe = None
+
+    def _rescue(self, error: BaseException) -> None:
+        finite = all(local(weight).isfinite().all() for weight in self.learner.weights)
+        step = None if self._safe is None else self.state.global_step
+        forced, steps, finites = zip(*distributed.gather((self.interrupts.forced, step, finite)), strict=True)
+        if any(forced) or set(steps) == {self.saver.saved_step} != {None}:
+            return
+        if self._safe is None or len(set(steps)) > 1 or not all(finites):
+            why = "the run stopped in mid-step" if all(finites) else "the weights are not finite"
+            warn(f"No checkpoint was written, because {why}.")
+            return
+        try:
+            folder = self.saver.save(self.state, self._safe | self._due(), self.callbacks.callbacks, rescue=True)
+        except TrunklineError as failure:
+            if str(failure) != str(error):
+                warn(str(failure))
+        else:
+            notice(f"Stopped after step {self.state.global_step}, and saved {folder}. resume_from_checkpoint goes on.")
+
+    def _place(self) -> None:
+        self.state.is_world_process_zero, self.state.is_local_process_zero = (
+            distributed.rank() == 0,
+            distributed.local_rank() == 0,
+        )
+
+    def _progress(self) -> dict[str, Any]:
+        return {
+            "method": self.method.state(),
+            "random": random_state(self.policy.device),
+            "health": asdict(self.health),
+            "unreported": list(self.journal.unreported),
+            "loss_sum": self._loss_sum,
+        }
+
+    def _due(self) -> dict[str, Any]:
+        due = {"evaluation_due": self.control.should_evaluate, "open_epoch": self._open_epoch}
+        return due | {"last_line": self.journal.last_line}
+
+    def _restore(self, progress: dict[str, Any] | None) -> None:
+        self._open_epoch = self._provisional = None
+        if progress is None:
+            self.method.restore(self.method.state(), data=False)
+            self.health, self._loss_sum = Health(), 0.0
+            return
+        self.method.restore(progress["method"], data=not self.args.ignore_data_skip)
+        generators = [progress["random"], *progress.get("other_ranks_random", ())]
+        if distributed.rank() < len(generators):
+            restore_random_state(generators[distributed.rank()], self.policy.device)
+        self.health, self._loss_sum = Health(**progress["health"]), progress["loss_sum"]
+        self.journal.unreported = progress["unreported"]
+        self.control.should_evaluate = bool(progress.get("evaluation_due") and self.eval_sets)
+        self._open_epoch = None if self.args.ignore_data_skip else progress.get("open_epoch")

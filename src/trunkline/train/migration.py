@@ -1,0 +1,80 @@
+"""Opens the checkpoints that hold no identity of their model, which is how the first release wrote them.
+
+That release loaded some multimodal models as their text-only class, left the towers of the others trainable, gave
+an adapter neither token rows nor fused experts, and held its base in fp32.
+Such a run's state is moved onto the model as it is built now.
+"""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trunkline._util.notices import notice, warn
+from trunkline.engine.optim import decay_groups
+from trunkline.model.adapters import OUTER, stored_names
+from trunkline.model.architecture import media_weights, renamed, text_only_prefixes
+from trunkline.model.identity import outline
+from trunkline.model.policy import Policy
+from trunkline.model.precision import half_dtype
+from trunkline.model.sharding.shards import whole
+from trunkline.model.wrappers import base_of, base_weights, is_peft
+
+_ADDED_SINCE = re.compile(r"\.trainable_tokens_delta\.|\.experts(\.base_layer)*\.lora_|\.lm_head\.modules_to_save\.")
+
+
+def differences(policy: Policy, run: dict[str, Any]) -> list[str]:
+    """Names the parts of the stored outline that this model does not share, with or without its towers."""
+    model, towers = policy.model, set(map(id, media_weights(base_of(policy.model))))
+    # An adapter on experts changes the order of the weights, so these are the base's own, each tied one once.
+    weights = {id(weight): weight for weight in base_weights(model).values() if isinstance(weight, nn.Parameter)}
+    for_text = [weight for key, weight in weights.items() if key not in towers]
+    outlines = [outline(model), outline(model, weights.values()), outline(model, for_text)]
+    return [name for name in outlines[0] if all(run["model"].get(name, one[name]) != one[name] for one in outlines)]
+
+
+def migrate(run: dict[str, Any], policy: Policy, checkpoint: Path) -> list[str]:
+    """Rewrites `run` for `policy`, and returns the names of the trained weights that the checkpoint does not hold."""
+    model, base = policy.model, base_of(policy.model)
+    trained, prefixes = policy.trainable(), text_only_prefixes(base.config)
+    added = []
+    if is_peft(model):
+        held = {renamed(name, prefixes, OUTER) for name in stored_names(model, checkpoint)}
+        as_saved = {
+            name: re.sub(rf"(\.modules_to_save)?\.{re.escape(model.active_adapter)}\b", "", name) for name in trained
+        }
+        added = [name for name in trained if _ADDED_SINCE.search(name) and as_saved[name] not in held]
+    method, rebuilt = run["progress"]["method"], bool(added or media_weights(base))
+    # On a half-precision base, an adapter starts from rounded values, so the starting weights have another checksum.
+    rounded = is_peft(model) and half_dtype(model.parameters()) and run["options"].get("precompute_ref_log_probs")
+    if method.get("anchor") and (rebuilt or rounded):
+        warn("The checkpoint cannot show that the reference is the one that the run began with. It is taken to be.")
+        del method["anchor"]
+    if not rebuilt:
+        return []
+    if added:
+        notice(
+            f"The adapter has {len(added)} weights that the checkpoint lacks, such as {added[0]}. They start afresh."
+        )
+    _renumber(run["learner"]["optimizer"], policy, {id(trained[name]) for name in added})
+    if reference := method.get("reference"):
+        moved = {renamed(name, prefixes, OUTER if is_peft(model) else ""): weight for name, weight in reference.items()}
+        method["reference"] = moved | {name: whole(trained[name]).clone() for name in added}
+    return added
+
+
+def _renumber(optimizer: dict[str, Any], policy: Policy, added: Collection[int]) -> None:
+    """The state is stored by position. Towers had no gradients, so the entries that exist are the rest, in order."""
+    groups = [group["params"] for group in decay_groups(policy, 0.0)]
+    weights = [weight for group in groups for weight in group]
+    places = [at for at, weight in enumerate(weights) if id(weight) not in added]
+    entries = [optimizer["state"][at] for at in sorted(optimizer["state"])]
+    sizes = [len(group["params"]) for group in optimizer["param_groups"]]
+    if len(sizes) != len(groups) or len(entries) not in (0, len(places)):
+        return  # another optimizer's, which `Learner.check_state` accepts or refuses
+    optimizer["state"] = dict(zip(places, entries, strict=False))
+    numbers = iter(range(len(weights)))
+    for stored, group in zip(optimizer["param_groups"], groups, strict=True):
+        stored["params"] = [next(numbers) for _ in group]

@@ -1,0 +1,215 @@
+"""What a checkpoint holds, and how a run is put back together from one."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+from transformers.trainer_callback import ExportableState
+
+from trunkline import distributed
+from trunkline._util.disk import writing
+from trunkline._util.notices import notice, warn
+from trunkline.config.training import TrainingConfig
+from trunkline.engine import folders
+from trunkline.engine.learner import Learner
+from trunkline.engine.storage import load_state, save_state
+from trunkline.errors import TrunklineError
+from trunkline.model.export import load_weights
+from trunkline.model.heads import load_heads
+from trunkline.model.identity import Identity, outline
+from trunkline.model.wrappers import base_of
+from trunkline.train import migration
+from trunkline.train.checkpoints import AUTO, RUN_STATE, Checkpoints, manifest
+from trunkline.train.journal import RECORD, Journal
+from trunkline.train.provenance import Provenance
+from trunkline.train.resume import check_same_method, check_same_run, why_best_is_void
+from trunkline.train.tokens import Tokens
+
+TRAINER_STATE = "trainer_state.json"
+_TRAINED_BY = "_trunkline_run"  # on a model: the id of the last run that trained it
+
+
+@dataclass(frozen=True)
+class Stored:
+    state: TrainerState
+    learner: dict[str, Any]
+    progress: dict[str, Any]  # the loop's own, the method's included
+    rescued: bool
+
+
+@dataclass
+class Saver:
+    args: TrainingConfig
+    method: str
+    learner: Learner
+    export: Callable[[Path], None]  # writes the model as `load_weights` reads it
+    fingerprint: str  # of the training data
+    tokens: Tokens
+    provenance: Provenance
+    reads: list[Path]  # the models and data that the run was given
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    saved_step: int | None = None
+    identity: Identity | None = None  # of the model that the run began with
+    exported_to: set[Path] = field(default_factory=set)  # the folders to which this trainer has saved its model
+    _lacks_weights: bool = False  # whether the checkpoint that was resumed holds only some of the adapter
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.args.output_dir, self.args.save_total_limit, self.reads)
+
+    def open(self, resume: bool | str | Path | None) -> Stored | None:
+        """Makes `output_dir` this run's, and for a resume loads the weights and returns the rest."""
+        folder, self.run_id = distributed.on_first(partial(self._find, resume))
+        if distributed.world_size() > 1:
+            self.checkpoints.check_shared()
+        self.saved_step = None
+        self.identity = Identity.of(self.learner.policy)
+        stored = self._load(folder, self.identity) if folder else None
+        vars(self.learner.policy.model)[_TRAINED_BY] = self.run_id
+        distributed.meet()
+        return stored
+
+    def make_room(self, state: TrainerState, stored: Stored | None, resume: bool | str | Path | None) -> None:
+        """Deals with what other runs left in `output_dir`. Call it once nothing can refuse this one."""
+        folder, asked = self.checkpoints.folder, self.args.overwrite_output_dir
+        self.checkpoints.remove_others(self.run_id if stored else None)
+        if stored and not stored.rescued and self.checkpoints.all()[-1:] == [self.checkpoints.path(state.global_step)]:
+            self._rotate(state)  # which a kill may have cut short
+        journal, finished = Journal(folder), folders.holds_model(folder)
+        journal.move_strangers()
+        if stored and journal.run_id() == self.run_id:
+            return
+        # A job that was killed before its first checkpoint is about to write the same logs again.
+        journal.clear(keep=not asked and (finished or resume != AUTO))
+
+    def may_replace(self, folder: Path) -> bool:
+        """Whether a model in `folder` may be deleted for this run's: it is the run's own, or the user has said so."""
+        return self.args.overwrite_output_dir or folder.resolve() in self.exported_to
+
+    def _find(self, resume: bool | str | Path | None) -> tuple[Path | None, str]:
+        record = {(self.checkpoints.folder / name).resolve() for name in RECORD}
+        for path in (path for path in self.reads if path.resolve() in record):
+            raise TrunklineError(f"The run reads {path}, and would write its own log there. Change output_dir.")
+        with writing(f"to output_dir {self.args.output_dir}"):
+            self.checkpoints.tidy()
+            folders.tidy(self.checkpoints.folder)
+            Journal(self.checkpoints.folder).tidy()
+        folder = self.checkpoints.find(resume)
+        run_id = manifest(folder)["run"] if folder else uuid.uuid4().hex
+        self.checkpoints.check_reads_survive(run_id if folder else None)
+        if not self.args.overwrite_output_dir:
+            self.checkpoints.check_unused(run_id if folder else None)
+        if folder and Journal(own := self.checkpoints.folder).run_id() == run_id:
+            self.exported_to.add(own.resolve())  # by the process that this one continues
+        if not self.may_replace(self.checkpoints.folder):
+            folders.check_no_model(self.checkpoints.folder)
+        return folder, run_id
+
+    @cached_property
+    def _outline(self) -> dict[str, str]:
+        return outline(self.learner.policy.model)
+
+    def load_weights(self, folder: Path) -> None:
+        policy = self.learner.policy
+        load_heads(policy.heads, folder)
+        load_weights(policy.model, policy.origin, folder, partly=self._lacks_weights)
+        self.learner.engine.weights_written()
+
+    def save(
+        self, state: TrainerState, progress: dict[str, Any], callbacks: list[Any], *, rescue: bool = False
+    ) -> Path:
+        """A `rescue` is always resumable, and deletes no earlier checkpoint, since its run may have gone wrong."""
+        exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
+        state.stateful_callbacks = {type(callback).__name__: callback.state() for callback in exportable}
+        # Only the random generators differ between the ranks.
+        first, *others = distributed.gather(progress["random"], "save")
+        progress = progress | {"random": first} | ({"other_ranks_random": others} if others else {})
+
+        def fill(folder: Path) -> None:
+            self.export(folder)
+            if distributed.rank() == 0:
+                state.save_to_json(str(folder / TRAINER_STATE))
+            if rescue or not self.args.save_only_model:
+                run = {"options": self.args.to_dict(), "data": self.fingerprint, "budget": self.learner.policy.budget}
+                run |= {"model": self._outline, "method": self.method, "rescued": rescue}
+                run |= {"provenance": asdict(self.provenance), "tokens": self.tokens.state()}
+                run |= {"identity": self.identity and vars(self.identity)}
+                save_state(run | {"learner": self.learner.state(), "progress": progress}, folder / RUN_STATE)
+
+        folder = self.checkpoints.write(state.global_step, self.run_id, fill)
+        if not rescue:
+            distributed.on_first(partial(self._rotate, state))
+        self.saved_step = state.global_step if rescue or not self.args.save_only_model else None
+        return folder
+
+    def _rotate(self, state: TrainerState) -> None:
+        latest = self.checkpoints.path(state.global_step)
+        self.checkpoints.rotate(latest, Path(state.best_model_checkpoint or latest))
+
+    def _load(self, folder: Path, given: Identity) -> Stored:
+        run, policy = load_state(folder / RUN_STATE), self.learner.policy
+        state = TrainerState.load_from_json(str(folder / TRAINER_STATE))
+        check_same_method(self.args, self.method, run)
+        self._check_same_model(folder, given, run)
+        self.tokens.restore_clock(run.get("tokens"))
+        self.provenance = replace(self.provenance, items=self.tokens.items)
+        check_same_run(self.args, self.fingerprint, self.tokens, self.provenance, run)
+        self._lacks_weights = not run.get("identity") and bool(migration.migrate(run, policy, folder))
+        self.learner.check_state(run["learner"])
+        self.load_weights(folder)
+        _carry_best(state, folder, why_best_is_void(self.args, self.provenance, run))
+        # The budget decides the order of additions, so keeping it makes a resume equal to the last bit.
+        policy.budget = self.args.max_tokens_per_microbatch or run["budget"]
+        notice(f"Resuming from {folder}.")
+        self.checkpoints.note_later(state.global_step)
+        if folder.resolve().parent == self.checkpoints.folder.resolve():
+            self.saved_step = state.global_step
+        return Stored(state, run["learner"], run["progress"], run.get("rescued", False))
+
+    def _check_same_model(self, folder: Path, given: Identity, run: dict[str, Any]) -> None:
+        if run.get("identity"):
+            began = Identity(**run["identity"])
+            changed = given.differences(began, folder, from_this_run=self._is_from_this_run())
+            self.identity = began
+        else:
+            changed = [f"its {name}" for name in migration.differences(self.learner.policy, run)]
+        if changed:
+            raise TrunklineError(
+                f"{folder} was written for another model or adapter. This one differs in {'; in '.join(changed)}. "
+                "Resume with the model and peft_config that the run began with, or with the checkpoint as the model."
+            )
+
+    def _is_from_this_run(self) -> bool:
+        """Tells whether the model was trained in memory by this run, or was loaded from a folder that it wrote."""
+        model = self.learner.policy.model
+        if _TRAINED_BY in vars(model):
+            return bool(vars(model)[_TRAINED_BY] == self.run_id)
+        name = base_of(model).name_or_path
+        return bool(name) and self.run_id in (manifest(Path(name)).get("run"), Journal(Path(name)).run_id())
+
+
+def _carry_best(state: TrainerState, checkpoint: Path, void: str | None) -> None:
+    """The run's folder may have moved since, and a best score counts only among scores of its kind."""
+    if not state.best_model_checkpoint:
+        return
+    stored = Path(state.best_model_checkpoint)
+    places, run_id = (checkpoint.resolve().with_name(stored.name), stored), manifest(checkpoint)["run"]
+    best = next((path for path in places if manifest(path).get("run") == run_id), None)
+    if best is None:
+        warn(f"The best checkpoint so far, {stored}, is gone. The next evaluation sets a new best.")
+        state.best_model_checkpoint = state.best_global_step = state.best_metric = None
+        return
+    state.best_model_checkpoint = str(stored if best == stored.resolve() else best)
+    if void:
+        warn(f"The score of {stored.name} no longer counts, because {void}. The next evaluation sets a new best.")
+        state.best_metric = None
+
+
+def restore_callbacks(callbacks: list[Any], stored: dict[str, Any]) -> None:
+    for callback in callbacks:
+        for name, value in stored.get(type(callback).__name__, {}).get("attributes", {}).items():
+            setattr(callback, name, value)

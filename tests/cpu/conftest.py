@@ -1,0 +1,36 @@
+import platform
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from trunkline.cpu import build, check
+
+
+def forget():
+    build.library.cache_clear()
+    check.objection.cache_clear()
+
+
+@pytest.fixture
+def rebuilding():
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture(scope="module", params=[8, 16])
+def vectors(request):
+    """The kernels at each vector width, on three threads. A compiler emulates a width that the CPU lacks."""
+    if platform.system() != "Linux" or not shutil.which("cc") or " avx2" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("the kernels need Linux, AVX2 and a C compiler")
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "FLAGS", (*build.FLAGS, f"-DWIDTH={request.param}"))
+        forget()
+        torch.set_num_threads(3)
+        assert check.objection() is None and build.library().panel_width() == 2 * request.param
+        yield
+    torch.set_num_threads(threads)
+    forget()
