@@ -15,8 +15,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.runs import grpo
-from trunkline import TrunklineError
-from trunkline._util import extras
+from trunkline import TrunklineError, errors
 from trunkline.cli.main import COMMANDS
 
 ROOT = Path(__file__).parent.parent
@@ -75,7 +74,7 @@ def test_every_help_is_grouped_and_explained_and_needs_no_heavy_library():
     ],
 )
 def test_a_missing_extra_is_named_with_its_install_command(extra, options, model_folder, monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    monkeypatch.setattr(errors, "find_spec", lambda name: None)
     with pytest.raises(TrunklineError, match=re.escape(f"pip install 'trunkline[{extra}]'")):
         grpo(model_folder, **options)
     assert extra in PROJECT["optional-dependencies"]

@@ -12,9 +12,9 @@ from typing import Any
 from benchmarks.common import DEVICE, LIBRARIES
 from benchmarks.gpu.shapes import SHAPES
 from benchmarks.workloads import Result
-from trunkline._util.gap import GAP, STOPPING_GAP
 from trunkline._util.notices import printable
 from trunkline.train.meter import PHASES
+from trunkline.types import GAP, STOPPING_GAP
 
 NONE = "–"
 

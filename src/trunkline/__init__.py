@@ -85,7 +85,7 @@ if TYPE_CHECKING:
     from trunkline.config.rft import RFTConfig
     from trunkline.config.script import DatasetMixtureConfig, ScriptArguments
     from trunkline.config.sft import IterativeSFTConfig, SFTConfig
-    from trunkline.data.sources.mixture import get_dataset
+    from trunkline.data.sources.hub import get_dataset
     from trunkline.errors import RewardError, TrunklineError
     from trunkline.trainers.dpo import DPOTrainer, KTOTrainer
     from trunkline.trainers.grpo import GRPOTrainer, RLOOTrainer

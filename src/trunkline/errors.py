@@ -1,7 +1,8 @@
-"""Errors that the user can mend. The CLI prints them without a traceback."""
+"""The errors that a user can fix. The command line prints them without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 from trunkline._util.redact import scrub_error, scrubbed
 
@@ -37,3 +38,9 @@ def first_line(error: BaseException) -> str:
     scrub_error(error)
     lines = scrubbed(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def require(extra: str, wanted_by: str) -> None:
+    """An extra has the name of the module that it brings. That is looked for, and not imported."""
+    if not find_spec(extra):
+        raise TrunklineError(f"{wanted_by} needs: pip install 'trunkline[{extra}]'")

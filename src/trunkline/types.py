@@ -1,4 +1,4 @@
-"""The types that cross every border: a sequence to train on, and how to draw one."""
+"""The types that cross every package: a sequence to train on, and how to draw one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -84,3 +84,7 @@ def shared_prefix(a: Sequence[int] | NDArray[np.integer[Any]], b: Sequence[int] 
     length = min(len(a), len(b))
     differences = np.flatnonzero(np.asarray(a[:length]) != np.asarray(b[:length]))
     return int(differences[0]) if len(differences) else length
+
+
+GAP = "sampling/sampling_logp_difference"  # the metrics' prefix
+STOPPING_GAP = {"float32": 5e-3, "float16": 0.1, "bfloat16": 0.5}  # for the built-in sampler; far above rounding

@@ -13,7 +13,7 @@ from tests.runs import preference, sft
 from trunkline import ILQLConfig, ILQLTrainer
 from trunkline._util.notices import printable
 from trunkline.cli.main import main
-from trunkline.cli.output import Output
+from trunkline.cli.scoring import Output
 from trunkline.sampling.sampler import Row
 
 TEXTS = [{"text": "Rain is wet."}, {"text": "Count: one two three"}]

@@ -3,8 +3,8 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from trunkline.maths import estimates
-from trunkline.maths.estimates import Bootstrap, Estimate, pass_at, prompt_means
+from trunkline.cli import scorer
+from trunkline.cli.scorer import Bootstrap, Estimate, pass_at, prompt_means
 
 NAN = np.nan
 
@@ -33,7 +33,7 @@ def test_missing_scores_are_left_out_and_each_prompt_counts_once():
 
 
 def test_the_interval_is_that_of_all_possible_resamples(monkeypatch):
-    monkeypatch.setattr(estimates, "DRAWS_AT_ONCE", 7000)
+    monkeypatch.setattr(scorer, "DRAWS_AT_ONCE", 7000)
     values = np.array([0.0, 0.13, 0.29, 0.71, 0.83, 2.0])
     every = np.array(list(product(values, repeat=6))).mean(1)
     found = Bootstrap(0.9, 100_000)(values)

@@ -18,7 +18,7 @@ from trunkline.cli.forecast import Forecast
 from trunkline.cli.main import main
 from trunkline.cpu import linear
 from trunkline.cpu.check import usable
-from trunkline.model.hardware import Hardware
+from trunkline.model.memory import Hardware
 from trunkline.model.memory_plan import MAX_BUDGET, SLACK
 from trunkline.model.modes import is_checkpointing
 

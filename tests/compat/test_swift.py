@@ -16,7 +16,7 @@ from trunkline.cli.flags import given
 from trunkline.cli.main import main
 from trunkline.cli.rlhf import SwiftRewardFlags
 from trunkline.compat import swift
-from trunkline.compat.swift import flags as swift_flags
+from trunkline.compat.swift import options as swift_flags
 from trunkline.compat.swift.command import translate
 from trunkline.config.idle import RunFacts
 from trunkline.model.loading import ModelSource

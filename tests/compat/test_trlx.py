@@ -11,8 +11,7 @@ import trunkline
 from tests import tiny
 from tests.runs import lines
 from trunkline.compat import trlx
-from trunkline.compat.trlx.rows import Prompts, sample_rows
-from trunkline.compat.trlx.scoring import Reward, Texts
+from trunkline.compat.trlx.rows import Prompts, Reward, Texts, sample_rows
 from trunkline.data.prompts import PromptEncoder
 from trunkline.data.render import Renderer
 

@@ -8,7 +8,7 @@ import yaml
 
 from tests import tiny
 from trunkline.compat import trlx
-from trunkline.compat.trlx.gen_kwargs import sweep
+from trunkline.compat.trlx.generation import sweep
 from trunkline.compat.trlx.options import native_options
 
 YAML = """

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from trunkline.cpu import build, check
+from trunkline.cpu import check, kernels
 
 
 def forget():
-    build.library.cache_clear()
+    kernels.library.cache_clear()
     check.objection.cache_clear()
 
 
@@ -27,10 +27,10 @@ def vectors(request):
         pytest.skip("the kernels need Linux, AVX2 and a C compiler")
     threads = torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "FLAGS", (*build.FLAGS, f"-DWIDTH={request.param}"))
+        patch.setattr(kernels, "FLAGS", (*kernels.FLAGS, f"-DWIDTH={request.param}"))
         forget()
         torch.set_num_threads(3)
-        assert check.objection() is None and build.library().panel_width() == 2 * request.param
+        assert check.objection() is None and kernels.library().panel_width() == 2 * request.param
         yield
     torch.set_num_threads(threads)
     forget()

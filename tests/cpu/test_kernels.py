@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trunkline.cpu import attention, layers
+from trunkline.cpu import kernels
 from trunkline.tree.layout import build_tree
 
 pytestmark = pytest.mark.usefixtures("vectors")
@@ -45,13 +45,13 @@ def test_products(rows, outputs, inputs, left, right):
 
     x, weight, start = random(rows, inputs), random(outputs, inputs, seed=1), random(rows, outputs, seed=2)
     exact = x.double() @ weight.double().T
-    close(layers.product(laid_out(x, left), laid_out(weight, right)), exact)
-    close(layers.product(x, weight, laid_out(start.clone(), left)), exact + start)
-    close(layers.Packed(laid_out(weight, right), weight[:, 0])(laid_out(x, left)[None]), (exact + weight[:, 0])[None])
+    close(kernels.product(laid_out(x, left), laid_out(weight, right)), exact)
+    close(kernels.product(x, weight, laid_out(start.clone(), left)), exact + start)
+    close(kernels.Packed(laid_out(weight, right), weight[:, 0])(laid_out(x, left)[None]), (exact + weight[:, 0])[None])
 
 
 def test_a_decoded_row_does_not_depend_on_the_others_to_the_last_bit():
-    x, layer = random(17, 300), layers.Packed(random(64, 300))
+    x, layer = random(17, 300), kernels.Packed(random(64, 300))
     assert torch.equal(layer(x), torch.cat([layer(row[None]) for row in x]))
 
 
@@ -59,7 +59,7 @@ def test_a_decoded_row_does_not_depend_on_the_others_to_the_last_bit():
 @pytest.mark.parametrize("offset", [0.0, 1.0])
 def test_norm(shape, offset):
     same_with_gradients(
-        lambda x, w: layers.norm(x, w, 0.01, offset),
+        lambda x, w: kernels.norm(x, w, 0.01, offset),
         lambda x, w: x / (x.square().mean(-1, keepdim=True) + 0.01).sqrt() * (w + offset),
         random(*shape),
         random(shape[-1]),
@@ -71,9 +71,9 @@ def test_gated(scale):
     gate, up, grad = (random(500, 45, seed=seed) * scale for seed in range(3))
     double = [gate.double().requires_grad_(), up.double().requires_grad_()]
     exact = F.silu(double[0]) * double[1]
-    close(layers.gated(gate, up), exact)
+    close(kernels.gated(gate, up), exact)
     for ours, theirs in zip(
-        layers.gated_backward(gate, up, grad), torch.autograd.grad(exact, double, grad), strict=True
+        kernels.gated_backward(gate, up, grad), torch.autograd.grad(exact, double, grad), strict=True
     ):
         close(ours, theirs)
 
@@ -82,7 +82,7 @@ def test_gated(scale):
 def test_softmax_with_banned_tokens_and_far_tails(width):
     logits = random(4, width) * torch.tensor([[0.1], [1], [10], [100]])
     logits[1, 1] = -torch.inf
-    probs, summary = layers.softmax(logits)
+    probs, summary = kernels.softmax(logits)
     exact = logits.double().softmax(-1)
     torch.testing.assert_close(probs.double(), exact, rtol=2e-5, atol=1e-36)
     assert probs[1, 1] == 0 and torch.equal(summary[:, 0], logits.amax(-1))
@@ -93,9 +93,9 @@ def test_nan_is_never_hidden():
     x = random(2, 40)
     x[0, 7] = torch.nan
     for result in (
-        layers.softmax(x)[1][:, 1],
-        layers.gated(x, x.nan_to_num()).sum(1),
-        layers.norm(x, x[1], 0.1, 0)[:, 0],
+        kernels.softmax(x)[1][:, 1],
+        kernels.gated(x, x.nan_to_num()).sum(1),
+        kernels.norm(x, x[1], 0.1, 0)[:, 0],
     ):
         assert result.isnan().tolist() == [True, False]
 
@@ -124,7 +124,7 @@ def test_tree_attention(runs, shape, past_share):
     query, key, value = (random(1, count, size, width, seed=at) for at, count in enumerate([heads, kv_heads, kv_heads]))
 
     def ours(*tensors):
-        return attention.over_tree(*tensors, tree.parents, tree.ends, int(tree.positions.max()) + 1, 0.3)
+        return kernels.over_tree(*tensors, tree.parents, tree.ends, int(tree.positions.max()) + 1, 0.3)
 
     same_with_gradients(ours, lambda *tensors: naive_attention(*tensors, visible), query, key, value)
     past = int(past_share * size)
@@ -139,7 +139,7 @@ def test_decoding_attention(lanes, group):
     prompts, own = ([random(count, 2, room, 16, seed=s) for s in (1, 2)] for count, room in ((3, 233), (41, 70)))
     fresh = [random(1, heads, len(lanes), 16, seed=at) for at, heads in enumerate([2 * group, 2, 2])]
     before = [store.clone() for store in own]
-    got = attention.Decoder(slots, prompt_lengths, own_lengths, group)(fresh, prompts, own, 0.3)
+    got = kernels.Decoder(slots, prompt_lengths, own_lengths, group)(fresh, prompts, own, 0.3)
     for lane, (slot, length) in enumerate(lanes):
         for store, new in zip(before, fresh[1:], strict=True):
             store[lane, :, length - 1] = new[0, :, lane]

@@ -15,7 +15,7 @@ from tests.sampling.test_samplers import RAGGED, decode, sample
 from trunkline.model.precision import has_bf16
 from trunkline.model.probe import TOLERANCE, build_policy
 from trunkline.sampling.choose import build_sampler
-from trunkline.tree.products import fp32_product
+from trunkline.tree.attention import fp32_product
 from trunkline.types import Sample, SamplingSpec
 
 IDS = np.random.default_rng(0).integers(4, 200, (64, 100))

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from tests import tiny
 from tests.data.test_render_templates import TOOLS, call, inference, renderer_on, say, source_of, spans
 from trunkline.data import pairs, supervised
-from trunkline.data.chat import dialogue, tokens
+from trunkline.data.chat import dialogue, encoder
 from trunkline.data.prompts import PromptEncoder
 from trunkline.data.render import Renderer
 from trunkline.data.rows import Row
@@ -53,8 +53,8 @@ def learned(kind):
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr(tokens, "WINDOW", 601)
-    monkeypatch.setattr(tokens, "MARGIN", 64)
+    monkeypatch.setattr(encoder, "WINDOW", 601)
+    monkeypatch.setattr(encoder, "MARGIN", 64)
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_windows_give_the_ids_of_the_whole_text(kind, small_windows, work):
     for name, text in TEXTS.items():
         whole = tokenizer(text, add_special_tokens=False)["input_ids"]
         work["__call__"].clear()
-        assert tokens.encode(tokenizer, text).tolist() == whole
+        assert encoder.encode(tokenizer, text).tolist() == whole
         if name == "prose" or kind in ("bytes", "unsplit"):
             assert max(work["__call__"]) < len(text) / 2
 
@@ -140,7 +140,7 @@ def test_a_long_row_is_never_tokenised_at_once_and_keeps_the_same_ids(keep_end, 
 
 
 def test_a_cut_row_takes_a_few_bytes_a_token_and_keeps_none(monkeypatch):
-    monkeypatch.setattr(tokens, "WINDOW", 8192)
+    monkeypatch.setattr(encoder, "WINDOW", 8192)
     renderer, row = Renderer(tiny.tokenizer()), Row({"text": "sun " * 100_000}, "")
     renderer.document("a")
     tracemalloc.start()

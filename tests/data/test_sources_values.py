@@ -17,7 +17,7 @@ from tests import tiny
 from tests.runs import sft
 from trunkline.config.data import DataOptions
 from trunkline.data.rows import open_data
-from trunkline.data.sources.number_formats import formatted
+from trunkline.data.sources.numbers import formatted
 from trunkline.errors import TrunklineError
 
 HEADER = ["prompt", "completion"]

@@ -20,7 +20,7 @@ from tests.device.simulated import A100, T4, simulated
 from tests.rollout import stage
 from trunkline.cli.main import main
 from trunkline.model import probe
-from trunkline.model.spare import release_spare
+from trunkline.model.memory import release_spare
 from trunkline.sampling import choose
 
 DEVICES = {"cuda": ("cuda", A100), "t4": ("cuda", T4), "mps": ("mps", None)}

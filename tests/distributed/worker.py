@@ -24,7 +24,7 @@ from tests import runs
 from tests.distributed import scenarios
 from tests.distributed.scenarios import Builder
 from trunkline import distributed
-from trunkline.model.wrappers import unwrapped
+from trunkline.model.architecture import unwrapped
 
 
 def last():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from trunkline.maths.objectives import clipped, clipped_value
-from trunkline.maths.returns import Moments, adapt_kl, gae, whiten
+from trunkline.maths.losses import clipped, clipped_value
+from trunkline.methods.ppo import Moments, adapt_kl, gae, whiten
 
 
 def test_gae_worked_by_hand():

@@ -15,8 +15,7 @@ from tests import naive, tiny
 from tests.runs import OPTIONS, ROWS, Gradients, Recorder, lines, spread_reward
 from trunkline import RFTConfig, RFTTrainer, TrunklineError
 from trunkline.cli.main import main
-from trunkline.methods.pool import Pool
-from trunkline.methods.rft import select
+from trunkline.methods.rft import Pool, select
 from trunkline.types import Sample
 
 STAGES = {"max_steps": -1, "num_train_epochs": 3, "n_improve_steps": 2, "start_percentile": 0.3, "end_percentile": 1}

@@ -14,10 +14,10 @@ from tests.runs import sft
 from trunkline.cpu import linear
 from trunkline.cpu.check import usable
 from trunkline.model import fast_layers
-from trunkline.model.classifier import Classifier
 from trunkline.model.footprint import Footprint
 from trunkline.model.policy import Policy
 from trunkline.model.probe import build_policy
+from trunkline.model.reward_model import Classifier
 from trunkline.sampling.choose import build_sampler
 from trunkline.sampling.sampler import Request
 from trunkline.types import Sample, SamplingSpec

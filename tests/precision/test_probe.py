@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import tiny
-from trunkline.model import tf32
+from trunkline.model import fp32
 from trunkline.model.probe import build_policy
 from trunkline.sampling.choose import build_sampler
 
@@ -13,7 +13,7 @@ MATMUL = torch.backends.cuda.matmul
 
 @pytest.fixture(autouse=True)
 def _switches_restored():
-    with tf32.tf32_products(False):
+    with fp32.tf32_products(False):
         yield
 
 
@@ -79,8 +79,8 @@ def switches():
 def test_torchs_older_getters_work_while_training_and_all_is_put_back(users_own, allowed):
     users_own()
     before = switches()
-    with tf32.tf32_products(allowed):
+    with fp32.tf32_products(allowed):
         assert switches()[:4] == ([True, "high", True, "tf32"] if allowed else [False, "highest", True, "ieee"])
-    with tf32.without_tf32():
+    with fp32.without_tf32():
         assert switches()[3:] == ["ieee"] * 3
     assert switches() == before

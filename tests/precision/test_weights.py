@@ -15,10 +15,10 @@ from tests.precision import loud
 from tests.saved.trips import by_card, logits, publish, stored, trained, trainer_of
 from trunkline.errors import TrunklineError
 from trunkline.model import precision
+from trunkline.model.fp32 import in_fp32
 from trunkline.model.loading import ModelSource
 from trunkline.model.probe import probe_samples
 from trunkline.model.reward_model import RewardModel
-from trunkline.model.widening import in_fp32
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 IN_FP32 = {"model_init_kwargs": {"dtype": "float32"}}

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from tests.report import made
 from tests.report.made import completion, data_of, table
 from trunkline import TrunklineError
-from trunkline.report import completions, texts
-from trunkline.report.lines import Lines
+from trunkline.report import completions
 from trunkline.report.page import write_report
+from trunkline.report.records import Lines
 
 
 def small(name="run"):
@@ -121,7 +121,7 @@ def test_a_long_text_keeps_both_ends_unless_its_step_is_asked_for():
 
 def test_a_long_chat_keeps_its_short_turns_and_counts_the_missing():
     chat = [{"role": "tool", "content": "y" * (20_000 if at == 3 else 10)} for at in range(100)]
-    turns = texts.turns(chat, 6000)
+    turns = completions.turns(chat, 6000)
     assert turns[20][:2] == ("gap", "60 turns left out") and len(turns) == 41
     assert [at for at, turn in enumerate(turns) if len(turn[2]) == 3] == [3]
     assert sum(len(part) for turn in turns for part in turn[2] if isinstance(part, str)) == 6000

@@ -16,7 +16,7 @@ import trl.rewards
 from trunkline import TrunklineError, rewards
 from trunkline.compat import swift
 from trunkline.compat.swift.plugins import as_reward
-from trunkline.config.rewards import RewardOptions
+from trunkline.config.online import RewardOptions
 from trunkline.rewards import shape
 from trunkline.rewards.calling import Completion, Rewards
 from trunkline.rewards.registry import NAMES, by_name, options_of

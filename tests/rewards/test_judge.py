@@ -14,10 +14,10 @@ from types import SimpleNamespace
 import pytest
 
 from trunkline import TrunklineError
-from trunkline.config.rewards import RewardOptions
+from trunkline.config.online import RewardOptions
 from trunkline.rewards import Judge, endpoint, judging
 from trunkline.rewards.calling import Completion, Rewards
-from trunkline.rewards.rubric import Rubric
+from trunkline.rewards.judging import Rubric
 
 KEY = "sk-test-4f9a1c77d2e05b36"
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tests import naive, tiny
-from trunkline.config.turns import TurnOptions
+from trunkline.config.online import TurnOptions
 from trunkline.data.prompts import Prompt
 from trunkline.data.render import Renderer
 from trunkline.model.probe import build_policy

@@ -6,7 +6,7 @@ from tests.data.test_render_templates import CALLING, NAMES, ONE, RESULT, real, 
 from trunkline import TrunklineError
 from trunkline.rewards.replies import spoken_text
 from trunkline.rollout.environment import Response
-from trunkline.rollout.formats import OPENERS, call_format
+from trunkline.rollout.tools import OPENERS, call_format
 from trunkline.rollout.transcript import Limits, Transcript, marking_thought, plain_text
 from trunkline.sampling.sampler import Request, rows_of
 

@@ -8,7 +8,7 @@ import pytest
 from tests import tiny
 from tests.rollout.stage import PATIENCE, Stage, call, encode, script
 from trunkline import TrunklineError
-from trunkline.config.turns import TurnOptions
+from trunkline.config.online import TurnOptions
 from trunkline.rollout.episodes import episode_metrics
 from trunkline.rollout.swift_turns import MultiTurnScheduler, environment_of, multi_turns
 

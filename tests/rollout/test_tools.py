@@ -10,9 +10,9 @@ import pytest
 
 from tests.rollout.stage import PATIENCE, Stage, add, call, observations, script
 from trunkline import TrunklineError
-from trunkline.config.turns import TurnOptions
+from trunkline.config.online import TurnOptions
 from trunkline.data.prompts import PromptEncoder
-from trunkline.data.truncate import cut_chat
+from trunkline.data.supervised import cut_chat
 from trunkline.rollout.environments import Environments
 from trunkline.rollout.episodes import episode_metrics
 

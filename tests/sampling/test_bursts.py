@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 from tests import tiny
 from tests.sampling.test_samplers import RAGGED, REQUESTS, decode, sample, tokens
 from trunkline import TrunklineError
+from trunkline.model.heads import guided_scores, ilql_heads
 from trunkline.model.probe import build_policy
-from trunkline.model.q_heads import guided_scores, ilql_heads
 from trunkline.model.sharding.gathered import shard_frozen
 from trunkline.sampling import choose
 from trunkline.sampling.decode_attention import index_tables
@@ -72,7 +72,7 @@ class Taped(Graphs):
 @pytest.fixture
 def pair(monkeypatch):
     """Makes a plain sampler and one with bursts. The CPU's own kernels would not show on a tape."""
-    monkeypatch.setattr("trunkline.model.distribution.usable", lambda: False)
+    monkeypatch.setattr("trunkline.model.head.usable", lambda: False)
 
     def make(family="llama", rows=99, taped=True, dtype=torch.float32):
         policy = build_policy(tiny.model(family), dtype)

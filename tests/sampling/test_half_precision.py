@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests import naive, tiny
 from tests.precision import loud
 from tests.sampling.test_samplers import REQUESTS, decode, sample
-from trunkline.model.eager import fp32_scores
+from trunkline.model.fp32 import fp32_scores
 from trunkline.model.modes import set_checkpointing, training_mode
 from trunkline.model.probe import build_policy
 from trunkline.sampling.cache import KVCache
@@ -19,9 +19,8 @@ from trunkline.sampling.padded import PaddedSampler
 from trunkline.sampling.sampler import Row, rows_of
 from trunkline.sampling.scheduler import Lane
 from trunkline.sampling.tree_sampler import TreeSampler
-from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.attention import LayerSpec, TreeAttention, fp32_product
 from trunkline.tree.layout import build_tree
-from trunkline.tree.products import fp32_product
 from trunkline.types import Sample, SamplingSpec
 
 HALF = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

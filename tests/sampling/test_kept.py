@@ -12,11 +12,11 @@ from peft import LoraConfig, get_peft_model
 from tests import tiny
 from tests.device.simulated import simulated
 from tests.sampling.test_samplers import REQUESTS, decode, tokens
+from trunkline.model.fp32 import tf32_products
+from trunkline.model.heads import guided_scores, ilql_heads
 from trunkline.model.probe import build_policy
-from trunkline.model.q_heads import guided_scores, ilql_heads
 from trunkline.model.reference import Reference
 from trunkline.model.sharding.gathered import shard_frozen
-from trunkline.model.tf32 import tf32_products
 from trunkline.sampling.choose import build_sampler
 from trunkline.sampling.sampler import Request, rows_of
 from trunkline.sampling.tree_sampler import TreeSampler

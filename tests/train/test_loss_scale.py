@@ -7,7 +7,7 @@ from torch import nn
 
 from tests import naive, tiny
 from tests.runs import Gradients, first_gradient, lines, sft
-from trunkline.engine.strategies import loss_scale
+from trunkline.engine.strategies import single
 from trunkline.model.head import Head
 
 ROWS = [{"input_ids": [5, 6]}]  # one target, so its logit's gradient is near 1, and 65,536 times that overflows
@@ -60,7 +60,7 @@ def test_one_steep_update_lowers_the_scale_of_later_ones_by_a_single_step(monkey
         if output.requires_grad and trainer.state.global_step == 1:
             output.register_hook(lambda gradient: gradient * 1e5)
 
-    monkeypatch.setattr(loss_scale, "INITIAL", 1024.0)
+    monkeypatch.setattr(single, "INITIAL", 1024.0)
     model = tiny.model()
     trainer = sft(ROWS, model, fp16=True, max_steps=3, learning_rate=0)
     model.model.norm.register_forward_hook(steepen)
@@ -70,8 +70,8 @@ def test_one_steep_update_lowers_the_scale_of_later_ones_by_a_single_step(monkey
 
 
 def test_the_scale_grows_and_a_resume_continues_it(monkeypatch):
-    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 2)
-    monkeypatch.setattr(loss_scale, "INITIAL", 4.0)
+    monkeypatch.setattr(single, "GROWTH_INTERVAL", 2)
+    monkeypatch.setattr(single, "INITIAL", 4.0)
     options = {"fp16": True, "max_steps": 5, "save_strategy": "steps", "save_steps": 3}
     (unbroken := sft(ROWS, **options)).train()
     (resumed := sft(ROWS, output_dir="resumed", **options)).train("out/checkpoint-3")
@@ -80,7 +80,7 @@ def test_the_scale_grows_and_a_resume_continues_it(monkeypatch):
 
 
 def test_the_state_of_torchs_scaler_loads():
-    scale = loss_scale.LossScale(enabled=True)
+    scale = single.LossScale(enabled=True)
     scale.load_state_dict(torch.amp.GradScaler("cpu", init_scale=512.0).state_dict())
     assert scale.value == 512
 
@@ -98,5 +98,5 @@ def test_the_head_keeps_the_gradient_of_a_large_update_only_when_scaled():
         return layer.weight.grad[4:] / scale  # the rows of the tokens that are no target
 
     [exact] = torch.autograd.grad(layer(hidden).log_softmax(-1)[target, target].sum() / count, layer.weight)
-    assert naive.relative_error(gradient(loss_scale.INITIAL), exact[4:]) < 1e-2
+    assert naive.relative_error(gradient(single.INITIAL), exact[4:]) < 1e-2
     assert naive.relative_error(gradient(1), exact[4:]) > 0.1

@@ -5,20 +5,20 @@ from transformers import TrainerCallback
 
 from tests.runs import grpo, lines, spread_reward
 from trunkline import RewardError
-from trunkline.train import reporter
+from trunkline.train import journal
 
 
 @pytest.fixture
 def refreshed(monkeypatch):
     """The last step in the metrics, each time that the page was written."""
-    steps, write = [], reporter.write_report
+    steps, write = [], journal.write_report
 
     def watched(folders, target, **keywords):
         steps.append(lines(folders[0] / "metrics.jsonl")[-1]["step"])
         return write(folders, target, **keywords)
 
-    monkeypatch.setattr(reporter, "write_report", watched)
-    monkeypatch.setattr(reporter, "INTERVAL_SECONDS", 1e6)
+    monkeypatch.setattr(journal, "write_report", watched)
+    monkeypatch.setattr(journal, "INTERVAL_SECONDS", 1e6)
     return steps
 
 

@@ -14,7 +14,7 @@ from tests import naive, tiny
 from tests.faults.drills import contents
 from tests.runs import grpo, lines, sft, spread_reward
 from trunkline import TrunklineError
-from trunkline.data import render, tokenised
+from trunkline.data import cache, render
 from trunkline.data.cache import TokenCache
 from trunkline.data.chat import encoder
 from trunkline.data.render import Renderer
@@ -189,10 +189,10 @@ def assert_refused(trainer, message):
 @pytest.mark.parametrize("name", ["sft", "stream", "ilql", "grpo"])
 def test_a_library_that_tokenises_in_another_way_is_refused(name, folder, monkeypatch):
     build(name, folder, tiny.CHATML, output_dir="out").train()
-    versions, encode = tokenised.version, encoder.encode
-    monkeypatch.setattr(tokenised, "version", lambda package: "99" if package == "tokenizers" else versions(package))
+    versions, encode = cache.version, encoder.encode
+    monkeypatch.setattr(cache, "version", lambda package: "99" if package == "tokenizers" else versions(package))
     assert build(name, folder, tiny.CHATML, output_dir="same").train("out/checkpoint-1").global_step == 3
-    monkeypatch.setattr(tokenised, "version", lambda package: "100" if package == "tokenizers" else versions(package))
+    monkeypatch.setattr(cache, "version", lambda package: "100" if package == "tokenizers" else versions(package))
     for module in (encoder, render):
         monkeypatch.setattr(module, "encode", lambda tokenizer, text: encode(tokenizer, text.replace("Why", "why")))
     assert_refused(build(name, folder, tiny.CHATML, output_dir="out"), r"other tokens.*tokenizers [\d.]+ -> 100")

@@ -10,7 +10,7 @@ from peft import LoraConfig
 from tests import naive, tiny
 from tests.runs import first_gradient, grpo, lines, sft
 from trunkline import SFTTrainer, TrunklineError
-from trunkline.data import tally
+from trunkline.data import survey
 
 TEXTS = [{"text": f"Row {n}: " + "la " * n} for n in range(10)]
 CHAT = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello there"}]}]
@@ -182,7 +182,7 @@ def test_evaluating_other_rows_leaves_the_exported_template_alone():
 
 
 def test_an_endless_stream_of_useless_rows_is_an_error(monkeypatch):
-    monkeypatch.setattr(tally, "MAX_UNUSED_IN_A_STREAM", 50)
+    monkeypatch.setattr(survey, "MAX_UNUSED_IN_A_STREAM", 50)
     rows = datasets.IterableDataset.from_generator(lambda: ({"prompt": "x" * n, "completion": "y"} for n in count(1)))
     with pytest.raises(TrunklineError, match="50 rows of the stream in a row"):
         sft(rows, max_length=8)

@@ -11,7 +11,7 @@ from tests import naive, tiny
 from tests.runs import ROWS, Recorder, grpo, lines
 from trunkline import TrunklineError, rewards
 from trunkline.cli.main import main
-from trunkline.data.truncate import cut_chat
+from trunkline.data.supervised import cut_chat
 
 
 def chat(*texts, system=None):

@@ -1,8 +1,12 @@
-"""What trunkline tells the user along the way, through the `trunkline` logger."""
+"""Tells the user things through the `trunkline` logger, and keeps other libraries' output out of the way."""
 
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from transformers.utils.logging import set_tqdm_hook
 
 from trunkline import distributed
 from trunkline._util.redact import scrubbed
@@ -40,3 +44,27 @@ def warn(message: str) -> None:
     """What every rank finds, the first alone says."""
     if distributed.rank() == 0 or distributed.alone():
         _logger.warning(printable(f"rank {distributed.rank()}: " * (distributed.rank() > 0) + scrubbed(message)))
+
+
+@contextmanager
+def no_bars() -> Iterator[None]:
+    earlier = set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(earlier)
+
+
+@contextmanager
+def no_load_report() -> Iterator[None]:
+    """For a caller that says itself which weights the files lacked."""
+
+    def keeps(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(keeps)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keeps)

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from filelock import FileLock, Timeout
 
 from trunkline import distributed
-from trunkline._util.disk import writing
+from trunkline._util.files import writing
 from trunkline._util.notices import warn
 from trunkline.errors import TrunklineError
 

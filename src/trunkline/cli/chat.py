@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from trunkline._util.files import CONFIG
 from trunkline._util.notices import notice, printable, warn
 from trunkline.cli.flags import parse
-from trunkline.cli.output import Output
-from trunkline.cli.scoring import ScoringInputs
+from trunkline.cli.scoring import Output, ScoringInputs
 from trunkline.compat.swift.options import read_system
 from trunkline.config.idle import RunFacts, warn_idle
 from trunkline.config.model import LoadingOptions

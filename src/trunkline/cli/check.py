@@ -66,8 +66,7 @@ def run(argv: Sequence[str], summary: str) -> None:
     classes, check = METHODS[argv[0]]
     options, inputs, config = parse(argv[1:], f"check {argv[0]}", summary, [CheckOptions, *classes])
 
-    from trunkline.cli.forecast import Forecast, Scenario
-    from trunkline.cli.memory import memory_report
+    from trunkline.cli.forecast import Forecast, Scenario, memory_report
     from trunkline.engine.setup import Setup
     from trunkline.trainers.idle import facts_before_loading
 

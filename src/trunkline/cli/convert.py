@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import ClassVar
 
-from trunkline._util.json_text import to_json
+from trunkline._util.files import to_json
 from trunkline._util.notices import notice, warn
 from trunkline.cli.flags import parse
-from trunkline.cli.output import Output
+from trunkline.cli.scoring import Output
 from trunkline.config.data import DataOptions
 from trunkline.config.idle import RunFacts, warn_idle
 from trunkline.config.options import OneOrMore, PathText, option
 from trunkline.data.rows import Data, Kind, open_splits
-from trunkline.data.sources.kinds import file_formats, source_kinds
+from trunkline.data.sources.locate import file_formats, source_kinds
 from trunkline.errors import counted
 
 

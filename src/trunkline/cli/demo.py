@@ -44,7 +44,7 @@ def run(argv: Sequence[str], summary: str) -> None:
     check_output_dir(config, inputs.model)
     warn_idle(inputs.idle_options(RunFacts(uses_dropout=False)))
 
-    from trunkline._util.disk import writing
+    from trunkline._util.files import writing
     from trunkline.trainers.grpo import GRPOTrainer
 
     train, held_out = people(TRAIN_ROWS, HELD_OUT_ROWS)

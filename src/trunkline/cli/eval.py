@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from trunkline._util.json_text import to_json
+from trunkline._util.files import to_json
 from trunkline._util.notices import printable
 from trunkline.cli.flags import parse
-from trunkline.cli.output import Output
-from trunkline.cli.scoring import ScoringInputs, layers
+from trunkline.cli.scoring import Output, ScoringInputs, layers
 from trunkline.config.options import PathText, option
 from trunkline.config.scoring import EvalConfig
 from trunkline.errors import TrunklineError
@@ -88,7 +87,7 @@ def _data(inputs: EvalInputs, config: EvalConfig) -> "Data":
 def _results(inputs: EvalInputs, config: EvalConfig, scores: list["Scores"]) -> dict[str, Any]:
     import numpy as np
 
-    from trunkline.maths.estimates import Bootstrap
+    from trunkline.cli.scorer import Bootstrap
 
     bootstrap = Bootstrap(config.confidence, config.bootstrap_resamples, config.seed)
     values = [one.by_prompt(config) for one in scores]

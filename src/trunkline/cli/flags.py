@@ -1,4 +1,4 @@
-"""Command lines and YAML files to configs. Every field is a flag, spelt with `_` or `-`.
+"""Turns command lines and YAML files into configs. Every field is a flag, spelt with `_` or `-`.
 
 The spelling is TRL's: `--bf16` and `--bf16 false` both work, and a list is several words. Values stay text
 here, and the config converts and checks them.
@@ -6,20 +6,50 @@ here, and the config converts and checks them.
 
 import argparse
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
+import yaml
+
 from trunkline._util.notices import notice
-from trunkline._util.redact import masked
-from trunkline.cli.options_file import read_options, set_environment
+from trunkline._util.redact import masked, remember_text
+from trunkline.config import parsing
 from trunkline.config.options import Options, from_json
+from trunkline.config.parsing import converted, declaring_classes, from_text, is_text, shape_of
 from trunkline.config.script import DatasetConfig
-from trunkline.config.spelling import from_text, is_text, shape_of
-from trunkline.config.validation import converted, declaring_classes
 from trunkline.errors import TrunklineError, first_line, suggest
+
+
+def read_options(path: Path, hints: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`hints` gives each option's type, so that text stays as it was written."""
+    try:
+        remember_text((text := path.read_bytes()).decode(errors="replace"))
+        values = parsing.load(text, hints or {})
+    except OSError as error:
+        raise TrunklineError(f"--config {path} cannot be read ({error.strerror}).") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise TrunklineError(f"{where}: not valid YAML ({getattr(error, 'problem', first_line(error))}).") from error
+    if not isinstance(values, dict | None):
+        raise TrunklineError(f"{path} must hold one option a line, as in 'max_steps: 100'.")
+    return {str(name).replace("-", "_"): value for name, value in (values or {}).items()}
+
+
+def set_environment(variables: Any, path: str | None) -> None:
+    """From the key `env` of the file at `path`."""
+    if not isinstance(variables, dict | None):
+        raise TrunklineError(f"{path}: env must hold one variable a line, as in 'WANDB_PROJECT: mine'.")
+    for name, value in (variables or {}).items():
+        try:
+            os.environ[str(name)] = "" if value is None else str(value)
+        except (ValueError, OSError) as error:
+            raise TrunklineError(f"{path}: env cannot set a variable {name!r} ({first_line(error)}).") from error
+
 
 _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import trunkline
 from trunkline.cli.inputs import Inputs, parse_run
 from trunkline.cli.training import check_output_dir, train_and_save
-from trunkline.config.functions import load_function
 from trunkline.config.options import OneOrMore, Options, PathText, option
+from trunkline.config.script import load_function
 from trunkline.errors import TrunklineError
 
 TRL_OVERLONG = 1280, 256  # the lengths that TRL's command gives get_soft_overlong_punishment

@@ -29,7 +29,7 @@ def run(argv: Sequence[str], summary: str) -> None:
 
     import torch
 
-    from trunkline._util.disk import writing
+    from trunkline._util.files import writing
     from trunkline.model import export, heads
     from trunkline.model.loading import ModelSource
 

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trunkline._util.json_text import to_json
+from trunkline._util.files import to_json
 from trunkline._util.notices import notice, warn
 from trunkline.cli.flags import parse
-from trunkline.cli.output import Output
-from trunkline.cli.scoring import ScoringInputs, layers
+from trunkline.cli.scoring import Output, ScoringInputs, layers
 from trunkline.config.scoring import SampleConfig
 from trunkline.errors import TrunklineError
 

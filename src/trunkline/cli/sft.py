@@ -6,8 +6,8 @@ from typing import Any
 
 from trunkline.cli.inputs import Inputs, parse_run
 from trunkline.cli.training import check_output_dir, train_and_save
-from trunkline.config.functions import load_function
 from trunkline.config.options import option
+from trunkline.config.script import load_function
 from trunkline.config.sft import SFTConfig
 
 

@@ -10,8 +10,7 @@ from pydantic import BeforeValidator, Field
 from trunkline.config.idle import EVAL_DATA, if_config, if_on
 from trunkline.config.online import OnlineConfig
 from trunkline.config.options import Count, Foreign, Fraction, Natural, NonNegative, Options, Positive, Rules, option
-from trunkline.config.reference import ReferenceOptions
-from trunkline.config.training import OWN_OPTIMIZER
+from trunkline.config.training import OWN_OPTIMIZER, ReferenceOptions
 from trunkline.config.unsupported_options import ROLLOUTS
 from trunkline.config.vllm import Correction, CorrectionMode, OffPolicyOptions
 

@@ -34,7 +34,7 @@ class RunFacts:
     has_chats: bool = True
     has_completions: bool = True
     reads_plain_text: bool = True
-    # See data/sources/kinds.py.
+    # See data/sources/locate.py.
     train_sources: Collection[str] = ("hub",)
     eval_sources: Collection[str] = ("hub",)
     file_formats: Collection[str] = ("text", "workbook")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
 from trunkline import distributed
-from trunkline._util.extras import require
 from trunkline.config.idle import Conditions, RunFacts, if_config, if_on, if_run, warn_idle
 from trunkline.config.options import Count, Foreign, Fraction, OneOrMore, Options, PathText, Positive, option
 from trunkline.config.unsupported_options import no_effect
+from trunkline.errors import require
 
 TaskType = Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS"]
 Storage = Literal["uint8", "int8", "bfloat16", "float16", "float32"]

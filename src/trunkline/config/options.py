@@ -15,8 +15,7 @@ from pydantic import BeforeValidator, Field
 
 from trunkline._util.redact import masked, masked_repr, remember, unmasked
 from trunkline.config.idle import Conditions, RunFacts
-from trunkline.config.spelling import Flag
-from trunkline.config.validation import converted, declaring_classes
+from trunkline.config.parsing import Flag, converted, declaring_classes
 from trunkline.errors import TrunklineError, suggest
 
 T = TypeVar("T")

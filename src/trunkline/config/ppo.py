@@ -9,8 +9,7 @@ from trunkline.config.grpo import REUSES_ROLLOUTS, RolloutShape
 from trunkline.config.idle import EVAL_DATA, if_config
 from trunkline.config.online import OnlineConfig
 from trunkline.config.options import Count, Foreign, Fraction, NonNegative, PathText, Positive, option
-from trunkline.config.reference import ReferenceOptions
-from trunkline.config.training import OWN_OPTIMIZER
+from trunkline.config.training import OWN_OPTIMIZER, ReferenceOptions
 from trunkline.config.unsupported_options import ROLLOUTS
 from trunkline.config.vllm import OffPolicyOptions
 

@@ -8,9 +8,8 @@ from pydantic import Field
 
 from trunkline.config.idle import NO_STREAM, Conditions, RunFacts, if_config
 from trunkline.config.options import Count, Foreign, Fraction, NonNegative, OneOrMore, PathText, Positive, option
-from trunkline.config.reference import ReferenceOptions
 from trunkline.config.sft import CAN_SHUFFLE, HAS_LIMIT, Length, OfflineConfig, Truncation
-from trunkline.config.training import OWN_OPTIMIZER
+from trunkline.config.training import OWN_OPTIMIZER, ReferenceOptions
 from trunkline.config.unsupported_options import ANCHORED, DPO, OFFLINE, TRAINING
 
 PairLoss = Literal[

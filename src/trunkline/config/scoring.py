@@ -10,11 +10,9 @@ from pydantic import Field
 from trunkline.config.data import DataOptions
 from trunkline.config.grpo import GRPOConfig
 from trunkline.config.idle import if_config
-from trunkline.config.online import OnlineConfig, SamplingOptions
+from trunkline.config.online import OnlineConfig, RewardOptions, SamplingOptions, TurnOptions
 from trunkline.config.options import Count, Foreign, Keywords, OneOrMore, PathText, option, option_of
-from trunkline.config.rewards import RewardOptions
 from trunkline.config.training import Seed
-from trunkline.config.turns import TurnOptions
 from trunkline.config.unsupported_options import FOR_TRAINING
 
 _SEVERAL = if_config(lambda c: not c.greedy or c.num_generations == 1, "decoding is greedy")

@@ -1,4 +1,4 @@
-"""Options that every method shares, under the names of transformers' `TrainingArguments`."""
+"""Options that the methods share, under the names of transformers' `TrainingArguments`."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from trunkline import distributed
 from trunkline.config.data import DataOptions
-from trunkline.config.idle import ON_CUDA, Condition, if_config, if_run
+from trunkline.config.idle import ON_CUDA, Condition, if_config, if_on, if_run
 from trunkline.config.options import (
     Count,
     Foreign,
@@ -27,6 +27,21 @@ from trunkline.config.options import (
 from trunkline.config.publishing import PublishingOptions
 from trunkline.config.strategies.options import EngineOptions
 from trunkline.config.unsupported_options import TRAINING, TRAINING_VALUES
+
+
+@dataclass(kw_only=True)
+class ReferenceOptions(Options):
+    """Reference policy"""
+
+    sync_ref_model: bool = option(False, "Move the reference towards the policy now and then.")
+    ref_model_sync_steps: Count = option(512, "Steps between those moves.", when=if_on("sync_ref_model"))
+    ref_model_mixup_alpha: Fraction = option(
+        0.6, "The policy's share of the new reference.", when=if_on("sync_ref_model")
+    )
+
+    def syncs_after(self, steps: int) -> bool:
+        return self.sync_ref_model and steps % self.ref_model_sync_steps == 0
+
 
 Optimizer = Literal[
     "adamw_torch_fused",

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trunkline.cpu import attention, layers
-from trunkline.cpu.build import library
+from trunkline.cpu import kernels
+from trunkline.cpu.kernels import library
 
 
 def usable() -> bool:
@@ -47,18 +47,18 @@ def _agree() -> bool:
         return by_head.transpose(1, 2)
 
     def chain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attention.over_tree(query, key, value, np.arange(-1, 39), np.full(40, 40), 40, 0.3)
+        return kernels.over_tree(query, key, value, np.arange(-1, 39), np.full(40, 40), 40, 0.3)
 
     x, y = random(7, 37), random(7, 37)
     gated_gradient = torch.cat(torch.autograd.grad(F.silu(x) * y, (x, y), x))
     return all(
         [
-            same(lambda x, w: layers.product(x.detach(), w.detach()), F.linear, x, random(37, 70).T),
-            same(lambda x, w: layers.Packed(w)(x), F.linear, x, random(21, 37)),
-            same(lambda x, w: layers.norm(x, w, 0.1, 0), lambda x, w: F.rms_norm(x, [37], w, 0.1), x, random(37)),
-            same(layers.gated, lambda gate, up: F.silu(gate) * up, x, y),
-            same(lambda: torch.cat(layers.gated_backward(x, y, x)), lambda: gated_gradient),
-            same(lambda x: layers.softmax(x)[0], lambda x: x.softmax(-1), x),
+            same(lambda x, w: kernels.product(x.detach(), w.detach()), F.linear, x, random(37, 70).T),
+            same(lambda x, w: kernels.Packed(w)(x), F.linear, x, random(21, 37)),
+            same(lambda x, w: kernels.norm(x, w, 0.1, 0), lambda x, w: F.rms_norm(x, [37], w, 0.1), x, random(37)),
+            same(kernels.gated, lambda gate, up: F.silu(gate) * up, x, y),
+            same(lambda: torch.cat(kernels.gated_backward(x, y, x)), lambda: gated_gradient),
+            same(lambda x: kernels.softmax(x)[0], lambda x: x.softmax(-1), x),
             same(chain, causal, random(1, 4, 40, 16), random(1, 2, 40, 16), random(1, 2, 40, 16)),
         ]
     )

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trunkline.cpu import layers
+from trunkline.cpu import kernels
 from trunkline.cpu.check import usable
 
 MIN_WEIGHTS = 1 << 16  # below this, the cost of a call exceeds what it saves
@@ -60,7 +60,7 @@ def _tuned(x: Tensor, weight: Tensor) -> bool:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` of [..., inputs] and [outputs, inputs], for many rows, outside autograd."""
     if _tuned(x, weight) and usable():
-        y = layers.product(x, weight)
+        y = kernels.product(x, weight)
         return y if bias is None else y.add_(bias)
     if _tuned(x, weight) and onednn_works():
         return _onednn(x.contiguous(), weight, bias)
@@ -72,7 +72,7 @@ def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
     if total.dtype != x.dtype:
         total += x @ weight.T
     elif _tuned(x, total) and usable():
-        layers.product(x, weight, total)
+        kernels.product(x, weight, total)
     else:
         total.addmm_(x, weight.T)
 
@@ -122,7 +122,7 @@ class Linear(torch.autograd.Function):
 def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """`F.linear` for decoding, on a copy of the weight that is laid out for few rows."""
     if usable():
-        return layers.Packed(weight, bias)
+        return kernels.Packed(weight, bias)
     if not onednn_works():
         return lambda x: F.linear(x, weight, bias)
     copy, fewest = _prepack(weight), MIN_ROWS * weight.shape[1]

@@ -1,19 +1,58 @@
-"""One preference row to samples. A pair is cut or dropped as a unit, and its sides always share their prompt."""
+"""Turns one preference row into samples, for a language model or for a reward model."""
 
 from dataclasses import replace
 from typing import Any
 
+import jinja2
 import numpy as np
 
 from trunkline.data.chat.branch import Uncut
+from trunkline.data.chat.encoder import encode, special_tokens
+from trunkline.data.clock import apply_template
 from trunkline.data.render import Renderer
 from trunkline.data.rows import Row
-from trunkline.data.scored import classifier_ids
-from trunkline.data.supervised import Example, Recipe, check_context, check_ids
-from trunkline.data.tally import Encoded, Outcome
-from trunkline.data.truncate import cut_samples, first_target, length_of, source_of
-from trunkline.errors import TrunklineError
-from trunkline.types import Sample
+from trunkline.data.supervised import (
+    Example,
+    Recipe,
+    check_context,
+    check_ids,
+    cut_samples,
+    first_target,
+    length_of,
+    source_of,
+)
+from trunkline.data.survey import Encoded, Outcome
+from trunkline.errors import TrunklineError, first_line
+from trunkline.types import Ints, Sample
+
+CLOSED = "reward_text_ends_with_eos"  # in the config of a model that was trained so
+
+
+def classifier_ids(
+    tokenizer: Any,
+    prompt: Any,
+    reply: Any,
+    closed: bool,
+    tools: Any = None,
+    template_kwargs: dict[str, Any] | None = None,
+) -> Ints:
+    """A `closed` plain text gets the tokenizer's special tokens and one EOS. An encoder always gets its own."""
+    encoder, text = tokenizer.cls_token is not None, prompt + reply
+    if isinstance(text, str):
+        eos = "" if encoder or not closed else tokenizer.eos_token or ""
+        text, special = text.removesuffix(eos) + eos, closed or encoder
+    elif not tokenizer.chat_template:
+        raise TrunklineError("the prompts are chats, and the reward model's tokenizer has no chat template")
+    else:
+        try:
+            text = apply_template(tokenizer, text, tools=tools, tokenize=False, **template_kwargs or {})
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise TrunklineError(f"the chat template refused these messages ({first_line(error)})") from error
+        special = encoder and not text.startswith(tokenizer.cls_token)
+    before, after = (np.array(ids, np.int64) for ids in (special_tokens(tokenizer) if special else ([], [])))
+    ids = np.concatenate([before, encode(tokenizer, text), after])
+    doubled = special and ids[-2:].tolist() == [tokenizer.eos_token_id] * 2  # this tokenizer closes a text by itself
+    return ids[:-1] if doubled else ids
 
 
 def encode_replies(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:

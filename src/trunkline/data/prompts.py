@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trunkline.data.chat.tokens import Ids
+from trunkline.data.chat.encoder import Ids
 from trunkline.data.render import Chat, Renderer
 from trunkline.data.rows import Row
-from trunkline.data.supervised import check_vocabulary
-from trunkline.data.tally import Encoded, Outcome
-from trunkline.data.truncate import cut_chat, cut_text
+from trunkline.data.supervised import check_vocabulary, cut_chat, cut_text
+from trunkline.data.survey import Encoded, Outcome
 from trunkline.errors import TrunklineError
 
 RENDERED = ("prompt", "tools", "chat_template_kwargs")

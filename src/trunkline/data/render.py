@@ -14,12 +14,11 @@ import xxhash
 from trunkline.data.chat.branch import Branch, Uncut
 from trunkline.data.chat.defaults import OWN_TAGS
 from trunkline.data.chat.dialogue import Dialogue, is_prefill
-from trunkline.data.chat.encoder import Encoder, content_hash
+from trunkline.data.chat.encoder import Encoder, Ids, content_hash, encode, special_tokens
 from trunkline.data.chat.fitted import Fitted
 from trunkline.data.chat.needs import THINK, Chat, Feature, Message, Needs, Tools
-from trunkline.data.chat.parse import parse_tags
+from trunkline.data.chat.reply import parse_tags
 from trunkline.data.chat.template import QUESTION, Source, Template
-from trunkline.data.chat.tokens import Ids, encode, special_tokens
 from trunkline.data.clock import NOW, Clock
 from trunkline.errors import TrunklineError
 from trunkline.types import Ints, Sample

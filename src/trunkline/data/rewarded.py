@@ -12,7 +12,7 @@ from trunkline.data.layouts.values import number
 from trunkline.data.render import Renderer
 from trunkline.data.rows import Row
 from trunkline.data.sources.record import BadRow
-from trunkline.data.tally import Encoded
+from trunkline.data.survey import Encoded
 from trunkline.errors import TrunklineError
 from trunkline.types import Sample
 

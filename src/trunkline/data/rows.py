@@ -9,15 +9,12 @@ from typing import Any
 
 from trunkline._util.notices import warn
 from trunkline.config.data import DataOptions
-from trunkline.data.layouts.columns import CONTENT
-from trunkline.data.layouts.found import LeftOut
-from trunkline.data.layouts.nested import is_shared_context
-from trunkline.data.layouts.recognise import Kind, Recogniser, Transform
+from trunkline.data.layouts.columns import CONTENT, LeftOut
+from trunkline.data.layouts.recognise import Kind, Recogniser, Transform, is_shared_context
 from trunkline.data.layouts.renames import has_source, with_text_keys
-from trunkline.data.sources.holdout import STREAM_ROWS, Holdout, digest
 from trunkline.data.sources.locate import first, locate
-from trunkline.data.sources.record import BadRow, Reading, Record, Source, listing
-from trunkline.data.sources.spool import Spool
+from trunkline.data.sources.record import BadRow, Reading, Record, Source, Spool, listing
+from trunkline.data.sources.splits import STREAM_ROWS, Holdout, digest
 from trunkline.errors import TrunklineError, suggest
 
 MAX_EXAMPLES = 20

@@ -1,10 +1,12 @@
-"""A first pass over the rows, before any is tokenised: what they hold, and a hash of all that is trained on."""
+"""The two passes over a data set: the survey of its rows, and the tally of what became of each."""
 
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
 from itertools import islice
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import xxhash
@@ -12,6 +14,7 @@ import xxhash
 from trunkline.data.layouts.columns import TOKENS
 from trunkline.data.render import Needs
 from trunkline.data.rows import Data, Row
+from trunkline.errors import TrunklineError, counted
 
 STREAM_PREVIEW = 1000  # rows of a stream that are checked before training
 _CHATS = ("messages", "prompt", "completion", "chosen", "rejected")
@@ -70,3 +73,130 @@ def _question(values: dict[str, Any]) -> bytes | None:
     if isinstance(prompt, list):
         prompt = [(message.get("role"), message.get("content")) for message in prompt]
     return json.dumps(prompt, default=repr).encode() if prompt else None
+
+
+T = TypeVar("T")
+LISTED = 3  # rows named beside each count
+MAX_CAUSES = 30  # kept, of the rows that cannot be encoded
+MAX_UNUSED_IN_A_STREAM = 10_000  # in a row; past this an endless one would never give a step
+
+
+class Outcome(IntEnum):
+    WHOLE = 0
+    CUT = 1
+    SPLIT = 2
+    NO_TARGET = 3
+    TOO_LONG = 4
+    BAD = 5
+    EQUAL = 6
+
+
+_LOSSES = (Outcome.CUT, Outcome.NO_TARGET, Outcome.TOO_LONG, Outcome.EQUAL)  # `Data` counts the bad rows
+
+
+@dataclass(frozen=True)
+class Encoded(Generic[T]):
+    items: list[T]  # none if the row is dropped
+    length: int  # in tokens, before any cut
+    outcome: Outcome = Outcome.WHOLE
+    unknown: bool = False  # a target is the tokenizer's unknown token
+
+
+@dataclass
+class Tally:
+    lengths: array = field(default_factory=lambda: array("i"))
+    outcomes: array = field(default_factory=lambda: array("b"))
+    causes: dict[int, str] = field(default_factory=dict)  # of the first bad rows, by number
+    unknown: array = field(default_factory=lambda: array("q"))  # numbers of the rows with an unknown target
+    lost: int = field(init=False)  # rows that are cut or dropped, and rows that lose text to the unknown token
+
+    def __post_init__(self) -> None:
+        self.lost = len(self.rows_with(*_LOSSES)) + len(self.unknown)
+
+    def encode(self, data: Data, rows: Iterable[Row], encoder: Callable[[Row], Encoded[T]]) -> Iterator[T]:
+        unused = 0
+        for row in rows:
+            try:
+                encoded = encoder(row)
+            except TrunklineError as error:
+                data.reject(row.where, str(error))
+                encoded = Encoded([], 0, Outcome.BAD)
+                if len(self.causes) < MAX_CAUSES:
+                    self.causes[len(self.lengths)] = str(error)
+            if encoded.unknown:
+                self.unknown.append(len(self.lengths))
+            self.lengths.append(encoded.length)
+            self.outcomes.append(encoded.outcome)
+            self.lost += (encoded.outcome in _LOSSES) + encoded.unknown
+            unused = 0 if encoded.items else unused + 1
+            if unused == MAX_UNUSED_IN_A_STREAM and data.streaming:
+                raise TrunklineError(
+                    f"{row.where}: {unused:,} rows of the stream in a row were too long or had no target."
+                )
+            yield from encoded.items
+
+    def rows_with(self, *outcomes: Outcome) -> np.ndarray:
+        return np.flatnonzero(np.isin(np.array(self.outcomes), outcomes))
+
+    @property
+    def used(self) -> np.ndarray:
+        return self.rows_with(Outcome.WHOLE, Outcome.CUT, Outcome.SPLIT)
+
+
+def losses(survey: Survey, tally: Tally) -> int:
+    """Counts the rows that do not reach the model whole."""
+    return tally.lost + survey.skipped + len(tally.rows_with(Outcome.BAD))
+
+
+def report(survey: Survey, tally: Tally, limit: str, training: Survey | None = None) -> list[str]:
+    """The counts that `check` and training both print. `limit` names the option that cuts rows."""
+    data, counts = survey.data, _counts(tally, limit)
+    counts["repeated from an earlier row, and kept"] = survey.duplicates()
+    if training is not None:
+        counts[f"with a prompt or text that is also in {training.data.name}"] = survey.overlap(training)
+    places = _locate(data, [*(number for rows in counts.values() for number in rows[:LISTED]), *tally.causes])
+    about = [f"the first {counted(len(tally.lengths), 'row')} of a stream"] if data.streaming else []
+    about += [f"layout: {', '.join(survey.layouts)}"] if survey.layouts else []
+    read = counted(len(tally.lengths) + survey.skipped, "row")
+    lines = [f"{data.name}: {len(tally.used):,} of {read} used ({'; '.join(about)})."]
+    for label, rows in counts.items():
+        if len(rows):
+            more = "; ..." if len(rows) > LISTED else ""
+            lines.append(f"  {len(rows):,} {label} ({'; '.join(places[number] for number in rows[:LISTED])}{more})")
+    if bad := survey.skipped + len(tally.rows_with(Outcome.BAD)):
+        examples = [*survey.skipped_examples, *(f"{places[number]}: {why}" for number, why in tally.causes.items())]
+        lines += [f"  {bad:,} skipped:", *(f"    {example}" for example in examples)]
+        lines += [f"    and {bad - len(examples):,} more"] if bad > len(examples) else []
+    return lines
+
+
+def report_stream(data: Data, tally: Tally, skipped: int, limit: str) -> str:
+    """The same counts for all that a run has read of a stream."""
+    counts = {label: len(rows) for label, rows in _counts(tally, limit).items()} | {"skipped": skipped}
+    parts = [
+        f"{counted(len(tally.used), 'row')} used",
+        *(f"{count:,} {label}" for label, count in counts.items() if count),
+    ]
+    return f"{data.name}, as far as it was read: {', '.join(parts)}."
+
+
+def _counts(tally: Tally, limit: str) -> dict[str, np.ndarray]:
+    return {
+        f"cut to {limit}": tally.rows_with(Outcome.CUT),
+        f"split at {limit}": tally.rows_with(Outcome.SPLIT),
+        f"dropped as too long for {limit}": tally.rows_with(Outcome.TOO_LONG),
+        "dropped, as the two sides are equal, or are so once cut": tally.rows_with(Outcome.EQUAL),
+        "dropped, with no token to train": tally.rows_with(Outcome.NO_TARGET),
+        "with targets that the vocabulary lacks, trained as its unknown token": np.array(tally.unknown),
+    }
+
+
+def _locate(data: Data, numbers: Sequence[int]) -> dict[int, str]:
+    """A cached tally holds row numbers alone, since the same rows may since have moved to another file."""
+    wanted, places = set(map(int, numbers)), {}
+    for number, row in enumerate(known_rows(data) if wanted else ()):
+        if number in wanted:
+            places[number] = row.where
+            if len(places) == len(wanted):
+                break
+    return {number: places.get(number, f"row {number}") for number in wanted}

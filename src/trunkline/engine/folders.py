@@ -12,8 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from trunkline import distributed
-from trunkline._util.disk import on_disk, spare_folder
-from trunkline._util.files import ADAPTER_BASE, CONFIG_CHANGES, GUIDANCE, PROCESSOR_FILES
+from trunkline._util.files import ADAPTER_BASE, CONFIG_CHANGES, GUIDANCE, PROCESSOR_FILES, on_disk, spare_folder
 from trunkline._util.notices import notice, warn
 from trunkline._util.output_lock import visiting
 from trunkline.errors import TrunklineError

@@ -14,7 +14,7 @@ from trunkline.data.render import Chat
 from trunkline.data.rows import open_data
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
-from trunkline.model.no_room import room_for
+from trunkline.model.memory import room_for
 from trunkline.model.policy import Policy
 from trunkline.rollout.collector import GENERATING
 from trunkline.rollout.transcript import plain_text

@@ -19,10 +19,9 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.maths.stats import Stat, Stats, merge, on_host, resolve
 from trunkline.methods.method import Update
 from trunkline.model.memory import is_out_of_memory, within_memory
-from trunkline.model.modes import training_mode
+from trunkline.model.modes import repeating_dropout, training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.probe import probe_samples
-from trunkline.model.recompute import repeating_dropout
 from trunkline.train.resume import random_state, restore_random_state
 from trunkline.tree.batch import Batch
 

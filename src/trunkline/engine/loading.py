@@ -14,17 +14,16 @@ from trunkline.config.strategies.plan import EnginePlan
 from trunkline.cpu.check import objection as kernels_objection
 from trunkline.data.rows import Kind
 from trunkline.engine.setup import Setup
+from trunkline.model.architecture import base_of, unwrapped
 from trunkline.model.export import use_published_names
 from trunkline.model.footprint import value_models
-from trunkline.model.hardware import Hardware
 from trunkline.model.heads import heads_fit, load_heads
 from trunkline.model.loading import ModelSource
+from trunkline.model.lora_targets import twinned
+from trunkline.model.memory import Hardware
 from trunkline.model.modes import is_checkpointing, set_checkpointing, shares_keys
 from trunkline.model.policy import Policy
-from trunkline.model.sharding.shards import STORED
-from trunkline.model.sharding.tensor_files import size_of
-from trunkline.model.token_rows import twinned
-from trunkline.model.wrappers import base_of, unwrapped
+from trunkline.model.sharding.shards import STORED, size_of
 from trunkline.rollout.task import Task
 from trunkline.train.checkpoints import manifest
 from trunkline.trainers.planning import frozen_sources, plan_memory

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from trunkline.config.training import HardwareOptions
-from trunkline.model.tf32 import tf32_products
+from trunkline.model.fp32 import tf32_products
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 

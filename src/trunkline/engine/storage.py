@@ -13,8 +13,7 @@ from torch import Tensor
 
 from trunkline import distributed
 from trunkline.errors import TrunklineError
-from trunkline.model.sharding.shards import Shard, shard_of, whole
-from trunkline.model.sharding.tensor_files import files_of, size_of, write_spread
+from trunkline.model.sharding.shards import Shard, files_of, shard_of, size_of, whole, write_spread
 
 
 @dataclass(frozen=True)

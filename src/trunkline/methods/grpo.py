@@ -12,19 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from trunkline._util.gap import GAP
 from trunkline.config.grpo import GRPOConfig
 from trunkline.data.prompts import Prompt
 from trunkline.maths import advantages as baselines
-from trunkline.maths.normalisers import normalise
+from trunkline.maths.losses import normalise
 from trunkline.methods.entropy import EntropyBonus, most_uncertain
 from trunkline.methods.method import Fresh, Update, timed
-from trunkline.methods.online import Online, gap_metrics
+from trunkline.methods.online import Experience, Online, Replay, gap_metrics
 from trunkline.methods.policy_loss import CHOSEN_ENTROPY, PolicyLoss, skipped_stats
-from trunkline.methods.replay import Experience, Replay
 from trunkline.model.policy import Policy
 from trunkline.rollout.collector import Refill, Rollout, Rollouts
-from trunkline.types import Floats, Sample
+from trunkline.types import GAP, Floats, Sample
 
 _TIED = "within every group the rewards were equal or missing"
 _ALL_MASKED = "every completion hit max_completion_length and was masked"

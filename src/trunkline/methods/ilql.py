@@ -17,8 +17,8 @@ from trunkline.data.rewarded import Rewarded
 from trunkline.maths.stats import largest, mean, smallest
 from trunkline.methods.method import Loss, Update
 from trunkline.methods.offline import Offline
+from trunkline.model.heads import QHeads
 from trunkline.model.policy import Policy
-from trunkline.model.q_heads import QHeads
 from trunkline.model.scores import Scores
 from trunkline.types import Floats
 

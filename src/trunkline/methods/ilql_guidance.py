@@ -11,10 +11,9 @@ from trunkline._util.notices import notice
 from trunkline.config.ilql import GuidanceOptions, ILQLConfig
 from trunkline.errors import TrunklineError, first_line
 from trunkline.methods.ilql import RewardScale
-from trunkline.model.heads import load_heads
+from trunkline.model.heads import guided_scores, ilql_heads, load_heads, stored_q_heads
 from trunkline.model.loading import ModelSource
 from trunkline.model.policy import Policy
-from trunkline.model.q_heads import guided_scores, ilql_heads, stored_q_heads
 from trunkline.sampling.sampler import LogitsHook, Sampler, Stream
 from trunkline.types import SamplingSpec
 

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from trunkline.config.preference import KTOConfig
-from trunkline.data.supervised import Example
-from trunkline.data.truncate import part_of
+from trunkline.data.supervised import Example, part_of
 from trunkline.maths.stats import Stat, mean
 from trunkline.methods.method import Loss, Update
 from trunkline.methods.offline import Anchored

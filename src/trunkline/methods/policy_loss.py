@@ -7,15 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline._util.gap import GAP
 from trunkline.config.grpo import GRPOConfig
 from trunkline.config.vllm import Correction
-from trunkline.maths import objectives
+from trunkline.maths import losses
 from trunkline.maths.stats import Stats, largest, mean, smallest
 from trunkline.methods.method import Loss
-from trunkline.methods.replay import Experience
+from trunkline.methods.online import Experience
 from trunkline.model.scores import Scores
-from trunkline.types import Floats
+from trunkline.types import GAP, Floats
 
 CISPO_CAP = 5.0  # ScaleRL's (Khatri et al., 2025)
 CHOSEN_ENTROPY = "entropy_of_trained_tokens"
@@ -48,7 +47,7 @@ class PolicyLoss:
         loss = loss * chosen
         if config.beta and not config.kl_in_reward:
             stored = [item.reference_logprobs for item in batch]
-            kl = objectives.kl_estimate(
+            kl = losses.kl_estimate(
                 logprobs, scores.per_token(stored) if scores.reference is None else scores.reference
             )
             kl = kl * ratio if config.use_bias_correction_kl else kl
@@ -77,16 +76,14 @@ class PolicyLoss:
         if config.loss_type == "cispo":
             cap = CISPO_CAP if config.epsilon_high is None else config.epsilon_high
             stats["cispo_clip_ratio"] = mean((ratio > cap) & (advantage > 0))
-            return objectives.cispo(ratio, advantage, scores.logprobs, cap) * correction
+            return losses.cispo(ratio, advantage, scores.logprobs, cap) * correction
         if config.loss_type == "sapo":
-            return (
-                objectives.sapo(ratio, advantage, config.sapo_temperature_pos, config.sapo_temperature_neg) * correction
-            )
+            return losses.sapo(ratio, advantage, config.sapo_temperature_pos, config.sapo_temperature_neg) * correction
         if config.loss_type == "vespo":
             log_weight = correction.clamp(min=1e-8).log()
             by_sequence = config.correction and config.correction.by_sequence
             log_weight = scores.mean_by_sample(log_weight) if by_sequence else scores.sum_by_sample(log_weight)
-            weight = objectives.vespo_weight(
+            weight = losses.vespo_weight(
                 scores.sum_by_sample(log_ratio.detach().clamp(-20, 20)) + log_weight,
                 scores.mean_by_sample(advantage),
                 (config.vespo_k_pos, config.vespo_lambda_pos),
@@ -96,7 +93,7 @@ class PolicyLoss:
             return -weight[scores.sample] * advantage * scores.logprobs
         low, high = config.epsilon, config.epsilon if config.epsilon_high is None else config.epsilon_high
         stats |= clip_stats(scores, (ratio < 1 - low) & (advantage < 0), (ratio > 1 + high) & (advantage > 0))
-        return objectives.clipped(ratio, advantage, low, high, config.delta) * correction
+        return losses.clipped(ratio, advantage, low, high, config.delta) * correction
 
 
 def importance_weight(correction: Correction | None, log_ratio: Tensor, scores: Scores, stats: Stats) -> Tensor:

@@ -3,6 +3,7 @@
 The KL to the reference is a penalty on each token's reward, and never a term of the loss.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -11,22 +12,64 @@ from typing import Any
 import numpy as np
 import torch
 
-from trunkline._util.gap import GAP
 from trunkline.config.ppo import PPOConfig
 from trunkline.data.prompts import Prompt
 from trunkline.errors import TrunklineError
-from trunkline.maths import objectives
-from trunkline.maths.returns import Moments, adapt_kl, gae, whiten
+from trunkline.maths import losses
 from trunkline.maths.stats import Stats, largest, mean, smallest
 from trunkline.methods.method import Fresh, Loss, Update, timed
-from trunkline.methods.online import Online, gap_metrics
+from trunkline.methods.online import Experience, Online, Replay, gap_metrics
 from trunkline.methods.policy_loss import importance_weight
-from trunkline.methods.replay import Experience, Replay
 from trunkline.model.policy import Policy
 from trunkline.model.precision import FP16_ADVICE
 from trunkline.model.scores import Scores
 from trunkline.rollout.collector import Rollout, Rollouts
-from trunkline.types import Floats
+from trunkline.types import GAP, Floats
+
+
+def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
+    """Generalised advantage estimates (Schulman et al., 2016, eq. 16) over one completion's [tokens]. V ends at 0."""
+    deltas = rewards + gamma * np.append(values[1:], 0.0) - values
+    advantages, later = np.empty(len(deltas)), 0.0
+    for at in reversed(range(len(deltas))):
+        advantages[at] = later = deltas[at] + gamma * lam * later
+    return advantages
+
+
+def whiten(parts: list[Floats]) -> list[Floats]:
+    """To mean 0 and unbiased variance 1, over all the parts together."""
+    joined = np.concatenate(parts) if parts else np.zeros(0)
+    if len(joined) < 2:
+        return parts
+    mean, scale = joined.mean(), math.sqrt(joined.var(ddof=1) + 1e-8)
+    return [(part - mean) / scale for part in parts]
+
+
+def adapt_kl(coef: float, kl: float, target: float, samples: int, horizon: int) -> float:
+    """Ziegler et al., 2019, section 2.2."""
+    return coef * (1 + min(max(kl / target - 1, -0.2), 0.2) * samples / horizon)
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of all the values seen so far, merged as in Chan et al., 1979."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # the sum of squared deviations
+
+    @property
+    def std(self) -> float:
+        """Exactly 0 for tied values, whose spread would otherwise be rounding noise to divide by."""
+        std = math.sqrt(self.squares / max(self.count - 1, 1))
+        return std if std > 1e-9 * abs(self.mean) else 0.0
+
+    def including(self, values: Floats) -> "Moments":
+        if not len(values):
+            return self
+        count, shift = self.count + len(values), float(values.mean()) - self.mean
+        squares = self.squares + float(values.var()) * len(values) + shift**2 * self.count * len(values) / count
+        return Moments(count, self.mean + shift * len(values) / count, squares)
 
 
 @dataclass(frozen=True)
@@ -79,7 +122,7 @@ class PPO(Online):
             advantages = gae(reward - control.kl_coef * log_ratio, values, config.gamma, config.lam)
             batch.append(Experience(sample, advantages, old.logprobs, values=values))
 
-        kl = objectives.kl_estimate(torch.from_numpy(np.concatenate(log_ratios)), torch.zeros(())).double()
+        kl = losses.kl_estimate(torch.from_numpy(np.concatenate(log_ratios)), torch.zeros(())).double()
         drawn: list[Any] = [sample.sampler_logprobs for sample in samples]
         gaps = gap_metrics(np.concatenate([old.logprobs for old in scored]), np.concatenate(drawn))
         gaps |= {name: value for name, value in rollout.metrics.items() if name.startswith(GAP)}
@@ -121,8 +164,8 @@ class PPO(Online):
         old = scores.per_token([item.old_logprobs for item in batch])
         ratio = (scores.logprobs - old).exp()
 
-        policy_loss = objectives.clipped(ratio, advantage, config.cliprange, config.cliprange)
-        value_loss = objectives.clipped_value(values, old_values, returns, config.cliprange_value)
+        policy_loss = losses.clipped(ratio, advantage, config.cliprange, config.cliprange)
+        value_loss = losses.clipped_value(values, old_values, returns, config.cliprange_value)
         sampler, stats = scores.per_token([item.sample.sampler_logprobs for item in batch]), Stats()
         total = (
             policy_loss * importance_weight(config.correction, old - sampler, scores, stats)
@@ -132,7 +175,7 @@ class PPO(Online):
             "losses/total_loss": total,
             "losses/policy_loss": policy_loss,
             "losses/value_loss": value_loss,
-            "policy/approx_kl": objectives.kl_estimate(old, scores.logprobs),
+            "policy/approx_kl": losses.kl_estimate(old, scores.logprobs),
             "policy/clipfrac": policy_loss > -ratio * advantage,
             "ratio": ratio,
             "entropy": scores.entropy,

@@ -19,7 +19,7 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.methods.offline import Anchor
 from trunkline.model.identity import weights_checksum
 from trunkline.model.loading import ModelSource
-from trunkline.model.no_room import room_for
+from trunkline.model.memory import room_for
 from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF, convert, usable_dtype
 from trunkline.model.probe import build_policy

@@ -12,16 +12,23 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from trunkline.data.scored import CLOSED
+from trunkline.data.pairs import CLOSED
 from trunkline.errors import TrunklineError, first_line
-from trunkline.model.architecture import auto_class, is_multimodal, renamed, skeleton
+from trunkline.model.architecture import (
+    auto_class,
+    has_token_rows,
+    is_multimodal,
+    is_peft,
+    renamed,
+    skeleton,
+    trained_base_weights,
+)
 from trunkline.model.lora_targets import exclude_towers, resolve_targets
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.origin import Origin
 from trunkline.model.precision import convert, half_dtype, is_half
 from trunkline.model.repository import Repository
-from trunkline.model.sharding.tensor_files import StoredTensors
-from trunkline.model.wrappers import has_token_rows, is_peft, trained_base_weights
+from trunkline.model.sharding.shards import StoredTensors
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 OUTER = "base_model.model."  # PEFT's prefix to a model's own names

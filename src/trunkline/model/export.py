@@ -17,19 +17,35 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from trunkline import distributed
 from trunkline._util.files import ADAPTER_BASE, CONFIG_CHANGES
-from trunkline._util.notices import notice
-from trunkline.data.scored import CLOSED
+from trunkline._util.notices import no_bars, notice
+from trunkline.data.pairs import CLOSED
 from trunkline.errors import TrunklineError, first_line
 from trunkline.model.adapters import has_auto_class, read_adapter, save_adapter
-from trunkline.model.architecture import auto_class, renamed, skeleton, text_only_prefixes
+from trunkline.model.architecture import (
+    auto_class,
+    base_of,
+    base_weights,
+    has_token_rows,
+    is_peft,
+    renamed,
+    skeleton,
+    text_only_prefixes,
+    unwrapped,
+)
 from trunkline.model.origin import Origin, has_grown
 from trunkline.model.precision import HALF
-from trunkline.model.quiet import no_bars
 from trunkline.model.sharding.blocks import blocks_of
 from trunkline.model.sharding.gathered import unsharded
-from trunkline.model.sharding.shards import fill, is_sharded, shape_of, shard_of, whole
-from trunkline.model.sharding.tensor_files import StoredTensors, size_of, write_spread
-from trunkline.model.wrappers import base_of, base_weights, has_token_rows, is_peft, unwrapped
+from trunkline.model.sharding.shards import (
+    StoredTensors,
+    fill,
+    is_sharded,
+    shape_of,
+    shard_of,
+    size_of,
+    whole,
+    write_spread,
+)
 
 WEIGHTS, INDEX = "model", "model.safetensors.index.json"
 _TRANSPOSED_EXPERTS = ("qwen3_vl_moe",)  # model types whose experts are published as [experts, inputs, outputs]

@@ -1,4 +1,4 @@
-"""Hidden states to log-probs, in chunks, so that [tokens, vocabulary] never exists whole."""
+"""Turns hidden states into log-probs in chunks, so that no [tokens, vocabulary] tensor exists whole."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +10,50 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from trunkline.cpu import kernels
+from trunkline.cpu.check import usable
 from trunkline.cpu.linear import add_product, product
-from trunkline.model.distribution import Distribution, entropy_of, probs_of
 from trunkline.tree.transfer import indices_to_device
 from trunkline.types import Ints
+
+
+def entropy_of(logprobs: Tensor, probs: Tensor) -> Tensor:
+    """[rows] from [rows, vocabulary]. A banned token adds 0 rather than 0 × infinity."""
+    return -(probs * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
+
+
+def probs_of(logits: Tensor) -> Tensor:
+    """Returns `Distribution.of(logits).probs`, without the passes over the vocabulary that its other fields take."""
+    return kernels.softmax(logits)[0] if _suits_kernel(logits) else logits.log_softmax(-1).exp_()
+
+
+def _suits_kernel(logits: Tensor) -> bool:
+    return logits.is_cpu and logits.dtype == torch.float32 and usable()
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The softmax of [rows, vocabulary] logits, outside autograd."""
+
+    logits: Tensor
+    probs: Tensor  # [rows, vocabulary]
+    top: Tensor  # [rows] the largest logit
+    log_sum: Tensor  # [rows] of exp(logit - top)
+    entropy: Tensor  # [rows]
+
+    @classmethod
+    def of(cls, logits: Tensor) -> "Distribution":
+        if _suits_kernel(logits):
+            probs, summary = kernels.softmax(logits)
+            return cls(logits, probs, *summary.unbind(1))
+        logprobs = logits.log_softmax(-1)
+        probs = logprobs.exp()
+        return cls(logits, probs, logits.amax(-1), -logprobs.amax(-1), entropy_of(logprobs, probs))
+
+    def logprobs(self, rows: Tensor, tokens: Tensor) -> Tensor:
+        """[n], for [n] tokens and the row of each."""
+        return self.logits[rows, tokens] - self.top[rows] - self.log_sum[rows]
+
 
 CHUNK_LOGITS = {"cpu": 1 << 24}  # logits computed at once
 ACCELERATOR_CHUNK_LOGITS = 1 << 26

@@ -16,12 +16,11 @@ from torch import Tensor
 
 from trunkline import distributed
 from trunkline.errors import counted
+from trunkline.model.architecture import base_of, is_peft
 from trunkline.model.heads import ValueModel
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.blocks import blocks_of
-from trunkline.model.sharding.shards import shape_of, whole, whole_weights
-from trunkline.model.sharding.tensor_files import StoredTensors
-from trunkline.model.wrappers import base_of, is_peft
+from trunkline.model.sharding.shards import StoredTensors, shape_of, whole, whole_weights
 
 LISTED = 4  # names in a message
 _CHUNK = 1 << 20  # values that are converted and hashed at once

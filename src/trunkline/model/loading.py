@@ -1,7 +1,9 @@
 """Loads a model's weights, puts its adapter on, and refuses files that lack some of the model."""
 
+import logging
+import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
@@ -10,12 +12,12 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.quantizers.base import get_keys_to_not_convert
 
-from trunkline._util.extras import require
 from trunkline._util.files import ADAPTER_BASE
-from trunkline._util.notices import notice
-from trunkline.data.scored import CLOSED
-from trunkline.errors import TrunklineError, first_line
+from trunkline._util.notices import no_bars, no_load_report, notice
+from trunkline.data.pairs import CLOSED
+from trunkline.errors import TrunklineError, first_line, require
 from trunkline.model.adapters import (
     check_supported,
     check_trainable,
@@ -23,18 +25,56 @@ from trunkline.model.adapters import (
     with_new_adapter,
     with_saved_adapter,
 )
-from trunkline.model.architecture import auto_class, media_paths, media_weights, text_only_prefixes
+from trunkline.model.architecture import (
+    auto_class,
+    base_of,
+    is_peft,
+    media_paths,
+    media_weights,
+    text_only_prefixes,
+    unwrapped,
+)
+from trunkline.model.lora_targets import train_twinned_rows
 from trunkline.model.metadata import ModelMetadata
 from trunkline.model.origin import Origin, files_of, origin_of, settings_of
 from trunkline.model.precision import HALF, half_dtype, keep_fp32_masters
-from trunkline.model.quantised import check_unquantised, sparing_trained_layers
-from trunkline.model.quiet import no_bars, no_load_report
 from trunkline.model.repository import Repository
-from trunkline.model.sharding.lazy import load_lazily
+from trunkline.model.sharding.blocks import load_lazily
 from trunkline.model.sharding.shards import is_sharded
-from trunkline.model.token_rows import train_twinned_rows
 from trunkline.model.trunk import freeze, thaw
-from trunkline.model.wrappers import base_of, is_peft, unwrapped
+
+# An 8-bit layer logs this in every forward, which for a large model is hundreds of lines a token.
+logging.getLogger("bitsandbytes.autograd._functions").addFilter(lambda line: "will be cast" not in line.getMessage())
+
+
+def sparing_trained_layers(quantization: Any, adapter: Any, build: Callable[[], Any]) -> Any:
+    """Returns `quantization` so that it skips the head and the adapter's `modules_to_save`.
+
+    transformers skips the head only while `llm_int8_skip_modules` is unset. A tied or new head then cannot run.
+    `build` makes the model from its config.
+    """
+    asked, whole = getattr(quantization, "llm_int8_skip_modules", None), _trained_whole(adapter)
+    if not hasattr(quantization, "llm_int8_skip_modules") or (asked is None and not whole):
+        return quantization
+    with torch.device("meta"):
+        head = get_keys_to_not_convert(build())
+    quantization = deepcopy(quantization)
+    quantization.llm_int8_skip_modules = sorted({*(asked or ()), *head, *(rf".*{re.escape(name)}" for name in whole)})
+    return quantization
+
+
+def check_unquantised(model: Any, adapter: Any) -> None:
+    """Refuses a model that came with quantised weights in a layer that the adapter trains whole."""
+    for path, module in model.named_modules():
+        if path.endswith(_trained_whole(adapter)) and not all(w.is_floating_point() for w in module.parameters()):
+            raise TrunklineError(
+                f"peft_config: modules_to_save trains {path}, which is quantised. Leave it out, or quantise the model "
+                "with it in llm_int8_skip_modules."
+            )
+
+
+def _trained_whole(adapter: Any) -> tuple[str, ...]:
+    return tuple(getattr(adapter, "modules_to_save", None) or ())
 
 
 class ModelSource(ModelMetadata):

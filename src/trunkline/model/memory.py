@@ -1,15 +1,78 @@
-"""Recognises an out-of-memory error, and repeats the work in smaller micro-batches."""
+"""Measures a device's memory, and recovers from running out of it."""
 
 import gc
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
+import psutil
 import torch
 
 from trunkline._util.notices import warn
-from trunkline.errors import OutOfMemoryError
-from trunkline.model.spare import release_spare
+from trunkline.errors import OutOfMemoryError, TrunklineError, first_line
 from trunkline.tree.batch import Batch
+
+CUDA_OVERHEAD = 800 * 10**6  # a guess at the context, the libraries' workspaces and the compiled kernels
+CPU_GROWTH = 120 * 10**6  # measured: the libraries' code and buffers, which a process takes on as it starts to train
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One rank's device before any weights are on it. Sizes are in bytes."""
+
+    kind: str  # as `torch.device.type`
+    free: int
+    overhead: int  # what the process itself holds there
+    total: int  # with what other programs hold
+
+    @classmethod
+    def of(cls, device: torch.device, loaded: int = 0) -> "Hardware":
+        """Measures a device of this machine, on which the run has `loaded` some of its weights already."""
+        free = free_bytes(device) + loaded
+        if device.type == "cuda":
+            total = torch.cuda.mem_get_info(device)[1]
+            overhead = min(CUDA_OVERHEAD, max(0, total - free))
+        elif device.type == "mps":
+            overhead, total = 0, torch.mps.recommended_max_memory()
+        else:
+            overhead = max(0, psutil.Process().memory_info().rss - loaded) + CPU_GROWTH
+            free, total = free - CPU_GROWTH, psutil.virtual_memory().total
+        return cls(device.type, free, overhead, total)
+
+    @classmethod
+    def gpu(cls, total: int) -> "Hardware":
+        """Describes a CUDA card that the run would have to itself."""
+        return cls("cuda", total - CUDA_OVERHEAD, CUDA_OVERHEAD, total)
+
+    @property
+    def capacity(self) -> int:
+        return self.overhead + self.free
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return int(psutil.virtual_memory().available)
+
+
+class Holder(Protocol):
+    def release(self) -> bool:
+        """Frees the memory, holds none from now on, and returns whether there was any."""
+
+
+holders: WeakSet[Holder] = WeakSet()
+
+
+def release_spare() -> bool:
+    """Returns whether any memory was freed, in which case the work that failed is worth repeating as it is."""
+    freed = [holder.release() for holder in holders]
+    return any(freed)
+
 
 T = TypeVar("T")
 
@@ -79,3 +142,18 @@ def release_memory() -> None:
     torch.cuda.empty_cache()  # which does nothing until CUDA is in use
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()
+
+
+@contextmanager
+def room_for(what: str) -> Iterator[None]:
+    """Reports a failed allocation while `what` is loaded or probed. It also serves as a decorator."""
+    try:
+        yield
+    except Exception as error:
+        if not (is_out_of_memory(error) or isinstance(error, OutOfMemoryError)):
+            raise
+        detail = "" if isinstance(error, OutOfMemoryError) else f" ({first_line(error)})"
+        raise TrunklineError(
+            f"Out of memory while loading {what}{detail}. Free the device, or try load_in_4bit or a "
+            "smaller model. For a training run, `trunkline check` shows the memory that it needs, and what to change."
+        ) from error

@@ -16,15 +16,16 @@ from torch import nn
 
 from trunkline._util.files import ADAPTER_BASE, CONFIG_CHANGES, GUIDANCE, HEADS
 from trunkline._util.notices import notice
-from trunkline.data.scored import CLOSED
+from trunkline.data.pairs import CLOSED
 from trunkline.errors import TrunklineError
 from trunkline.model.adapters import notes_of
 from trunkline.model.architecture import (
+    base_of,
     is_classifier_config,
+    is_peft,
 )
 from trunkline.model.origin import settings_of
 from trunkline.model.repository import Repository, loading_options, with_processor_template
-from trunkline.model.wrappers import base_of, is_peft
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 

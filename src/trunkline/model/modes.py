@@ -1,16 +1,17 @@
-"""Train mode, dropout and gradient checkpointing, set for a while and then put back."""
+"""Sets train mode, dropout and gradient checkpointing for a while, and then puts them back."""
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trunkline._util.notices import notice
 from trunkline.errors import TrunklineError, first_line
-from trunkline.model.wrappers import base_of
+from trunkline.model.architecture import base_of
 
 
 @contextmanager
@@ -69,3 +70,20 @@ def set_checkpointing(model: nn.Module, enabled: bool, options: dict[str, Any] |
             base.disable_input_require_grads()  # or the backward pass would run on through frozen layers
     except (ValueError, TypeError) as error:
         raise TrunklineError(f"gradient_checkpointing cannot be turned on ({first_line(error)}).") from error
+
+
+@contextmanager
+def repeating_dropout(device: torch.device) -> Iterator[None]:
+    """Must be open for a forward pass and its backward pass.
+
+    `torch.utils.checkpoint` restores a device's random generator only through these two attributes, which `torch.mps`
+    lacks. Without them it draws new dropout masks when it recomputes a layer, and the gradient is wrong.
+    """
+    needed = {"_initialized": True, "device": nullcontext} if device.type == "mps" else {}
+    missing = {name: value for name, value in needed.items() if not hasattr(torch.mps, name)}
+    vars(torch.mps).update(missing)
+    try:
+        yield
+    finally:
+        for name in missing:
+            delattr(torch.mps, name)

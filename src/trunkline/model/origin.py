@@ -23,12 +23,22 @@ from transformers.dynamic_module_utils import get_relative_imports
 from transformers.modeling_utils import load_state_dict
 
 from trunkline._util.files import PROCESSOR_FILES
-from trunkline.data.scored import CLOSED
+from trunkline.data.pairs import CLOSED
 from trunkline.errors import TrunklineError
-from trunkline.model.architecture import auto_class, is_multimodal, media_paths, prefixes_between, skeleton
+from trunkline.model.architecture import (
+    auto_class,
+    base_of,
+    base_weights,
+    has_token_rows,
+    is_multimodal,
+    is_peft,
+    media_paths,
+    prefixes_between,
+    skeleton,
+    unwrapped,
+)
 from trunkline.model.precision import SMALLEST_FP16
 from trunkline.model.repository import Repository
-from trunkline.model.wrappers import base_of, base_weights, has_token_rows, is_peft, unwrapped
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # These change no output, or PEFT restores them.

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from trunkline import distributed
 from trunkline.errors import TrunklineError
-from trunkline.model.eager import fp32_scores
+from trunkline.model.architecture import base_of, unwrapped
 from trunkline.model.fast_layers import Forwards, tuned_forwards, using
+from trunkline.model.fp32 import fp32_scores, uses_tf32
 from trunkline.model.head import Head
 from trunkline.model.memory import within_memory
 from trunkline.model.modes import training_mode
@@ -20,15 +21,12 @@ from trunkline.model.origin import Origin
 from trunkline.model.precision import MixedPrecision, own_rounding
 from trunkline.model.scores import Scored, Scores
 from trunkline.model.sharding.gathered import Mirror
-from trunkline.model.tf32 import uses_tf32
 from trunkline.model.trunk import FrozenTrunk
-from trunkline.model.wrappers import base_of, unwrapped
 from trunkline.tree.attention import TreeAttention
 from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, pack
 from trunkline.tree.flex import FlexTreeAttention
 from trunkline.tree.hook import Attention, attending
-from trunkline.tree.layout import Tree
-from trunkline.tree.split import WHOLE
+from trunkline.tree.layout import WHOLE, Tree
 from trunkline.tree.transfer import to_device
 from trunkline.types import Ints, Sample
 

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from trunkline._util.notices import notice
 from trunkline.errors import TrunklineError, first_line
+from trunkline.model.architecture import base_of, is_peft, unwrapped
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.sharding.blocks import empty_out, reading_through
 from trunkline.model.sharding.shards import STORED
-from trunkline.model.wrappers import base_of, is_peft, unwrapped
 
 HALF = (torch.bfloat16, torch.float16)
 FP16_ADVICE = (

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trunkline.errors import TrunklineError
-from trunkline.model.no_room import room_for
+from trunkline.model.memory import room_for
 from trunkline.model.policy import Policy
 from trunkline.model.scores import Scored
 from trunkline.model.sharding.shards import copy_of, fill, local, part_for, shape_of, shard_of, whole

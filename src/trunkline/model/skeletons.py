@@ -10,9 +10,9 @@ from transformers import AutoModelForSequenceClassification
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from trunkline.errors import TrunklineError, first_line
-from trunkline.model.activations import features
 from trunkline.model.adapters import with_new_adapter
-from trunkline.model.architecture import auto_class, media_weights
+from trunkline.model.architecture import auto_class, base_of, media_weights
+from trunkline.model.footprint import features
 from trunkline.model.head import Head
 from trunkline.model.loading import ModelSource
 from trunkline.model.lora_targets import exclude_towers
@@ -20,7 +20,6 @@ from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF, convert
 from trunkline.model.probe import config_objection
 from trunkline.model.sharding.blocks import blocks_of
-from trunkline.model.wrappers import base_of
 
 SCALE_BITS = 0.5  # for each 4-bit weight: bitsandbytes keeps one fp32 scale for 64 of them
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from trunkline._util.gap import GAP
 from trunkline._util.notices import printable
 from trunkline.report.records import Run, Series
+from trunkline.types import GAP
 
 POINTS = 500  # a longer series is cut into this many stretches
 PAGE_POINTS = 75_000  # with very many metrics or runs, each gets fewer

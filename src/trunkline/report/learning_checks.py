@@ -6,20 +6,22 @@ import numpy as np
 
 from trunkline.report.completions import Excerpt
 from trunkline.report.records import Run, Series
-from trunkline.report.trends import (
+from trunkline.report.trouble import (
     MIN_TREND,
     MIN_WINDOW,
+    Trouble,
     Window,
     best,
     early,
     has_risen,
+    looks_solved,
     noise,
     recent,
     rise,
     width,
     window,
+    with_value,
 )
-from trunkline.report.trouble import Trouble, looks_solved, with_value
 
 
 def learning_troubles(run: Run, excerpt: Excerpt) -> list[Trouble]:

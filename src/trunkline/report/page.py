@@ -17,11 +17,10 @@ from trunkline._util.files import COMPLETIONS, replace_file
 from trunkline._util.notices import printable
 from trunkline.errors import TrunklineError
 from trunkline.report import curves, overview
-from trunkline.report.completions import Excerpt, read_excerpt
+from trunkline.report.completions import Excerpt, read_excerpt, script_json
 from trunkline.report.learning_checks import learning_troubles
 from trunkline.report.records import Run, read_run
 from trunkline.report.rollout_checks import rollout_troubles
-from trunkline.report.texts import script_json
 from trunkline.report.trouble import Trouble, failure
 
 _SCRIPTS = ("dom.js", "chart.js", "curves.js", "completions.js", "silence.js", "page.js")

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from trunkline._util.gap import GAP, STOPPING_GAP
 from trunkline.report.completions import Excerpt
 from trunkline.report.records import Run, Series
-from trunkline.report.trends import MIN_TREND, MIN_WINDOW, early, recent
-from trunkline.report.trouble import Trouble, looks_solved, with_value
+from trunkline.report.trouble import MIN_TREND, MIN_WINDOW, Trouble, early, looks_solved, recent, with_value
+from trunkline.types import GAP, STOPPING_GAP
 
 
 def rollout_troubles(run: Run, excerpt: Excerpt) -> list[Trouble]:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from trunkline._util.notices import warn
 from trunkline._util.redact import remember, without_echo
-from trunkline.config.rewards import RewardOptions
+from trunkline.config.online import RewardOptions
 from trunkline.errors import TrunklineError
 from trunkline.rewards.replies import content_text
 

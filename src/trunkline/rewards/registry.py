@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from trunkline.config.rewards import RewardOptions
+from trunkline.config.online import RewardOptions
 from trunkline.errors import TrunklineError, suggest
 from trunkline.rewards import correctness, judging, length, shape, trl
 from trunkline.rewards.traits import Function, marked, named, options_read

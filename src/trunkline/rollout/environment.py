@@ -1,11 +1,131 @@
-"""The protocol between an episode and whatever answers the model: tools, a user's object or a scheduler."""
+"""The protocol between an episode and whatever answers the model, and the threads that run users' code for it."""
 
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol, TypeVar
 
+from trunkline._util.async_thread import start_on
 from trunkline.data.chat.needs import Chat, Message
-from trunkline.rollout.calls import Caller
+from trunkline.errors import TrunklineError, first_line
 from trunkline.types import FinishReason
+
+T = TypeVar("T")
+POLL_SECONDS = 0.1  # a signal that another thread receives does not wake a wait
+
+
+class TimedOut(Exception):
+    """A call ran past `tool_timeout`. Unlike `TimeoutError`, the function cannot have raised it itself."""
+
+
+class Inbox:
+    """Starts coroutines on the loop, and brings their results back to the sampler's thread."""
+
+    def __init__(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._waiting = waiting
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._pending: set[Future[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T], then: Callable[[Callable[[], T]], None]) -> None:
+        """`then` gets a function that returns what `work` returned, or raises what it raised."""
+
+        def arrive() -> None:
+            self._pending.remove(future)
+            then(future.result)
+
+        future = start_on("tools", work)
+        self._pending.add(future)
+        future.add_done_callback(lambda _: self.post(arrive))
+
+    def post(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+
+    def drain(self) -> None:
+        while not self._jobs.empty():
+            self._jobs.get()()
+
+    def wait(self) -> None:
+        """Runs the next job, once there is one."""
+        assert self._pending, "nothing is under way"
+        job = None
+        with self._waiting():
+            while job is None:
+                with suppress(Empty):
+                    job = self._jobs.get(timeout=POLL_SECONDS)
+        job()
+
+    def close(self) -> None:
+        while self._pending:
+            self._pending.pop().cancel()
+
+
+class Caller:
+    """Awaits a function under the time limit. With `concurrency` 0, plain ones run on the sampler's thread."""
+
+    def __init__(self, timeout: float | None, concurrency: int, inbox: Inbox) -> None:
+        self._timeout, self._inbox, self._inline = timeout, inbox, concurrency == 0
+        self._places = asyncio.Semaphore(max(concurrency, 1))
+
+    async def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        bound, on_loop = partial(function, *args, **kwargs), inspect.iscoroutinefunction(function)
+        untimed = self._inline and not on_loop
+        async with self._places:  # the wait for a place is not the call's own time
+            task = asyncio.ensure_future(_contained(self._run(bound, on_loop)))
+            try:
+                # Unlike `wait_for`, this does not wait for a coroutine that ignores its cancellation.
+                done, _ = await asyncio.wait([task], timeout=None if untimed else self._timeout)
+            finally:
+                task.cancel()
+        if not done:
+            raise TimedOut(f"Timed out after {self._timeout:g} seconds.")
+        if task.cancelled():
+            raise RuntimeError("The call was cancelled.")
+        return task.result()
+
+    async def hook(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For code whose failure is the user's mistake and not the model's, and so stops the run."""
+        try:
+            return await self(function, *args, **kwargs)
+        except TimedOut:
+            raise
+        except Exception as error:
+            raise TrunklineError(f"{name} raised {first_line(error)}") from error
+
+    async def _run(self, bound: Callable[[], Any], on_loop: bool) -> Any:
+        if on_loop:
+            return await bound()
+        future: Future[Any] = Future()
+        if self._inline:
+            self._inbox.post(partial(_fill, future, bound, Exception))
+        else:  # a daemon, and not a pool's worker, so that one that hangs blocks neither other calls nor the exit
+            threading.Thread(target=_fill, args=(future, bound, BaseException), daemon=True).start()
+        result, error = await asyncio.wrap_future(future)
+        if error is not None:
+            raise error
+        return await result if inspect.isawaitable(result) else result
+
+
+def _fill(future: Future[Any], bound: Callable[[], Any], caught: type[BaseException]) -> None:
+    """An error travels as a value, because a future cannot carry StopIteration."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result((bound(), None))
+        except caught as error:
+            future.set_result((None, error))
+
+
+async def _contained(work: Awaitable[Any]) -> Any:
+    """Code that a model wrote may call `exit()`, which would end the event loop."""
+    try:
+        return await work
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise RuntimeError(f"The call raised {error!r}.") from error
 
 
 @dataclass(frozen=True)

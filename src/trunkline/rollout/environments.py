@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from trunkline.config.turns import TurnOptions
+from trunkline.config.online import TurnOptions
 from trunkline.data.chat.needs import Chat, Needs
 from trunkline.data.prompts import Prompt
 from trunkline.errors import TrunklineError, first_line, suggest

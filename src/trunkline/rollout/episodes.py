@@ -12,10 +12,9 @@ from trunkline.data.prompts import Prompt, PromptEncoder
 from trunkline.data.render import Chat, Renderer
 from trunkline.data.rows import Row as DataRow
 from trunkline.errors import TrunklineError
-from trunkline.rollout.calls import Caller, Inbox
-from trunkline.rollout.environment import Environment, Outcome, Response, Scene
+from trunkline.rollout.environment import Caller, Environment, Inbox, Outcome, Response, Scene
 from trunkline.rollout.environments import Environments
-from trunkline.rollout.formats import call_format
+from trunkline.rollout.tools import call_format
 from trunkline.rollout.transcript import Limits, Transcript, marking_thought, plain_text
 from trunkline.sampling.sampler import LogitsHook, Request, Row, Sampler, Stream, rows_of
 from trunkline.types import Sample, SamplingSpec

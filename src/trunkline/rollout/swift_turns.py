@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from trunkline.config.turns import TurnOptions
+from trunkline.config.online import TurnOptions
 from trunkline.data.chat.needs import Chat
 from trunkline.errors import TrunklineError, first_line, suggest
-from trunkline.rollout.calls import TimedOut
-from trunkline.rollout.environment import Environment, Outcome, Response, Revision, Scene, Turn
+from trunkline.rollout.environment import Environment, Outcome, Response, Revision, Scene, TimedOut, Turn
 
 _UNCALLED = ("run", "async_infer", "on_trajectory_start", "on_turn_end")
 # The sampler's own log-probs of the ids that stay are exact, so `rollout_logprobs` has nothing to add.

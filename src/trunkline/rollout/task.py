@@ -10,8 +10,8 @@ from typing import Any
 
 import trunkline.rewards
 from trunkline._util.notices import warn
-from trunkline.config.functions import load_function
 from trunkline.config.online import OnlineConfig
+from trunkline.config.script import load_function
 from trunkline.data.corpus import Corpus
 from trunkline.data.prompts import RENDERED, Prompt, PromptEncoder
 from trunkline.data.rows import Data, blaming, open_splits
@@ -25,8 +25,8 @@ from trunkline.rewards.traits import row_check
 from trunkline.rollout.collector import Rollouts
 from trunkline.rollout.environments import Environments
 from trunkline.rollout.episodes import Player
-from trunkline.rollout.formats import call_format
 from trunkline.rollout.swift_turns import environment_of
+from trunkline.rollout.tools import call_format
 from trunkline.sampling.sampler import Sampler
 
 LISTED = 3

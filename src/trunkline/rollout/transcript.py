@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from trunkline.data.chat.dialogue import is_prefill
 from trunkline.data.chat.encoder import Encoder
+from trunkline.data.chat.excerpt import Rounds
 from trunkline.data.chat.needs import Chat, Message, Tools
-from trunkline.data.chat.rounds import Rounds
 from trunkline.data.render import Kwargs, Renderer
 from trunkline.errors import TrunklineError
 from trunkline.rollout.environment import Response, Revision, Turn
-from trunkline.rollout.formats import Format
+from trunkline.rollout.tools import Format
 from trunkline.sampling.sampler import Row
 from trunkline.types import shared_prefix
 

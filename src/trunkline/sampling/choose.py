@@ -1,5 +1,8 @@
 """Picks the fastest sampler whose cached decoding matches the stock forward."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -7,16 +10,37 @@ import torch
 from trunkline._util.notices import notice
 from trunkline.errors import TrunklineError
 from trunkline.model.footprint import Footprint
-from trunkline.model.hardware import free_bytes
+from trunkline.model.memory import free_bytes
 from trunkline.model.memory_plan import MAX_ROWS, cache_tokens
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.probe import check_against_stock, exact_as_possible, objection, probe_samples, tuned_or_not
-from trunkline.sampling.mirrored import MirroredSampler
+from trunkline.model.sharding.gathered import Mirror
 from trunkline.sampling.padded import PaddedSampler
-from trunkline.sampling.sampler import Decode, Request, Sampler
+from trunkline.sampling.sampler import Decode, LogitsHook, Request, Sampler, Stream
 from trunkline.sampling.tree_sampler import TreeSampler
 from trunkline.types import SamplingSpec
+
+
+@dataclass
+class MirroredSampler(Sampler):
+    """`inner` samples from the mirror's copy. With `whole` the weights are gathered once, and else for every token."""
+
+    inner: Sampler
+    mirror: Mirror
+    whole: bool
+    decoder_start: int | None = None
+
+    def __post_init__(self) -> None:
+        self.name = self.inner.name
+        if isinstance(self.inner, TreeSampler):  # weights are gathered to a new place for each rollout
+            self.inner.keeper.release()
+
+    @contextmanager
+    def open(self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None) -> Iterator[Stream]:
+        with self.mirror.showing(whole=self.whole), self.inner.open(spec, hook, span) as stream:
+            yield stream
+
 
 BURST = {"cuda": 16}  # steps between two looks by the host; a row that ends idles for half as many
 

@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.cpu.attention import Decoder
+from trunkline.cpu.kernels import Decoder
 from trunkline.sampling.cache import KVCache
 from trunkline.sampling.scheduler import Lane, sibling_ranks
-from trunkline.tree.attention import LayerSpec, suits_kernel
-from trunkline.tree.products import fp32_product
+from trunkline.tree.attention import LayerSpec, fp32_product, suits_kernel
 from trunkline.tree.transfer import indices_to_device
 from trunkline.types import Ints
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from trunkline._util.notices import warn
-from trunkline.model.eager import fp32_scores
 from trunkline.model.fast_layers import Forward, Forwards, tuned_forwards, using
+from trunkline.model.fp32 import fp32_scores
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy

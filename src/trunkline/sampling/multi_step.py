@@ -1,21 +1,25 @@
-"""Several decode steps with no word from the host in between. Their tokens come back together.
+"""Makes several decoding steps without waiting for the host, and keeps their graphs between rollouts.
 
 A step has fixed shapes, and reads and writes only tensors that stay in place, so a CUDA graph can replay it. Rows
 that end, and those that pad the batch, stay in it and change nothing. A hook must depend on its arguments alone.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline.model import memory
+from trunkline.model.memory import free_bytes
+from trunkline.model.memory_plan import KEPT_SHARE
 from trunkline.model.policy import Policy
 from trunkline.sampling.cache import KVCache, bucket
 from trunkline.sampling.decode_attention import LaneAttention, StepShape, index_tables, padded
 from trunkline.sampling.draw import check_numbers, choose, penalised, seen_cells
-from trunkline.sampling.graphs import Graphs, Step
+from trunkline.sampling.graphs import Graphs, Signature, Step
 from trunkline.sampling.sampler import Decode, LogitsHook, Row
 from trunkline.sampling.scheduler import Lane, sibling_ranks
 from trunkline.tree.transfer import to_device
@@ -170,3 +174,45 @@ def _peek(random: np.random.Generator, steps: int) -> np.ndarray:
     uniforms = random.random((steps, 2))
     random.bit_generator.state = state
     return uniforms
+
+
+TRAINING_BYTES = 12  # for the gradient and two moments of a trained weight
+MAX_GRAPHS = 256
+
+
+@dataclass(frozen=True)
+class Recordings:
+    bursts: Bursts  # with its graphs and its KV cache
+    casts: list[Tensor]  # the half-precision copies of weights
+    signature: Signature
+
+    @property
+    def nbytes(self) -> int:
+        return self.bursts.nbytes + sum(cast.nbytes for cast in self.casts)
+
+
+class Keeper:
+    """Holds a sampler's recordings while no stream uses them."""
+
+    def __init__(self, policy: Policy) -> None:
+        trained = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
+        self.device = policy.device
+        self.limit = max(0, free_bytes(policy.device) - TRAINING_BYTES * trained) // KEPT_SHARE  # in bytes
+        self._held: Recordings | None = None
+        memory.holders.add(self)
+
+    def take(self) -> Recordings | None:
+        held, self._held = self._held, None
+        return held
+
+    def offer(self, recordings: Recordings) -> bool:
+        """Keeps them if training has no need of their memory, and returns whether it did."""
+        size = recordings.nbytes
+        fits = size <= min(self.limit, (free_bytes(self.device) + size) // KEPT_SHARE)
+        if wanted := fits and recordings.bursts.graph_count <= MAX_GRAPHS:
+            self._held = recordings
+        return wanted
+
+    def release(self) -> bool:
+        self.limit = 0
+        return self.take() is not None

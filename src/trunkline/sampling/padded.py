@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from trunkline._util.notices import warn
+from trunkline.model.architecture import base_of
 from trunkline.model.memory import is_out_of_memory, release_memory
 from trunkline.model.policy import Policy
-from trunkline.model.wrappers import base_of
 from trunkline.sampling.draw import draw
 from trunkline.sampling.modes import Decoding
 from trunkline.sampling.sampler import Decode, LogitsHook, Row, Sampler, Stream, out_of_memory

@@ -9,21 +9,18 @@ import torch
 from torch import Tensor
 
 from trunkline._util.notices import warn
+from trunkline.model.fp32 import uses_tf32
 from trunkline.model.memory import is_out_of_memory, release_memory
 from trunkline.model.memory_plan import CPU_PREFILL, PREFILL_BUDGETS
 from trunkline.model.policy import Policy
-from trunkline.model.tf32 import uses_tf32
 from trunkline.sampling.decode_attention import DecodeStep
 from trunkline.sampling.draw import draw
-from trunkline.sampling.graphs import Graphs
-from trunkline.sampling.kept import Keeper, Recordings
+from trunkline.sampling.graphs import Graphs, Signature, step_signature
 from trunkline.sampling.modes import Decoding
-from trunkline.sampling.multi_step import Bursts
+from trunkline.sampling.multi_step import Bursts, Keeper, Recordings
 from trunkline.sampling.sampler import Decode, LogitsHook, Row, Sampler, Stream, out_of_memory
 from trunkline.sampling.scheduler import Lane, Scheduler
-from trunkline.sampling.signature import Signature, step_signature
-from trunkline.tree.layout import build_tree
-from trunkline.tree.split import split_tree
+from trunkline.tree.layout import build_tree, split_tree
 from trunkline.types import SamplingSpec, shared_prefix
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trunkline._util import extras
+from trunkline import errors
 from trunkline.errors import TrunklineError, first_line, suggest
 
 
@@ -23,7 +23,7 @@ def open_trackers(report_to: Sequence[str] | None, export: Callable[[Path], None
         if name not in known:
             raise TrunklineError(f"report_to: there is no tracker {name!r}.{suggest(name.lower(), known)}")
         if name in CALLBACKS:
-            extras.require(name, f"report_to={name!r}")
+            errors.require(name, f"report_to={name!r}")
     if "all" in names:
         names = [name for name in names if name != "all"] + get_available_reporting_integrations()
     trackers = []

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline import distributed
-from trunkline._util.disk import on_disk, set_aside, writing
-from trunkline._util.files import checksum
+from trunkline._util.files import checksum, on_disk, set_aside, writing
 from trunkline._util.notices import notice, warn
 from trunkline.errors import TrunklineError
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from trunkline._util.gap import GAP, STOPPING_GAP
 from trunkline._util.notices import warn
 from trunkline.errors import TrunklineError
 from trunkline.model.precision import FP16_ADVICE, name_of
+from trunkline.types import GAP, STOPPING_GAP
 
 MAX_SKIPPED_IN_A_ROW = 3
 WARN_WITHOUT_SIGNAL = 5

@@ -23,13 +23,12 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.methods.method import Method
 from trunkline.model.modes import is_checkpointing
 from trunkline.model.sharding.shards import local
-from trunkline.report.plan import plan_text
+from trunkline.report.overview import plan_text
 from trunkline.train.evaluation import EvalSets, evaluate, note_if_best
 from trunkline.train.health import Health, check_gap
 from trunkline.train.interrupts import Interrupts
-from trunkline.train.journal import Journal, summarise
+from trunkline.train.journal import Journal, Reporter, summarise
 from trunkline.train.meter import Meter
-from trunkline.train.reporter import Reporter
 from trunkline.train.resume import random_state, restore_random_state
 from trunkline.train.saving import Saver, restore_callbacks
 from trunkline.train.terminal import Terminal

@@ -15,12 +15,11 @@ from torch import nn
 from trunkline._util.notices import notice, warn
 from trunkline.engine.optim import decay_groups
 from trunkline.model.adapters import OUTER, stored_names
-from trunkline.model.architecture import media_weights, renamed, text_only_prefixes
+from trunkline.model.architecture import base_of, base_weights, is_peft, media_weights, renamed, text_only_prefixes
 from trunkline.model.identity import outline
 from trunkline.model.policy import Policy
 from trunkline.model.precision import half_dtype
 from trunkline.model.sharding.shards import whole
-from trunkline.model.wrappers import base_of, base_weights, is_peft
 
 _ADDED_SINCE = re.compile(r"\.trainable_tokens_delta\.|\.experts(\.base_layer)*\.lora_|\.lm_head\.modules_to_save\.")
 

@@ -1,22 +1,136 @@
-"""What a resume checks and restores beside the weights: the options, the data and the random generators."""
+"""What a resume checks beside the weights: the options, the data, the tokens and the rewards."""
 
+import inspect
+import json
 import random
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
-from trunkline import distributed
+from trunkline import __version__, distributed
 from trunkline._util.notices import notice, warn
 from trunkline._util.redact import could_be
-from trunkline.config.reference import ReferenceOptions
-from trunkline.config.training import EvaluationOptions, OutputOptions, TrainingConfig
+from trunkline.config.training import EvaluationOptions, OutputOptions, ReferenceOptions, TrainingConfig
+from trunkline.data.cache import library_versions
+from trunkline.data.clock import Clock
+from trunkline.data.corpus import Corpus
+from trunkline.data.render import Renderer
 from trunkline.errors import TrunklineError
 from trunkline.model.identity import changed_settings
-from trunkline.train.provenance import Provenance
-from trunkline.train.tokens import Tokens
+from trunkline.train.checkpoints import AUTO, RUN_STATE, Checkpoints
+
+
+@dataclass(frozen=True)
+class Provenance:
+    items: int = 0  # to train on. The same rows give fewer if an option drops some
+    columns: str = ""  # a checksum of the training rows' columns that only rewards read
+    held_out: dict[str, str] = field(default_factory=dict)  # a checksum for each metric prefix
+    rewards: dict[str, str] = field(default_factory=dict)  # of each one's source code, by name
+    tools: dict[str, str] = field(default_factory=dict)  # the same, of the tools and environments
+    reference: dict[str, Any] = field(default_factory=dict)  # the config of a ref_model
+
+    @classmethod
+    def of(
+        cls, train: Corpus[Any] | None, held_out: Mapping[str, Corpus[Any]], rewards: Mapping[str, Any] | None = None
+    ) -> "Provenance":
+        def unseen(corpus: Corpus[Any]) -> str:
+            return corpus.survey.other_columns if rewards else ""
+
+        return cls(
+            len(train.items) if train else 0,
+            unseen(train) if train else "",
+            {prefix: corpus.survey.fingerprint + unseen(corpus) for prefix, corpus in held_out.items()},
+            {name: _source_checksum(function) for name, function in (rewards or {}).items()},
+        )
+
+    def with_tools(self, tools: Iterable[Any]) -> "Provenance":
+        names = ((getattr(tool, "__name__", type(tool).__name__), tool) for tool in tools)
+        return replace(self, tools={name: _source_checksum(tool) for name, tool in names})
+
+
+def _source_checksum(function: Any) -> str:
+    """Empty for built-in rewards, whose options are compared, and where Python keeps no source."""
+    function = getattr(function, "func", function)
+    code = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+    if str(getattr(code, "__module__", "")).startswith("trunkline."):
+        return ""
+    try:
+        return xxhash.xxh3_64_hexdigest(inspect.getsource(code).encode())
+    except (OSError, TypeError):
+        return ""
+
+
+_SHUFFLED = 1000  # numbers in the shuffle that shows whether NumPy's has changed
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Describes the training tokens for a checkpoint, and compares them with such a description."""
+
+    renderer: Renderer
+    data: Corpus[Any] | None
+    encode_again: Callable[[], None]  # brings all of the trainer's rows up to date with the clock
+
+    @property
+    def items(self) -> int:
+        return len(self.data.items) if self.data else 0
+
+    def state(self) -> dict[str, Any]:
+        shuffle = np.random.default_rng([0, 0]).permutation(_SHUFFLED)  # NumPy does not promise to keep this
+        return {
+            "clock": self.renderer.clock.readings,
+            "checksum": self.data.encoding.checksum if self.data else None,
+            "shuffle": xxhash.xxh3_64_hexdigest(shuffle.astype("<i8").tobytes()),
+            "versions": {"trunkline": __version__, "numpy": np.__version__, **library_versions()},
+        }
+
+    def restore_clock(self, stored: dict[str, Any] | None) -> None:
+        shown = self.renderer.date
+        if stored is not None:
+            self.renderer.clock.set(stored["clock"])
+        elif shown:
+            warn("The chat template writes the date, and the checkpoint does not say when its run began. Using today.")
+        if self.renderer.date != shown:
+            notice("The chat template writes the date, so the rows are rendered again for the day that the run began.")
+            self.encode_again()
+
+    def change_since(self, stored: dict[str, Any] | None) -> str | None:
+        own = self.state()
+        if stored and stored["checksum"] != own["checksum"]:
+            return "the same rows now give other tokens"
+        return "NumPy now shuffles in another way" if stored and stored["shuffle"] != own["shuffle"] else None
+
+    def upgrades(self, stored: dict[str, Any]) -> list[str]:
+        old, new = stored["versions"], self.state()["versions"]
+        return [
+            f"{name} {old[name]} -> {version}" for name, version in new.items() if old.get(name, version) != version
+        ]
+
+
+def set_clock(clock: Clock, args: TrainingConfig) -> None:
+    """Gives every rank one date before any row is rendered.
+
+    Where the options name a checkpoint, that is its date, which spares the resume a second rendering of the rows.
+    """
+    clock.set(distributed.on_first(lambda: _stored_clock(args) or clock.readings))
+
+
+def _stored_clock(args: TrainingConfig) -> dict[str, str] | None:
+    """Only looks. `train` chooses and verifies the checkpoint, and sets the clock again."""
+    if not (wanted := args.resume_from_checkpoint):
+        return None
+    folder = Path(args.output_dir if wanted in (True, AUTO) else str(wanted))
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        checkpoint = [folder, *Checkpoints(folder).all()][-1]
+        return dict(json.loads((checkpoint / f"{RUN_STATE}.json").read_bytes())["tokens"]["clock"])
+    return None
+
 
 # These decide which rows come next.
 _DATA_OPTIONS = (

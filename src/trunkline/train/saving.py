@@ -11,23 +11,21 @@ from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
 from trunkline import distributed
-from trunkline._util.disk import writing
+from trunkline._util.files import writing
 from trunkline._util.notices import notice, warn
 from trunkline.config.training import TrainingConfig
 from trunkline.engine import folders
 from trunkline.engine.learner import Learner
 from trunkline.engine.storage import load_state, save_state
 from trunkline.errors import TrunklineError
+from trunkline.model.architecture import base_of
 from trunkline.model.export import load_weights
 from trunkline.model.heads import load_heads
 from trunkline.model.identity import Identity, outline
-from trunkline.model.wrappers import base_of
 from trunkline.train import migration
 from trunkline.train.checkpoints import AUTO, RUN_STATE, Checkpoints, manifest
 from trunkline.train.journal import RECORD, Journal
-from trunkline.train.provenance import Provenance
-from trunkline.train.resume import check_same_method, check_same_run, why_best_is_void
-from trunkline.train.tokens import Tokens
+from trunkline.train.resume import Provenance, Tokens, check_same_method, check_same_run, why_best_is_void
 
 TRAINER_STATE = "trainer_state.json"
 _TRAINED_BY = "_trunkline_run"  # on a model: the id of the last run that trained it

@@ -15,10 +15,10 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
 from trunkline import distributed
-from trunkline._util.disk import writing
+from trunkline._util.files import writing
 from trunkline._util.notices import notice
 from trunkline.config.adopt import adopt
-from trunkline.config.strategies.launch import launched
+from trunkline.config.strategies.plan import launched
 from trunkline.config.training import TrainingConfig
 from trunkline.data.corpus import Corpus
 from trunkline.data.render import Chat
@@ -32,20 +32,18 @@ from trunkline.errors import TrunklineError
 from trunkline.methods.method import Method, Update
 from trunkline.model import export
 from trunkline.model.heads import save_heads
-from trunkline.model.no_room import room_for
+from trunkline.model.memory import room_for
 from trunkline.model.policy import Policy
 from trunkline.model.precision import keep_fp32_masters, match_frozen
 from trunkline.model.probe import build_policy, freeze_trunk
 from trunkline.rollout.task import Task
-from trunkline.sharing.opening import whereabouts
+from trunkline.sharing.card import whereabouts
 from trunkline.sharing.trackers import failure_reported, open_trackers
 from trunkline.sharing.uploads import Hub
 from trunkline.train.evaluation import EvalSets
 from trunkline.train.loop import Loop
-from trunkline.train.provenance import Provenance
-from trunkline.train.resume import method_name, part_ways
+from trunkline.train.resume import Provenance, Tokens, method_name, part_ways, set_clock
 from trunkline.train.saving import TRAINER_STATE, Saver
-from trunkline.train.tokens import Tokens, set_clock
 from trunkline.trainers.description import describe
 from trunkline.trainers.guards import AsBuilt, refuse_assignment, refuse_hooks
 from trunkline.trainers.idle import IdleOptions

@@ -7,11 +7,11 @@ from typing import Any
 from trunkline import distributed
 from trunkline._util.redact import masked
 from trunkline.data.corpus import Corpus
+from trunkline.model.architecture import base_of, is_peft
 from trunkline.model.modes import is_checkpointing
 from trunkline.model.policy import Policy
 from trunkline.model.precision import name_of
 from trunkline.model.sharding.shards import shape_of
-from trunkline.model.wrappers import base_of, is_peft
 
 
 def describe(policy: Policy, engine: str, data: Corpus[Any] | None) -> dict[str, Any]:

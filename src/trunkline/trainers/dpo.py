@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from trunkline._util.notices import warn
 from trunkline.config.preference import DPOConfig, KTOConfig
-from trunkline.data.epochs import varies
+from trunkline.data.corpus import varies
 from trunkline.data.pairs import encode_labelled, encode_replies
 from trunkline.data.supervised import Example
 from trunkline.engine.setup import Prepared
@@ -18,7 +18,7 @@ from trunkline.methods.kto import KTO
 from trunkline.methods.offline import Anchor, Anchored
 from trunkline.methods.reference_logprobs import build_anchor
 from trunkline.model.identity import config_settings
-from trunkline.train.provenance import Provenance
+from trunkline.train.resume import Provenance
 from trunkline.trainers.guards import refuse
 from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.offline import EVAL_ROWS, OfflineTrainer, batched

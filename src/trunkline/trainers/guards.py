@@ -4,8 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from trunkline._util.redact import unmasked
-from trunkline.config.reference import ReferenceOptions
-from trunkline.config.training import EvaluationOptions, OutputOptions
+from trunkline.config.training import EvaluationOptions, OutputOptions, ReferenceOptions
 from trunkline.errors import TrunklineError
 
 # Methods of transformers' and TRL's trainers that subclasses override, and that nothing here calls.

@@ -7,7 +7,7 @@ from trunkline.config.idle import RunFacts, warn_idle
 from trunkline.data.chat.needs import Feature
 from trunkline.data.corpus import Corpus
 from trunkline.data.rows import Data
-from trunkline.data.sources.kinds import file_formats, source_kinds
+from trunkline.data.sources.locate import file_formats, source_kinds
 from trunkline.engine.setup import Setup
 from trunkline.model.modes import is_checkpointing
 from trunkline.rewards.registry import idle_options

@@ -22,10 +22,10 @@ from trunkline.errors import TrunklineError
 from trunkline.methods import ilql_guidance
 from trunkline.methods.ilql import ILQL, RewardScale
 from trunkline.methods.method import Update
+from trunkline.model.heads import guided_scores, ilql_heads
 from trunkline.model.loading import ModelSource
 from trunkline.model.policy import Policy
-from trunkline.model.q_heads import guided_scores, ilql_heads
-from trunkline.train.provenance import Provenance
+from trunkline.train.resume import Provenance
 from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.offline import OfflineTrainer, recipe_of
 

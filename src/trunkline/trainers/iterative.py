@@ -20,14 +20,13 @@ from trunkline.data.feed import Cursor, ListFeed
 from trunkline.data.rows import open_data
 from trunkline.data.store import example_bytes
 from trunkline.data.supervised import Example
-from trunkline.data.survey import Survey
-from trunkline.data.tally import Outcome, Tally, losses, report
+from trunkline.data.survey import Outcome, Survey, Tally, losses, report
 from trunkline.engine.optim import check_optimizer
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
 from trunkline.methods.sft import SFT
 from trunkline.train.journal import summarise
-from trunkline.train.provenance import Provenance
+from trunkline.train.resume import Provenance
 from trunkline.train.watchdog import watched
 from trunkline.trainers.guards import refuse
 from trunkline.trainers.legacy_kwargs import takes_older_names

@@ -6,20 +6,18 @@ from itertools import islice
 from typing import Any, ClassVar
 
 from trunkline.data import supervised
-from trunkline.data.cache import TokenCache
-from trunkline.data.corpus import Corpus, announce
-from trunkline.data.epochs import feed_by_epoch
+from trunkline.data.cache import Encode, TokenCache, tokenised
+from trunkline.data.corpus import Corpus, announce, feed_by_epoch
 from trunkline.data.feed import Feed
 from trunkline.data.rows import Data, open_splits
 from trunkline.data.supervised import Example, Recipe
 from trunkline.data.survey import Survey
-from trunkline.data.tokenised import Encode, tokenised
 from trunkline.engine.optim import decay_groups
 from trunkline.engine.setup import Prepared, Setup
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import Update
 from trunkline.train.evaluation import EvalSets
-from trunkline.train.provenance import Provenance
+from trunkline.train.resume import Provenance
 from trunkline.trainers.base import Trainer
 from trunkline.trainers.weak import weakly
 

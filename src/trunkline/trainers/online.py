@@ -7,21 +7,20 @@ from typing import Any
 
 from trunkline._util.notices import notice
 from trunkline.config.grpo import RolloutShape
-from trunkline.data.corpus import Corpus, announce, token_bytes
-from trunkline.data.epochs import feed_by_epoch
+from trunkline.data.corpus import Corpus, announce, feed_by_epoch, token_bytes
 from trunkline.data.feed import ListFeed, StreamFeed
 from trunkline.data.prompts import Prompt
 from trunkline.data.rows import Data
 from trunkline.engine.setup import Setup
 from trunkline.engine.vllm import WeightWatcher, connect
 from trunkline.methods.method import Update
-from trunkline.methods.replay import Replay
+from trunkline.methods.online import Replay
 from trunkline.model.policy import Policy
 from trunkline.model.reward_model import RewardModel
 from trunkline.rollout.collector import Rollouts
 from trunkline.rollout.task import Task
 from trunkline.sampling.vllm.sampler import VllmSampler
-from trunkline.train.provenance import Provenance
+from trunkline.train.resume import Provenance
 from trunkline.trainers.base import Trainer
 from trunkline.trainers.weak import weakly
 

@@ -16,15 +16,14 @@ from trunkline.data.store import Examples
 from trunkline.engine.optim import parse_optim_args
 from trunkline.engine.setup import Setup
 from trunkline.model.footprint import Footprint, value_models
-from trunkline.model.hardware import Hardware
 from trunkline.model.loading import ModelSource
-from trunkline.model.memory_plan import MemoryPlan, OptimizerSize
+from trunkline.model.memory import Hardware
+from trunkline.model.memory_plan import MemoryPlan, OptimizerSize, RolloutSize, Step, Workload
 from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF
 from trunkline.model.reward_model import RewardModel
-from trunkline.model.sharding.tensor_files import size_of
+from trunkline.model.sharding.shards import size_of
 from trunkline.model.skeletons import skeleton_of, weights_dtype
-from trunkline.model.workload import RolloutSize, Step, Workload
 from trunkline.rollout.task import Task
 
 PLANNED_LENGTH = 1024  # of rows that are not known beforehand, unless max_length says otherwise

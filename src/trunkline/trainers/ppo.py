@@ -9,11 +9,11 @@ from trunkline._util.notices import notice
 from trunkline.config.ppo import PPOConfig
 from trunkline.errors import TrunklineError
 from trunkline.methods.ppo import PPO
-from trunkline.model.classifier import Classifier
 from trunkline.model.heads import ValueHead, ValueModel, mlp
 from trunkline.model.loading import ModelSource
 from trunkline.model.policy import Policy
 from trunkline.model.probe import build_policy
+from trunkline.model.reward_model import Classifier
 from trunkline.rollout.task import Task
 from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.online import OnlineTrainer

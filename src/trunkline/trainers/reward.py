@@ -8,17 +8,16 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 
 from trunkline._util.notices import notice
 from trunkline.config.preference import RewardConfig
-from trunkline.data.pairs import encode_scored
-from trunkline.data.scored import CLOSED
+from trunkline.data.pairs import CLOSED, encode_scored
 from trunkline.data.supervised import Example
 from trunkline.engine.setup import Prepared, Setup
 from trunkline.errors import TrunklineError
 from trunkline.methods.reward import BradleyTerry
-from trunkline.model.classifier import Classifier
+from trunkline.model.architecture import base_of, is_peft
 from trunkline.model.export import merged
 from trunkline.model.policy import Policy
 from trunkline.model.precision import fp32_copy
-from trunkline.model.wrappers import base_of, is_peft
+from trunkline.model.reward_model import Classifier
 from trunkline.trainers.guards import refuse
 from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.offline import OfflineTrainer

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from trunkline.config.rft import RFTConfig
-from trunkline.data.epochs import items_in
+from trunkline.data.corpus import items_in
 from trunkline.engine.optim import check_optimizer
 from trunkline.errors import TrunklineError
 from trunkline.methods.rft import RFT

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from trunkline import distributed
-from trunkline._util.disk import writing
+from trunkline._util.files import writing
 from trunkline._util.notices import notice, warn
 from trunkline.data.sources.locate import hub_name
 from trunkline.engine.folders import write_model
@@ -20,7 +20,7 @@ from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError, first_line, suggest
 from trunkline.model.loading import ModelSource
 from trunkline.sharing import card
-from trunkline.sharing.opening import whereabouts
+from trunkline.sharing.card import whereabouts
 from trunkline.sharing.uploads import Hub, Repository
 from trunkline.train.checkpoints import MANIFEST, manifest
 from trunkline.train.journal import summarise

@@ -1,5 +1,8 @@
 """Attention over a prefix tree, at about the cost of the visible pairs.
 
+Real models have attention scores near 60, where bf16 steps by 0.25, and a step moves a weight by a quarter. Fused
+attention kernels never round their scores, and attention that is made of matrix products must not either.
+
 The row is cut into blocks of consecutive queries. In depth-first order, whatever a block can see before
 its own start is an ancestor of its first token, so its keys are one path plus the block itself.
 Off the CPU, blocks of similar size are padded into one batch, because there each call costs several kernel launches.
@@ -7,18 +10,58 @@ Off the CPU, blocks of similar size are padded into one batch, because there eac
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trunkline.cpu import attention as kernels
+from trunkline.cpu import kernels as kernels
 from trunkline.cpu.check import usable
 from trunkline.tree.layout import Tree
-from trunkline.tree.products import fp32_product
 from trunkline.tree.transfer import indices_to_device
 from trunkline.types import Ints
+
+
+def fp32_product(left: Tensor, right: Tensor) -> Tensor:
+    """Returns [..., M, K] `left` @ [..., K, N] `right` in fp32, under autocast too. The operands share one dtype."""
+    with torch.autocast(left.device.type, enabled=False):
+        if left.dtype == torch.float32:
+            return left @ right
+        batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        left, right = (side.expand(*batch, -1, -1).flatten(0, -3) for side in (left, right))
+        return _HalfProduct.apply(left, right).unflatten(0, batch)
+
+
+class _HalfProduct(torch.autograd.Function):
+    """A `bmm` with an fp32 result. Its gradients are half-precision products, as in fused attention."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        if _writes_fp32(left.device, left.dtype):
+            return torch.bmm(left, right, out_dtype=torch.float32)
+        return torch.bmm(left.float(), right.float())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = ctx.saved_tensors
+        grad = grad.to(left.dtype)
+        return grad @ right.mT, left.mT @ grad
+
+
+@cache
+def _writes_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `bmm` takes `out_dtype` here, which spares a copy of the keys. The CPU and MPS have no such kernel."""
+    ones = torch.ones(2, 8, 8, device=device, dtype=dtype)
+    try:
+        torch.bmm(ones, ones, out_dtype=torch.float32)
+    except RuntimeError:
+        return False
+    return True
+
 
 MIN_BLOCK = 128
 MAX_PADDING = 1.5  # the query-key pairs that a batch of blocks computes, over those of the blocks themselves

@@ -6,8 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from trunkline.tree.layout import Tree, build_tree
-from trunkline.tree.split import WHOLE, Share, split_padded, split_tree
+from trunkline.tree.layout import WHOLE, Share, Tree, build_tree, split_padded, split_tree
 from trunkline.types import Ints, Sample
 
 

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from tests import naive, runs, tiny
-from trunkline._util.gap import GAP
+from trunkline.types import GAP
 
 BUILT = os.environ.get("TRUNKLINE_TEST_VLLM")
 BUILT_VLLM = pytest.mark.skipif(

@@ -8,8 +8,8 @@ import torch
 from tests import tiny
 from tests.sampling.vllm.servers import BUILT_VLLM, EXACT, metrics, run_beside_vllm
 from trunkline import GRPOConfig
-from trunkline._util.gap import GAP
 from trunkline.sampling.vllm.colocated import engine_arguments
+from trunkline.types import GAP
 
 
 @BUILT_VLLM

@@ -9,8 +9,8 @@ from transformers import TrainerCallback
 
 from tests import runs
 from tests.sampling.vllm.servers import EXACT, LONG, NEEDS_VLLM, Proxy, grpo, metrics, model
-from trunkline._util.gap import GAP
 from trunkline.errors import TrunklineError
+from trunkline.types import GAP
 
 pytestmark = NEEDS_VLLM
 

@@ -5,7 +5,7 @@ from tests import runs
 from tests.distributed import launch
 from tests.sampling.vllm.ranks_run import RUNS
 from tests.sampling.vllm.servers import EXACT, NEEDS_VLLM, metrics, through
-from trunkline._util.gap import GAP
+from trunkline.types import GAP
 
 pytestmark = NEEDS_VLLM
 

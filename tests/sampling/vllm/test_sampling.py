@@ -8,10 +8,9 @@ import torch
 
 from tests import naive, runs, tiny
 from tests.sampling.vllm.servers import EXACT, LONG, NEEDS_VLLM, gap_to_stock, grpo, metrics, model, through
-from trunkline._util.gap import GAP
 from trunkline.errors import TrunklineError
 from trunkline.sampling.sampler import Request
-from trunkline.types import SamplingSpec
+from trunkline.types import GAP, SamplingSpec
 
 pytestmark = NEEDS_VLLM
 IDS = tuple(tiny.tokenizer()(LONG)["input_ids"])

@@ -16,9 +16,9 @@ from tests import runs, tiny
 from tests.rollout.stage import add
 from tests.sampling.vllm import servers
 from tests.sampling.vllm.servers import EXACT, LONG, NEEDS_VLLM, gap_to_stock, grpo, metrics, model, through
-from trunkline._util.gap import GAP
 from trunkline.errors import TrunklineError
 from trunkline.sampling.vllm import transfer, weights
+from trunkline.types import GAP
 
 pytestmark = NEEDS_VLLM
 CACHED = [{"prompt": LONG + prompt} for prompt in runs.PROMPTS]

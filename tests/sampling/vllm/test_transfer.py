@@ -9,9 +9,8 @@ import torch
 from tests import tiny
 from tests.sampling.vllm.servers import Proxy
 from trunkline.errors import TrunklineError
-from trunkline.sampling.vllm import wire
-from trunkline.sampling.vllm.client import Client
-from trunkline.sampling.vllm.describe import Server
+from trunkline.sampling.vllm import transfer as wire
+from trunkline.sampling.vllm.client import Client, Server
 from trunkline.sampling.vllm.transfer import NativeTransfer
 
 JOIN, UPDATE = "/init_weight_transfer_engine", "/update_weights"

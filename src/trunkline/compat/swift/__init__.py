@@ -1,7 +1,6 @@
 """What an ms-swift plugin imports from `swift.rewards`, `swift.rollout` or `swift.plugin`."""
 
-from trunkline.compat.swift.plugins import as_reward
-from trunkline.compat.swift.rewards import (
+from trunkline.compat.swift.plugins import (
     ORM,
     AsyncORM,
     CosineReward,
@@ -11,6 +10,7 @@ from trunkline.compat.swift.rewards import (
     ReActFormat,
     RepetitionPenalty,
     SoftOverlong,
+    as_reward,
     orms,
     rm_plugins,
 )

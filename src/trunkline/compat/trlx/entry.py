@@ -8,17 +8,21 @@ from typing import Any
 from trunkline import distributed
 from trunkline.compat.trlx.data.configs import TRLConfig
 from trunkline.compat.trlx.data.default_configs import default_ilql_config, default_ppo_config, default_sft_config
-from trunkline.compat.trlx.eval_callback import Cadence
-from trunkline.compat.trlx.evaluation import Evaluation
-from trunkline.compat.trlx.exports import Exports, checkpoint_to_resume
-from trunkline.compat.trlx.loading import adapter_config, open_model, open_tokenizer, within_blocks
-from trunkline.compat.trlx.optimizers import Schedule
-from trunkline.compat.trlx.options import method_of, name_idle, native_options, prompt_room
-from trunkline.compat.trlx.rows import Prompts, listed, opening, sample_rows
-from trunkline.compat.trlx.scoring import FirstRankReward, Reward, Texts, check_callable
+from trunkline.compat.trlx.eval_callback import Cadence, Evaluation
+from trunkline.compat.trlx.options import Schedule, method_of, name_idle, native_options, prompt_room
+from trunkline.compat.trlx.rows import (
+    FirstRankReward,
+    Prompts,
+    Reward,
+    Texts,
+    check_callable,
+    listed,
+    opening,
+    sample_rows,
+)
 from trunkline.compat.trlx.trackers import trackers
-from trunkline.compat.trlx.trained import Trainer
-from trunkline.compat.trlx.trainer_classes import classes
+from trunkline.compat.trlx.trained import Exports, Trainer, checkpoint_to_resume
+from trunkline.compat.trlx.trainer_classes import adapter_config, classes, open_model, open_tokenizer, within_blocks
 from trunkline.data.prompts import PromptEncoder
 from trunkline.data.render import Renderer
 from trunkline.errors import TrunklineError

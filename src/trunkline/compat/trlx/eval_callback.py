@@ -1,14 +1,104 @@
-"""When trlX stops, evaluates and keeps a best checkpoint, and what it calls its figures."""
+"""Evaluates, stops and keeps the best checkpoint when trlX would, and uses trlX's metric names."""
 
 import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 from transformers import TrainerCallback
 
+from trunkline import distributed
+from trunkline._util.notices import notice
+from trunkline.compat.trlx import generation
 from trunkline.compat.trlx.data.configs import TrainConfig
-from trunkline.compat.trlx.evaluation import Evaluation, merit
+from trunkline.compat.trlx.generation import continue_ids
+from trunkline.compat.trlx.rows import Prompts, Texts, call, check_callable, total
 from trunkline.compat.trlx.trainer_classes import journal_of
+from trunkline.errors import TrunklineError
+from trunkline.methods.method import timed
+from trunkline.rewards.calling import untensored
+from trunkline.rollout.collector import EVALUATING
 from trunkline.train.checkpoints import Checkpoints
+from trunkline.train.resume import random_state, restore_random_state
+
+SHOWN = 3  # samples printed at each evaluation
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    method: str
+    prompts: Prompts
+    texts: Texts
+    gen_kwargs: Mapping[str, Any]
+    reward_fn: Callable[..., Any] | None
+    metric_fn: Callable[..., Any] | None
+
+    def check(self) -> None:
+        self.prompts.check()
+        if distributed.rank():  # which never calls the functions
+            return
+        if self.reward_fn is not None:
+            check_callable("reward_fn", self.reward_fn, self.prompts, "tokenizer")
+        if self.metric_fn is not None:
+            check_callable("metric_fn", self.metric_fn, self.prompts)
+
+    def __call__(self, native: Any) -> dict[str, float]:
+        """Every evaluation draws the same random numbers, and training goes on as if it had not run."""
+        if not self.prompts:
+            return {}
+        figures, device = dict[str, float](), native.args.device
+        before = random_state(device)
+        try:
+            for suffix, setting in generation.sweep(self.gen_kwargs).items():
+                figures |= {name + suffix: value for name, value in self._measure(native, setting).items()}
+        finally:
+            restore_random_state(before, device)
+        return figures
+
+    def _measure(self, native: Any, setting: Mapping[str, Any]) -> dict[str, float]:
+        figures, stops = dict[str, float](), self.texts.stop_sequences
+        with timed(figures, "generate"):
+            ids = [self.prompts.ids(at) for at in range(len(self.prompts))]
+            outputs = continue_ids(native, self.method, ids, setting, (EVALUATING, 0), stops, dealt=True)
+        return distributed.on_first(lambda: figures | self._judge(outputs))
+
+    def _judge(self, outputs: list[list[int]]) -> dict[str, float]:
+        figures, numbers = dict[str, float](), range(len(self.prompts))
+        keywords = self.texts.keywords(self.prompts, numbers, outputs)
+        notice("\n".join(["Evaluation samples:", *(f"  {sample!r:.300}" for sample in keywords["samples"][:SHOWN])]))
+        if self.reward_fn is not None:
+            figures["reward/mean"] = _mean([total(score) for score in self.texts.scores(self.reward_fn, keywords)])
+        if self.metric_fn is not None:
+            with timed(figures, "metric"):
+                figures |= _means(call(self.metric_fn, self.texts.keywords(self.prompts, numbers, outputs)))
+        return figures
+
+
+def merit(figures: Mapping[str, float]) -> float | None:
+    """What `save_best` goes by: the mean reward, or else a metric called reward. Of a sweep, the highest."""
+    for wanted in ("reward/mean", "metrics/reward"):
+        if found := [v for name, v in figures.items() if name.partition("@")[0] == wanted and math.isfinite(v)]:
+            return max(found)
+    return None
+
+
+def _mean(scores: list[Any]) -> float:
+    return fmean([score for score in scores if score is not None and math.isfinite(score)] or [math.nan])
+
+
+def _means(metrics: Any) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise TrunklineError(f"metric_fn must return a dict from names to numbers, and returned {metrics!r:.80}.")
+    means = {}
+    for name, values in metrics.items():
+        try:
+            plain = untensored(values)
+            means[f"metrics/{name}"] = fmean(map(float, plain if np.iterable(plain) else [plain]))
+        except (TypeError, ValueError) as error:
+            raise TrunklineError(f"metric_fn returned {values!r:.80} for {name!r}, which must be numbers.") from error
+    return means
 
 
 class Cadence(TrainerCallback):

@@ -1,22 +1,101 @@
-"""A `TRLConfig` to the options of a trunkline config. Whatever cannot be honoured is refused by its trlX name."""
+"""Turns a `TRLConfig` into the options of a trunkline config, and refuses by name whatever is not supported."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from numbers import Real
 from typing import Any
 
+from transformers import TrainerCallback
+
 from trunkline import distributed
-from trunkline.compat.trlx import gen_kwargs
-from trunkline.compat.trlx.data.configs import TRLConfig
-from trunkline.compat.trlx.data.method_configs import METHODS, MethodConfig
-from trunkline.compat.trlx.optimizers import optimizer_options
-from trunkline.compat.trlx.section import check_assigned
+from trunkline.compat.trlx import generation
+from trunkline.compat.trlx.data.configs import OptimizerConfig, SchedulerConfig, TRLConfig
+from trunkline.compat.trlx.data.method_configs import METHODS, MethodConfig, check_assigned
 from trunkline.config.idle import warn_idle
 from trunkline.config.options import Options
 from trunkline.config.strategies import accelerate_settings
-from trunkline.config.strategies.objects import read_object
-from trunkline.errors import TrunklineError
+from trunkline.config.strategies.plan import read_object
+from trunkline.errors import TrunklineError, suggest
+
+# Name: trunkline's optimizer, and the weight decay that the class has by default.
+_OPTIMIZERS = {
+    "adam": ("adamw_torch", 0.0),
+    "adamw": ("adamw_torch", 0.01),
+    "adam_8bit_bnb": ("adamw_bnb_8bit", 0.0),
+    "adamw_8bit_bnb": ("adamw_bnb_8bit", 0.01),
+    "sgd": ("sgd", 0.0),
+}
+# Name: its arguments and their defaults. None marks a required one.
+_SCHEDULES: dict[str, dict[str, float | None]] = {
+    "cosine_annealing": {"T_max": None, "eta_min": 0.0},
+    "linear": {"start_factor": 1 / 3, "end_factor": 1.0, "total_iters": 5},
+}
+
+
+def optimizer_options(config: OptimizerConfig) -> dict[str, Any]:
+    name, kwargs = _named("optimizer", config.name, _OPTIMIZERS), dict(config.kwargs or {})
+    optim, decay = _OPTIMIZERS[name]
+    decay = _number("optimizer", "weight_decay", kwargs.pop("weight_decay", decay))
+    if name == "adam" and decay:
+        raise TrunklineError(
+            "optimizer.kwargs['weight_decay'] cannot be honoured with adam. Use adamw, or set it to 0."
+        )
+    options = {"optim": optim, "learning_rate": kwargs.pop("lr", 1e-3), "weight_decay": decay}
+    if name != "sgd":
+        betas = kwargs.pop("betas", (0.9, 0.999))
+        if not isinstance(betas, list | tuple) or len(betas) != 2:
+            raise TrunklineError(f"optimizer.kwargs['betas'] must be two numbers, and is {betas!r}.")
+        options |= {"adam_beta1": betas[0], "adam_beta2": betas[1], "adam_epsilon": kwargs.pop("eps", 1e-8)}
+    others = ",".join(f"{key}={value}" for key, value in kwargs.items())
+    return options | {"optim_args": others or None, "max_grad_norm": None, "lr_scheduler_type": "constant"}
+
+
+class Schedule(TrainerCallback):
+    """Sets each step's rate as `CosineAnnealingLR` or `LinearLR` would. Neither depends on the length of the run."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        name = _named("scheduler", config.name, _SCHEDULES)
+        known, given = _SCHEDULES[name], dict(config.kwargs or {})
+        given.pop("verbose", None)
+        if given.get("last_epoch") == -1:
+            del given["last_epoch"]
+        if key := min(given.keys() - known.keys(), default=None):
+            raise TrunklineError(f"scheduler.kwargs[{key!r}] is not supported by {name}.{suggest(key, known)}")
+        self._values = {key: _number("scheduler", key, value) for key, value in (known | given).items()}
+        for key in ("T_max", "total_iters"):
+            if self._values.get(key) == 0:
+                raise TrunklineError(f"scheduler.kwargs[{key!r}] must be above 0.")
+        self._rate: Callable[..., float] = _cosine if name == "cosine_annealing" else _linear
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        for group in kwargs["optimizer"].param_groups:
+            group["lr"] = self._rate(args.learning_rate, state.global_step, **self._values)
+
+
+def _cosine(rate: float, step: int, T_max: float, eta_min: float) -> float:
+    return eta_min + (rate - eta_min) * (1 + math.cos(math.pi * step / T_max)) / 2
+
+
+def _linear(rate: float, step: int, start_factor: float, end_factor: float, total_iters: float) -> float:
+    return rate * (start_factor + (end_factor - start_factor) * min(step / total_iters, 1))
+
+
+def _named(section: str, name: Any, known: dict[str, Any]) -> str:
+    if name not in known:
+        raise TrunklineError(f"{section}.name={name!r} is none of {', '.join(known)}.")
+    return str(name)
+
+
+def _number(section: str, key: str, value: Any) -> float:
+    """YAML reads `1e-4` as text."""
+    try:
+        if 0 <= (number := float(value)) < math.inf:
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise TrunklineError(f"{section}.kwargs[{key!r}] must be a number of 0 or more, and is {value!r}.")
+
 
 _COUNTS = {
     "train": ("total_steps", "seq_length", "epochs", "batch_size", "checkpoint_interval", "eval_interval"),
@@ -61,7 +140,7 @@ def method_of(config: TRLConfig) -> str:
 
 def prompt_room(config: TRLConfig) -> int:
     """The most tokens that a prompt keeps."""
-    longest = max(one["max_new_tokens"] for one in gen_kwargs.sweep(config.method.gen_kwargs).values())
+    longest = max(one["max_new_tokens"] for one in generation.sweep(config.method.gen_kwargs).values())
     return int(config.train.seq_length) - int(longest)
 
 
@@ -123,7 +202,7 @@ def _faults(config: TRLConfig) -> Iterator[str]:
 
 
 def _check_generation(config: TRLConfig, method: str) -> None:
-    for setting in gen_kwargs.sweep(config.method.gen_kwargs or {}).values():
+    for setting in generation.sweep(config.method.gen_kwargs or {}).values():
         if not _is_count(new := setting.get("max_new_tokens")):
             raise TrunklineError(f"method.gen_kwargs needs a max_new_tokens of 1 or more, and has {new!r}.")
         if config.train.seq_length <= setting["max_new_tokens"]:
@@ -133,7 +212,7 @@ def _check_generation(config: TRLConfig, method: str) -> None:
             )
         if method == "ILQL" and (setting.get("max_length") or math.inf) < config.train.seq_length:
             raise TrunklineError("method.gen_kwargs['max_length'] cannot be honoured. Lower train.seq_length instead.")
-        gen_kwargs.sampling(method, setting, "method.gen_kwargs")
+        generation.sampling(method, setting, "method.gen_kwargs")
 
 
 def _is_count(value: Any) -> bool:
@@ -158,7 +237,7 @@ def _shared(config: TRLConfig) -> dict[str, Any]:
 
 def rollout_kwargs(config: TRLConfig) -> tuple[dict[str, Any], str]:
     """What training samples with, and the field that says so. `gen_experience_kwargs` replace `gen_kwargs`."""
-    general, own = gen_kwargs.unswept(config.method.gen_kwargs), getattr(config.method, "gen_experience_kwargs", None)
+    general, own = generation.unswept(config.method.gen_kwargs), getattr(config.method, "gen_experience_kwargs", None)
     if own is None:
         return general, "method.gen_kwargs"
     return {"max_new_tokens": general["max_new_tokens"], **own}, "method.gen_experience_kwargs"
@@ -166,13 +245,13 @@ def rollout_kwargs(config: TRLConfig) -> tuple[dict[str, Any], str]:
 
 def _online(config: TRLConfig, method: str, stop_sequences: Sequence[str]) -> dict[str, Any]:
     setting, source = rollout_kwargs(config)
-    spec, _ = gen_kwargs.sampling(method, setting, source)
+    spec, _ = generation.sampling(method, setting, source)
     if not spec.temperature:
         raise TrunklineError(f"{source} ask for greedy outputs, and {method} learns from samples. Set do_sample=True.")
     stops = [*stop_sequences, *spec.stop_strings] or None
     room, length = prompt_room(config), config.train.seq_length
     return {
-        "generation_kwargs": gen_kwargs.translated(method, setting) | {"stop_strings": stops},
+        "generation_kwargs": generation.translated(method, setting) | {"stop_strings": stops},
         "truncation_strategy": config.tokenizer.truncation_side,
         **({"seq_length": length} if room + spec.max_new_tokens == length else {"max_prompt_length": room}),
     }
@@ -193,6 +272,6 @@ def _ppo(config: TRLConfig, prompts: int) -> dict[str, Any]:
 
 
 def _guidance(config: TRLConfig) -> dict[str, Any]:
-    spec, beta = gen_kwargs.sampling("ILQL", gen_kwargs.unswept(config.method.gen_kwargs), "method.gen_kwargs")
+    spec, beta = generation.sampling("ILQL", generation.unswept(config.method.gen_kwargs), "method.gen_kwargs")
     options = {"advantage_beta": beta, "top_k": spec.top_k, "max_completion_length": spec.max_new_tokens}
     return options | ({"temperature": spec.temperature} if spec.temperature else {})

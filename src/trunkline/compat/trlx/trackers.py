@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 from transformers import TrainerCallback
 
-from trunkline import distributed
-from trunkline._util import extras
+from trunkline import distributed, errors
 from trunkline._util.notices import notice
 from trunkline._util.redact import masked
 from trunkline.compat.trlx.data.configs import TRLConfig
@@ -81,7 +80,7 @@ def trackers(config: TRLConfig) -> list[TrainerCallback]:
     if name not in known:
         raise TrunklineError(f"train.tracker={name!r} must be 'wandb', 'tensorboard' or None.")
     if name != "wandb":  # which is the default, and so may never have been asked for
-        extras.require(name, f"train.tracker={name!r}")
+        errors.require(name, f"train.tracker={name!r}")
     if importlib.util.find_spec(name):
         return [] if distributed.rank() else [known[name](config)]
     metrics = Path(config.train.checkpoint_dir) / "metrics.jsonl"

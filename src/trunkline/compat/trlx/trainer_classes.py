@@ -1,19 +1,76 @@
-"""The trunkline trainer and config behind each of trlX's trainers.
+"""The trunkline trainer behind each of trlX's trainers, and the model and tokenizer that it is given.
 
 This is the only file of the translator that reaches into a trainer's private parts.
 """
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
+import transformers
+
 import trunkline
+from trunkline.compat.trlx.data.configs import ModelConfig, TokenizerConfig
 from trunkline.config.grpo import RolloutShape
 from trunkline.data.feed import ListFeed
 from trunkline.data.prompts import Prompt
 from trunkline.engine.generation import Generator
-from trunkline.methods.replay import Replay
+from trunkline.errors import TrunklineError
+from trunkline.methods.online import Replay
+from trunkline.model.loading import ModelSource
 from trunkline.train.journal import Journal
 from trunkline.trainers.base import Trainer
 from trunkline.trainers.ppo import PPOTrainer
+
+
+def open_model(config: ModelConfig, seed: int, trust_remote_code: bool) -> ModelSource:
+    """No weights are read. A transformers config in place of a path gives random ones."""
+    model = config.model_path
+    if isinstance(model, transformers.PretrainedConfig):
+        transformers.set_seed(seed)
+        seq2seq = model.is_encoder_decoder
+        loader = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+        model = loader.from_config(model, trust_remote_code=trust_remote_code)
+    source = ModelSource(model, config.model_extra_configs, trust_remote_code)
+    kind = "seq2seq" if source.config.is_encoder_decoder else "causal"
+    if config.model_arch_type != kind:
+        raise TrunklineError(f"model.model_arch_type is {config.model_arch_type!r}, and this model is {kind!r}.")
+    return source
+
+
+def within_blocks(unfrozen: int, source: ModelSource) -> int:
+    """In trlX, more unfrozen layers than the model has means all of them."""
+    config = source.config.get_text_config()
+    counts = (getattr(config, name, None) for name in ("num_decoder_layers", "decoder_layers", "num_hidden_layers"))
+    return min(unfrozen, next(filter(None, counts), unfrozen))
+
+
+def open_tokenizer(config: TokenizerConfig, trust_remote_code: bool) -> Any:
+    role = "the tokenizer, which does not follow model_path, from tokenizer.tokenizer_path"
+    source = ModelSource(config.tokenizer_path, config.tokenizer_extra_configs, trust_remote_code, role)
+    tokenizer = source.read_tokenizer(**source.init_kwargs)
+    tokenizer.padding_side, tokenizer.truncation_side = config.padding_side, config.truncation_side
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
+
+
+def adapter_config(config: ModelConfig) -> Any:
+    import peft
+
+    given = config.peft_config or None
+    if isinstance(given, Mapping):
+        kinds: Mapping[Any, Any] = peft.PEFT_TYPE_TO_CONFIG_MAPPING
+        if given.get("peft_type") not in kinds:
+            raise TrunklineError(
+                f"model.peft_config needs a peft_type such as 'LORA', and has {given.get('peft_type')!r}."
+            )
+        kind = kinds[given["peft_type"]]
+        if unknown := sorted(given.keys() - inspect.signature(kind).parameters.keys() - {"peft_type"}):
+            raise TrunklineError(f"model.peft_config: {kind.__name__} has no {', '.join(unknown)}.")
+        given = kind(**{name: value for name, value in given.items() if name != "peft_type"})
+    if given is not None and given.is_prompt_learning:
+        raise TrunklineError("model.peft_config: prompt and prefix tuning are not supported. Use LoRA or its like.")
+    return given
 
 
 class _Endless(ListFeed[Prompt]):

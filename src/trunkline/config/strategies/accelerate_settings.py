@@ -6,8 +6,7 @@ from typing import Any
 
 from trunkline import distributed
 from trunkline.config.strategies import fsdp_settings
-from trunkline.config.strategies.objects import read_object
-from trunkline.config.strategies.plan import AUTO
+from trunkline.config.strategies.plan import AUTO, read_object
 from trunkline.config.strategies.zero_settings import OFFLOADS
 from trunkline.errors import TrunklineError
 

@@ -10,8 +10,7 @@ from typing import Any
 
 from trunkline import distributed
 from trunkline.config.strategies import zero_settings
-from trunkline.config.strategies.launch import launched
-from trunkline.config.strategies.plan import AUTO, EnginePlan
+from trunkline.config.strategies.plan import AUTO, EnginePlan, launched
 from trunkline.config.strategies.zero_settings import is_number, unfit
 from trunkline.errors import TrunklineError, suggest
 

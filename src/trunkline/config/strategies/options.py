@@ -12,9 +12,7 @@ from trunkline._util.notices import notice
 from trunkline.config.idle import if_run
 from trunkline.config.options import Count, Options, option
 from trunkline.config.strategies import accelerate_settings, deepspeed_settings, fsdp_settings
-from trunkline.config.strategies.launch import check_launch
-from trunkline.config.strategies.objects import read_object
-from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.strategies.plan import EnginePlan, check_launch, read_object
 from trunkline.errors import TrunklineError
 
 ObjectOrFile = Annotated[

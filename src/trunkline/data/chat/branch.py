@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trunkline.data.chat.tokens import Ids
+from trunkline.data.chat.encoder import Ids
 from trunkline.types import Floats, Sample
 
 

@@ -13,12 +13,10 @@ from numbers import Real
 import numpy as np
 
 from trunkline.data.chat.branch import Branch
-from trunkline.data.chat.encoder import Encoder
-from trunkline.data.chat.excerpt import Excerpt, Rendered
+from trunkline.data.chat.encoder import Encoder, Ids
+from trunkline.data.chat.excerpt import Excerpt, Rendered, Rounds
 from trunkline.data.chat.needs import Chat, Message
-from trunkline.data.chat.rounds import Rounds
 from trunkline.data.chat.template import Markers, Template
-from trunkline.data.chat.tokens import Ids
 from trunkline.errors import TrunklineError
 from trunkline.types import Ints, shared_prefix
 

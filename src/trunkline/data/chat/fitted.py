@@ -1,18 +1,158 @@
-"""The template in use, kept fit for the rows that it is asked to render."""
+"""Finds out what a chat template can show, and adapts it to the rows that it must render."""
 
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from trunkline._util.notices import notice, warn
-from trunkline.data.chat import probes
-from trunkline.data.chat.defaults import OWN_TAGS, Fix, default_template
+from trunkline.data.chat.defaults import OWN_TAGS, Fix, Fixes, default_template
 from trunkline.data.chat.encoder import Encoder, cuts
-from trunkline.data.chat.needs import Feature
-from trunkline.data.chat.parse import hidden_markers
+from trunkline.data.chat.needs import END_THINK, THINK, Chat, Feature, Message, Tools
+from trunkline.data.chat.reply import hidden_markers, reply_text
 from trunkline.data.chat.template import Markers, Source, Template
 from trunkline.errors import TrunklineError
+
+# A word that begins with "Zq" must be in the next prompt. One with "Zr" need only be in its own turn.
+_KEPT, _WRITTEN = re.compile(r"Zq[a-z]+"), re.compile(r"Z[qr][a-z]+")
+_GARBLED = re.compile(
+    r"""
+    \{'Zqkey'  # arguments printed as a Python dict
+    | thinking['"]:\ ['"]Zr  # a thinking block printed as data
+    | Zqlate.*Zqanswer  # a late system turn ahead of the turns that it followed
+    | Zqone.*Zrplan  # reasoning after the call that it leads to
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class _Probe:
+    messages: Chat
+    remedies: list[set[Fix]]  # to try in order
+    tools: Tools = None
+
+
+def _say(role: str, content: str, **more: Any) -> Message:
+    return {"role": role, "content": content, **more}
+
+
+def _round(*names: str, text: str = "", ids: bool = True, **more: Any) -> Chat:
+    """A question, a turn that calls each of `names`, and their results."""
+    calls: list[dict[str, Any]] = []
+    results = []
+    for at, name in enumerate(names):
+        calls.append({"type": "function", "function": {"name": name, "arguments": {"Zqkey": f"{name}value"}}})
+        results.append(_say("tool", f"{name}result"))
+        if ids:
+            calls[-1]["id"] = f"call{at:05}"
+            results[-1] |= {"name": name, "tool_call_id": calls[-1]["id"]}
+    return [_ASK, _say("assistant", text, tool_calls=calls, **more), *results]
+
+
+_ASK, _ANSWER, _AGAIN = _say("user", "Zqask"), _say("assistant", "Zqanswer"), _say("user", "Zqagain")
+_SYSTEM = _say("system", "Zqsystem")
+_THOUGHT = _ANSWER | {"reasoning_content": "Zrthought"}
+_PARAMETERS = {"type": "object", "properties": {"Zqkey": {"type": "string", "description": "a key"}}, "required": []}
+_TOOL = {"type": "function", "function": {"name": "Zqtool", "description": "Zqpurpose", "parameters": _PARAMETERS}}
+
+# Definitions go with the calls: the template's own would describe a format that is no longer in use.
+_AS_TEXT = [{Fix.CALLS, Fix.TOOLS}]
+_FOR_CALLS = [{Fix.JSON_ARGUMENTS}, *_AS_TEXT]
+_FOR_REASONING = [{Fix.THINKING_ON}, {Fix.REASONING_KEYS}, {Fix.THINKING_BLOCKS}, {Fix.REASONING}]
+# Where text cannot stand before a call, the tags go around the reasoning alone, so that calls keep their own format.
+_FOR_PLANS = [*_FOR_REASONING, {Fix.TEXT_REASONING}]
+_PROBES = {
+    Feature.CHATS: _Probe([_ASK], [{Fix.BLOCKS}]),
+    Feature.REPLIES: _Probe([_ASK, _ANSWER], [{Fix.BLOCKS}]),
+    Feature.HISTORY: _Probe([_ASK, _ANSWER, _AGAIN], []),
+    Feature.SYSTEM: _Probe([_SYSTEM, _ASK], [{Fix.BLOCKS}, {Fix.SYSTEM}]),
+    Feature.LATE_SYSTEM: _Probe(
+        [_SYSTEM, _ASK, _ANSWER, _say("system", "Zqlate"), _AGAIN],
+        [{Fix.LATE_SYSTEM, Fix.DEVELOPER}, {Fix.LATE_SYSTEM, Fix.DEVELOPER, Fix.SYSTEM}],
+    ),
+    Feature.DEVELOPER: _Probe([_say("developer", "Zqrule"), _ASK], [{Fix.DEVELOPER}, {Fix.DEVELOPER, Fix.SYSTEM}]),
+    Feature.CALLS: _Probe(_round("Zqone")[:2], _FOR_CALLS),
+    Feature.CALLS_WITHOUT_IDS: _Probe(_round("Zqone", ids=False), _AS_TEXT),
+    Feature.CALLS_WITH_TEXT: _Probe(_round("Zqone", text="Zrtext"), _AS_TEXT),
+    Feature.PARALLEL_CALLS: _Probe(_round("Zqone", "Zqtwo"), _AS_TEXT),
+    Feature.RESULTS: _Probe([*_round("Zqone"), _ANSWER], _FOR_CALLS),
+    Feature.TOOLS: _Probe([_ASK], [{Fix.TOOLS}, {Fix.TOOLS, Fix.SYSTEM}], [_TOOL]),
+    Feature.REASONING: _Probe([_ASK, _THOUGHT], _FOR_REASONING),
+    Feature.INLINE_REASONING: _Probe([_ASK, _say("assistant", f"{THINK}Zrthought{END_THINK}Zqanswer")], _FOR_REASONING),
+    Feature.REASONING_WITH_CALLS: _Probe(_round("Zqone", reasoning_content="Zrplan"), _FOR_PLANS + _AS_TEXT),
+    Feature.INLINE_REASONING_WITH_CALLS: _Probe(
+        _round("Zqone", text=f"{THINK}Zrplan{END_THINK}"),
+        [{Fix.INLINE, *fixes} for fixes in (set[Fix](), *_FOR_PLANS)] + _AS_TEXT,
+    ),
+    Feature.REASONING_AFTER_RESULTS: _Probe([*_round("Zqone"), _THOUGHT], _FOR_REASONING + _AS_TEXT),
+}
+
+
+def fit(template: Template, features: Set[Feature]) -> tuple[Template, list[Feature]]:
+    """`template` with the fixes that `features` call for, and the features that called for them."""
+    wanted, mended = [feature for feature in Feature if feature in features], []
+    for _ in range(2):  # a late fix can change how an earlier feature is shown
+        for feature in wanted:
+            if not _shows(template, feature) and (fixes := _remedy(template, feature)):
+                template = template.fixed(fixes)
+                mended.append(feature)
+    return template, list(dict.fromkeys(mended))
+
+
+def dropped(template: Template, features: Set[Feature]) -> set[Feature]:
+    """The features whose text would be missing from a prompt with no error raised."""
+    return {feature for feature in features if _outcome(template, feature) is False}
+
+
+def same_text(old: Template, new: Template, features: Set[Feature]) -> bool:
+    """Whether rows with `features` that `old` can render come out the same under `new`."""
+    return all(_texts(old, feature) in (None, _texts(new, feature)) for feature in features)
+
+
+def _remedy(template: Template, feature: Feature) -> Fixes | None:
+    # TEXT_REASONING is the narrower form of REASONING, and takes its place.
+    options = (
+        (template.fixes - {Fix.REASONING} if Fix.TEXT_REASONING in remedy else template.fixes) | remedy
+        for remedy in _PROBES[feature].remedies
+    )
+    return next((fixes for fixes in options if _shows(template.fixed(fixes), feature)), None)
+
+
+def _shows(template: Template, feature: Feature) -> bool:
+    return _outcome(template, feature) is True
+
+
+def _outcome(template: Template, feature: Feature) -> bool | None:
+    """Whether every sentinel appears where it should, or None if rendering is an error."""
+    try:
+        return all(
+            not _GARBLED.search(text) and all(word in text for word in words) for text, words in _run(template, feature)
+        )
+    except TrunklineError:
+        return None
+
+
+def _texts(template: Template, feature: Feature) -> list[str] | None:
+    try:
+        return [text for text, _ in _run(template, feature)]
+    except TrunklineError:
+        return None
+
+
+def _run(template: Template, feature: Feature) -> Iterator[tuple[str, list[str]]]:
+    """The prompts and then the replies of a probe, each with the sentinels that it should hold."""
+    probe = _PROBES[feature]
+    template = replace(template, tools=probe.tools)
+    messages = probe.messages
+    turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    prompts = {}
+    for at in turns if messages[-1]["role"] == "assistant" else [*turns, len(messages)]:
+        prompts[at] = template.prompt(messages[:at])
+        yield prompts[at], _KEPT.findall(repr((messages[:at], probe.tools)))
+    for at in turns:
+        yield reply_text(template, messages[:at], prompts[at], messages[at]), _WRITTEN.findall(repr(messages[at]))
 
 
 class Fitted:
@@ -70,8 +210,8 @@ class Fitted:
                 raise TrunklineError("the tokenizer has no chat template, and no EOS token to build one with. Set one")
             source = default_template(bos=bos, encoder_decoder=encoder_decoder)
         start = Template(self._tokenizer, source, self._kwargs)
-        template, mended = probes.fit(start, wanted)
-        if late and mended and not probes.same_text(self.template, template, self.features):
+        template, mended = fit(start, wanted)
+        if late and mended and not same_text(self.template, template, self.features):
             raise TrunklineError(
                 f"this row has {_names(set(mended))}, and adapting the chat template to that would change the rows "
                 "already rendered. Put such a row first in the data, or use a template that can show it"
@@ -110,7 +250,7 @@ class Fitted:
 
     @cached_property
     def _dropped(self) -> set[Feature]:
-        return probes.dropped(self.template, self.features)
+        return dropped(self.template, self.features)
 
 
 def _names(features: Set[Feature]) -> str:

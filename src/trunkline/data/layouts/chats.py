@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trunkline.data.chat.needs import END_THINK, THINK, Chat, Message
-from trunkline.data.layouts.blocks import Content, read_content, read_result
+from trunkline.data.layouts.blocks import Content, read_calls, read_content, read_result
 from trunkline.data.layouts.columns import fold, is_blank, medium
 from trunkline.data.layouts.context import whole_turn
-from trunkline.data.layouts.tools import read_calls
 from trunkline.data.layouts.values import mapping, native, number, sequence, shown, structure, text, truth
 from trunkline.data.sources.record import TEXT_ONLY, BadRow, listing
 

@@ -7,8 +7,7 @@ from functools import lru_cache
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from trunkline.data.layouts.columns import REPLIES, Columns, fold
-from trunkline.data.layouts.names import CHOICES
+from trunkline.data.layouts.columns import CHOICES, REPLIES, Columns, fold
 from trunkline.data.layouts.values import cell_structure, native, shown, text
 from trunkline.data.sources.record import BadRow
 

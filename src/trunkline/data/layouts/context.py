@@ -7,8 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from trunkline.data.layouts.choices import choice_columns, read_choices
-from trunkline.data.layouts.columns import CHOSEN, REPLIES, Columns, fold, is_missing
-from trunkline.data.layouts.names import CHOICES, Meaning, is_context, meaning
+from trunkline.data.layouts.columns import (
+    CHOICES,
+    CHOSEN,
+    REPLIES,
+    Columns,
+    Meaning,
+    fold,
+    is_context,
+    is_missing,
+    meaning,
+)
 from trunkline.data.layouts.values import cell_structure, native, plain, text
 from trunkline.data.sources.record import BadRow
 

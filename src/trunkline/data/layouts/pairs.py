@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trunkline.data.chat.needs import Chat
-from trunkline.data.layouts.columns import CHATS, CHOSEN, REJECTED, Columns
+from trunkline.data.layouts.columns import CHATS, CHOSEN, REJECTED, Columns, Found
 from trunkline.data.layouts.exchanges import (
     Part,
     as_chat,
@@ -19,7 +19,6 @@ from trunkline.data.layouts.exchanges import (
     split_reply,
     with_system,
 )
-from trunkline.data.layouts.found import Found
 from trunkline.data.layouts.values import number
 from trunkline.data.sources.record import BadRow
 

@@ -1,38 +1,148 @@
-"""One record to the rows that a kind of training needs."""
+"""Turns one record into the rows that a kind of training needs."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from trunkline.config.data import DataOptions
+from trunkline.data.layouts.answers import WORKED, hides_answer, read_gold
+from trunkline.data.layouts.blocks import read_tools
 from trunkline.data.layouts.chats import is_chat, read_chat
 from trunkline.data.layouts.choices import POSITIONS
 from trunkline.data.layouts.columns import (
     CHATS,
+    CHOSEN,
     CONTENT,
     KNOWN,
     LABELS,
     QUERIES,
+    REJECTED,
     REPLIES,
     SYSTEMS,
     Columns,
+    Found,
+    Meaning,
     fold,
     is_blank,
+    is_context,
+    meaning,
     medium,
 )
 from trunkline.data.layouts.context import add_named
-from trunkline.data.layouts.exchanges import read_opening
-from trunkline.data.layouts.found import Found
-from trunkline.data.layouts.nested import split_questions
-from trunkline.data.layouts.online import for_prompt
-from trunkline.data.layouts.pairs import for_preference
-from trunkline.data.layouts.renames import rename, with_text_keys
+from trunkline.data.layouts.exchanges import (
+    as_reply,
+    read_conversation,
+    read_opening,
+    read_part,
+    read_query,
+    split_reply,
+)
+from trunkline.data.layouts.pairs import for_preference, read_pair
+from trunkline.data.layouts.renames import has_source, rename, with_text_keys
 from trunkline.data.layouts.supervised import for_sft, for_unpaired, is_answered, is_pair, read_single, read_text
-from trunkline.data.layouts.tools import read_tools
-from trunkline.data.layouts.unused import context_warnings, not_using, refuse_unsure
-from trunkline.data.layouts.values import mapping, native, plain, shown
+from trunkline.data.layouts.unused import context_warnings, not_in_prompt, not_using, refuse_unsure
+from trunkline.data.layouts.values import is_prose, mapping, native, plain, shown, truth
 from trunkline.data.layouts.vendors import unwrap
-from trunkline.data.sources.record import TEXT_ONLY, TOO_DEEP, BadRow, Record
+from trunkline.data.sources.record import HELD_OUT_SPLITS, TEXT_ONLY, TOO_DEEP, BadRow, Record
 from trunkline.errors import first_line
+
+_HIDDEN = (
+    "'solution' is a worked text with no marked answer, and the rewards get it as given. To score against 'answer', "
+    "use --columns answer=solution"
+)
+
+
+def for_prompt(row: Columns) -> Found:
+    layout, prompt, reply = _prompt(row)
+    values = add_named(row, {"prompt": prompt})
+    layout += not_in_prompt(row, values["prompt"])
+    if (gold := read_gold(row)) is None:
+        if reply is not None and not _undesirable(row):
+            return Found(f"{layout}, with the last reply as solution", [{**values, "solution": reply}])
+        return Found(layout, [values | ({"solution": row.values["solution"]} if "solution" in row.values else {})])
+    values["solution"] = gold.value
+    if gold.column == "solution":
+        is_hidden = row.find("answer") and "solution" not in row.named and hides_answer(gold.value)
+        return Found(layout, [values], (_HIDDEN,) if is_hidden and row.in_trl_layout else ())
+    if row.find("solution") and not row.has(WORKED):
+        values[WORKED] = row.peek("solution")
+    return Found(f"{layout}, with {gold.column} as solution", [values])
+
+
+def _prompt(row: Columns) -> tuple[str, Any, str | None]:
+    """The layout's name, the prompt, and the reply that was taken off it."""
+    if row.find("prompt"):
+        return "prompt", read_part(row, "prompt"), None
+    if column := row.find(*CHATS):
+        opening = read_conversation(row, column)
+        if (chat := as_reply(opening.content))[-1]["role"] != "assistant":
+            return opening.name, chat, None
+        prompt, (reply,) = split_reply(chat)
+        return opening.name, prompt, reply["content"] or reply.get("tool_calls", "")
+    if query := read_query(row):
+        return "Alpaca" if query.name == "instruction" else query.name, query.content, None
+    if row.find(*CHOSEN) and row.find(*REJECTED):
+        pair = read_pair(row)
+        return f"{pair.name}, the prompt only", pair.prompt, None
+    raise row.lacks("'prompt' column", "prompt", *QUERIES, *CHATS)
+
+
+def _undesirable(row: Columns) -> bool:
+    try:
+        return (name := row.find(*LABELS)) is not None and not truth(row.peek(name), name)
+    except BadRow:  # a label of the user's own, for the rewards
+        return False
+
+
+_ASKS = frozenset([*QUERIES, "prompt"]) - {"input"}  # a list of inputs and outputs may be a program's tests
+_STANDS_ALONE = frozenset([*QUERIES, *CHATS, *CONTENT, "content"])
+_HELD_OUT = re.compile("|".join(rf"(^|_){split}" for split in HELD_OUT_SPLITS))
+_CONTEXTS = (Meaning.CONTEXT, Meaning.MAYBE_CONTEXT)
+_MAX_LEVELS = 3  # SQuAD's file has articles, their paragraphs and their questions
+
+
+def split_questions(record: Record, renames: Mapping[str, str]) -> Iterator[Record]:
+    """Gives each question the columns of the objects around it. Any other record is given back as it is."""
+    if not isinstance(record.values, Mapping) or (key := _question_list(record.values, renames, _MAX_LEVELS)) is None:
+        yield record
+        return
+    outer = {name: value for name, value in record.values.items() if name != key}
+    for position, item in enumerate(native(record.values[key])):
+        where = f"{record.where}, {str(key)[:60]}.{position}"
+        if not isinstance(item, Mapping):
+            yield Record(None, where, "a question must be an object with named fields")
+            continue
+        both = {name: [outer[name], item[name]] for name in item if name in outer and is_context(fold(str(name)))}
+        yield from split_questions(replace(record, values={**outer, **item, **both}, where=where), renames)
+
+
+def is_shared_context(key: str, value: Any) -> bool:
+    """Whether a field beside a file's list of rows may be what they ask about, and is not the file's own `schema`."""
+    if fold(key) in ("context", "passage", "story", "article"):
+        return not (isinstance(value, list) and any(isinstance(item, dict) for item in value))  # those may be the rows
+    return isinstance(value, str) and is_prose(value) and meaning(fold(key)) in _CONTEXTS
+
+
+def _question_list(values: Mapping[Any, Any], renames: Mapping[str, str], levels: int) -> Any:
+    """Returns the one key that leads to questions, in a record that is no example by itself."""
+    if not levels or not _STANDS_ALONE.isdisjoint(_names(values, renames)):
+        return None
+    lists = {key: items for key, value in values.items() if isinstance(items := native(value), list) and items}
+    firsts = {key: items[0] for key, items in lists.items() if isinstance(items[0], Mapping)}
+    keys = [
+        key
+        for key, first in firsts.items()
+        if not _ASKS.isdisjoint(_names(first, renames)) or _question_list(first, renames, levels - 1) is not None
+    ]
+    return keys[0] if len(keys) == 1 and not _HELD_OUT.search(fold(str(keys[0]))) else None
+
+
+def _names(values: Mapping[Any, Any], renames: Mapping[str, str]) -> Iterator[str]:
+    """Yields the names that a record's columns have after renaming."""
+    yield from (fold(str(key)) for key in values if key not in renames)
+    yield from (fold(new) for old, new in renames.items() if has_source(with_text_keys(values), old))
+
 
 Kind = Literal["sft", "prompt", "preference", "unpaired"]
 Transform = Callable[[dict[str, Any]], dict[str, Any]]

@@ -4,9 +4,22 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trunkline.data.layouts.columns import CHOSEN, CONTENT, KNOWN, QUERIES, REPLIES, SYSTEMS, Columns, fold, is_blank
+from trunkline.data.layouts.columns import (
+    CHOICES,
+    CHOSEN,
+    CONTENT,
+    KNOWN,
+    QUERIES,
+    REPLIES,
+    SYSTEMS,
+    Columns,
+    Meaning,
+    fold,
+    is_blank,
+    is_context,
+    meaning,
+)
 from trunkline.data.layouts.context import context_columns, flags_for, holds, is_reference, lacks
-from trunkline.data.layouts.names import CHOICES, Meaning, is_context, meaning
 from trunkline.data.layouts.values import cell_structure, is_prose, native
 from trunkline.data.sources.record import BadRow
 

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from trunkline.data.sources.arrow import read_arrow
-from trunkline.data.sources.delimited import Dialect, sniff, split
+from trunkline.data.sources.frames import read_arrow
 from trunkline.data.sources.json_files import json_reader, starts_with_json
 from trunkline.data.sources.record import TEXT_ONLY, Reading, Record, Source
-from trunkline.data.sources.tables import read_table
+from trunkline.data.sources.tables import Dialect, read_table, sniff, split
 from trunkline.data.sources.text import TextFile, open_bytes, text_file
 from trunkline.data.sources.workbook import Workbook
 from trunkline.errors import TrunklineError, first_line

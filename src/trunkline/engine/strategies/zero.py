@@ -14,13 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trunkline import distributed
-from trunkline._util.extras import require
 from trunkline.config.strategies.plan import EnginePlan
 from trunkline.config.training import TrainingConfig
 from trunkline.engine.storage import Gathered
 from trunkline.engine.strategies.ddp import make_equal
 from trunkline.engine.strategies.single import Engine
-from trunkline.errors import TrunklineError
+from trunkline.errors import TrunklineError, require
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.blocks import blocks_of, outside, read_in
 from trunkline.model.sharding.gathered import Mirror

@@ -16,7 +16,6 @@ from trunkline.rewards.answers.families import (
     substituted,
     turns,
 )
-from trunkline.rewards.answers.literals import is_literal, literals
 from trunkline.rewards.answers.notation import MAX_NESTING, as_latex, masked, nesting
 from trunkline.rewards.answers.prose import is_prose
 from trunkline.rewards.answers.quantities import Quantity, is_term, labelled, read_quantity
@@ -30,6 +29,8 @@ from trunkline.rewards.answers.structure import (
     Record,
     Structure,
     Value,
+    is_literal,
+    literals,
     read_structure,
 )
 from trunkline.rewards.answers.units import UNITS

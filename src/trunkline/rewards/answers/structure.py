@@ -1,4 +1,4 @@
-"""Reads the outermost structure of a mathematical answer. Its members stay text, to be read in their turn."""
+"""Reads the outermost structure of a mathematical answer, and notation that only looks like algebra."""
 
 import functools
 import itertools
@@ -6,6 +6,30 @@ import re
 from dataclasses import dataclass
 
 from trunkline.rewards.answers.notation import MAX_NESTING, enclosed, listed, masked, nesting, split
+from trunkline.rewards.answers.quantities import SMALL_NUMBERS
+
+_NUMERAL = r"\(?(?P<digits>\d[\dA-F.]*|[A-F][\dA-F]+)\)?_(?:\{ ?(?P<base>\w+) ?\}|(?P<bare_base>\d+))"
+_COUNT = r"(?:_\{\d+\}|_?\d+)"
+_FORMULA = rf"(?P<formula>(?:[A-Z][a-z]?{_COUNT}?|\((?:[A-Z][a-z]?{_COUNT}?)+\){_COUNT}){{2,}}+)"
+_LITERAL = re.compile(rf"(?<![A-Za-z\\])(?:{_NUMERAL}|{_FORMULA})")
+
+
+def literals(text: str) -> list[str]:
+    """The numerals with a base and the chemical formulas in `text`, each in one spelling."""
+    return sorted(filter(None, map(_spelling, _LITERAL.finditer(text))))
+
+
+def is_literal(text: str) -> bool:
+    match = _LITERAL.fullmatch(text)
+    return bool(match and _spelling(match))
+
+
+def _spelling(match: re.Match[str]) -> str | None:
+    if formula := match["formula"]:  # without a count, it may be a product or a line segment
+        return re.sub(r"[_{}]", "", formula) if re.search(r"\d", formula) else None
+    base = match["base"] or match["bare_base"]
+    return f"{match['digits']}_{SMALL_NUMBERS.get(base, base)}"
+
 
 MAX_SIGNS = 4  # each ± doubles the members
 

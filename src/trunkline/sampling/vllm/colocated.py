@@ -19,12 +19,11 @@ from transformers import CONFIG_MAPPING
 from trunkline import distributed
 from trunkline.config.online import OnlineConfig
 from trunkline.errors import TrunklineError, first_line
-from trunkline.model.architecture import is_multimodal
+from trunkline.model.architecture import base_of, is_multimodal
+from trunkline.model.fp32 import tf32_products
 from trunkline.model.memory_plan import VLLM_PREFILL, VLLM_ROWS
 from trunkline.model.policy import Policy
 from trunkline.model.precision import name_of
-from trunkline.model.tf32 import tf32_products
-from trunkline.model.wrappers import base_of
 from trunkline.sampling.vllm import weights
 from trunkline.sampling.vllm.backend import INSTALL, Answer, Drawn, Engine, Facts, Order, Trouble
 

@@ -1,16 +1,25 @@
-"""One or more `vllm serve` processes, kept on the policy's weights through failures and restarts."""
+"""Keeps one or more `vllm serve` processes on the policy's weights, through failures and restarts.
+
+vLLM loads an adapter without complaint if the last part of each name is known. It then skips every layer that it has
+under another path or has not wrapped, as with `--lora-target-modules`. No route tells which, so this tries them.
+"""
 
 import importlib.util
+import re
+import shutil
 import time
 import uuid
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from concurrent import futures
+from copy import deepcopy
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from trunkline import distributed
@@ -18,12 +27,58 @@ from trunkline._util.notices import notice, warn
 from trunkline.config.online import OnlineConfig
 from trunkline.errors import TrunklineError
 from trunkline.model.policy import Policy
+from trunkline.model.sharding.shards import shape_of
 from trunkline.sampling.vllm import transfer, weights
-from trunkline.sampling.vllm.adapter_check import ignored_layers
-from trunkline.sampling.vllm.backend import INSTALL, Answer, Engine, Order, Trouble, on_first
-from trunkline.sampling.vllm.client import Client
-from trunkline.sampling.vllm.describe import Server, describe
-from trunkline.sampling.vllm.wire import WIRES
+from trunkline.sampling.vllm.backend import INSTALL, Answer, Drawn, Engine, Order, Trouble, on_first
+from trunkline.sampling.vllm.client import Client, NotFound, Server, describe
+from trunkline.sampling.vllm.transfer import PREFIX, SHARED_FOLDER, WIRES
+from trunkline.types import SamplingSpec
+
+STRENGTH = 0.5  # the size of a trial adapter's output, relative to its input
+LEAST_EFFECT = 1e-4  # on a log-prob. A layer that is skipped changes no arithmetic, so rounding plays no part
+TOKENS = 8
+
+
+def ignored_layers(client: Client, policy: Policy, root: Path) -> list[str]:
+    """Returns the kinds of layer, such as `mlp.up_proj`, on which an adapter does not change the server's draws."""
+    generator, kinds = torch.Generator().manual_seed(0), defaultdict[str, weights.Chunk](dict)
+    for name, layer in weights.adapter_factors(policy).items():
+        outputs, inputs = shape_of(layer.weight)
+        kind = re.split(r"\.\d+\.", name.rpartition(".lora_")[0])[-1]
+        kinds[kind][name] = torch.randn(outputs, inputs, generator=generator) / inputs**0.5
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in next(iter(kinds.values())).items()}
+    plain = _draw(client, policy, zeros, root)
+    return [kind for kind, tensors in kinds.items() if not _differ(plain, _draw(client, policy, tensors, root))]
+
+
+def _draw(client: Client, policy: Policy, tensors: weights.Chunk, root: Path) -> Drawn | None:
+    """Samples one row with these tensors as the adapter. Returns None if the server refuses them."""
+    name, config = f"{PREFIX}trial-{uuid.uuid4().hex[:12]}", deepcopy(policy.model.active_peft_config)
+    config.lora_alpha, config.use_rslora, folder = STRENGTH * config.r, False, root / f".{name}"
+    size, stamp = policy.text_config.vocab_size, client.stamp()
+    prompt = np.random.default_rng(0).integers(size // 8, size // 2, TOKENS).tolist()
+    try:
+        weights.save_adapter(tensors, config, folder)
+        try:
+            client.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder))
+        except NotFound as error:
+            raise Trouble(f"{error} {SHARED_FOLDER}") from None
+        except TrunklineError as error:
+            if isinstance(error, Trouble) and "expected target modules" not in str(error):
+                raise
+            return None
+        [drawn] = client.complete(Order(tuple(prompt), 1, 0, SamplingSpec(TOKENS)), name, stamp).result()
+        client.post("/v1/unload_lora_adapter", lora_name=name)
+        return drawn
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _differ(plain: Drawn | None, adapted: Drawn | None) -> bool:
+    if plain is None or adapted is None:
+        return False
+    return plain.tokens != adapted.tokens or not np.allclose(plain.logprobs, adapted.logprobs, 0, LEAST_EFFECT)
+
 
 T = TypeVar("T")
 WAIT_SECONDS = 0.02  # tools' results are taken up between waits

@@ -13,11 +13,10 @@ from torch import Tensor
 from trunkline import distributed
 from trunkline.errors import TrunklineError, first_line
 from trunkline.model.adapters import OUTER, changes_base
-from trunkline.model.architecture import renamed
+from trunkline.model.architecture import base_of, has_token_rows, is_peft, renamed, trained_base_weights
 from trunkline.model.export import as_published
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.shards import whole, whole_weights
-from trunkline.model.wrappers import base_of, has_token_rows, is_peft, trained_base_weights
 
 Chunk = dict[str, Tensor]
 CHUNK_BYTES = 1 << 30

@@ -10,9 +10,8 @@ from typing import Any
 import yaml
 
 from trunkline._util.redact import masked, remember_text
-from trunkline.compat.trlx.data.method_configs import get_method
-from trunkline.compat.trlx.section import Section
-from trunkline.config import yaml_text
+from trunkline.compat.trlx.data.method_configs import Section, get_method
+from trunkline.config import parsing
 from trunkline.errors import TrunklineError, first_line, suggest
 
 __all__ = ["ModelConfig", "OptimizerConfig", "SchedulerConfig", "TRLConfig", "TokenizerConfig", "TrainConfig"]
@@ -95,7 +94,7 @@ class TRLConfig(Section):
     def load_yaml(cls, yml_fp: str | os.PathLike[str]) -> "TRLConfig":
         remember_text(text := Path(yml_fp).read_text(encoding="utf-8"))
         try:
-            values = yaml_text.load(text, _YAML_HINTS)
+            values = parsing.load(text, _YAML_HINTS)
         except (yaml.YAMLError, ValueError) as error:  # which quotes a piece of the line, and so perhaps of a secret
             line = f", line {mark.line + 1}," if (mark := getattr(error, "problem_mark", None)) else ""
             raise TrunklineError(f"{yml_fp}{line} is not valid YAML ({first_line(error)}).") from None

@@ -1,9 +1,12 @@
-"""Per-token policy losses and the KL estimate. All tensors are [targets]."""
+"""Per-token policy losses, the KL estimate, and the normalisers that turn token losses into one number."""
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from trunkline.types import Floats, Ints
 
 
 def clipped(ratio: Tensor, advantage: Tensor, low: float, high: float, cap: float | None = None) -> Tensor:
@@ -42,3 +45,14 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """Schulman's k3: unbiased for KL(policy, reference) on the policy's samples, and never negative."""
     difference = reference_logprobs - logprobs
     return torch.expm1(difference) - difference
+
+
+def normalise(kind: str, lengths: Ints, max_length: int) -> tuple[Floats, float]:
+    """For samples with `lengths` trained tokens: the [samples] weights, and their part of the denominator."""
+    if kind == "token":  # DAPO: every token counts the same
+        return np.ones(len(lengths)), float(lengths.sum())
+    if kind == "sequence":  # GRPO: every completion counts the same
+        return 1 / np.maximum(lengths, 1), float(len(lengths))
+    if kind == "sum":  # LUSPO: a completion counts by its length
+        return np.ones(len(lengths)), float(len(lengths))
+    return np.ones(len(lengths)), float(len(lengths) * max_length)  # Dr. GRPO: no dependence on what was sampled
