@@ -22,7 +22,7 @@ from tests.device.simulated import simulated
 from tests.device.state import Counts, Device
 from trunkline.model.probe import build_policy
 from trunkline.sampling.choose import build_sampler
-from trunkline.sampling.sampler import Row
+from trunkline.sampling.sampler import Sequence
 from trunkline.types import SamplingSpec
 
 COLUMNS = ("launches", "replayed", "syncs", "uploads", "downloads")
@@ -75,7 +75,7 @@ def decoding(kind: str, layers: int, length: int, tokens: int) -> Counts:
         for _ in range(2):
             with device.counting() as counts, sampler.open(SamplingSpec(tokens)) as stream, stream.running():
                 for at, ids in enumerate(prompts):
-                    stream.submit([Row(tuple(ids), np.random.default_rng(at))])
+                    stream.submit([Sequence(tuple(ids), np.random.default_rng(at))])
                 while stream.ready:
                     stream.step()
     return counts

@@ -19,7 +19,7 @@ from trunkline.data.render import Renderer
 from trunkline.data.rows import Row
 from trunkline.rollout.environment import Response
 from trunkline.rollout.transcript import Limits, Transcript
-from trunkline.sampling.sampler import Request, rows_of
+from trunkline.sampling.sampler import Request, sequences_of
 
 RECIPE = supervised.Recipe(1024, keep_end=True)
 SENTENCES = ["The sun rose at 6:05. ", "Rain fell on the fields, ", "and nobody knew why.\n", "It was déjà vu. "]
@@ -60,7 +60,7 @@ def long_chat(kind: str, turns: int, renderer: Renderer) -> Callable[[], Any]:
 
 def play(chat: list[dict[str, str]], renderer: Renderer) -> None:
     """Does all of an episode's work but the sampling."""
-    [row] = rows_of(Request(tuple(renderer.prompt(chat[:1])), 1, (0,)))
+    [row] = sequences_of(Request(tuple(renderer.prompt(chat[:1])), 1, (0,)))
     transcript = Transcript(row, chat[:1], renderer, Limits(10**9, False, None, None), None, None)
     reply = renderer.document(chat[1]["content"]).ids.tolist()
     for answer in chat[2::2]:

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 from benchmarks.common import DEVICE, clock, parser_for, print_row
 from trunkline.model.probe import build_policy
 from trunkline.sampling.choose import build_sampler
-from trunkline.sampling.sampler import Row, Sampler
+from trunkline.sampling.sampler import Sampler, Sequence
 from trunkline.types import SamplingSpec
 
 Prompts = list[list[int]]
@@ -29,7 +29,7 @@ PAGE = 16
 
 def ours(sampler: Sampler, prompts: Prompts, lengths: list[int]) -> Timed:
     start = clock()
-    rows = [Row(tuple(ids), np.random.default_rng(at), limit=lengths[at]) for at, ids in enumerate(prompts)]
+    rows = [Sequence(tuple(ids), np.random.default_rng(at), limit=lengths[at]) for at, ids in enumerate(prompts)]
     with sampler.open(SamplingSpec(max(lengths))) as stream, stream.running():
         for row in rows:
             stream.submit([row])

@@ -35,7 +35,7 @@ def tool_tokenizer(model: str) -> Any:
 
 def token_by_token() -> AbstractContextManager[Any]:
     """The mask is made on the host, so a trainer built in here does without its bursts of steps on a GPU."""
-    return patch.dict("trunkline.sampling.choose.BURST", clear=True)
+    return patch.dict("trunkline.sampling.choose.STEPS_PER_SYNC", clear=True)
 
 
 class Script:

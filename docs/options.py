@@ -34,7 +34,7 @@ def lines() -> Iterator[str]:
     yield from _grouped(lambda cls: ((f"`{old}`", f"`{new}`") for old, new in cls.aliases.items()))
     yield "\n## Accepted without effect\n\nThese options of TRL and transformers cannot change a result here.\n"
     yield "| Options | Because | In |\n|---|---|---|"
-    yield from _grouped(lambda cls: ((f"`{n}`", one.why_idle) for n, one in cls.foreign.items() if not one.refusal))
+    yield from _grouped(lambda cls: ((f"`{n}`", one.why_idle) for n, one in cls.unsupported.items() if not one.refusal))
     yield "\n## Refused\n\nAn option is accepted while it is off or at its default, and a value never.\n"
     yield "| Options | Reason | In |\n|---|---|---|"
     yield from _grouped(_refusals)
@@ -58,9 +58,9 @@ def _table(title: str, scope: str, rows: Iterable[str]) -> Iterator[str]:
 
 
 def _refusals(cls: Any) -> Iterator[tuple[str, str]]:
-    yield from ((f"`{name}`", entry.refusal) for name, entry in cls.foreign.items() if entry.refusal)
+    yield from ((f"`{name}`", entry.refusal) for name, entry in cls.unsupported.items() if entry.refusal)
     for name, reasons in cls.refused_values.items():
-        if not (name in cls.foreign and cls.foreign[name].refusal):
+        if not (name in cls.unsupported and cls.unsupported[name].refusal):
             yield from ((f"`{name}={value}`", reason) for value, reason in reasons.items())
 
 

@@ -41,7 +41,7 @@ def literal(value):
 def members(cls):
     if issubclass(cls, Options):
         yield from (f"{field.name}={literal(field.default)}" for field in dataclasses.fields(cls))
-        yield from [*(field.name for field in dataclasses.fields(cls)), *cls.aliases, *cls.foreign]
+        yield from [*(field.name for field in dataclasses.fields(cls)), *cls.aliases, *cls.unsupported]
         yield from ("to_dict()", "to_json_string()")
         return
     ours = [base for base in cls.__mro__ if base.__module__.startswith("trunkline")]

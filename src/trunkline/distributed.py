@@ -104,16 +104,16 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def joined() -> bool:
+def is_initialized() -> bool:
     return _group is not None
 
 
-def alone() -> bool:
+def in_local_section() -> bool:
     """Whether this rank is at work of its own, where it may raise without leaving another waiting."""
     return world_size() == 1 or _alone.get()
 
 
-def meet(purpose: str = "") -> None:
+def barrier(purpose: str = "") -> None:
     """Waits for every rank. It is an error if another has come for a different `purpose`."""
     if world_size() > 1:
         _attend([_STEP, zlib.crc32(purpose.encode()), 0], purpose)
@@ -121,36 +121,36 @@ def meet(purpose: str = "") -> None:
 
 def gather(value: T, purpose: str = "") -> list[T]:
     """Every rank's `value`, in rank order, on every rank."""
-    meet(purpose)
+    barrier(purpose)
     return _values(value) if world_size() > 1 else [value]
 
 
-def each(work: Callable[[], T]) -> list[T]:
+def run_and_gather(work: Callable[[], T]) -> list[T]:
     """Every rank's result of `work`. An exception on any is raised on all."""
     token = _alone.set(True)
     try:
         result = work()
     except BaseException as error:
-        tell(error)
+        broadcast_error(error)
         raise
     finally:
         _alone.reset(token)
     return gather(result)
 
 
-def on_first(work: Callable[[], T]) -> T:
+def run_on_rank0(work: Callable[[], T]) -> T:
     """Runs `work` on rank 0 alone. Its result or its exception reaches all."""
-    results: list[Any] = each(work if rank() == 0 else lambda: None)
+    results: list[Any] = run_and_gather(work if rank() == 0 else lambda: None)
     return results[0]
 
 
-def dealt(work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
+def map_sharded(work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
     """`work` on every item, each done by one rank."""
-    shares = each(lambda: [work(item) for item in items[rank() :: world_size()]])
+    shares = run_and_gather(lambda: [work(item) for item in items[rank() :: world_size()]])
     return [shares[at % len(shares)][at // len(shares)] for at in range(len(items))]
 
 
-def owners(costs: Sequence[float]) -> list[int]:
+def assign_ranks(costs: Sequence[float]) -> list[int]:
     """A rank for each piece of work: the dearest first, each to the rank that has least."""
     loads, chosen = [(0.0, number) for number in range(world_size())], [0] * len(costs)
     for at in sorted(range(len(costs)), key=lambda at: -costs[at]):
@@ -159,7 +159,7 @@ def owners(costs: Sequence[float]) -> list[int]:
     return chosen
 
 
-def tell(error: BaseException, seconds: float | None = None) -> bool:
+def broadcast_error(error: BaseException, seconds: float | None = None) -> bool:
     """Has the others raise too, at their next meeting. Returns whether all came to one, within `seconds` if given."""
     global _unheard
     if world_size() > 1 and _told(error) is None and not lost_contact(error):

@@ -14,7 +14,7 @@ from trunkline import ILQLConfig, ILQLTrainer
 from trunkline._util.notices import printable
 from trunkline.cli.main import main
 from trunkline.cli.scoring import Output
-from trunkline.sampling.sampler import Row
+from trunkline.sampling.sampler import Sequence
 
 TEXTS = [{"text": "Rain is wet."}, {"text": "Count: one two three"}]
 SYSTEM = [{"role": "system", "content": "Be brief."}]
@@ -106,17 +106,17 @@ def test_sampling_follows_the_seed_and_the_flags(chat, model_folder):
 
 def script(monkeypatch, *replies):
     """Makes the model write these, with None for Ctrl-C. Gives the prompts, and each piece shown with its time."""
-    tokenizer, append, write, prompts, shown = tiny.tokenizer(), Row.append, Output._write, [], []
+    tokenizer, append, write, prompts, shown = tiny.tokenizer(), Sequence.append, Output._write, [], []
     tokens = [token for reply in replies for token in ([None] if reply is None else tokenizer.encode(reply))]
 
     def scripted(row, token, *more):
-        if type(row) is not Row:  # and so not one of the sampler's own checks
+        if type(row) is not Sequence:  # and so not one of the sampler's own checks
             prompts.extend([tokenizer.decode(row.prompt)] * (not row.tokens))
             if (token := tokens.pop(0)) is None:
                 raise KeyboardInterrupt
         append(row, token, *more)
 
-    monkeypatch.setattr(Row, "append", scripted)
+    monkeypatch.setattr(Sequence, "append", scripted)
     monkeypatch.setattr(Output, "_write", lambda self, text: shown.append((text, len(tokens))) or write(self, text))
     return prompts, shown
 

@@ -205,7 +205,7 @@ def test_a_named_accelerate_config_gives_a_line_with_that_engine(preset, capsys)
     assert words[: len(start) + 2] == [*start, "trunkline", "sft"] and preset in PRESETS
     inputs, config = parse(words[len(start) + 2 :], "sft", "", [Inputs, SFTConfig])
     assert (inputs.model, inputs.dataset, config.bf16) == ("my model", ["a", "b"], True)
-    plan = config.requested_engine()
+    plan = config.requested_strategy()
     assert (plan and plan.name[:4]) == {"fsdp": "FSDP", "zero": "ZeRO"}.get(preset[:4])
     assert not preset.startswith("zero") or plan.stage == int(preset[-1])
 

@@ -13,7 +13,7 @@ from trunkline.cli.flags import given, parse
 from trunkline.cli.rlhf import SwiftRewardFlags
 from trunkline.compat.swift.command import translate
 from trunkline.config.adopt import adopt
-from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.errors import TrunklineError
 
 BUCKETS = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
@@ -61,25 +61,25 @@ def zero(stage=2, inner=None, **sections):
 
 
 def plan(**options):
-    return SFTConfig(**options).engine_plan()
+    return SFTConfig(**options).strategy_plan()
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, EnginePlan("ddp")),
-        ({"fsdp": "", "deepspeed": False}, EnginePlan("ddp")),
-        ({"fsdp": "no_shard", "optim": "adafactor"}, EnginePlan("ddp")),
-        ({"fsdp": True}, EnginePlan("fsdp")),
-        ({"fsdp": "full_shard auto_wrap"}, EnginePlan("fsdp")),
-        ({"fsdp": ["shard_grad_op", "offload"]}, EnginePlan("fsdp", False, True)),
+        ({}, StrategyPlan("ddp")),
+        ({"fsdp": "", "deepspeed": False}, StrategyPlan("ddp")),
+        ({"fsdp": "no_shard", "optim": "adafactor"}, StrategyPlan("ddp")),
+        ({"fsdp": True}, StrategyPlan("fsdp")),
+        ({"fsdp": "full_shard auto_wrap"}, StrategyPlan("fsdp")),
+        ({"fsdp": ["shard_grad_op", "offload"]}, StrategyPlan("fsdp", False, True)),
         (
             {"fsdp": True, "fsdp_config": '{"fsdp_reshard_after_forward": "False", "cpu_offload": true, "xla": false}'},
-            EnginePlan("fsdp", False, True),
+            StrategyPlan("fsdp", False, True),
         ),
         (
             {"fsdp": True, "fsdp_config": {"transformer_layer_cls_to_wrap": "B, A", "version": 1}},
-            EnginePlan("fsdp", blocks=("A", "B")),
+            StrategyPlan("fsdp", blocks=("A", "B")),
         ),
     ],
 )
@@ -99,7 +99,7 @@ def test_configs_fill_options():
     assert SFTConfig(fsdp=True, fsdp_config={"activation_checkpointing": False}).gradient_checkpointing is None
     for enabled, bf16 in ((True, True), (False, False), ("auto", None)):
         config = SFTConfig(deepspeed=zero(bf16={"enabled": enabled}))
-        assert config.bf16 is bf16 and dataclasses.replace(config).engine_plan() == config.engine_plan()
+        assert config.bf16 is bf16 and dataclasses.replace(config).strategy_plan() == config.strategy_plan()
 
 
 def test_auto_values_are_those_of_transformers():
@@ -112,7 +112,7 @@ def test_auto_values_are_those_of_transformers():
 
     usual = copy.deepcopy(USUAL)
     args = SFTConfig(deepspeed=usual, learning_rate=3e-4, warmup_steps=0.1, gradient_accumulation_steps=4)
-    ours = args.engine_plan()
+    ours = args.strategy_plan()
     assert usual == USUAL
     theirs, model = HfTrainerDeepSpeedConfig(usual), torch.nn.Module()
     model.config = LlamaConfig(hidden_size=96)
@@ -224,7 +224,7 @@ def test_an_engine_needs_a_launcher(monkeypatch):
     for options in ({"fsdp": True}, {"fsdp": "no_shard"}, {"deepspeed": zero(train_batch_size=64)}):
         config = SFTConfig(**options)
         with pytest.raises(TrunklineError, match="torchrun --nproc-per-node"):
-            config.engine_plan()
+            config.strategy_plan()
     monkeypatch.setenv("RANK", "0")
     assert (plan().kind, plan(fsdp=True).kind) == ("single", "fsdp")
 
@@ -252,7 +252,7 @@ def test_tasks_that_would_train_alone(monkeypatch, variable):
 )
 def test_flags(words, name):
     Path("ds.json").write_text(json.dumps(USUAL))
-    assert parse(words.split(), "grpo", "", [GRPOConfig])[0].engine_plan().name == name
+    assert parse(words.split(), "grpo", "", [GRPOConfig])[0].strategy_plan().name == name
 
 
 @pytest.mark.usefixtures("alone")
@@ -262,12 +262,12 @@ def test_training_arguments_are_adopted(monkeypatch):
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")  # which they set
     config = adopt(TrainingArguments(fsdp="shard_grad_op offload", use_cpu=True), SFTConfig)
     monkeypatch.setenv("RANK", "0")
-    assert config.engine_plan() == EnginePlan("fsdp", False, True)
+    assert config.strategy_plan() == StrategyPlan("fsdp", False, True)
 
 
 def test_no_heavy_import():
     code = (
-        f"import sys; from trunkline.config.sft import SFTConfig; SFTConfig(deepspeed={USUAL}).engine_plan();"
+        f"import sys; from trunkline.config.sft import SFTConfig; SFTConfig(deepspeed={USUAL}).strategy_plan();"
         "assert not {'torch', 'deepspeed', 'accelerate'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -279,17 +279,17 @@ def swift(words):
 
 
 def test_swift_presets():
-    names = [swift(f"--deepspeed zero{stage}").engine_plan().name for stage in range(4)]
+    names = [swift(f"--deepspeed zero{stage}").strategy_plan().name for stage in range(4)]
     assert names == ["DDP", "ZeRO-1", "ZeRO-2", "ZeRO-3"]
     for stage, offloaded in ((2, ["offload_optimizer"]), (3, ["offload_optimizer", "offload_param"])):
-        section = swift(f"--deepspeed zero{stage}_offload").engine_plan().deepspeed["zero_optimization"]
+        section = swift(f"--deepspeed zero{stage}_offload").strategy_plan().deepspeed["zero_optimization"]
         assert [key for key in section if key.startswith("offload")] == offloaded
     config = swift("--fsdp fsdp2")
-    assert config.engine_plan() == EnginePlan("fsdp") and config.gradient_checkpointing
+    assert config.strategy_plan() == StrategyPlan("fsdp") and config.gradient_checkpointing
     Path("f.json").write_text(json.dumps({"_note": "", "fsdp": "offload", "fsdp_config": {"fsdp_version": 2}}))
     Path("ds.json").write_text(json.dumps(zero(1)))
-    assert swift("--fsdp f.json").engine_plan().offload and swift("--deepspeed ds.json").engine_plan().stage == 1
-    assert not swift("--fsdp shard_grad_op auto_wrap").engine_plan().reshard_after_forward
+    assert swift("--fsdp f.json").strategy_plan().offload and swift("--deepspeed ds.json").strategy_plan().stage == 1
+    assert not swift("--fsdp shard_grad_op auto_wrap").strategy_plan().reshard_after_forward
     with pytest.raises(TrunklineError, match="Did you mean 'zero3_offload'"):
         swift("--deepspeed zero3-offload")
 

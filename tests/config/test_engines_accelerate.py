@@ -14,7 +14,7 @@ from accelerate.commands import launch as command
 from accelerate.utils import launch
 
 from trunkline import SFTConfig
-from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.errors import TrunklineError
 
 
@@ -63,22 +63,22 @@ def test_the_files_that_trl_publishes(launched, file, name):
     launched("--config_file", str(Path(trl.origin).parent / "accelerate_configs" / f"{file}.yaml"))
     config = SFTConfig(gradient_accumulation_steps=4)
     assert config.bf16 and config.gradient_accumulation_steps == 4
-    assert config.engine_plan().name == name
+    assert config.strategy_plan().name == name
 
 
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ({"version": 2, "reshard_after_forward": False, "offload_params": True}, EnginePlan("fsdp", False, True)),
-        ({"sharding_strategy": "SHARD_GRAD_OP"}, EnginePlan("fsdp", False)),
-        ({"sharding_strategy": 1, "transformer_layer_cls_to_wrap": "A,B"}, EnginePlan("fsdp", blocks=("A", "B"))),
-        ({"reshard_after_forward": "NO_SHARD"}, EnginePlan("ddp")),
+        ({"version": 2, "reshard_after_forward": False, "offload_params": True}, StrategyPlan("fsdp", False, True)),
+        ({"sharding_strategy": "SHARD_GRAD_OP"}, StrategyPlan("fsdp", False)),
+        ({"sharding_strategy": 1, "transformer_layer_cls_to_wrap": "A,B"}, StrategyPlan("fsdp", blocks=("A", "B"))),
+        ({"reshard_after_forward": "NO_SHARD"}, StrategyPlan("ddp")),
     ],
 )
 def test_fsdp(launched, keys, expected):
     launched(**fsdp(activation_checkpointing=True, **keys))
     config = SFTConfig()
-    assert config.engine_plan() == expected == SFTConfig(fsdp=True).engine_plan()
+    assert config.strategy_plan() == expected == SFTConfig(fsdp=True).strategy_plan()
     assert config.gradient_checkpointing and config.bf16 is None
 
 
@@ -87,7 +87,7 @@ def test_deepspeed_keys(launched):
         **deepspeed(zero_stage=3, offload_param_device="cpu", gradient_accumulation_steps=4, gradient_clipping=0.5)
     )
     config = SFTConfig()
-    assert config.engine_plan().deepspeed["zero_optimization"] == {"stage": 3, "offload_param": {"device": "cpu"}}
+    assert config.strategy_plan().deepspeed["zero_optimization"] == {"stage": 3, "offload_param": {"device": "cpu"}}
     assert (config.gradient_accumulation_steps, config.max_grad_norm) == (4, 0.5)
 
 
@@ -96,16 +96,16 @@ def test_deepspeed_file(launched):
     Path("DS.json").write_text(json.dumps(own))
     launched("--zero_stage", "1", **deepspeed(deepspeed_config_file="DS.json"))
     config = SFTConfig()
-    assert config.bf16 and config.engine_plan().deepspeed["zero_optimization"] == {"stage": 1, "overlap_comm": False}
-    assert SFTConfig(deepspeed=own).engine_plan() == config.engine_plan()
+    assert config.bf16 and config.strategy_plan().deepspeed["zero_optimization"] == {"stage": 1, "overlap_comm": False}
+    assert SFTConfig(deepspeed=own).strategy_plan() == config.strategy_plan()
     with pytest.raises(TrunklineError, match=r"differs from DS\.json"):
         SFTConfig(deepspeed={"zero_optimization": {"stage": 1}})
 
 
 def test_options_add_to_a_plain_launch(launched):
     launched(distributed_type="MULTI_GPU", mixed_precision="no")
-    assert SFTConfig(fsdp="full_shard", bf16=True).engine_plan().kind == "fsdp"
-    assert SFTConfig(deepspeed={"zero_optimization": {"stage": 2}}).engine_plan().stage == 2
+    assert SFTConfig(fsdp="full_shard", bf16=True).strategy_plan().kind == "fsdp"
+    assert SFTConfig(deepspeed={"zero_optimization": {"stage": 2}}).strategy_plan().stage == 2
 
 
 @pytest.mark.parametrize(
@@ -131,20 +131,20 @@ def test_options_add_to_a_plain_launch(launched):
 def test_refusals(launched, file, options, message):
     launched(**file)
     with pytest.raises(TrunklineError, match=message):
-        SFTConfig(**options).engine_plan()
+        SFTConfig(**options).strategy_plan()
 
 
 def test_several_processes_on_a_cpu(launched):
     launched("--cpu", "--num_processes", "1")
     config = SFTConfig()
-    assert config.use_cpu and config.engine_plan().kind == "single"
+    assert config.use_cpu and config.strategy_plan().kind == "single"
     launched("--cpu", "--num_processes", "2")
     with pytest.raises(TrunklineError, match=r"started one.*torchrun"):
-        config.engine_plan()
+        config.strategy_plan()
 
 
 def test_a_real_launch_that_finds_one_device():
-    Path("script.py").write_text("from trunkline.config.sft import SFTConfig; SFTConfig().engine_plan()")
+    Path("script.py").write_text("from trunkline.config.sft import SFTConfig; SFTConfig().strategy_plan()")
     line = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "2", "script.py"]
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HF_HOME": str(Path.cwd())}
     result = subprocess.run(line, env=os.environ | hidden, capture_output=True, text=True, timeout=120)

@@ -25,7 +25,7 @@ TEXTS = [{"text": f"Count: {word}"} for word in ("one", "two", "three", "four")]
 # The options that have no condition, by the class that declares them. Each acts in every run, or else is refused.
 UNCONDITIONAL = {
     "AdvantageOptions": "advantage_estimator scale_rewards reward_clip_range dynamic_sample",
-    "AnchoredConfig": "max_prompt_length ref_model precompute_ref_log_probs",
+    "ReferencedConfig": "max_prompt_length ref_model precompute_ref_log_probs",
     "ChatConfig": "model system plain greedy seed model_init_kwargs trust_remote_code use_cpu bf16",
     "CheckOptions": "show gpu_memory num_ranks",
     "ConvertOptions": "dataset kind",
@@ -34,7 +34,7 @@ UNCONDITIONAL = {
     "DatasetConfig": "path name data_dir data_files split columns fraction",
     "DatasetMixtureConfig": "datasets streaming test_split_size",
     "DemoInputs": "model",
-    "EngineOptions": "fsdp fsdp_config deepspeed",
+    "StrategyOptions": "fsdp fsdp_config deepspeed",
     "EntropyOptions": "top_entropy_quantile entropy_coef use_adaptive_entropy",
     "EvalConfig": "pass_at pass_threshold pass_reward confidence bootstrap_resamples json",
     "EvalInputs": "baseline",

@@ -94,7 +94,7 @@ def test_each_field_is_honoured_or_has_its_reason_in_the_docs(theirs, ours):
     for name in (field.name for field in dataclasses.fields(theirs) if field.init):
         assert any(name in cls.names() for cls in ours), f"{name} is unknown"
         if field_of(cls := owner(ours, name), name) is None:
-            reason = cls.foreign[name].refusal or cls.foreign[name].why_idle
+            reason = cls.unsupported[name].refusal or cls.unsupported[name].why_idle
             assert reason and re.search(rf"`{name}`.*\| {re.escape(reason)} \|", page), name
 
 
@@ -105,11 +105,11 @@ def test_a_default_is_trls_or_is_listed_as_a_difference(theirs, ours):
     excused = SAME_IN_EFFECT | set(listed) | (SAME_IN_COMMANDS if len(ours) > 1 else set())
     for field in (field for field in dataclasses.fields(theirs) if field.default is not dataclasses.MISSING):
         cls = owner(ours, field.name)
-        mine = (field_of(cls, field.name) or cls.foreign[field.name]).default
+        mine = (field_of(cls, field.name) or cls.unsupported[field.name]).default
         assert (
             field.name in excused
             or field.default in (mine, *(mine if isinstance(mine, tuple) else ()))
-            or (field_of(cls, field.name) is None and cls.foreign[field.name].accepts(field.default))
+            or (field_of(cls, field.name) is None and cls.unsupported[field.name].accepts(field.default))
         ), field.name
 
 
@@ -129,9 +129,9 @@ def test_trls_defaults_are_accepted_as_keywords_and_as_flags(theirs, ours):
 
 @pytest.mark.parametrize("cls", [*options.CONFIGS, RewardInputs], ids=lambda cls: cls.__name__)
 def test_a_refused_option_raises_its_reason_and_an_idle_one_changes_no_field(cls):
-    assert not cls.foreign.keys() & {*(field.name for field in dataclasses.fields(cls)), *cls.aliases}
-    other = {name: not one.default if isinstance(one.default, bool) else 7 for name, one in cls.foreign.items()}
-    refused = {name: one.refusal for name, one in cls.foreign.items() if one.refusal}
+    assert not cls.unsupported.keys() & {*(field.name for field in dataclasses.fields(cls)), *cls.aliases}
+    other = {name: not one.default if isinstance(one.default, bool) else 7 for name, one in cls.unsupported.items()}
+    refused = {name: one.refusal for name, one in cls.unsupported.items() if one.refusal}
     assert build(cls, **{name: value for name, value in other.items() if name not in refused}) == build(cls)
     with pytest.raises(TrunklineError) as caught:
         build(cls, **other)

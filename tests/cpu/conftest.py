@@ -10,7 +10,7 @@ from trunkline.cpu import check, kernels
 
 def forget():
     kernels.library.cache_clear()
-    check.objection.cache_clear()
+    check.failure_reason.cache_clear()
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def vectors(request):
         patch.setattr(kernels, "FLAGS", (*kernels.FLAGS, f"-DWIDTH={request.param}"))
         forget()
         torch.set_num_threads(3)
-        assert check.objection() is None and kernels.library().panel_width() == 2 * request.param
+        assert check.failure_reason() is None and kernels.library().panel_width() == 2 * request.param
         yield
     torch.set_num_threads(threads)
     forget()

@@ -22,7 +22,7 @@ def trained(monkeypatch, folder):
 def test_training_gives_the_same_without_them(monkeypatch, name, value, said):
     gradient, tokens = trained(monkeypatch, "with")
     monkeypatch.setenv(name, value)
-    kernels.library.cache_clear(), check.objection.cache_clear()
+    kernels.library.cache_clear(), check.failure_reason.cache_clear()
     plain_gradient, plain_tokens = trained(monkeypatch, "without")
     assert "kernels are not in use" in said()
     assert not check.usable() and tokens == plain_tokens and naive.relative_error(gradient, plain_gradient) < 1e-5
@@ -37,7 +37,7 @@ def test_a_kernel_that_is_wrong_turns_them_off(monkeypatch, tmp_path):
     monkeypatch.setattr(kernels, "FLAGS", ("-O0", *kernels.FLAGS[1:]))
     monkeypatch.setenv("XDG_CACHE_HOME", str(sources / "rows.c"))  # where no folder can be made, which is no obstacle
     state = torch.get_rng_state()
-    assert check.objection() == "their results differ from torch's" and torch.equal(state, torch.get_rng_state())
+    assert check.failure_reason() == "their results differ from torch's" and torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.usefixtures("vectors")

@@ -133,19 +133,19 @@ def test_tree_attention(runs, shape, past_share):
 
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 70)), min_size=1, max_size=40), st.sampled_from([1, 3, 32]))
-def test_decoding_attention(lanes, group):
-    slots, own_lengths = map(np.array, zip(*lanes, strict=True))
+def test_decoding_attention(branches, group):
+    slots, own_lengths = map(np.array, zip(*branches, strict=True))
     prompt_lengths = np.array([1, 45, 230])[slots]
     prompts, own = ([random(count, 2, room, 16, seed=s) for s in (1, 2)] for count, room in ((3, 233), (41, 70)))
-    fresh = [random(1, heads, len(lanes), 16, seed=at) for at, heads in enumerate([2 * group, 2, 2])]
+    fresh = [random(1, heads, len(branches), 16, seed=at) for at, heads in enumerate([2 * group, 2, 2])]
     before = [store.clone() for store in own]
-    got = kernels.Decoder(slots, prompt_lengths, own_lengths, group)(fresh, prompts, own, 0.3)
-    for lane, (slot, length) in enumerate(lanes):
+    got = kernels.DecodeAttention(slots, prompt_lengths, own_lengths, group)(fresh, prompts, own, 0.3)
+    for branch, (slot, length) in enumerate(branches):
         for store, new in zip(before, fresh[1:], strict=True):
-            store[lane, :, length - 1] = new[0, :, lane]
+            store[branch, :, length - 1] = new[0, :, branch]
         key, value = (
-            torch.cat([shared[slot, :, : prompt_lengths[lane]], mine[lane, :, :length]], 1)[None].double()
+            torch.cat([shared[slot, :, : prompt_lengths[branch]], mine[branch, :, :length]], 1)[None].double()
             for shared, mine in zip(prompts, before, strict=True)
         )
-        close(got[:, [lane]], naive_attention(fresh[0][:, :, [lane]].double(), key, value, torch.tensor(True)))
+        close(got[:, [branch]], naive_attention(fresh[0][:, :, [branch]].double(), key, value, torch.tensor(True)))
     assert all(map(torch.equal, own, before))

@@ -46,5 +46,5 @@ def test_sampling_and_scoring_in_bf16_agree_with_the_stock_model(family, said):
     for logprobs in ([one.sampler_logprobs for one in samples], [one.logprobs for one in policy.score(samples)]):
         assert np.abs(np.concatenate(logprobs) - expected).mean() < TOLERANCE[torch.bfloat16]
     if family in tiny.TREE:
-        assert policy.fallback is None and sampler.burst and sampler.graphs.enabled, said()
+        assert policy.fallback is None and sampler.steps_per_sync and sampler.graphs.enabled, said()
     assert policy.flex or family not in WIDER, said()

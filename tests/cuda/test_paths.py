@@ -51,8 +51,8 @@ def test_flex_attention_gives_the_plain_gradient(family, dtype, tolerance):
 def test_graphs_draw_the_tokens_of_single_steps(family):
     sampler = build_sampler(policy_of(family), decode)
     ours = sample(sampler)
-    assert sampler.burst and sampler.graphs.enabled
-    sampler.burst = 0
+    assert sampler.steps_per_sync and sampler.graphs.enabled
+    sampler.steps_per_sync = 0
     assert_same(ours, sample(sampler))
 
 
@@ -86,9 +86,9 @@ def test_large_scores_do_not_part_the_sampler_from_the_trainer(half, path):
     policy.fallback = "the test says so" if path in ("padded", "eager") else None
     sampler = build_sampler(policy, decode)
     if path == "graphs":
-        assert sampler.burst and sampler.graphs.enabled
+        assert sampler.steps_per_sync and sampler.graphs.enabled
     else:
-        sampler.burst = 0
+        sampler.steps_per_sync = 0
     samples, policy.fallback = sample(sampler, SamplingSpec(24)), None
     assert gap(policy, samples) < 6
 
@@ -125,8 +125,8 @@ def test_top_p_keeps_what_transformers_keeps(vocabulary, dtype):
 def test_top_p_and_the_penalty_are_part_of_the_graph():
     sampler, spec = build_sampler(policy_of("llama"), decode), replace(RAGGED, top_p=0.9, repetition_penalty=1.3)
     ours = sample(sampler, spec)
-    assert sampler.burst and sampler.graphs.enabled
-    sampler.burst = 0
+    assert sampler.steps_per_sync and sampler.graphs.enabled
+    sampler.steps_per_sync = 0
     assert_same(ours, sample(sampler, spec))
 
 

@@ -17,7 +17,7 @@ from trunkline.data.rows import Row
 from trunkline.data.supervised import Recipe
 from trunkline.rollout.environment import Response
 from trunkline.rollout.transcript import Limits, Transcript, stand_in
-from trunkline.sampling.sampler import Request, rows_of
+from trunkline.sampling.sampler import Request, sequences_of
 
 PROSE = "The sun rose at 6:05,  and déjà vu\n\n\tset in. 雨が降る 😀 <|end|> "
 TEXTS = {
@@ -266,7 +266,7 @@ def answers_of(turns, calls):
 def played(renderer, tools, answers):
     """The ids between the turns of an episode in which `answers` follow the model's replies."""
     prompt, bridges = chat_of(0)[:2], []
-    [row] = rows_of(Request(tuple(renderer.prompt(prompt, tools)), 1, (0,)))
+    [row] = sequences_of(Request(tuple(renderer.prompt(prompt, tools)), 1, (0,)))
     transcript = Transcript(row, prompt, renderer, Limits(10**6, False, None, None), tools, None)
     for answer in answers:
         row.tokens, row.weights, row.finish_reason = [*row.tokens, 50, tiny.EOS], [*row.weights, 1.0, 1.0], "stop"

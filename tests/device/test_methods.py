@@ -58,7 +58,7 @@ QUICK = {("cuda", "grpo", True), ("mps", "ppo", False)}
 @contextmanager
 def on(name):
     kind, capability = DEVICES[name]
-    with mock.patch.dict(choose.BURST, cuda=4), simulated(kind, capability=capability) as device:
+    with mock.patch.dict(choose.STEPS_PER_SYNC, cuda=4), simulated(kind, capability=capability) as device:
         yield device
 
 
@@ -69,7 +69,7 @@ def unprobed():
     def passes(check, **_):
         return None
 
-    with mock.patch.object(probe, "objection", passes), mock.patch.object(choose, "objection", passes):
+    with mock.patch.object(probe, "failure_reason", passes), mock.patch.object(choose, "failure_reason", passes):
         yield
 
 
@@ -201,7 +201,7 @@ def test_grpo_with_tools(device, monkeypatch):
     options = COMMON | {"max_completion_length": 600, "num_generations": 2, "per_device_train_batch_size": 2}
     recorder, args = runs.Recorder(), trunkline.GRPOConfig("out", **options | {"max_steps": 1})
     with on(device), unprobed():
-        choose.BURST.clear()  # the script steers only the draws that the host makes
+        choose.STEPS_PER_SYNC.clear()  # the script steers only the draws that the host makes
         trunkline.GRPOTrainer(
             stage.model(), recorder, args, CHATS, processing_class=tiny.tokenizer(), tools=[stage.add]
         ).train()
@@ -228,6 +228,8 @@ def test_the_commands_that_use_a_trained_adapter(device, monkeypatch, capsys):
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
 def test_a_host_tensor_planted_in_a_loss_is_caught(device, monkeypatch):
-    monkeypatch.setattr("trunkline.model.scores.Scores.per_token", lambda scores, _: torch.ones(len(scores.sample)))
+    monkeypatch.setattr(
+        "trunkline.model.scores.Scores.per_token", lambda scores, _: torch.ones(len(scores.token_to_sample))
+    )
     with pytest.raises(AssertionError, match=r"mixed devices in mul at \S*sft.py:\d+"), on(device):
         runs.sft(COMPLETIONS, use_cpu=False).train()

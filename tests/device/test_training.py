@@ -62,7 +62,7 @@ def test_fused_norms_give_the_stock_gradient(family):
         trainer = runs.sft([{"input_ids": rows[0][0]}], models[1], use_cpu=False, bf16=False)
         with device.counting() as counts:
             assert naive.relative_error(runs.first_gradient(trainer), expected) < 1e-4
-    assert any("tuned" in line for line in counts.launches)
+    assert any("fast_layers" in line for line in counts.launches)
 
 
 def test_scoring_many_micro_batches_waits_once():
@@ -93,7 +93,7 @@ def test_batched_blocks_give_the_values_and_gradients_of_single_ones(sequences, 
         generator = torch.Generator().manual_seed(0)
         shapes = [(1, 4, len(tree) - past, 8), *[(1, 2, len(tree), 8)] * 2]
         inputs = [torch.randn(shape, generator=generator).to(device).requires_grad_() for shape in shapes]
-        output = TreeAttention(tree, past, tuned=False)(*inputs, LayerSpec(0.3, window, softcap))
+        output = TreeAttention(tree, past, fast_layers=False)(*inputs, LayerSpec(0.3, window, softcap))
         return torch.cat([x.flatten().cpu() for x in (output, *torch.autograd.grad(output.square().sum(), inputs))])
 
     with pytest.MonkeyPatch.context() as patch:
@@ -116,7 +116,7 @@ def test_a_row_of_many_blocks_takes_few_attention_calls_and_little_padding(monke
     monkeypatch.setattr(attention, "_attend", attend)
     with simulated("mps"):
         for device in pairs:
-            TreeAttention(tree, tuned=False)(*torch.zeros(3, 1, 1, len(tree), 2, device=device), LayerSpec(1.0))
+            TreeAttention(tree, fast_layers=False)(*torch.zeros(3, 1, 1, len(tree), 2, device=device), LayerSpec(1.0))
     assert (len(pairs["cpu"]), len(pairs["mps"])) == (68, 7) and sum(pairs["mps"]) <= 1.5 * sum(pairs["cpu"])
 
 

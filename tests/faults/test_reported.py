@@ -88,7 +88,7 @@ def test_the_fast_path_and_the_plain_one_give_a_chat_the_same_loss_and_gradient(
         policy = trainer._loop.policy
         assert policy.fallback is None
         if plain:
-            policy.fallback, policy.tuned = "this test asks for it", False
+            policy.fallback, policy.fast_layers = "this test asks for it", False
         return first_gradient(trainer), trainer.state.log_history[0]["loss"]
 
     (fast, fast_loss), (plain, plain_loss) = step(False), step(True)

@@ -154,7 +154,7 @@ def test_what_is_hidden_on_one_start_only_is_no_change(monkeypatch, caplog):
     monkeypatch.delenv("CACHE_KEY")
     build("cache/experiment-12", 2).train(resume_from_checkpoint=True)
     assert "max_steps 1 -> 2" in caplog.text and "token_cache_dir" not in caplog.text
-    assert not redact.could_be("cache/<hidden>", "other/experiment-12")
+    assert not redact.matches_redacted("cache/<hidden>", "other/experiment-12")
 
 
 def test_a_trlx_run_keeps_no_token(canaries, model_folder):

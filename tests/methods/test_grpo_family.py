@@ -9,7 +9,7 @@ import torch
 from tests import naive, tiny
 from tests.methods.test_grpo import naive_gradient, rows_of, watch
 from tests.runs import Gradients, Recorder, first_gradient, grpo, lines, spread_reward
-from trunkline.sampling.sampler import Row
+from trunkline.sampling.sampler import Sequence
 
 MANY = [{"prompt": f"Question {n}", "number": n} for n in range(12)]
 
@@ -142,7 +142,7 @@ def test_the_correction_for_a_sampler_that_is_slightly_off(mode, monkeypatch):
     def off_by(ids):
         return (np.array(ids) % 5 - 2) * 2e-3
 
-    def to_sample(row, *arguments, real=Row.to_sample):
+    def to_sample(row, *arguments, real=Sequence.to_sample):
         sample = real(row, *arguments)
         return replace(sample, sampler_logprobs=sample.sampler_logprobs - off_by(sample.target_ids))
 
@@ -150,7 +150,7 @@ def test_the_correction_for_a_sampler_that_is_slightly_off(mode, monkeypatch):
     trainer = grpo(
         None, recorder, max_steps=1, rollout_importance_sampling_mode=mode, rollout_importance_sampling_threshold=bound
     )
-    monkeypatch.setattr(Row, "to_sample", to_sample)
+    monkeypatch.setattr(Sequence, "to_sample", to_sample)
     gradient, model, rows = first_gradient(trainer), tiny.model(), rows_of(recorder.calls[0])
     for sample, advantage in rows:
         gap = torch.tensor(off_by(sample.target_ids))

@@ -37,7 +37,7 @@ def adapted(family="llama", **options):
 
 
 def kinds(model, decoding=False):
-    return {type(module).__name__ for module in fast_layers.tuned_forwards(model, torch.float32, decoding=decoding)}
+    return {type(module).__name__ for module in fast_layers.fast_forwards(model, torch.float32, decoding=decoding)}
 
 
 @pytest.mark.parametrize("kernels", [pytest.param(True, marks=needs_kernels), False])
@@ -49,7 +49,7 @@ def test_they_have_the_stock_gradient_and_are_taken_off_again(family, kernels, m
     for name, weight in model.named_parameters():  # which start at 0 or 1
         if weight.ndim == 1:
             weight.data += torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(name))) / 5
-    assert build_policy(model).tuned and kinds(model)
+    assert build_policy(model).fast_layers and kinds(model)
     check_gradient(model, forest())
     assert not any("forward" in vars(module) for module in model.modules())
 
@@ -77,13 +77,13 @@ def test_decoding_folds_in_a_plain_adapter_and_no_other(options):
     model = adapted("gpt2") if options is None else adapted(**options)
     before, policy = naive.weights(model), build_policy(model)
     folded = [
-        module for module in fast_layers.tuned_forwards(model, policy.dtype, decoding=True) if hasattr(module, "lora_A")
+        module for module in fast_layers.fast_forwards(model, policy.dtype, decoding=True) if hasattr(module, "lora_A")
     ]
     assert bool(folded) == (not {"use_dora", "lora_bias"} & set(options or ()))
     [samples] = build_sampler(policy, str).sample([Request((5, 6, 7), 3, (0,))], SamplingSpec(8))
     for sample in samples:
         assert abs(naive.logprobs(model, sample).detach().numpy() - sample.sampler_logprobs).max() < 2e-5
-    assert policy.tuned and torch.equal(before, naive.weights(model))
+    assert policy.fast_layers and torch.equal(before, naive.weights(model))
 
 
 def test_a_stand_in_that_is_wrong_is_dropped_at_load(monkeypatch, said):
@@ -93,7 +93,7 @@ def test_a_stand_in_that_is_wrong_is_dropped_at_load(monkeypatch, said):
         lambda m, _: (lambda x: x @ m.weight.T * 1.01) if type(m) is torch.nn.Linear else None,
     )
     policy = build_policy(model := tiny.model())
-    assert not policy.tuned and policy.fallback is None and "runs on its own layers" in said()
+    assert not policy.fast_layers and policy.fallback is None and "runs on its own layers" in said()
     check_gradient(model, forest())
 
 
@@ -102,7 +102,7 @@ def test_a_users_hook_on_a_layer_still_acts():
     model = tiny.model()
     model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, __, output: output * 2)
     model.model.layers[1].mlp.act_fn.register_forward_hook(lambda _, __, output: output * 2)
-    assert build_policy(model).tuned
+    assert build_policy(model).fast_layers
     check_gradient(model, forest())
 
 
@@ -118,7 +118,7 @@ def test_an_input_that_was_changed_in_place_is_not_made_again_without_the_change
 def test_they_keep_for_the_backward_pass_what_the_budget_plans_for():
     def kept(tuned):
         policy, sizes = build_policy(tiny.model(num_hidden_layers=8, vocab_size=8, hidden_size=64)), {}
-        policy.tuned, [batch] = tuned, policy.batches([Sample.of([4], [5] * 400)])
+        policy.fast_layers, [batch] = tuned, policy.batches([Sample.of([4], [5] * 400)])
 
         def note(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -175,6 +175,6 @@ def test_a_norm_that_takes_a_gate_is_left_alone():
 @pytest.mark.parametrize("family", ["llama", "roberta-decoder"])
 def test_a_classifier_drops_a_wrong_stand_in_too(family, monkeypatch):
     model = AutoModelForSequenceClassification.from_config(tiny.model(family, num_labels=1).config)
-    assert Classifier(model).tuned
+    assert Classifier(model).fast_layers
     monkeypatch.setattr(linear, "product", lambda *arguments: torch.nn.functional.linear(*arguments) * 1.01)
-    assert not Classifier(model).tuned
+    assert not Classifier(model).fast_layers

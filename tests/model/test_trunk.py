@@ -59,10 +59,10 @@ def test_the_top_alone_trains_and_is_copied_and_the_trunk_runs_once(family, chec
 
     ours = naive.gradient(model)
     model.zero_grad()
-    theirs = torch.cat([naive.logprobs(model, samples[row]) for row in batch.rows])
+    theirs = torch.cat([naive.logprobs(model, samples[row]) for row in batch.sample_ids])
     theirs.sum().backward()
     assert naive.relative_error(ours, naive.gradient(model)) < 1e-4
-    frozen_copy = torch.cat([naive.logprobs(start, samples[row]) for row in batch.rows])
+    frozen_copy = torch.cat([naive.logprobs(start, samples[row]) for row in batch.sample_ids])
     assert torch.allclose(scores.reference, frozen_copy, atol=1e-4) and not torch.allclose(
         theirs, frozen_copy, atol=1e-2
     )

@@ -81,7 +81,7 @@ def test_an_offline_method_follows_its_fp32_gradient(base, method, weights, prec
 @pytest.mark.parametrize("method", SAMPLED)
 def test_an_online_method_follows_its_fp32_gradient(base, method, sampler, weights, precision, monkeypatch):
     if sampler == "padded":
-        monkeypatch.setattr(probe, "config_objection", lambda policy: "the test says so")
+        monkeypatch.setattr(probe, "config_failure_reason", lambda policy: "the test says so")
 
     def step(**options):
         # At this temperature rounding does not change what is drawn, so both runs train on the same completions.
@@ -117,7 +117,7 @@ def test_each_sampler_agrees_with_the_trainer(base, path, held_in, precision):
     assert policy.fallback is None
     policy.fallback = "the test says so" if path == "padded" else None
     sampler = build_sampler(policy, tiny.tokenizer().decode)
-    sampler.burst = 8 * (path == "bursts")
+    sampler.steps_per_sync = 8 * (path == "bursts")
     prompts = [
         tuple(tiny.tokenizer().apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]) for chat in CHATS
     ]

@@ -12,7 +12,7 @@ from trunkline.data.prompts import Prompt
 from trunkline.data.render import Renderer
 from trunkline.model.probe import build_policy
 from trunkline.rollout.environments import Environments
-from trunkline.rollout.episodes import Player
+from trunkline.rollout.episodes import EpisodeRunner
 from trunkline.rollout.swift_turns import environment_of
 from trunkline.sampling.choose import build_sampler
 from trunkline.types import SamplingSpec
@@ -75,7 +75,7 @@ class Stage:
         self.renderer = Renderer(tiny.tokenizer(), decoder_start=start)
         self.renderer.adapt(self.environments.needs)
         self.sampler = build_sampler(build_policy(self.model), self.renderer.text, start)
-        self.player = Player(self.sampler, self.renderer, self.environments, context)
+        self.player = EpisodeRunner(self.sampler, self.renderer, self.environments, context)
 
     def prompt(self, text, **columns):
         chat, tools = [{"role": "user", "content": text}], self.environments.schemas

@@ -8,7 +8,7 @@ from trunkline.rewards.replies import spoken_text
 from trunkline.rollout.environment import Response
 from trunkline.rollout.tools import OPENERS, call_format
 from trunkline.rollout.transcript import Limits, Transcript, marking_thought, plain_text
-from trunkline.sampling.sampler import Request, rows_of
+from trunkline.sampling.sampler import Request, sequences_of
 
 TYPES = {"code": "string", "digits": "string", "sizes": "array", "fast": "boolean"}
 PARAMETERS = {"type": "object", "properties": {name: {"type": kind} for name, kind in TYPES.items()}}
@@ -93,7 +93,7 @@ def test_an_episode_of_gemma_4_has_the_tokens_of_the_stock_chat(name, thinking, 
             messages, tools=TOOLS, enable_thinking=thinking, return_dict=False, **options
         )
 
-    [row] = rows_of(Request(tuple(renderer.prompt([ONE], TOOLS)), 1, (0,)))
+    [row] = sequences_of(Request(tuple(renderer.prompt([ONE], TOOLS)), 1, (0,)))
     transcript, chat = Transcript(row, [ONE], renderer, Limits(9999, False, None, None), TOOLS, None), [ONE]
     for turn in turns:
         # The stock template tells the results of several calls apart by their ids.
@@ -141,7 +141,7 @@ def test_rewards_never_read_an_answer_out_of_thought_that_special_tokens_mark(na
     def ids(text):
         return renderer.tokenizer.encode(text, add_special_tokens=False)
 
-    [row] = rows_of(Request(tuple(ids(prompt)), 1, (0,)))
+    [row] = sequences_of(Request(tuple(ids(prompt)), 1, (0,)))
     row.tokens = ids(reply)
     seen = marking_thought(row, plain_text(row.tokens, renderer), renderer)
     assert seen == expected and spoken_text(seen) == ("Five." if "Five" in expected else "")

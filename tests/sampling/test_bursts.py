@@ -21,7 +21,7 @@ from trunkline.model.sharding.gathered import shard_frozen
 from trunkline.sampling import choose
 from trunkline.sampling.decode_attention import index_tables
 from trunkline.sampling.graphs import Graphs
-from trunkline.sampling.sampler import rows_of
+from trunkline.sampling.sampler import sequences_of
 from trunkline.sampling.tree_sampler import TreeSampler
 
 SHORT = replace(RAGGED, max_new_tokens=24)
@@ -76,9 +76,9 @@ def pair(monkeypatch):
 
     def make(family="llama", rows=99, taped=True, dtype=torch.float32):
         policy = build_policy(tiny.model(family), dtype)
-        policy.tuned = False
+        policy.fast_layers = False
         plain, bursting = (TreeSampler(policy, decode, rows, 10**6) for _ in range(2))
-        bursting.burst, bursting.graphs = 5, Taped() if taped else bursting.graphs
+        bursting.steps_per_sync, bursting.graphs = 5, Taped() if taped else bursting.graphs
         return plain, bursting
 
     return make
@@ -128,7 +128,7 @@ def test_ilqls_hook_is_part_of_the_step(pair):
 @pytest.mark.parametrize("rows", [5, 99])
 def test_parked_rows_keep_their_cache_and_their_random_numbers(rows, pair):
     def play(sampler):
-        groups = [rows_of(request) for request in REQUESTS]
+        groups = [sequences_of(request) for request in REQUESTS]
         turns, parked = {row: 0 for group in groups for row in group}, []
         spec = replace(SHORT, stop_ids=tuple(range(15)), stop_strings=("a", "e"), min_new_tokens=2)
         with sampler.open(spec, span=90) as stream, stream.running():
@@ -170,25 +170,25 @@ def test_a_forward_that_syncs_is_not_recorded(pair, caplog):
 
 def test_the_probe_turns_bursts_off_if_they_are_wrong(monkeypatch, caplog):
     policy = build_policy(tiny.model())
-    assert choose.build_sampler(policy, decode).burst == 0
-    monkeypatch.setitem(choose.BURST, "cpu", 4)
-    assert choose.build_sampler(policy, decode).burst == 4
+    assert choose.build_sampler(policy, decode).steps_per_sync == 0
+    monkeypatch.setitem(choose.STEPS_PER_SYNC, "cpu", 4)
+    assert choose.build_sampler(policy, decode).steps_per_sync == 4
     monkeypatch.setattr(
         "trunkline.sampling.multi_step.index_tables", lambda *a: [0 * table for table in index_tables(*a)]
     )
-    assert choose.build_sampler(policy, decode).burst == 0
+    assert choose.build_sampler(policy, decode).steps_per_sync == 0
     assert "in bursts its log-probs differ" in caplog.text
 
 
 @pytest.mark.parametrize("gather", [True, False])
 def test_sharded_weights_must_be_gathered_for_bursts(gather, monkeypatch):
-    monkeypatch.setitem(choose.BURST, "cpu", 4)
+    monkeypatch.setitem(choose.STEPS_PER_SYNC, "cpu", 4)
     policy = build_policy(tiny.model())
     expected = sample(TreeSampler(policy, decode, 99, 10**6), SHORT)
     monkeypatch.setattr("trunkline.model.sharding.shards.Shard.gather", lambda shard, _: shard.part.view(shard.shape))
     shard_frozen(policy)
     sampler = choose.build_sampler(policy, decode, gather=gather)
-    assert bool(sampler.inner.burst) == gather
+    assert bool(sampler.inner.steps_per_sync) == gather
     assert_same(sample(sampler, SHORT), expected)
 
 

@@ -4,7 +4,7 @@ import transformers as hf
 
 from trunkline import TrunklineError
 from trunkline.sampling.draw import draw, filtered
-from trunkline.sampling.sampler import Request, rows_of
+from trunkline.sampling.sampler import Request, sequences_of
 from trunkline.types import SamplingSpec
 
 PROMPT = (0, 3, 300)
@@ -36,7 +36,7 @@ DRAWS = 20_000
 def test_draws_follow_the_distribution_that_transformers_defines(options, processors):
     logits = torch.randn(1, 600, generator=torch.Generator().manual_seed(0))
     logits[0, [0, 3, 255, 256, 300, 599]] = torch.tensor([7.0, 7.5, 6.5, 6.0, 7.2, 5.5])
-    rows, spec = rows_of(Request(PROMPT, DRAWS, (0,))), SamplingSpec(5, **options)
+    rows, spec = sequences_of(Request(PROMPT, DRAWS, (0,))), SamplingSpec(5, **options)
     draw(logits, [rows], spec, str)
     drawn = torch.tensor([row.tokens[0] for row in rows])
     expected = hf.LogitsProcessorList(processors)(torch.tensor([PROMPT]), logits.clone()).softmax(-1)[0]
@@ -95,6 +95,6 @@ def test_top_p_never_orders_the_whole_vocabulary(blind):
 
 @pytest.mark.parametrize("top_p", [1.0, 0.9])
 def test_nan_logits_are_an_error(top_p):
-    rows, spec = rows_of(Request((1,), 1, (0,))), SamplingSpec(5, top_p=top_p)
+    rows, spec = sequences_of(Request((1,), 1, (0,))), SamplingSpec(5, top_p=top_p)
     with pytest.raises(TrunklineError, match="NaN logits"):
         draw(torch.full((1, 2000), torch.nan), [rows], spec, str)

@@ -16,8 +16,8 @@ from trunkline.model.probe import build_policy
 from trunkline.sampling.cache import KVCache
 from trunkline.sampling.decode_attention import DecodeStep
 from trunkline.sampling.padded import PaddedSampler
-from trunkline.sampling.sampler import Row, rows_of
-from trunkline.sampling.scheduler import Lane
+from trunkline.sampling.sampler import Sequence, sequences_of
+from trunkline.sampling.scheduler import Branch
 from trunkline.sampling.tree_sampler import TreeSampler
 from trunkline.tree.attention import LayerSpec, TreeAttention, fp32_product
 from trunkline.tree.layout import build_tree
@@ -48,14 +48,14 @@ def check_attention(dtype, spec, device="cpu"):
     seen = torch.ones(12, 12).tril().triu(1 - (spec.window or 12))
     expected = ((scores + seen.log()).softmax(-1) @ value.double().repeat_interleave(2, 1)).transpose(1, 2)
 
-    cache, row = KVCache(torch.device(device)), Row(tuple(range(8)), np.random.default_rng(0), [8])
+    cache, row = KVCache(torch.device(device)), Sequence(tuple(range(8)), np.random.default_rng(0), [8])
     cache.rows, cache.span = 1, 4
     prompt, step, turn = zip(*(one.to(device).split([8, 1, 3], dim=2) for one in (query, key, value)), strict=True)
     with torch.autocast(device, dtype):
         outputs = [cache.prefill(TreeAttention(build_tree([np.arange(8)])), [0], 0)(*prompt, spec)]
-        outputs.append(DecodeStep(cache, [Lane(0, [row])])(*step, spec))
+        outputs.append(DecodeStep(cache, [Branch(0, [row])])(*step, spec))
         row.tokens += [9, 10, 11]
-        outputs.append(cache.resume({0: Lane(0, [row], cached=1)})(*turn, spec))
+        outputs.append(cache.resume({0: Branch(0, [row], cached=1)})(*turn, spec))
     assert all(store.dtype == dtype for store in (*cache.prompts.layers[0], *cache.own.layers[0]))
     assert (torch.cat(outputs, dim=1).cpu() - expected).abs().max() < 2 * eps(dtype)
 
@@ -77,7 +77,7 @@ def test_large_scores_do_not_part_the_sampler_from_the_trainer(path, dtype):
     policy = build_policy(model, dtype)
     if path in ("steps", "bursts"):
         sampler = TreeSampler(policy, decode, 99, 10**6)
-        sampler.burst = 4 * (path == "bursts")
+        sampler.steps_per_sync = 4 * (path == "bursts")
     else:
         sampler = PaddedSampler(policy, decode, 99, 10**6, use_cache="without" not in path)
     assert policy.fallback is None  # so the trainer's attention is the fused one
@@ -89,7 +89,7 @@ def test_large_scores_do_not_part_the_sampler_from_the_trainer(path, dtype):
 
 def test_a_resumed_turn_agrees_with_the_trainer():
     policy = build_policy(loud.model().float(), torch.bfloat16)
-    rows = [replace(row, resumable=True) for row in rows_of(replace(REQUESTS[0], count=8))]
+    rows = [replace(row, resumable=True) for row in sequences_of(replace(REQUESTS[0], count=8))]
     with TreeSampler(policy, decode, 99, 10**6).open(SPEC, span=30) as stream, stream.running():
         stream.submit(rows)
         while stream.ready:

@@ -18,7 +18,7 @@ from trunkline.model.probe import build_policy
 from trunkline.model.reference import Reference
 from trunkline.model.sharding.gathered import shard_frozen
 from trunkline.sampling.choose import build_sampler
-from trunkline.sampling.sampler import Request, rows_of
+from trunkline.sampling.sampler import Request, sequences_of
 from trunkline.sampling.tree_sampler import TreeSampler
 from trunkline.types import SamplingSpec
 
@@ -33,7 +33,7 @@ def device():
 
 def bursting(policy):
     sampler = TreeSampler(policy, decode, 99, 10**6)
-    sampler.burst = 4
+    sampler.steps_per_sync = 4
     return sampler
 
 
@@ -89,7 +89,7 @@ def test_other_prompts_reuse_them_until_the_cache_must_grow(device):
 def test_padding_in_a_kept_graph_leaves_the_parked_rows_of_a_larger_rollout_alone(device):
     def play(sampler, limits):
         """Returns the log-probs of a second turn, which begins when every row has ended its first."""
-        rows = rows_of(replace(FEW[0], count=len(limits)))
+        rows = sequences_of(replace(FEW[0], count=len(limits)))
         for row, limit in zip(rows, limits, strict=True):
             row.limit, row.resumable = limit, True
         with sampler.open(SPEC, span=12) as stream, stream.running():
@@ -104,7 +104,7 @@ def test_padding_in_a_kept_graph_leaves_the_parked_rows_of_a_larger_rollout_alon
 
     sampler, ragged = sampler_of(), [9] * 3 + [3] * 5
     play(sampler, [3] * 8)  # which makes the cache large enough for all
-    play(sampler, [3] * 4)  # which records a step for 4 lanes, with no others beside them
+    play(sampler, [3] * 4)  # which records a step for 4 branches, with no others beside them
     with device.counting() as counts:
         ours = play(sampler, ragged)
     assert not counts.captures and ours == play(bursting(sampler.policy), ragged)
@@ -217,7 +217,7 @@ def test_a_first_graph_that_does_not_fit_leaves_later_ones_a_pool(device):
             raise failures.pop()
         return logits
 
-    sampler, rows = sampler_of(), rows_of(replace(FEW[0], count=2))
+    sampler, rows = sampler_of(), sequences_of(replace(FEW[0], count=2))
     rows[0].limit = 3  # so that the second burst has another shape
     with device.counting() as counts, sampler.open(SamplingSpec(9), fail_once) as stream, stream.running():
         stream.submit(rows)
@@ -252,7 +252,7 @@ def test_sharded_weights_leave_no_copy_behind(device, monkeypatch):
     shard_frozen(policy)
     sampler = build_sampler(policy, decode)
     rollout(sampler)
-    assert sampler.inner.burst and sampler.inner.keeper.take() is None
+    assert sampler.inner.steps_per_sync and sampler.inner.keeper.take() is None
 
 
 @pytest.mark.parametrize("reason", ["little room", "an error", "deleted"])

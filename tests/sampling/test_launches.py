@@ -7,7 +7,7 @@ from tests import tiny
 from tests.device.simulated import simulated
 from tests.sampling.test_samplers import REQUESTS, decode
 from trunkline.model.probe import build_policy
-from trunkline.sampling.sampler import rows_of
+from trunkline.sampling.sampler import sequences_of
 from trunkline.sampling.tree_sampler import TreeSampler
 from trunkline.types import SamplingSpec
 
@@ -20,10 +20,10 @@ def step_counts(layers, burst, spec):
     with simulated() as device:
         policy = build_policy(tiny.model(num_hidden_layers=layers).to("cuda"), torch.bfloat16)
         sampler = TreeSampler(policy, decode, 99, 10**6)
-        sampler.burst = burst
+        sampler.steps_per_sync = burst
         with sampler.open(spec) as stream, stream.running():
             for request in REQUESTS[:3]:
-                stream.submit(rows_of(request)[:1])
+                stream.submit(sequences_of(request)[:1])
             for _ in range(2):
                 stream.step()
             with device.counting() as counts:

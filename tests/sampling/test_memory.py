@@ -63,5 +63,5 @@ def test_decoding_does_without_a_copy_of_the_weights_that_does_not_fit(monkeypat
     def fail(*_, **__):
         raise MPS
 
-    monkeypatch.setattr("trunkline.sampling.modes.tuned_forwards", fail)
+    monkeypatch.setattr("trunkline.sampling.modes.fast_forwards", fail)
     assert tokens(sample(sampler, SPEC)) == tokens(expected) and "does not fit" in caplog.text

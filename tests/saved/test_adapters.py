@@ -242,7 +242,7 @@ def test_trained_rows_have_the_stock_gradient_and_reach_vllm(family):
     for sample in samples:
         sample.ids[[2, -1]] = tiny.EOS
     model.zero_grad()
-    assert rows and check_gradient(model.eval(), samples).tuned
+    assert rows and check_gradient(model.eval(), samples).fast_layers
 
     vllm_weights.check_adapter(model.active_peft_config)
     vllm_weights.check_ties(model)

@@ -94,7 +94,7 @@ def test_ddp_does_not_warn_that_every_weight_was_used(monkeypatch, capfd):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         engine, policy = DDP(None, None), build_policy(tiny.model())
-        engine.spread(policy)
+        engine.wrap(policy)
         engine.backward(lambda: sum(weight.sum() for weight in policy.parameters()), last=True)
     finally:
         dist.destroy_process_group()

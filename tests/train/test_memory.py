@@ -10,9 +10,9 @@ from tests import naive, tiny
 from tests.runs import Gradients, grpo
 from tests.sampling.test_samplers import RAGGED, REQUESTS, decode, sample, tokens
 from trunkline import SFTConfig, SFTTrainer, TrunklineError
-from trunkline.engine.strategies.single import Engine
+from trunkline.engine.strategies.single import Strategy
 from trunkline.model.probe import build_policy
-from trunkline.sampling.sampler import rows_of
+from trunkline.sampling.sampler import sequences_of
 from trunkline.sampling.tree_sampler import TreeSampler
 from trunkline.types import Sample
 
@@ -82,13 +82,13 @@ def test_an_optimizer_whose_state_does_not_fit_is_an_error():
 
 
 def test_an_engine_that_wraps_the_model_says_what_to_resume_with(monkeypatch):
-    model, spread = tiny.model(), Engine.spread
+    model, spread = tiny.model(), Strategy.wrap
 
     def as_another(engine, policy):
         spread(engine, policy)
-        engine.__class__ = type("Wrapping", (Engine,), {})
+        engine.__class__ = type("Wrapping", (Strategy,), {})
 
-    monkeypatch.setattr(Engine, "spread", as_another)
+    monkeypatch.setattr(Strategy, "wrap", as_another)
     trainer, _ = sft(model, 80)
     limit(model, lambda size: size > 50)
     with pytest.raises(TrunklineError, match="max_tokens_per_microbatch=40"):
@@ -132,7 +132,7 @@ def test_another_runtime_error_is_not_retried():
 @pytest.mark.parametrize("burst", [0, 4])
 def test_the_sampler_starts_unfinished_rows_again_with_fewer_at_once(burst):
     sampler, calls = TreeSampler(build_policy(tiny.model()), decode, 99, 10**6), iter(range(10**6))
-    expected, sampler.burst = sample(sampler), burst
+    expected, sampler.steps_per_sync = sample(sampler), burst
     limit(sampler.policy.model, lambda _: next(calls) in (20, 30))
     assert tokens(sample(sampler)) == tokens(expected)
     assert sampler.max_rows <= 4 and sampler.max_tokens == 10**6 // 4
@@ -140,7 +140,7 @@ def test_the_sampler_starts_unfinished_rows_again_with_fewer_at_once(burst):
 
 @pytest.mark.parametrize(("resumable", "message"), [(False, "one completion"), (True, "several turns")])
 def test_what_the_sampler_cannot_start_again_is_an_error(resumable, message):
-    sampler, rows = TreeSampler(build_policy(tiny.model()), decode, 99, 10**6), rows_of(REQUESTS[0])
+    sampler, rows = TreeSampler(build_policy(tiny.model()), decode, 99, 10**6), sequences_of(REQUESTS[0])
     limit(sampler.policy.model, lambda _: True)
     for row in rows:
         row.resumable = resumable

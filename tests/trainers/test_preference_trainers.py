@@ -14,7 +14,7 @@ from tests.runs import PAIRS, first_gradient, grpo, lines, preference
 from trunkline import PPOConfig, PPOTrainer, TrunklineError
 from trunkline.cli.main import main
 from trunkline.maths.stats import resolve
-from trunkline.methods.offline import Anchor
+from trunkline.methods.offline import ReferenceLogprobs
 from trunkline.methods.reward import BradleyTerry
 from trunkline.model.loading import ModelSource
 from trunkline.model.scores import Scores
@@ -274,13 +274,15 @@ def test_ktos_mismatched_rows_fit_the_context():
 def test_a_dpo_margin_within_rounding_is_no_win(nudge, accuracy, options, monkeypatch):
     """The reference is the policy, but for a nudge to each log-prob of the rejected side."""
     trainer = preference("DPO", max_steps=1, **options)
-    method, plain = trainer._method, Anchor.for_loss
+    method, plain = trainer._method, ReferenceLogprobs.for_loss
 
-    def nudged(anchor, samples):
+    def nudged(reference_logprobs, samples):
         rejected = np.array([not sample.preferred for sample in samples])
-        return lambda scores: plain(anchor, samples)(scores) + nudge * scores.per_sample(rejected)[scores.sample]
+        return lambda scores: (
+            plain(reference_logprobs, samples)(scores) + nudge * scores.per_sample(rejected)[scores.token_to_sample]
+        )
 
-    monkeypatch.setattr(type(method.anchor), "for_loss", nudged)
+    monkeypatch.setattr(type(method.reference_logprobs), "for_loss", nudged)
     trainer.train()
     logged = trainer.state.log_history[0]
     assert logged["rewards/margins"] > 0 and logged["rewards/accuracies"] == accuracy

@@ -55,7 +55,7 @@ def test_flex_attention_equals_the_plain_path(past, window, softcap):
     torch.manual_seed(0)
     query, (key, value) = torch.randn(1, 4, len(tree) - past, 16), torch.randn(2, 1, 2, len(tree), 16)
     layer, attention = LayerSpec(0.3, window, softcap), flex.FlexTreeAttention(tree, past)
-    expected = TreeAttention(tree, past, tuned=False)(query, key, value, layer)
+    expected = TreeAttention(tree, past, fast_layers=False)(query, key, value, layer)
     assert torch.allclose(attention(query, key, value, layer), expected, atol=1e-5)
     assert list(attention._masks) == [window]
 
@@ -68,7 +68,7 @@ def test_trees_and_windows_of_one_padded_length_share_a_kernel(monkeypatch):
         tree, layer = build_tree([np.full(size - 50, 1), np.full(50, 2)]), LayerSpec(0.3, window, 2.0)
         query, key, value = torch.randn(3, 1, size, 2, 16).transpose(2, 3)
         given = query[:, :, past:], key, value, layer
-        expected = TreeAttention(tree, past, tuned=False)(*given)
+        expected = TreeAttention(tree, past, fast_layers=False)(*given)
         assert torch.allclose(flex.FlexTreeAttention(tree, past)(*given), expected, atol=1e-5)
         assert len(graphs) == compiled
 

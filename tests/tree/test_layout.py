@@ -34,15 +34,15 @@ def test_a_tree_holds_each_prefix_once_and_a_token_sees_just_its_ancestors(seque
 def test_packing_keeps_every_target_once_and_within_budget(sequences, budget, as_tree, together):
     samples = [Sample.of(ids[:1], ids[1:]) for ids in sequences * together]
     batches = pack(samples, budget, tree=as_tree, together=together)
-    assert sorted(row for batch in batches for row in batch.rows) == list(range(len(samples)))
+    assert sorted(row for batch in batches for row in batch.sample_ids) == list(range(len(samples)))
     for batch in batches:
-        assert all(row - row % together in batch.rows for row in batch.rows)
+        assert all(row - row % together in batch.sample_ids for row in batch.sample_ids)
         if together == 1:
-            assert batch.size <= max(budget, *(len(samples[row].ids) - 1 for row in batch.rows))
+            assert batch.size <= max(budget, *(len(samples[row].ids) - 1 for row in batch.sample_ids))
         fed = batch.tree.ids if as_tree else batch.tokens.ids.ravel()
-        for at, row in enumerate(batch.rows):
-            assert batch.target[batch.sample == at].tolist() == samples[row].ids[1:].tolist()
-            assert fed[batch.source[batch.sample == at]].tolist() == samples[row].ids[:-1].tolist()
+        for at, row in enumerate(batch.sample_ids):
+            assert batch.target[batch.token_to_sample == at].tolist() == samples[row].ids[1:].tolist()
+            assert fed[batch.hidden_index[batch.token_to_sample == at]].tolist() == samples[row].ids[:-1].tolist()
 
 
 @given(forests, st.sampled_from([None, 1, 3]), st.sampled_from([None, 0.7]), st.sampled_from([1, 3, 128]))

@@ -42,7 +42,7 @@ def notice(message: str) -> None:
 
 def warn(message: str) -> None:
     """What every rank finds, the first alone says."""
-    if distributed.rank() == 0 or distributed.alone():
+    if distributed.rank() == 0 or distributed.in_local_section():
         _logger.warning(printable(f"rank {distributed.rank()}: " * (distributed.rank() > 0) + scrubbed(message)))
 
 

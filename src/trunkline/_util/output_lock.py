@@ -21,13 +21,13 @@ LOCK = ".lock"
 _PROBE_SECONDS = 0.2  # that a run waits for the lock, since `is_claimed` holds it for an instant
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
-_holders: "WeakValueDictionary[Path, Claim]" = WeakValueDictionary()  # in this process
+_holders: "WeakValueDictionary[Path, OutputLock]" = WeakValueDictionary()  # in this process
 
 if hasattr(os, "register_at_fork"):  # a child is another process, and must not give up its parent's lock
     os.register_at_fork(after_in_child=_holders.clear)
 
 
-class Claim:
+class OutputLock:
     """The first rank holds it, from `take` until `release` or until it is dropped.
 
     Within one process a new run takes over from an idle one, as when a notebook's cell is run again.
@@ -65,7 +65,7 @@ class Claim:
     @contextmanager
     def training(self, folder: Path, *, going_on: bool = False) -> Iterator[None]:
         """Every rank must be here. A run that is `going_on` took the folder earlier."""
-        distributed.on_first(partial(self._check_held if going_on else self.take, folder))
+        distributed.run_on_rank0(partial(self._check_held if going_on else self.take, folder))
         with self.kept():
             yield
 

@@ -35,35 +35,35 @@ _RENAMES = "columns"  # an option whose keys are the user's column names, such a
 _known: set[str] = set()
 
 
-def masked(value: Any, name: str = "") -> Any:
+def redact(value: Any, name: str = "") -> Any:
     """The option `name` as a JSON value without its secrets."""
     remember(value, name)
-    return _masked({name: value}, False, cache(_secrets))[name]
+    return _redact({name: value}, False, cache(_secrets))[name]
 
 
-def unmasked(value: Any) -> Any:
+def unredacted(value: Any) -> Any:
     """The same JSON value with its secrets. It is for comparing, since what is masked varies with what is known."""
     if isinstance(value, Mapping):
-        return {str(key): unmasked(item) for key, item in value.items()}
+        return {str(key): unredacted(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [unmasked(item) for item in value]
+        return [unredacted(item) for item in value]
     return value if value is None or isinstance(value, int | float) else str(value)
 
 
-def could_be(stored: Any, value: Any) -> bool:
+def matches_redacted(stored: Any, value: Any) -> bool:
     """Whether `stored` is `value` with some parts hidden, or none."""
     if isinstance(stored, dict) and isinstance(value, dict):
-        return stored.keys() == value.keys() and all(could_be(stored[key], value[key]) for key in value)
+        return stored.keys() == value.keys() and all(matches_redacted(stored[key], value[key]) for key in value)
     if isinstance(stored, list) and isinstance(value, list):
-        return len(stored) == len(value) and all(map(could_be, stored, value))
+        return len(stored) == len(value) and all(map(matches_redacted, stored, value))
     if isinstance(stored, str) and HIDDEN in stored and value is not None:
         return bool(re.fullmatch(".*".join(map(re.escape, stored.split(HIDDEN))), str(value), re.DOTALL))
     return bool(stored == value)
 
 
-def masked_repr(config: Any) -> str:
+def redacted_repr(config: Any) -> str:
     """For a dataclass of options."""
-    shown = masked({field.name: getattr(config, field.name) for field in fields(config) if field.repr})
+    shown = redact({field.name: getattr(config, field.name) for field in fields(config) if field.repr})
     return f"{type(config).__qualname__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
@@ -145,14 +145,14 @@ def _scrubbed(text: str, secrets: list[str]) -> str:
     return _ISSUED.sub(HIDDEN, _QUERY.sub(rf"\1{HIDDEN}", _USER.sub(HIDDEN, text)))
 
 
-def _masked(value: Any, secret: bool, secrets: Callable[[], list[str]], renames: bool = False) -> Any:
+def _redact(value: Any, secret: bool, secrets: Callable[[], list[str]], renames: bool = False) -> Any:
     if isinstance(value, Mapping):
         return {
-            str(key): _masked(item, secret or (not renames and _is_secret(str(key))), secrets, key == _RENAMES)
+            str(key): _redact(item, secret or (not renames and _is_secret(str(key))), secrets, key == _RENAMES)
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [_masked(item, secret, secrets) for item in value]
+        return [_redact(item, secret, secrets) for item in value]
     if value is None or isinstance(value, bool) or (isinstance(value, int | float) and not secret):
         return value
     return HIDDEN if secret else _scrubbed(value if isinstance(value, str) else str(value), secrets())

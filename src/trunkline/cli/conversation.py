@@ -11,12 +11,12 @@ from trunkline.data.render import Chat
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
 from trunkline.rollout.transcript import plain_text
-from trunkline.sampling.sampler import Row, Sampler
+from trunkline.sampling.sampler import Sampler, Sequence
 from trunkline.types import SamplingSpec, shared_prefix
 
 
 @dataclass(eq=False, kw_only=True)
-class _Watched(Row):
+class _Watched(Sequence):
     """Some samplers write a whole reply in one step, and all of them append token by token."""
 
     grown: Callable[[], None]

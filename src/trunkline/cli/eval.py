@@ -13,7 +13,7 @@ from trunkline.config.scoring import EvalConfig
 from trunkline.errors import TrunklineError
 
 if TYPE_CHECKING:
-    from trunkline.cli.scorer import Scores
+    from trunkline.cli.scorer import ScoreTables
     from trunkline.data.rows import Data
 
 ROLES = ("model", "baseline")
@@ -46,7 +46,7 @@ def run(argv: Sequence[str], summary: str) -> None:
         print(shown, end="")
 
 
-def _scores(argv: Sequence[str], inputs: EvalInputs, config: EvalConfig) -> list["Scores"]:
+def _scores(argv: Sequence[str], inputs: EvalInputs, config: EvalConfig) -> list["ScoreTables"]:
     """Checks both models and all the data, and then loads one model at a time."""
     rewards = inputs.required_rewards(config.online())
 
@@ -84,7 +84,7 @@ def _data(inputs: EvalInputs, config: EvalConfig) -> "Data":
     return open_data(inputs.eval_dataset or inputs.dataset, options, "prompt", "eval_dataset")
 
 
-def _results(inputs: EvalInputs, config: EvalConfig, scores: list["Scores"]) -> dict[str, Any]:
+def _results(inputs: EvalInputs, config: EvalConfig, scores: list["ScoreTables"]) -> dict[str, Any]:
     import numpy as np
 
     from trunkline.cli.scorer import Bootstrap

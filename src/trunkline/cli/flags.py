@@ -16,7 +16,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 import yaml
 
 from trunkline._util.notices import notice
-from trunkline._util.redact import masked, remember_text
+from trunkline._util.redact import redact, remember_text
 from trunkline.config import parsing
 from trunkline.config.options import Options, from_json
 from trunkline.config.parsing import converted, declaring_classes, from_text, is_text, shape_of
@@ -201,7 +201,7 @@ def _add_flags(parser: argparse.ArgumentParser, cls: Any, names: set[str], defau
             if "const" in shape:
                 _add_negation(parser, field.name)
     for name in names - {field.name for field in dataclasses.fields(cls)}:
-        default = None if name in aliases else cls.foreign[name].default
+        default = None if name in aliases else cls.unsupported[name].default
         shape = _shape(hints[aliases[name]] if name in aliases else list if isinstance(default, list) else bool)
         parser.add_argument(f"--{name}", help=argparse.SUPPRESS, **shape)
         if default is True:
@@ -235,7 +235,7 @@ def _parsed(cls: Any, name: str, value: Any) -> Any:
     try:
         return from_json(value)
     except ValueError as error:
-        raise TrunklineError(f"{name}={masked(value, name)!r}: {first_line(error)}.") from None
+        raise TrunklineError(f"{name}={redact(value, name)!r}: {first_line(error)}.") from None
 
 
 def _choices(hint: Any) -> list[str]:

@@ -13,7 +13,7 @@ from trunkline.config.ilql import ILQLConfig
 from trunkline.config.model import AdapterOptions
 from trunkline.config.ppo import PPOConfig
 from trunkline.config.preference import RewardConfig
-from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
 from trunkline.model.architecture import base_of, unwrapped
@@ -76,7 +76,7 @@ class Forecast:
 
     def plan(self, scenario: Scenario) -> MemoryPlan:
         args, source, policy = scenario.args, self.setup.source, self.policy(scenario)
-        engine = args.requested_engine() or EnginePlan("ddp" if scenario.ranks > 1 else "single")
+        engine = args.requested_strategy() or StrategyPlan("ddp" if scenario.ranks > 1 else "single")
         policy.sharded = engine.shards_weights
         if policy.sharded and (scenario.bits or source.is_quantized):
             raise TrunklineError("A quantised model cannot be sharded. Use DDP or ZeRO-2, or load it unquantised.")

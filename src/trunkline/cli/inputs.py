@@ -11,11 +11,11 @@ from glob import has_magic
 from pathlib import Path
 from typing import Any, ClassVar
 
-from trunkline._util.redact import masked
+from trunkline._util.redact import redact
 from trunkline.cli.flags import parse, read_options, typed
 from trunkline.config.idle import RunFacts, warn_idle
 from trunkline.config.model import AdapterOptions, LoadingOptions
-from trunkline.config.options import Foreign, OneOrMore, Options, PathText, option
+from trunkline.config.options import OneOrMore, Options, PathText, UnsupportedOption, option
 from trunkline.config.preference import RewardConfig
 from trunkline.config.script import SCRIPT, DatasetMixtureConfig
 from trunkline.config.sft import SFTConfig
@@ -55,7 +55,7 @@ def refuse_launch(argv: Sequence[str], command: str, own: Sequence[str]) -> None
     }
     if not asked:
         return
-    rest = {name: masked(value, name) for name, value in flags.items() if name not in asked}
+    rest = {name: redact(value, name) for name, value in flags.items() if name not in asked}
     listed = ", ".join(name for name in asked if name in in_file)
     raise TrunklineError(
         f"{', '.join(asked)} cannot be honoured: trunkline {command} starts no ranks itself. "
@@ -118,7 +118,7 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
         "dataset_name": "dataset",
         "val_dataset": "eval_dataset",
     }
-    foreign: ClassVar[dict[str, Foreign]] = SCRIPT | LAUNCH | _RECIPES
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = SCRIPT | LAUNCH | _RECIPES
 
     model: PathText | None = option(None, "A Hub name or a folder. Required.")
     dataset: OneOrMore[PathText] | None = option(None, "Files, folders, globs or Hub names, mixed. Required.")

@@ -82,12 +82,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _report(error: TrunklineError) -> None:
     """Once, if the first rank knows of it. A launcher ends every rank when one exits, so none leaves before that."""
     lost = error.__cause__ is not None and distributed.lost_contact(error.__cause__)
-    shared = distributed.joined() and not lost and distributed.tell(error, PATIENCE_SECONDS)
-    if distributed.local_rank() and not distributed.joined():
+    shared = distributed.is_initialized() and not lost and distributed.broadcast_error(error, PATIENCE_SECONDS)
+    if distributed.local_rank() and not distributed.is_initialized():
         time.sleep(PATIENCE_SECONDS)  # a mistake in the flags stops the node's first rank too, and so this one
     if distributed.rank() == 0 or not shared:
         where = f"rank {distributed.rank()}: " if distributed.rank() else ""
         print(f"error: {where}{printable(str(error))}", file=sys.stderr, flush=True)
     if shared:
         with suppress(RuntimeError):  # a rank that failed with a traceback does not come
-            distributed.meet("report")
+            distributed.barrier("report")

@@ -32,10 +32,10 @@ def run(argv: Sequence[str], summary: str) -> None:
     method, inputs, options, config = translate(given(argv, hints), SwiftRewardFlags)
     rewards = inputs.required_rewards(config)
     if options.add_version and distributed.world_size() > 1:  # each rank has read its own clock
-        from trunkline.engine.strategies.choose import start_engine
+        from trunkline.engine.strategies.choose import start_strategy
 
-        start_engine(config)
-        config.output_dir = distributed.on_first(lambda: config.output_dir)
+        start_strategy(config)
+        config.output_dir = distributed.run_on_rank0(lambda: config.output_dir)
     check_output_dir(config, str(options.adapters or options.model))
     trainer_class = getattr(trunkline, method.trainer)
     train_and_save(trainer_class(reward_funcs=rewards, **inputs.turns(), **trainer_arguments(options, config)))

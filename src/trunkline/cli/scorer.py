@@ -21,7 +21,7 @@ from trunkline.methods import ilql_guidance
 from trunkline.model.memory import room_for
 from trunkline.model.precision import HALF, match_frozen
 from trunkline.model.probe import build_policy
-from trunkline.rollout.collector import Rollout, Rollouts
+from trunkline.rollout.collector import Rollout, RolloutCollector
 from trunkline.rollout.environments import Environments
 from trunkline.rollout.task import Task
 from trunkline.sampling.sampler import Sampler
@@ -90,15 +90,15 @@ class Scorer:
     def chunks(self, prompts: Iterable[Prompt]) -> Iterator[tuple[list[Prompt], Rollout]]:
         """A prompt's random numbers follow from the seed, the group size and its place, and not from the model."""
         config, remaining = self.config, iter(prompts)
-        rollouts, size, number = self._load(), math.ceil(CHUNK_COMPLETIONS / config.group), 0
+        collector, size, number = self._load(), math.ceil(CHUNK_COMPLETIONS / config.group), 0
         while chunk := list(islice(remaining, size)):
-            seeded = replace(rollouts, seed=config.seed + (number << 32))  # no seed of the user's is as large
+            seeded = replace(collector, seed=config.seed + (number << 32))  # no seed of the user's is as large
             yield chunk, seeded(chunk, config.group, 0, evaluating=True)
             number += 1
 
-    def _load(self) -> Rollouts:
-        rollouts = self.task.rollouts(frozen_sampler(self.setup, self.config))
-        return replace(rollouts, spec=replace(rollouts.spec, temperature=0.0)) if self.config.greedy else rollouts
+    def _load(self) -> RolloutCollector:
+        collector = self.task.collector(frozen_sampler(self.setup, self.config))
+        return replace(collector, spec=replace(collector.spec, temperature=0.0)) if self.config.greedy else collector
 
 
 @room_for("the model")
@@ -121,7 +121,7 @@ def _unscored(completions: Sequence[Any]) -> list[None]:
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreTables:
     """Each table is [prompts, completions], with NaN where there is no score."""
 
     totals: Floats
@@ -157,13 +157,15 @@ def shared_rows(corpora: Sequence[Corpus[Prompt]]) -> list[list[int]]:
     return [np.searchsorted(rows, shared).tolist() for rows in used]
 
 
-def score(scorer: Scorer, corpus: Corpus[Prompt], items: Sequence[int]) -> Scores:
+def score(scorer: Scorer, corpus: Corpus[Prompt], items: Sequence[int]) -> ScoreTables:
     """Keeps numbers alone, so that memory does not grow with the text."""
     parts, done = [], 0
     for prompts, rollout in scorer.chunks(corpus.items[at] for at in items):
         sizes = [(len(sample.targets), sample.finish_reason == "length") for sample in rollout.samples]
-        parts.append(np.vstack([rollout.judged.totals, rollout.judged.table, np.transpose(sizes)]))
+        parts.append(np.vstack([rollout.reward_table.totals, rollout.reward_table.table, np.transpose(sizes)]))
         done += len(prompts)
         notice(f"{scorer.setup.source.name}: {done:,} of {len(items):,} prompts scored.")
     totals, *tables, lengths, truncated = np.hstack(parts).reshape(-1, len(items), scorer.config.group)
-    return Scores(totals, dict(zip(scorer.task.rewards.functions, tables, strict=True)), lengths, int(truncated.sum()))
+    return ScoreTables(
+        totals, dict(zip(scorer.task.rewards.functions, tables, strict=True)), lengths, int(truncated.sum())
+    )

@@ -15,7 +15,7 @@ from trunkline.cli.inputs import AdapterInputs, Inputs
 from trunkline.compat.swift.options import read_system
 from trunkline.config.idle import if_config, warn_idle
 from trunkline.config.model import LoadingOptions
-from trunkline.config.options import Foreign, OneOrMore, PathText, option
+from trunkline.config.options import OneOrMore, PathText, UnsupportedOption, option
 from trunkline.config.scoring import ScoringConfig
 from trunkline.config.unsupported_options import FOR_TRAINING
 from trunkline.errors import TrunklineError
@@ -83,7 +83,7 @@ class ScoringInputs(LoadingOptions, RewardFlags):
 
     evaluates: ClassVar[bool] = False
     aliases: ClassVar[dict[str, str]] = Inputs.aliases
-    foreign: ClassVar[dict[str, Foreign]] = {field.name: FOR_TRAINING for field in fields(AdapterInputs)}
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = {field.name: FOR_TRAINING for field in fields(AdapterInputs)}
 
     model: PathText | None = option(None, "A Hub name, or the folder of a model, checkpoint or adapter. Required.")
     dataset: OneOrMore[PathText] | None = option(

@@ -33,5 +33,5 @@ def train_and_save(trainer: Any) -> dict[str, float]:
         trainer.save_model()
     finally:
         trainer._loop.claim.release()
-    distributed.meet("save_model")  # the next command may read the folder
+    distributed.barrier("save_model")  # the next command may read the folder
     return totals

@@ -9,7 +9,17 @@ from pydantic import BeforeValidator, Field
 
 from trunkline.config.idle import EVAL_DATA, if_config, if_on
 from trunkline.config.online import OnlineConfig
-from trunkline.config.options import Count, Foreign, Fraction, Natural, NonNegative, Options, Positive, Rules, option
+from trunkline.config.options import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Options,
+    Positive,
+    Rules,
+    UnsupportedOption,
+    option,
+)
 from trunkline.config.training import OWN_OPTIMIZER, ReferenceOptions
 from trunkline.config.unsupported_options import ROLLOUTS
 from trunkline.config.vllm import Correction, CorrectionMode, OffPolicyOptions
@@ -262,7 +272,7 @@ class RLOOConfig(GRPOConfig):
         "num_ppo_epochs": "num_iterations",
         "response_length": "max_completion_length",
     }
-    foreign: ClassVar[dict[str, Foreign]] = OnlineConfig.foreign | ROLLOUTS
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = OnlineConfig.unsupported | ROLLOUTS
 
     num_generations: Annotated[int, Field(ge=2)] = option(2, "Completions of each prompt.")
     beta: NonNegative = option(0.05, "Weight of the KL, which is taken from the reward.")

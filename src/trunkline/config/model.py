@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from trunkline import distributed
 from trunkline.config.idle import Conditions, RunFacts, if_config, if_on, if_run, warn_idle
-from trunkline.config.options import Count, Foreign, Fraction, OneOrMore, Options, PathText, Positive, option
+from trunkline.config.options import Count, Fraction, OneOrMore, Options, PathText, Positive, UnsupportedOption, option
 from trunkline.config.unsupported_options import no_effect
 from trunkline.errors import require
 
@@ -113,7 +113,9 @@ class LoadingOptions(Options):
 class ModelConfig(LoadingOptions, AdapterOptions):
     """Model"""
 
-    foreign: ClassVar[dict[str, Foreign]] = no_effect("only scripts read it from here", trust_remote_code=False)
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = no_effect(
+        "only scripts read it from here", trust_remote_code=False
+    )
     positional: ClassVar[str] = "model_name_or_path"
 
     # A script hands these to other libraries, so they have TRL's defaults and not None.

@@ -12,13 +12,13 @@ from pydantic import Field
 from trunkline.config.idle import CHATS, READ_BY_A_REWARD, Condition, Conditions, if_config, if_on, if_run
 from trunkline.config.options import (
     Count,
-    Foreign,
     Fraction,
     Keywords,
     Natural,
     OneOrMore,
     Options,
     Positive,
+    UnsupportedOption,
     none_means,
     option,
 )
@@ -229,7 +229,7 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, VllmOptions, Tra
         "vllm_max_model_len": "vllm_max_model_length",
         "wandb_log_unique_prompts": "log_unique_prompts",
     }
-    foreign: ClassVar[dict[str, Foreign]] = TRAINING | SAMPLING
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = TRAINING | SAMPLING
     refused_values: ClassVar[dict[str, dict[str, str]]] = {"cache_implementation": {"quantized": _WHOLE_CACHE}}
     main_metric: ClassVar[str] = "reward"
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BeforeValidator, Field
 
-from trunkline._util.redact import masked, masked_repr, remember, unmasked
+from trunkline._util.redact import redact, redacted_repr, remember, unredacted
 from trunkline.config.idle import Conditions, RunFacts
 from trunkline.config.parsing import Flag, converted, declaring_classes
 from trunkline.errors import TrunklineError, suggest
@@ -57,7 +57,7 @@ def option_of(cls: Any, name: str) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Foreign:
+class UnsupportedOption:
     """An option of TRL or transformers that has no field here.
 
     Without a `refusal` it cannot change a result, as `why_idle` says, and any value is accepted and named as idle.
@@ -89,7 +89,7 @@ class _Checked(type):
 
     def __init__(cls: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        cls.__repr__ = vars(cls).get("__repr__", masked_repr)  # before @dataclass writes one that shows secrets
+        cls.__repr__ = vars(cls).get("__repr__", redacted_repr)  # before @dataclass writes one that shows secrets
         for table in ("aliases", "refused_values", "_derived"):
             setattr(cls, table, {k: v for base in cls.__mro__[::-1] for k, v in vars(base).get(table, {}).items()})
         declared = {name for base in cls.__mro__ for name in (*vars(base), *inspect.get_annotations(base))}
@@ -106,7 +106,7 @@ class _Checked(type):
         for name, value in ((name, value) for name, value in changes.items() if name not in names):
             if target := cls.aliases.get(name):
                 own |= _under_another_name(name, value, target, None if is_dump else own.get(target))
-            elif name in cls.foreign:
+            elif name in cls.unsupported:
                 foreign[name] = value
             else:
                 raise TrunklineError(f"{cls.__name__} has no option {name!r}.{suggest(name, cls.names())}")
@@ -139,7 +139,7 @@ class Options(metaclass=_Checked):
     __slots__ = ("__dict__", "__weakref__", "_given")  # so that `vars` holds options alone
 
     aliases: ClassVar[dict[str, str]] = {}
-    foreign: ClassVar[dict[str, Foreign]] = {}
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = {}
     refused_values: ClassVar[dict[str, dict[str, str]]] = {}  # for an option, values that TRL takes, and the reasons
     positional: ClassVar[str] = "output_dir"  # the option that may come first, with no name
     applies_when: ClassVar[Conditions] = ()  # for each option that this very class declares
@@ -153,12 +153,12 @@ class Options(metaclass=_Checked):
     @classmethod
     def names(cls) -> list[str]:
         """Every keyword that the constructor knows."""
-        return [*(field.name for field in dataclasses.fields(cls)), *cls.aliases, *cls.foreign]
+        return [*(field.name for field in dataclasses.fields(cls)), *cls.aliases, *cls.unsupported]
 
     @classmethod
     def is_foreign(cls, name: str) -> bool:
         """A script's subclass may declare such a name, and it is then that script's own field."""
-        return name in cls.foreign and name not in cls.__dataclass_fields__
+        return name in cls.unsupported and name not in cls.__dataclass_fields__
 
     @classmethod
     def conditions_of(cls, name: str) -> Conditions:
@@ -176,8 +176,8 @@ class Options(metaclass=_Checked):
     def __getattr__(self, name: str) -> Any:
         if name in self.aliases:
             return getattr(self, self.aliases[name])
-        if name in self.foreign:
-            return self.foreign[name].default
+        if name in self.unsupported:
+            return self.unsupported[name].default
         raise AttributeError(f"{type(self).__name__} has no option {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -196,9 +196,9 @@ class Options(metaclass=_Checked):
 
     def is_default(self, name: str) -> bool:
         """Tells whether the option has the value that it would have if it had been left out."""
-        default = self.foreign[name].default if self.is_foreign(name) else getattr(type(self), name, None)
+        default = self.unsupported[name].default if self.is_foreign(name) else getattr(type(self), name, None)
         default = self._derived[name](self, default) if name in self._derived else default
-        return unmasked(getattr(self, name)) in (unmasked(default), [default])
+        return unredacted(getattr(self, name)) in (unredacted(default), [default])
 
     def is_set(self, name: str) -> bool:
         """Whether the user gave the option, even at its default value."""
@@ -213,7 +213,7 @@ class Options(metaclass=_Checked):
 
     def why_idle(self, name: str, run: RunFacts) -> str | None:
         if self.is_foreign(name):
-            return None if self.foreign[name].from_launcher else self.foreign[name].why_idle or None
+            return None if self.unsupported[name].from_launcher else self.unsupported[name].why_idle or None
         return next((one.otherwise for one in self.conditions_of(name) if not one.holds(self, run, name)), None)
 
     def idle_options(self, run: RunFacts) -> dict[str, str]:
@@ -225,7 +225,7 @@ class Options(metaclass=_Checked):
         """An option that is off by default, and is set to off, asks for nothing."""
         value = self.as_given(name)
         if self.is_foreign(name):  # so it may still be text
-            return means_default(value, self.foreign[name].default) and not self.foreign[name].default
+            return means_default(value, self.unsupported[name].default) and not self.unsupported[name].default
         return value is None or (not value and getattr(type(self), name, None) in (value, []))
 
     def validate(self) -> None:
@@ -239,7 +239,7 @@ class Options(metaclass=_Checked):
                 if not any(fault.startswith(f"{name}=") for fault in faults):
                     faults.append(str(error))
         remember(vars(self))  # again, since text has become mappings
-        known = [*(field.name for field in dataclasses.fields(self)), *self.foreign]
+        known = [*(field.name for field in dataclasses.fields(self)), *self.unsupported]
         for name in vars(self).keys() - known:  # scripts hang values of their own on a config, but not near-misses
             faults += [
                 f"There is no option {name!r}. Did you mean {near!r}?"
@@ -258,8 +258,8 @@ class Options(metaclass=_Checked):
 
     def _refusals(self) -> Iterator[str]:
         for name, value in vars(self).items():
-            if self.is_foreign(name) and not self.foreign[name].accepts(value):
-                yield f"{name}={masked(value, name)!r} cannot be honoured: {self.foreign[name].refusal}."
+            if self.is_foreign(name) and not self.unsupported[name].accepts(value):
+                yield f"{name}={redact(value, name)!r} cannot be honoured: {self.unsupported[name].refusal}."
             elif name in self.refused_values:
                 for one in (one.value if isinstance(one, Enum) else one for one in _as_list(value) or [value]):
                     if reason := self.refused_values[name].get(str(one)):
@@ -271,11 +271,11 @@ class Options(metaclass=_Checked):
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with secrets masked."""
-        return dict(masked(self.with_secrets()))
+        return dict(redact(self.with_secrets()))
 
     def with_secrets(self) -> dict[str, Any]:
         """The same, to compare and never to store or show."""
-        return {field.name: unmasked(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        return {field.name: unredacted(getattr(self, field.name)) for field in dataclasses.fields(self)}
 
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2)

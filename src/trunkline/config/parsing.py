@@ -16,7 +16,7 @@ import yaml
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaError
 
-from trunkline._util.redact import masked
+from trunkline._util.redact import redact
 from trunkline.config.idle import Conditions
 from trunkline.errors import TrunklineError
 
@@ -100,7 +100,7 @@ def converted(cls: Any, name: str, value: Any) -> Any:
         result = _adapter(cls, name).validate_python(value.value if isinstance(value, Enum) and is_option else value)
     except ValidationError as error:
         reasons = dict.fromkeys(problem["msg"].removeprefix("Input ") for problem in error.errors())
-        raise TrunklineError(f"{name}={masked(value, name)!r}: {', or '.join(reasons)}.") from None
+        raise TrunklineError(f"{name}={redact(value, name)!r}: {', or '.join(reasons)}.") from None
     _check_choices(field, result)
     return result
 

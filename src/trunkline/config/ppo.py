@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from trunkline.config.grpo import REUSES_ROLLOUTS, RolloutShape
 from trunkline.config.idle import EVAL_DATA, if_config
 from trunkline.config.online import OnlineConfig
-from trunkline.config.options import Count, Foreign, Fraction, NonNegative, PathText, Positive, option
+from trunkline.config.options import Count, Fraction, NonNegative, PathText, Positive, UnsupportedOption, option
 from trunkline.config.training import OWN_OPTIMIZER, ReferenceOptions
 from trunkline.config.unsupported_options import ROLLOUTS
 from trunkline.config.vllm import OffPolicyOptions
@@ -26,7 +26,7 @@ class PPOConfig(ReferenceOptions, OffPolicyOptions, OnlineConfig):
         "response_length": "max_completion_length",
         "value_model_path": "value_model",
     }
-    foreign: ClassVar[dict[str, Foreign]] = OnlineConfig.foreign | ROLLOUTS
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = OnlineConfig.unsupported | ROLLOUTS
 
     learning_rate: NonNegative = option(3e-6, "Peak learning rate.", when=OWN_OPTIMIZER)
     num_generations: Count = option(1, "Completions of each prompt.")

@@ -7,10 +7,19 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from trunkline.config.idle import NO_STREAM, Conditions, RunFacts, if_config
-from trunkline.config.options import Count, Foreign, Fraction, NonNegative, OneOrMore, PathText, Positive, option
+from trunkline.config.options import (
+    Count,
+    Fraction,
+    NonNegative,
+    OneOrMore,
+    PathText,
+    Positive,
+    UnsupportedOption,
+    option,
+)
 from trunkline.config.sft import CAN_SHUFFLE, HAS_LIMIT, Length, OfflineConfig, Truncation
 from trunkline.config.training import OWN_OPTIMIZER, ReferenceOptions
-from trunkline.config.unsupported_options import ANCHORED, DPO, OFFLINE, TRAINING
+from trunkline.config.unsupported_options import DPO, OFFLINE, REFERENCED, TRAINING
 
 PairLoss = Literal[
     "sigmoid",
@@ -69,10 +78,10 @@ class RewardConfig(PreferenceConfig):
 
 
 @dataclass(kw_only=True)
-class AnchoredConfig(ReferenceOptions, PreferenceConfig):
+class ReferencedConfig(ReferenceOptions, PreferenceConfig):
     """Learning against a reference"""
 
-    foreign: ClassVar[dict[str, Foreign]] = TRAINING | OFFLINE | ANCHORED
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = TRAINING | OFFLINE | REFERENCED
 
     learning_rate: NonNegative = option(1e-6, "Peak learning rate.", when=OWN_OPTIMIZER)
     beta: Positive = option(
@@ -96,10 +105,10 @@ class AnchoredConfig(ReferenceOptions, PreferenceConfig):
 
 
 @dataclass(kw_only=True)
-class DPOConfig(AnchoredConfig):
+class DPOConfig(ReferencedConfig):
     """DPO"""
 
-    foreign: ClassVar[dict[str, Foreign]] = AnchoredConfig.foreign | DPO
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = ReferencedConfig.unsupported | DPO
     refused_values: ClassVar[dict[str, dict[str, str]]] = {
         "loss_type": {
             **dict.fromkeys(("aot", "aot_unpaired", "aot_pair"), "it sorts a batch, so micro-batches would change it"),
@@ -152,7 +161,7 @@ class DPOConfig(AnchoredConfig):
 
 
 @dataclass(kw_only=True)
-class KTOConfig(AnchoredConfig):
+class KTOConfig(ReferencedConfig):
     """KTO"""
 
     loss_type: Literal["kto", "apo_zero_unpaired"] = option("kto", "The second has no baseline.")

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from trunkline.config.idle import EVAL_DATA, if_config
 from trunkline.config.online import OnlineConfig, SamplingOptions
-from trunkline.config.options import Count, Foreign, Fraction, NonNegative, Positive, option
+from trunkline.config.options import Count, Fraction, NonNegative, Positive, UnsupportedOption, option
 from trunkline.config.training import BY_EPOCHS, OWN_OPTIMIZER
 from trunkline.config.unsupported_options import NO_RATIO
 
@@ -16,7 +16,7 @@ class RFTConfig(OnlineConfig):
     """RFT"""
 
     aliases: ClassVar[dict[str, str]] = {"num_generations": "n_generations_per_prompt"}
-    foreign: ClassVar[dict[str, Foreign]] = OnlineConfig.foreign | NO_RATIO
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = OnlineConfig.unsupported | NO_RATIO
 
     learning_rate: NonNegative = option(
         2e-5, "Peak learning rate. Without max_steps it does not decay.", when=OWN_OPTIMIZER

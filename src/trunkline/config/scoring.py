@@ -11,7 +11,7 @@ from trunkline.config.data import DataOptions
 from trunkline.config.grpo import GRPOConfig
 from trunkline.config.idle import if_config
 from trunkline.config.online import OnlineConfig, RewardOptions, SamplingOptions, TurnOptions
-from trunkline.config.options import Count, Foreign, Keywords, OneOrMore, PathText, option, option_of
+from trunkline.config.options import Count, Keywords, OneOrMore, PathText, UnsupportedOption, option, option_of
 from trunkline.config.training import Seed
 from trunkline.config.unsupported_options import FOR_TRAINING
 
@@ -69,14 +69,16 @@ class ScoringConfig(SamplingOptions, DataOptions, RewardOptions, TurnOptions):
 # So that the file which configures a run also configures its evaluation.
 _TRAINING_ONLY = dict.fromkeys((*(field.name for field in fields(GRPOConfig)), *GRPOConfig.aliases), FOR_TRAINING)
 _OWN = {*ScoringConfig.__dataclass_fields__, *ScoringConfig.aliases}
-_FOREIGN = {name: entry for name, entry in (GRPOConfig.foreign | _TRAINING_ONLY).items() if name not in _OWN}
+_FOREIGN = {name: entry for name, entry in (GRPOConfig.unsupported | _TRAINING_ONLY).items() if name not in _OWN}
 
 
 @dataclass(kw_only=True)
 class EvalConfig(ScoringConfig):
     """Statistics"""
 
-    foreign: ClassVar[dict[str, Foreign]] = {k: v for k, v in _FOREIGN.items() if k != "num_generations_eval"}
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = {
+        k: v for k, v in _FOREIGN.items() if k != "num_generations_eval"
+    }
 
     num_generations_eval: Count | None = option(
         None,
@@ -110,7 +112,7 @@ class EvalConfig(ScoringConfig):
 class SampleConfig(ScoringConfig):
     """What to keep"""
 
-    foreign: ClassVar[dict[str, Foreign]] = _FOREIGN
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = _FOREIGN
 
     best_of: Count | None = option(None, "Draw this many, and keep the best one, or the best --num_generations.")
     min_reward: float | None = option(None, "Keep only completions with at least this total reward.")

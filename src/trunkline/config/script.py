@@ -13,7 +13,16 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
-from trunkline.config.options import Foreign, NonNegative, OneOrMore, Options, PathText, Positive, from_json, option
+from trunkline.config.options import (
+    NonNegative,
+    OneOrMore,
+    Options,
+    PathText,
+    Positive,
+    UnsupportedOption,
+    from_json,
+    option,
+)
 from trunkline.config.unsupported_options import no_effect, refused
 from trunkline.errors import TrunklineError, first_line, suggest
 
@@ -66,7 +75,7 @@ SCRIPT = {
 class ScriptArguments(Options):
     """Data"""
 
-    foreign: ClassVar[dict[str, Foreign]] = SCRIPT
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = SCRIPT
     positional: ClassVar[str] = "dataset_name"
 
     dataset_name: PathText | None = option(None, "The path or name for load_dataset.")
@@ -80,7 +89,9 @@ class ScriptArguments(Options):
 class DatasetConfig(Options):
     """One entry of datasets"""
 
-    foreign: ClassVar[dict[str, Foreign]] = refused("an entry has path, name and fraction", id=None, weight=None)
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = refused(
+        "an entry has path, name and fraction", id=None, weight=None
+    )
     positional: ClassVar[str] = "path"
 
     path: PathText | None = option(None, "A Hub name, a folder, or a format such as json. Required.")

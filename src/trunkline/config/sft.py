@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from trunkline.config.idle import CHATS, EVAL_DATA, NO_STREAM, Condition, if_config, if_on, if_run
-from trunkline.config.options import Foreign, Keywords, NonNegative, PathText, Rules, option
+from trunkline.config.options import Keywords, NonNegative, PathText, Rules, UnsupportedOption, option
 from trunkline.config.training import OWN_OPTIMIZER, TrainingConfig
 from trunkline.config.unsupported_options import NO_PADDING, OFFLINE, PACKING, TRAINING, no_effect
 
@@ -40,7 +40,7 @@ class OfflineConfig(TrainingConfig):
     """Order and tokens"""
 
     aliases: ClassVar[dict[str, str]] = {"max_seq_length": "max_length"}
-    foreign: ClassVar[dict[str, Foreign]] = TRAINING | OFFLINE
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = TRAINING | OFFLINE
 
     train_sampling_strategy: Literal["random", "sequential"] = option(
         "random", "The order of rows in an epoch.", when=CAN_SHUFFLE
@@ -68,7 +68,7 @@ class SupervisedConfig(OfflineConfig):
 class SFTConfig(SupervisedConfig):
     """SFT"""
 
-    foreign: ClassVar[dict[str, Foreign]] = {
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = {
         name: entry for name, entry in (TRAINING | OFFLINE | PACKING).items() if name != "group_by_length"
     }
     refused_values: ClassVar[dict[str, dict[str, str]]] = {"train_sampling_strategy": {"batch_rebalance": NO_PADDING}}
@@ -126,7 +126,7 @@ class SFTConfig(SupervisedConfig):
 class IterativeSFTConfig(SupervisedConfig):
     """Iterative SFT"""
 
-    foreign: ClassVar[dict[str, Foreign]] = (
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = (
         TRAINING | OFFLINE | no_effect("the token budget bounds memory", optimize_device_cache=False)
     )
 

@@ -14,7 +14,6 @@ from trunkline.config.data import DataOptions
 from trunkline.config.idle import ON_CUDA, Condition, if_config, if_on, if_run
 from trunkline.config.options import (
     Count,
-    Foreign,
     Fraction,
     Keywords,
     NonNegative,
@@ -22,10 +21,11 @@ from trunkline.config.options import (
     PathText,
     Positive,
     Rules,
+    UnsupportedOption,
     option,
 )
 from trunkline.config.publishing import PublishingOptions
-from trunkline.config.strategies.options import EngineOptions
+from trunkline.config.strategies.options import StrategyOptions
 from trunkline.config.unsupported_options import TRAINING, TRAINING_VALUES
 
 
@@ -67,7 +67,7 @@ Schedule = Literal[
     "cosine_warmup_with_min_lr",
     "warmup_stable_decay",
 ]
-Strategy = Literal["no", "steps", "epoch"]
+IntervalStrategy = Literal["no", "steps", "epoch"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Limit = Annotated[int | None, AfterValidator(lambda limit: None if limit and limit < 0 else limit)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -183,7 +183,7 @@ class OutputOptions(PublishingOptions):
     restore_callback_states_from_checkpoint: bool = option(
         False, "On a resume, restore stateful callbacks.", when=_RESUMES
     )
-    save_strategy: Literal[Strategy, "best"] = option(
+    save_strategy: Literal[IntervalStrategy, "best"] = option(
         "steps", "When to write a checkpoint. 'steps' also writes one at the end."
     )
     save_steps: NonNegative = option(
@@ -193,7 +193,7 @@ class OutputOptions(PublishingOptions):
     )
     save_total_limit: Limit = option(None, "Keep only this many of the newest checkpoints. Below 1, all.", when=_SAVES)
     save_only_model: bool = option(False, "Leave out the optimizer. Such a checkpoint cannot be resumed.", when=_SAVES)
-    logging_strategy: Strategy = option("steps", "When to report. metrics.jsonl gets every step regardless.")
+    logging_strategy: IntervalStrategy = option("steps", "When to report. metrics.jsonl gets every step regardless.")
     logging_steps: NonNegative = option(10, "Steps between reports. Below 1, a share of the run.", when=_LOGS_BY_STEPS)
     logging_first_step: bool = option(False, "Also report the first step.")
     disable_tqdm: bool | None = option(None, "Print plain lines. By default a terminal gets a progress bar.")
@@ -218,7 +218,7 @@ class EvaluationOptions(Options):
 
     aliases: ClassVar[dict[str, str]] = {"evaluation_strategy": "eval_strategy"}
 
-    eval_strategy: Annotated[Strategy | None, BeforeValidator(_none_if_left_out)] = option(
+    eval_strategy: Annotated[IntervalStrategy | None, BeforeValidator(_none_if_left_out)] = option(
         _LEFT_OUT,
         "When to evaluate. If it is left out, rows that are held out are evaluated each epoch or at eval_steps.",
     )
@@ -250,7 +250,7 @@ class EvaluationOptions(Options):
 
 
 @dataclass(kw_only=True)
-class TrainingConfig(EvaluationOptions, OutputOptions, EngineOptions, HardwareOptions, OptimizerOptions, DataOptions):
+class TrainingConfig(EvaluationOptions, OutputOptions, StrategyOptions, HardwareOptions, OptimizerOptions, DataOptions):
     """Length of the run and size of an update"""
 
     aliases: ClassVar[dict[str, str]] = {
@@ -261,7 +261,7 @@ class TrainingConfig(EvaluationOptions, OutputOptions, EngineOptions, HardwareOp
         "push_to_hub_model_id": "hub_model_id",
         "push_to_hub_token": "hub_token",
     }
-    foreign: ClassVar[dict[str, Foreign]] = TRAINING
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = TRAINING
     refused_values: ClassVar[dict[str, dict[str, str]]] = TRAINING_VALUES
     main_metric: ClassVar[str] = "loss"
     _derived: ClassVar[Rules] = {
@@ -306,7 +306,7 @@ class TrainingConfig(EvaluationOptions, OutputOptions, EngineOptions, HardwareOp
             yield "eval_strategy='steps' needs eval_steps, since logging_steps is 0."
 
     @property
-    def held_out_strategy(self) -> Strategy:
+    def held_out_strategy(self) -> IntervalStrategy:
         """When rows that exist only to be evaluated on are evaluated, unless `eval_strategy` says."""
         return "steps" if self.as_given("eval_steps") else "epoch"
 
@@ -326,10 +326,10 @@ class TrainingConfig(EvaluationOptions, OutputOptions, EngineOptions, HardwareOp
         if self.world_size > 1:
             distributed.start(self.device, self.ddp_backend, self.ddp_timeout)
         if self.process_index:
-            distributed.meet("main_process_first")
+            distributed.barrier("main_process_first")
         yield
         if not self.process_index:
-            distributed.meet("main_process_first")
+            distributed.barrier("main_process_first")
 
     def get_process_log_level(self) -> int:
         """For a script's own loggers."""

@@ -5,15 +5,15 @@ Each table also holds the names of transformers 4 and of TRL 0.8 to 0.24, since 
 
 from typing import Any
 
-from trunkline.config.options import Foreign
+from trunkline.config.options import UnsupportedOption
 
 
-def no_effect(reason: str, /, **defaults: Any) -> dict[str, Foreign]:
-    return {name: Foreign(default, why_idle=reason) for name, default in defaults.items()}
+def no_effect(reason: str, /, **defaults: Any) -> dict[str, UnsupportedOption]:
+    return {name: UnsupportedOption(default, why_idle=reason) for name, default in defaults.items()}
 
 
-def refused(reason: str, /, **defaults: Any) -> dict[str, Foreign]:
-    return {name: Foreign(default, reason) for name, default in defaults.items()}
+def refused(reason: str, /, **defaults: Any) -> dict[str, UnsupportedOption]:
+    return {name: UnsupportedOption(default, reason) for name, default in defaults.items()}
 
 
 _NO_LOADER = "rows are not loaded by a DataLoader, or padded"
@@ -29,7 +29,7 @@ _NO_ACCELERATE = "no Accelerate data loader or accumulation is used"
 ONE_PASS = "one process prepares the rows, in linear time"
 _OWN_SAMPLER = "the sampler has its own cache, and always batches continuously"
 _NO_GRAMMAR = "a grammar is not applied; use a format reward"
-FOR_TRAINING = Foreign(None, why_idle="only training reads it")
+FOR_TRAINING = UnsupportedOption(None, why_idle="only training reads it")
 NO_PADDING = "it serves to save padding, and a tree has none; leave it out"
 
 TRAINING = {
@@ -46,7 +46,7 @@ TRAINING = {
     **no_effect("tokens, speed and memory are always logged", include_tokens_per_second=False),
     **no_effect("tokens, speed and memory are always logged", skip_memory_metrics=True),
     **no_effect(_SCRIPTS, do_train=False, do_eval=False, do_predict=False, ray_scope="last"),
-    "local_rank": Foreign(-1, why_idle=_SCRIPTS, from_launcher=True),
+    "local_rank": UnsupportedOption(-1, why_idle=_SCRIPTS, from_launcher=True),
     **no_effect(_VERBOSITY, log_level="passive", log_level_replica="warning", log_on_each_node=True),
     **no_effect(_DDP, ddp_find_unused_parameters=None, ddp_bucket_cap_mb=None, ddp_broadcast_buffers=None),
     **no_effect(_DDP, ddp_static_graph=None),
@@ -57,7 +57,7 @@ TRAINING = {
     **refused("TPUs are not supported", tpu_num_cores=None, tpu_metrics_debug=False),
     **refused("the loss is always a mean over the whole update, on all ranks", average_tokens_across_devices=True),
     **refused("nothing is pickled", save_safetensors=True),
-    "label_names": Foreign(["labels"], "labels are read from the column labels; rename yours with columns"),
+    "label_names": UnsupportedOption(["labels"], "labels are read from the column labels; rename yours with columns"),
     **refused(NO_PADDING, group_by_length=False),
     **refused(_NO_ACCELERATE, accelerator_config=None, dispatch_batches=None, split_batches=None),
     **refused("only data is parallel; shard the weights with fsdp or deepspeed", parallelism_config=None, tp_size=1),
@@ -90,7 +90,7 @@ PACKING = {
     **no_effect("a run with max_steps always starts the data again", infinite=None),
 }
 
-ANCHORED = {
+REFERENCED = {
     **no_effect(_MEMORY, precompute_ref_batch_size=None, use_logits_to_keep=False, use_num_logits_to_keep=False),
     **no_effect(_MEMORY, base_model_attribute_name="model"),
     **no_effect(_NO_LOADER, padding_value=None, label_pad_token_id=-100),

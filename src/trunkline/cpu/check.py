@@ -15,11 +15,11 @@ from trunkline.cpu.kernels import library
 
 
 def usable() -> bool:
-    return objection() is None
+    return failure_reason() is None
 
 
 @cache
-def objection() -> str | None:
+def failure_reason() -> str | None:
     if os.environ.get("TRUNKLINE_KERNELS", "").lower() in ("0", "off", "false"):
         return "TRUNKLINE_KERNELS turns them off"
     try:

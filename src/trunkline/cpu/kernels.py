@@ -248,13 +248,13 @@ class _TreeAttention(torch.autograd.Function):
         return d_query, d_key[None], d_value[None], None, None, None, None
 
 
-class Decoder:
-    """Attention for the newest token of each lane, over its prompt's keys and its own. The arrays are [lanes]."""
+class DecodeAttention:
+    """Attention for the newest token of each branch, over its prompt's keys and its own. The arrays are [branches]."""
 
     def __init__(self, prompt_slot: Ints, prompt_length: Ints, own_length: Ints, group: int) -> None:
         order = np.argsort(prompt_slot, kind="stable")
         slots = prompt_slot[order]
-        place = np.arange(len(slots)) - np.searchsorted(slots, slots)  # among the lanes of its prompt
+        place = np.arange(len(slots)) - np.searchsorted(slots, slots)  # among the branches of its prompt
         starts = np.append(np.flatnonzero(place % (QUERIES // group) == 0), len(slots))
         self._arrays = order, starts, prompt_slot, prompt_length, own_length  # `_step` points into them
         self._longest_own = int(own_length.max())
@@ -264,7 +264,7 @@ class Decoder:
     def __call__(
         self, fresh: tuple[Tensor, ...], prompts: tuple[Tensor, ...], own: tuple[Tensor, ...], scale: float
     ) -> Tensor:
-        """`fresh` is the [1, heads, lanes, width] queries, keys and values. Gives [1, lanes, heads, width].
+        """`fresh` is the [1, heads, branches, width] queries, keys and values. Gives [1, branches, heads, width].
 
         `prompts` and `own` hold keys and values as [slots, kv heads, room, width]. The fresh ones go into `own`.
         """

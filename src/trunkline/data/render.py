@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-from trunkline.data.chat.branch import Branch, Uncut
+from trunkline.data.chat.branch import SampleDiff, Uncut
 from trunkline.data.chat.defaults import OWN_TAGS
 from trunkline.data.chat.dialogue import Dialogue, is_prefill
 from trunkline.data.chat.encoder import Encoder, Ids, content_hash, encode, special_tokens
@@ -123,7 +123,7 @@ class Renderer:
 
     def chat(self, messages: Chat, **options: Any) -> list[Sample]:
         """Returns the samples of `uncut_chat`, each written out in full."""
-        return [one.part() if isinstance(one, Branch) else one for one in self.uncut_chat(messages, **options)]
+        return [one.part() if isinstance(one, SampleDiff) else one for one in self.uncut_chat(messages, **options)]
 
     def uncut_chat(
         self,

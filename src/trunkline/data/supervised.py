@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trunkline.data.chat.branch import Branch, Uncut
+from trunkline.data.chat.branch import SampleDiff, Uncut
 from trunkline.data.chat.encoder import Ids
 from trunkline.data.layouts.columns import TOKENS
 from trunkline.data.layouts.supervised import IGNORED
@@ -21,12 +21,12 @@ T = TypeVar("T", bound=Sized)
 
 
 def source_of(sample: Uncut) -> Ints | None:
-    return None if isinstance(sample, Branch) else sample.source_ids
+    return None if isinstance(sample, SampleDiff) else sample.source_ids
 
 
 def length_of(sample: Uncut, start: int = 0) -> int:
     """Counts the tokens from `start` on. In an encoder-decoder's sample, `start` is a place in the source."""
-    if isinstance(sample, Branch):
+    if isinstance(sample, SampleDiff):
         return len(sample) - start
     if sample.source_ids is None:
         return len(sample.ids) - start
@@ -35,7 +35,7 @@ def length_of(sample: Uncut, start: int = 0) -> int:
 
 def first_target(sample: Uncut) -> int:
     """Returns the position of the first target, or 0 if there is none."""
-    return sample.first_target if isinstance(sample, Branch) else int((sample.weights != 0).argmax())
+    return sample.first_target if isinstance(sample, SampleDiff) else int((sample.weights != 0).argmax())
 
 
 def cut_samples(samples: Sequence[Uncut], limit: int | None, keep_end: bool = False, start: int = 0) -> list[Sample]:
@@ -67,7 +67,7 @@ def pieces_of(sample: Uncut, limit: int) -> list[Sample]:
 
 def part_of(sample: Uncut, span: slice) -> Sample:
     """Returns a copy, since a view would keep all of a long row in memory."""
-    if isinstance(sample, Branch):
+    if isinstance(sample, SampleDiff):
         return sample.part(span)
     weights = sample.weights[span].copy()
     weights[0] = 0

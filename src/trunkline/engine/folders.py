@@ -78,10 +78,10 @@ def write_model(folder: Path, fill: Callable[[Path], None], base: str, *, sharde
 
     careful = partial(on_disk, f"the model to {folder}", "Any model that was there is kept.")
     if sharded:
-        distributed.meet("save_model")
+        distributed.barrier("save_model")
     with ExitStack() as undo:
         for work in (partial(prepare, undo), partial(fill, draft), publish):
-            distributed.each(partial(careful, work)) if sharded else careful(work)
+            distributed.run_and_gather(partial(careful, work)) if sharded else careful(work)
     return names
 
 

@@ -62,8 +62,8 @@ class Generator:
     ) -> list[list[int]]:
         """Every reply's ids. A rank with no request comes here too, since opening a sampler may need them all."""
         groups = self.sampler.sample(requests, spec, step, hook)
-        if self.policy.mirror:  # the other ranks may still need this one's shards
-            distributed.meet("generate")
+        if self.policy.gathered_model:  # the other ranks may still need this one's shards
+            distributed.barrier("generate")
         return [one.target_ids for group in groups for one in group]
 
     def _encoded(self, prompts: Sequence[str | Chat], new_tokens: int) -> list[Prompt]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from trunkline import distributed
 from trunkline.config.training import TrainingConfig
 from trunkline.engine.optim import build_optimizer, build_scheduler, fit_optimizer, unstepped
-from trunkline.engine.strategies.single import Engine
+from trunkline.engine.strategies.single import Strategy
 from trunkline.errors import TrunklineError, first_line
 from trunkline.maths.stats import Stat, Stats, merge, on_host, resolve
 from trunkline.methods.method import Update
@@ -33,7 +33,7 @@ class Learner:
     """Every rank is given the same update, and takes its share of the tokens."""
 
     def __init__(
-        self, policy: Policy, engine: Engine, args: TrainingConfig, optimizer: Any = None, scheduler: Any = None
+        self, policy: Policy, engine: Strategy, args: TrainingConfig, optimizer: Any = None, scheduler: Any = None
     ) -> None:
         self.policy, self.engine, self.args, self.scaler = policy, engine, args, engine.scaler
         if engine.plan.schedule and scheduler is not None:
@@ -92,7 +92,7 @@ class Learner:
         plan = partial(policy.batches, update.samples, update.together, mine=True)
 
         def undo() -> None:
-            if type(self.engine) is not Engine:  # its hooks, and the other ranks, are in the middle of a pass
+            if type(self.engine) is not Strategy:  # its hooks, and the other ranks, are in the middle of a pass
                 raise TrunklineError(
                     f"Out of memory in an update, which cannot be made again under DDP, FSDP or DeepSpeed. Resume "
                     f"with max_tokens_per_microbatch={max(policy.budget // 2, 1)}, or gradient_checkpointing=True."
@@ -123,7 +123,7 @@ class Learner:
         self.trained = batches
         references = self._reference_ahead(update, batches)
         most = _agree(update, len(batches))
-        passes = max(most if self.engine.in_step else len(batches), 1)
+        passes = max(most if self.engine.needs_lockstep else len(batches), 1)
 
         def loss(batch: Batch, reference: Tensor | None) -> Tensor:
             scores = policy(batch, update.temperature, update.reference if reference is None else None)
@@ -131,7 +131,7 @@ class Learner:
             results.append((part.total.detach(), part.stats))
             return part.total * (distributed.world_size() / count)  # the engines average over the ranks
 
-        with torch.enable_grad(), training_mode(policy, True, dropout=dropout), policy.standing_in():
+        with torch.enable_grad(), training_mode(policy, True, dropout=dropout), policy.use_fast_layers():
             for number, (batch, reference) in enumerate(zip(batches, references, strict=True), 1):
                 with policy.running(batch), repeating_dropout(policy.device):
                     self.engine.backward(partial(loss, batch, reference), number == passes)
@@ -154,7 +154,7 @@ class Learner:
 
     def _reference_ahead(self, update: Update, batches: list[Batch]) -> Sequence[Tensor | None]:
         """Each batch's [N] reference log-probs, since sharded weights cannot be swapped inside an engine's forward."""
-        if not (update.reference and self.policy.mirror):
+        if not (update.reference and self.policy.gathered_model):
             return [None] * len(batches)
         with update.reference():
             return self.policy.read(batches, lambda scores: scores.logprobs, update.temperature)
@@ -162,7 +162,7 @@ class Learner:
     def _idle_pass(self, last: bool = True) -> None:
         """Adds zero to every gradient. A rank with no work then keeps step, and an update with none is still made."""
         policy = self.policy
-        [batch] = policy.batches(probe_samples(policy.reader)[-1:])
+        [batch] = policy.batches(probe_samples(policy.inference_policy)[-1:])
 
         def nothing() -> Tensor:
             scores = policy(batch)

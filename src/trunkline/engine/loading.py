@@ -10,8 +10,8 @@ from torch import nn
 
 from trunkline import distributed
 from trunkline._util.notices import notice, warn
-from trunkline.config.strategies.plan import EnginePlan
-from trunkline.cpu.check import objection as kernels_objection
+from trunkline.config.strategies.plan import StrategyPlan
+from trunkline.cpu.check import failure_reason as kernels_failure_reason
 from trunkline.data.rows import Kind
 from trunkline.engine.setup import Setup
 from trunkline.model.architecture import base_of, unwrapped
@@ -69,7 +69,7 @@ def add_heads(policy: Policy, heads: dict[str, nn.Module], source: ModelSource) 
         warn(f"The heads in {name} are not the ones that these options ask for, so new ones start from scratch.")
 
 
-def fit_memory(policy: Policy, setup: Setup, engine: EnginePlan, task: Task | None, longest: int) -> int:
+def fit_memory(policy: Policy, setup: Setup, engine: StrategyPlan, task: Task | None, longest: int) -> int:
     """Sets the token budget and gradient checkpointing as the memory plan says, and returns the sampler's cache."""
     args, on = setup.args, is_checkpointing(policy.model)
     given = (source.given for source in frozen_sources(setup, task) if source.given is not None)
@@ -94,7 +94,7 @@ def note_limits(policy: Policy) -> None:
     name = type(base_of(policy.model)).__name__
     if policy.fallback:
         notice(f"{name} trains in padded batches and not on the prefix tree, because {policy.fallback}.")
-    if policy.device.type == "cpu" and (why := kernels_objection()):
+    if policy.device.type == "cpu" and (why := kernels_failure_reason()):
         notice(f"The faster CPU kernels are not in use: {why}.")
     if getattr(policy.text_config, "router_aux_loss_coef", None):
         notice(f"{name}'s router balancing loss is off, because it would depend on how batches are split.")

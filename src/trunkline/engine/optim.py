@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.config.training import OptimizerOptions
 from trunkline.errors import TrunklineError, first_line, require
 
@@ -101,7 +101,7 @@ def unstepped(optimizer: Optimizer, weights: Sequence[nn.Parameter]) -> list[nn.
 
 
 def build_scheduler(
-    args: OptimizerOptions, optimizer: Optimizer, steps: int | None, plan: EnginePlan | None = None
+    args: OptimizerOptions, optimizer: Optimizer, steps: int | None, plan: StrategyPlan | None = None
 ) -> Any:
     """A run with no set length cannot decay to an end, so there the default schedule stays at its peak."""
     from transformers import get_scheduler

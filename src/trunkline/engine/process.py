@@ -15,7 +15,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from glibc's malloc.
 
 
 @contextmanager
-def tuned(args: HardwareOptions, device: torch.device, checkpointing: bool = False) -> Iterator[None]:
+def process_settings(args: HardwareOptions, device: torch.device, checkpointing: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         if args.tf32 is not None and device.type == "cuda":
             stack.enter_context(tf32_products(args.tf32))

@@ -71,7 +71,7 @@ def save_state(state: Any, stem: Path) -> None:
 def _whole(tensor: Any) -> Tensor:
     if not isinstance(tensor, Gathered):
         return whole(tensor)
-    distributed.meet("gather weights")
+    distributed.barrier("gather weights")
     return tensor.read()
 
 

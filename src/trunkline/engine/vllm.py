@@ -10,14 +10,14 @@ from trunkline._util.notices import notice
 from trunkline.config.online import OnlineConfig
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
-from trunkline.sampling.vllm.backend import Engine
+from trunkline.sampling.vllm.backend import Backend
 from trunkline.sampling.vllm.colocated import Colocated
 from trunkline.sampling.vllm.sampler import VllmSampler
 from trunkline.sampling.vllm.servers import Servers
 from trunkline.sampling.vllm.weights import check_adapter, check_reloadable
 
 
-def connect(setup: Setup, args: OnlineConfig) -> Engine:
+def connect(setup: Setup, args: OnlineConfig) -> Backend:
     """Makes every check that needs no weights, and holds prompts to vLLM's context."""
     source = setup.source
     if source.decoder_start is not None:
@@ -25,7 +25,7 @@ def connect(setup: Setup, args: OnlineConfig) -> Engine:
     if setup.adapter_config:
         check_adapter(setup.adapter_config)
     quantised = any(map(_is_quantised, (source.init_kwargs, vars(source.config))))
-    engine: Engine
+    engine: Backend
     if args.vllm_mode == "colocate":
         check_reloadable(source.config)
         context = args.vllm_max_model_length

@@ -17,7 +17,7 @@ from trunkline.config.preference import DPOConfig
 from trunkline.data.supervised import Example
 from trunkline.maths.stats import mean, wins
 from trunkline.methods.method import Loss, Update
-from trunkline.methods.offline import Anchored
+from trunkline.methods.offline import PreferenceMethod
 from trunkline.model.scores import Scores
 from trunkline.types import Floats, Ints, Sample
 
@@ -125,7 +125,7 @@ class _Layout:
     pairs_per_token: dict[str, float]  # turns a likelihood term's sum into a mean, once divided by the pairs
 
 
-class DPO(Anchored):
+class DPO(PreferenceMethod):
     config: DPOConfig
 
     def update(self, examples: Sequence[Example]) -> Update:
@@ -141,9 +141,9 @@ class DPO(Anchored):
         )
         return Update(
             samples,
-            partial(self._loss, layout, self.anchor.for_loss(samples)),
+            partial(self._loss, layout, self.reference_logprobs.for_loss(samples)),
             len(units),
-            reference=self.anchor.swap,
+            reference=self.reference_logprobs.swap,
             together=[len(unit) for unit in units],
             tokens=sum(sample.size for example in examples for sample in example),
         )
@@ -157,8 +157,8 @@ class DPO(Anchored):
 
     def _loss(self, layout: _Layout, reference_of: Callable[[Scores], Tensor | None], scores: Scores) -> Loss:
         config, weights, reference = self.config, scores.per_token(layout.weights), reference_of(scores)
-        present, pair = np.unique(layout.pair[scores.rows], return_inverse=True)
-        cell = scores.tensor(layout.part[scores.rows] * len(present) + pair)[scores.sample]
+        present, pair = np.unique(layout.pair[scores.sample_ids], return_inverse=True)
+        cell = scores.tensor(layout.part[scores.sample_ids] * len(present) + pair)[scores.token_to_sample]
 
         def by_part(values: Tensor) -> Tensor:
             """[targets] to [chosen, rejected and prompt, pairs]"""
@@ -178,7 +178,9 @@ class DPO(Anchored):
                 covered = likelihood[CHOSEN] + (likelihood[PROMPT] if name == "orpo" else 0)
                 total = total - weight * layout.pairs_per_token[name] * covered
 
-        part = np.repeat(layout.part[scores.rows], [len(layout.weights[row]) for row in scores.rows])  # [targets]
+        part = np.repeat(
+            layout.part[scores.sample_ids], [len(layout.weights[row]) for row in scores.sample_ids]
+        )  # [targets]
         rewards = pairs.rewards
         means = {
             "rewards/chosen": rewards[CHOSEN],
@@ -187,7 +189,7 @@ class DPO(Anchored):
             "logps/chosen": logprobs[CHOSEN],
             "logps/rejected": logprobs[REJECTED],
             "entropy": scores.entropy[scores.where(part != PROMPT)],
-            "mean_token_accuracy": scores.likeliest[scores.where(part == CHOSEN)],
+            "mean_token_accuracy": scores.is_argmax[scores.where(part == CHOSEN)],
             **({"log_odds_chosen": log_odds_ratio(pairs)} if "orpo" in config.loss_type else {}),
         }
         # The noise of n log-probs adds up to √n times that of one. Without a reference, a ratio is their mean.

@@ -17,11 +17,11 @@ from trunkline.data.prompts import Prompt
 from trunkline.maths import advantages as baselines
 from trunkline.maths.losses import normalise
 from trunkline.methods.entropy import EntropyBonus, most_uncertain
-from trunkline.methods.method import Fresh, Update, timed
+from trunkline.methods.method import RolloutLog, Update, timed
 from trunkline.methods.online import Experience, Online, Replay, gap_metrics
 from trunkline.methods.policy_loss import CHOSEN_ENTROPY, PolicyLoss, skipped_stats
 from trunkline.model.policy import Policy
-from trunkline.rollout.collector import Refill, Rollout, Rollouts
+from trunkline.rollout.collector import Refill, Rollout, RolloutCollector
 from trunkline.types import GAP, Floats, Sample
 
 _TIED = "within every group the rewards were equal or missing"
@@ -31,17 +31,17 @@ _ALL_MASKED = "every completion hit max_completion_length and was masked"
 class GRPO(Online):
     config: GRPOConfig
 
-    def __init__(self, config: GRPOConfig, policy: Policy, rollouts: Rollouts, replay: Replay) -> None:
-        super().__init__(config, policy, rollouts, replay, reference=bool(config.beta))
+    def __init__(self, config: GRPOConfig, policy: Policy, collector: RolloutCollector, replay: Replay) -> None:
+        super().__init__(config, policy, collector, replay, reference=bool(config.beta))
         self.bonus = EntropyBonus(config.entropy_coef)
         self._gap: dict[str, float] = {}
 
     def collect(self, step: int) -> Update:
-        config, fresh = self.config, Fresh()
+        config, fresh = self.config, RolloutLog()
 
         def roll_out(prompts: Sequence[Prompt]) -> list[Experience]:
             refill = Refill(self.replay.spare, len(prompts) * config.max_resample_times, self._useless)
-            rollout = self.rollouts(
+            rollout = self.collector(
                 prompts, self.replay.shape.group, step, refill=refill if config.dynamic_sample else None
             )
             return self._experience(rollout, len(prompts), fresh, self.replay.reuses)
@@ -50,10 +50,10 @@ class GRPO(Online):
         return replace(self._update(batch, step, fresh), after=partial(self._after, step, bool(fresh.records)))
 
     def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
-        rollout, fresh = self.held_out_rollout(prompts, step), Fresh()
+        rollout, fresh = self.held_out_rollout(prompts, step), RolloutLog()
         yield self._update(self._experience(rollout, len(prompts), fresh, reused=False), step, fresh)
 
-    def _experience(self, rollout: Rollout, groups: int, fresh: Fresh, reused: bool) -> list[Experience]:
+    def _experience(self, rollout: Rollout, groups: int, fresh: RolloutLog, reused: bool) -> list[Experience]:
         config, samples = self.config, rollout.samples
         fresh.metrics, fresh.tokens = dict(rollout.metrics), sum(sample.size for sample in samples)
         old: list[Any] = [None] * len(samples)
@@ -84,21 +84,25 @@ class GRPO(Online):
 
     def _advantages(self, rollout: Rollout, penalty: Floats, groups: int) -> Floats:
         """[groups, size]"""
-        config, judged = self.config, rollout.judged
+        config, reward_table = self.config, rollout.reward_table
         if config.normalises_each_reward:
-            each = np.where(np.isnan(judged.totals), np.nan, judged.table).reshape(len(judged.table), groups, -1)
-            return baselines.normalise_then_sum(each, judged.weights, 1e-8 if config.scale_rewards == "gdpo" else 1e-4)
-        rewards = self._clipped(judged.totals) - penalty
+            each = np.where(np.isnan(reward_table.totals), np.nan, reward_table.table).reshape(
+                len(reward_table.table), groups, -1
+            )
+            return baselines.normalise_then_sum(
+                each, reward_table.weights, 1e-8 if config.scale_rewards == "gdpo" else 1e-4
+            )
+        rewards = self._clipped(reward_table.totals) - penalty
         estimate = baselines.ESTIMATORS[config.advantage_estimator]
         advantages = estimate(rewards.reshape(groups, -1), config.scale_rewards)
         return baselines.standardise(advantages, rewards) if config.normalize_advantages else advantages
 
-    def _update(self, batch: Sequence[Experience], step: int, fresh: Fresh) -> Update:
+    def _update(self, batch: Sequence[Experience], step: int, fresh: RolloutLog) -> Update:
         config, coef = self.config, self.bonus.applied(self.config)
         active = np.array([not self._masked(item.sample.finish_reason) for item in batch])
         lengths = np.array([len(item.sample.targets) for item in batch])
         counted = lengths * active if config.mask_truncated_completions else lengths
-        weights, count = normalise(config.normaliser, counted, self.rollouts.spec.max_new_tokens)
+        weights, count = normalise(config.normaliser, counted, self.collector.spec.max_new_tokens)
         items, weights = [item for item, on in zip(batch, active, strict=True) if on], weights[active]
         chosen = self._uncertain(items, step) if config.top_entropy_quantile < 1 else None
         bonus = coef * count / max(lengths @ active if chosen is None else sum(mask.sum() for mask in chosen), 1)

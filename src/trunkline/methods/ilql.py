@@ -63,8 +63,10 @@ class ILQL(Offline[Rewarded]):
     def _loss(self, weights: Sequence[Floats], endings: Floats, scores: Scores) -> Loss:
         config, values = self.config, scores.heads["value"]  # [actions]
         q, q_logprobs, target_q = scores.heads["q"].unbind(1)  # each [actions, heads]
-        last = scores.sample.diff(append=scores.sample.new_full([1], -1)) != 0
-        backup = torch.where(last, scores.per_sample(endings)[scores.sample], config.gamma * values.detach().roll(-1))
+        last = scores.token_to_sample.diff(append=scores.token_to_sample.new_full([1], -1)) != 0
+        backup = torch.where(
+            last, scores.per_sample(endings)[scores.token_to_sample], config.gamma * values.detach().roll(-1)
+        )
         advantage, weight = target_q.detach().amin(1) - values, scores.per_token(weights)
 
         loss_q = weight * ((q - backup[:, None]) ** 2).sum(1)

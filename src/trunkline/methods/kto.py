@@ -15,24 +15,24 @@ from trunkline.config.preference import KTOConfig
 from trunkline.data.supervised import Example, part_of
 from trunkline.maths.stats import Stat, mean
 from trunkline.methods.method import Loss, Update
-from trunkline.methods.offline import Anchored
+from trunkline.methods.offline import PreferenceMethod
 from trunkline.model.scores import Scores
 from trunkline.types import Ints, Sample
 
 
-class KTO(Anchored):
+class KTO(PreferenceMethod):
     config: KTOConfig
 
     def update(self, examples: Sequence[Example]) -> Update:
         samples = [sample for example in examples for sample in example]
         row = np.repeat(np.arange(len(examples)), [len(example) for example in examples])
-        ratios = self.anchor.log_ratios(self.policy, self._mismatched(examples))
+        ratios = self.reference_logprobs.log_ratios(self.policy, self._mismatched(examples))
         baseline = max(0.0, float(np.mean(ratios))) if ratios else 0.0  # the paper's z0, an estimate of the KL
         return Update(
             samples,
-            partial(self._loss, samples, row, baseline, self.anchor.for_loss(samples)),
+            partial(self._loss, samples, row, baseline, self.reference_logprobs.for_loss(samples)),
             len(examples),
-            reference=self.anchor.swap,
+            reference=self.reference_logprobs.swap,
             together=[len(example) for example in examples],
             tokens=sum(sample.size for sample in samples),
             stats={"kl": Stat("mean", baseline)},
@@ -55,14 +55,14 @@ class KTO(Anchored):
     ) -> Loss:
         config, reference = self.config, reference_of(scores)
         assert reference is not None
-        _, first, own = np.unique(row[scores.rows], return_index=True, return_inverse=True)
-        index = scores.tensor(own)[scores.sample]
+        _, first, own = np.unique(row[scores.sample_ids], return_index=True, return_inverse=True)
+        index = scores.tensor(own)[scores.token_to_sample]
         weights = scores.per_token([sample.target_weights for sample in samples])
         logprobs, ratios = (  # [rows]
             weights.new_zeros(len(first)).index_add(0, index, values * weights)
             for values in (scores.logprobs, scores.logprobs - reference)
         )
-        labels = np.array([samples[scores.rows[at]].preferred for at in first], dtype=bool)  # [rows]
+        labels = np.array([samples[scores.sample_ids[at]].preferred for at in first], dtype=bool)  # [rows]
         liked = scores.tensor(labels)
 
         gain = config.beta * (ratios - baseline)

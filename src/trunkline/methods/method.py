@@ -40,7 +40,7 @@ class Update:
 
 
 @dataclass
-class Fresh:
+class RolloutLog:
     """The parts of an `Update` that are logged once, on the step that samples a rollout."""
 
     metrics: dict[str, float] = field(default_factory=dict)

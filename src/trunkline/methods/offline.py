@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from trunkline.config.preference import AnchoredConfig
+from trunkline.config.preference import ReferencedConfig
 from trunkline.data.feed import Cursor, Feed
 from trunkline.data.supervised import Example
 from trunkline.errors import TrunklineError
@@ -57,7 +57,7 @@ class Offline(ABC, Generic[T]):
 
 
 @dataclass(frozen=True)
-class Anchor:
+class ReferenceLogprobs:
     """Where reference log-probs come from: a `swap` within the policy's own pass, or a `lookup` ahead of it."""
 
     swap: Swap | None = None
@@ -78,11 +78,13 @@ class Anchor:
         return [float((mine.logprobs - other).sum()) for mine, other in zip(scored, theirs, strict=True)]
 
 
-class Anchored(Offline[Example]):
-    def __init__(self, config: AnchoredConfig, policy: Policy, feed: Feed[Example], anchor: Anchor) -> None:
+class PreferenceMethod(Offline[Example]):
+    def __init__(
+        self, config: ReferencedConfig, policy: Policy, feed: Feed[Example], reference_logprobs: ReferenceLogprobs
+    ) -> None:
         super().__init__(feed, config.rows_per_update)
         self.config: Any = config
-        self.policy, self.anchor = policy, anchor
+        self.policy, self.reference_logprobs = policy, reference_logprobs
         self.context: int | None = None  # the most tokens that the policy and the reference both read
 
     def reference_samples(self, examples: Sequence[Example]) -> list[Sample]:
@@ -91,32 +93,38 @@ class Anchored(Offline[Example]):
 
     def collect(self, step: int) -> Update:
         def sync(_: dict[str, float]) -> None:
-            if self.anchor.live and self.config.syncs_after(step + 1):
-                self.anchor.live.move_towards_policy(self.config.ref_model_mixup_alpha)
+            if self.reference_logprobs.live and self.config.syncs_after(step + 1):
+                self.reference_logprobs.live.move_towards_policy(self.config.ref_model_mixup_alpha)
 
         examples, times = self.feed.take(self.batch), dict[str, float]()
-        with timed(times, "reference") if self.anchor.swap or self.anchor.lookup else nullcontext():
+        with (
+            timed(times, "reference")
+            if self.reference_logprobs.swap or self.reference_logprobs.lookup
+            else nullcontext()
+        ):
             update = self.update(examples)  # which makes every pass that comes ahead of the policy's own
         return replace(update, after=sync, metrics=update.metrics | times)
 
     def state(self) -> dict[str, Any]:
         return super().state() | {
-            "reference": self.anchor.live.weights if self.anchor.live else None,
-            "anchor": self.anchor.checksum,
+            "reference": self.reference_logprobs.live.weights if self.reference_logprobs.live else None,
+            "anchor": self.reference_logprobs.checksum,
         }
 
     def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
-        if state.get("anchor", self.anchor.checksum) != self.anchor.checksum:
+        if state.get("anchor", self.reference_logprobs.checksum) != self.reference_logprobs.checksum:
             raise TrunklineError(
                 "The reference is not the one that this run began with. Resume with the same model, ref_model and "
                 "precompute_ref_log_probs."
             )
-        stored, live = bool(state["reference"]), self.anchor.live is not None
-        if stored != live and (stored or self.anchor.checksum is None):  # a ref_model may begin to be synced
+        stored, live = bool(state["reference"]), self.reference_logprobs.live is not None
+        if stored != live and (
+            stored or self.reference_logprobs.checksum is None
+        ):  # a ref_model may begin to be synced
             raise TrunklineError(
                 "A resume cannot add or drop the reference policy, or stop syncing a ref_model. Resume with the "
                 "loss_type and sync_ref_model that the run began with."
             )
         super().restore(state, data=data)
-        if self.anchor.live and state["reference"]:
-            self.anchor.live.load(state["reference"])
+        if self.reference_logprobs.live and state["reference"]:
+            self.reference_logprobs.live.load(state["reference"])

@@ -14,7 +14,7 @@ from trunkline.data.prompts import Prompt
 from trunkline.errors import counted
 from trunkline.model.policy import Policy
 from trunkline.model.reference import Reference
-from trunkline.rollout.collector import Rollout, Rollouts
+from trunkline.rollout.collector import Rollout, RolloutCollector
 from trunkline.types import GAP, Floats, Sample
 
 
@@ -140,9 +140,11 @@ class Online:
 
     dropout = False
 
-    def __init__(self, config: Any, policy: Policy, rollouts: Rollouts, replay: Replay, *, reference: bool) -> None:
-        self.config, self.policy, self.rollouts, self.replay = config, policy, rollouts, replay
-        self.reference, self.temperature = Reference(policy) if reference else None, rollouts.spec.temperature
+    def __init__(
+        self, config: Any, policy: Policy, collector: RolloutCollector, replay: Replay, *, reference: bool
+    ) -> None:
+        self.config, self.policy, self.collector, self.replay = config, policy, collector, replay
+        self.reference, self.temperature = Reference(policy) if reference else None, collector.spec.temperature
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -160,12 +162,12 @@ class Online:
         """`roll_out` is called when the last rollout is used up."""
         batch = self.replay.next(roll_out)
         if self.config.async_generate and (upcoming := self.replay.upcoming()):
-            self.rollouts.ahead(upcoming, self.replay.shape.group, step + 1)
+            self.collector.ahead(upcoming, self.replay.shape.group, step + 1)
         return batch
 
     def held_out_rollout(self, prompts: Sequence[Prompt], step: int) -> Rollout:
         group = self.config.num_generations_eval or self.replay.shape.group
-        return self.rollouts(prompts, group, step, evaluating=True)
+        return self.collector(prompts, group, step, evaluating=True)
 
     def sync_reference(self, step: int) -> None:
         if self.reference and self.config.syncs_after(step + 1):

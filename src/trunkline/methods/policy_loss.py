@@ -30,7 +30,7 @@ class PolicyLoss:
 
     def __call__(self, scores: Scores) -> Loss:
         config, batch, logprobs = self.config, self.batch, scores.logprobs  # [targets], like all that follows
-        advantage = scores.per_sample(np.array([item.advantage for item in batch]))[scores.sample]
+        advantage = scores.per_sample(np.array([item.advantage for item in batch]))[scores.token_to_sample]
         sampler = scores.per_token([item.sample.sampler_logprobs for item in batch])
         fresh = batch[0].old_logprobs is None
         old = logprobs.detach() if fresh else scores.per_token([item.old_logprobs for item in batch])
@@ -41,7 +41,7 @@ class PolicyLoss:
         correction = importance_weight(config.correction, old - sampler, scores, stats)
         loss = self._objective(scores, logprobs - old, ratio, advantage, correction, stats)
         if config.off_policy_mask_threshold is not None:  # DeepSeek-V3.2
-            drift = scores.mean_by_sample(sampler - logprobs.detach())[scores.sample]
+            drift = scores.mean_by_sample(sampler - logprobs.detach())[scores.token_to_sample]
             loss = loss * ((advantage >= 0) | (drift <= config.off_policy_mask_threshold))
         chosen = torch.ones_like(loss) if self.chosen is None else scores.per_token(self.chosen)
         loss = loss * chosen
@@ -53,20 +53,22 @@ class PolicyLoss:
             kl = kl * ratio if config.use_bias_correction_kl else kl
             loss, stats["kl"] = loss + config.beta * kl, mean(kl)
 
-        total = (loss * scores.per_sample(self.weights)[scores.sample]).sum()
+        total = (loss * scores.per_sample(self.weights)[scores.token_to_sample]).sum()
         if self.chosen is not None:
-            trained = scores.where(np.concatenate([self.chosen[row] for row in scores.rows]))
+            trained = scores.where(np.concatenate([self.chosen[row] for row in scores.sample_ids]))
             stats[CHOSEN_ENTROPY] = mean(scores.entropy[trained])
         return Loss(total - self.bonus * (scores.entropy * chosen).sum() if self.bonus else total, stats)
 
     def _ratio(self, log_ratio: Tensor, scores: Scores) -> Tensor:
         match self.config.importance_sampling_level:
             case "sequence":  # GSPO (Zheng et al., 2025)
-                log_ratio = scores.mean_by_sample(log_ratio)[scores.sample]
+                log_ratio = scores.mean_by_sample(log_ratio)[scores.token_to_sample]
             case "sequence_token":  # GSPO-token: that value, with each token's own gradient
-                log_ratio = scores.mean_by_sample(log_ratio).detach()[scores.sample] + log_ratio - log_ratio.detach()
+                log_ratio = (
+                    scores.mean_by_sample(log_ratio).detach()[scores.token_to_sample] + log_ratio - log_ratio.detach()
+                )
             case "sequence_sum":  # RLOO: a completion is one action
-                log_ratio = scores.sum_by_sample(log_ratio)[scores.sample]
+                log_ratio = scores.sum_by_sample(log_ratio)[scores.token_to_sample]
         return log_ratio.exp()
 
     def _objective(
@@ -90,7 +92,7 @@ class PolicyLoss:
                 (config.vespo_k_neg, config.vespo_lambda_neg),
             )
             stats["vespo/phi_seq_mean"] = mean(weight)
-            return -weight[scores.sample] * advantage * scores.logprobs
+            return -weight[scores.token_to_sample] * advantage * scores.logprobs
         low, high = config.epsilon, config.epsilon if config.epsilon_high is None else config.epsilon_high
         stats |= clip_stats(scores, (ratio < 1 - low) & (advantage < 0), (ratio > 1 + high) & (advantage > 0))
         return losses.clipped(ratio, advantage, low, high, config.delta) * correction
@@ -105,7 +107,7 @@ def importance_weight(correction: Correction | None, log_ratio: Tensor, scores: 
     weight = bounded if correction.mode.endswith("truncate") else weight.masked_fill(weight != bounded, 0.0)
     name = "sampling/importance_sampling_ratio"
     stats |= {f"{name}/min": smallest(weight), f"{name}/mean": mean(weight), f"{name}/max": largest(weight)}
-    return weight[scores.sample] if correction.by_sequence else weight
+    return weight[scores.token_to_sample] if correction.by_sequence else weight
 
 
 def clip_stats(scores: Scores, low: Tensor, high: Tensor) -> Stats:

@@ -17,13 +17,13 @@ from trunkline.data.prompts import Prompt
 from trunkline.errors import TrunklineError
 from trunkline.maths import losses
 from trunkline.maths.stats import Stats, largest, mean, smallest
-from trunkline.methods.method import Fresh, Loss, Update, timed
+from trunkline.methods.method import Loss, RolloutLog, Update, timed
 from trunkline.methods.online import Experience, Online, Replay, gap_metrics
 from trunkline.methods.policy_loss import importance_weight
 from trunkline.model.policy import Policy
 from trunkline.model.precision import FP16_ADVICE
 from trunkline.model.scores import Scores
-from trunkline.rollout.collector import Rollout, Rollouts
+from trunkline.rollout.collector import Rollout, RolloutCollector
 from trunkline.types import GAP, Floats
 
 
@@ -86,15 +86,15 @@ class Control:
 class PPO(Online):
     config: PPOConfig
 
-    def __init__(self, config: PPOConfig, policy: Policy, rollouts: Rollouts, replay: Replay) -> None:
-        super().__init__(config, policy, rollouts, replay, reference=bool(config.init_kl_coef))
+    def __init__(self, config: PPOConfig, policy: Policy, collector: RolloutCollector, replay: Replay) -> None:
+        super().__init__(config, policy, collector, replay, reference=bool(config.init_kl_coef))
         self.control = Control(config.init_kl_coef, Moments(), config.ref_std, 0.0, {})
 
     def collect(self, step: int) -> Update:
-        fresh = Fresh()
+        fresh = RolloutLog()
 
         def roll_out(prompts: Sequence[Prompt]) -> list[Experience]:
-            batch, self.control = self._experience(self.rollouts(prompts, self.replay.shape.group, step), fresh)
+            batch, self.control = self._experience(self.collector(prompts, self.replay.shape.group, step), fresh)
             return batch
 
         batch = self.next_batch(step, roll_out)
@@ -102,10 +102,10 @@ class PPO(Online):
         return replace(self._update(batch, fresh), after=partial(self._after, step))
 
     def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
-        fresh = Fresh()
+        fresh = RolloutLog()
         yield self._update(self._experience(self.held_out_rollout(prompts, step), fresh)[0], fresh)
 
-    def _experience(self, rollout: Rollout, fresh: Fresh) -> tuple[list[Experience], Control]:
+    def _experience(self, rollout: Rollout, fresh: RolloutLog) -> tuple[list[Experience], Control]:
         config, samples = self.config, rollout.samples
         fresh.metrics, fresh.records = dict(rollout.metrics), rollout.records
         fresh.tokens = sum(sample.size for sample in samples)
@@ -135,7 +135,7 @@ class PPO(Online):
         """Each completion's [targets] rewards, clipped and then scaled. They are NaN if it has no score."""
         bound, control = self.config.cliprange_reward or np.inf, self.control
         rewards = [
-            np.clip(r, -bound, bound) for r in rollout.judged.by_token([len(s.targets) for s in rollout.samples])
+            np.clip(r, -bound, bound) for r in rollout.reward_table.by_token([len(s.targets) for s in rollout.samples])
         ]
         totals = np.array([total for reward in rewards if not np.isnan(total := reward.sum())])
         these, running = Moments().including(totals), control.scores.including(totals)
@@ -145,7 +145,7 @@ class PPO(Online):
         scale = {"running": running.std, "ref": control.ref_std, None: None}[self.config.scale_reward]
         return [reward / (scale or 1.0) for reward in rewards], control
 
-    def _update(self, batch: Sequence[Experience], fresh: Fresh) -> Update:
+    def _update(self, batch: Sequence[Experience], fresh: RolloutLog) -> Update:
         batch = [item for item in batch if not np.isnan(item.advantage).any()]  # one with no score teaches nothing
         advantages: list[Any] = [item.advantage for item in batch]
         return Update(

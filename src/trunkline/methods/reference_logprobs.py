@@ -13,10 +13,10 @@ import xxhash
 
 from trunkline import distributed
 from trunkline._util.notices import notice
-from trunkline.config.preference import AnchoredConfig
+from trunkline.config.preference import ReferencedConfig
 from trunkline.data.cache import TokenCache
 from trunkline.errors import TrunklineError, first_line
-from trunkline.methods.offline import Anchor
+from trunkline.methods.offline import ReferenceLogprobs
 from trunkline.model.identity import weights_checksum
 from trunkline.model.loading import ModelSource
 from trunkline.model.memory import room_for
@@ -32,31 +32,31 @@ Chunks = Callable[[], Iterable[Sequence[Sample]]]  # every sample that the run w
 
 
 @room_for("the reference")
-def build_anchor(
-    config: AnchoredConfig, policy: Policy, trained: ModelSource, given: ModelSource | None, chunks: Chunks
-) -> Anchor:
+def build_reference_logprobs(
+    config: ReferencedConfig, policy: Policy, trained: ModelSource, given: ModelSource | None, chunks: Chunks
+) -> ReferenceLogprobs:
     """`trained` is the source of the policy, and `given` that of any ref_model."""
     if not config.needs_reference:
-        return Anchor()
+        return ReferenceLogprobs()
     if given is None and not config.precompute_ref_log_probs:
         reference = Reference(policy)
-        return Anchor(swap=reference.installed, live=reference)
+        return ReferenceLogprobs(swap=reference.installed, live=reference)
     scorer = policy if given is None else _frozen(given, policy, config.sync_ref_model)
     scorer.budget = policy.budget
     checksum = weights_checksum(scorer.model, as_fp32=not (given or trained).has_chosen_dtype)
     if config.precompute_ref_log_probs:
-        return Anchor(
+        return ReferenceLogprobs(
             lookup=_precomputed(scorer, checksum, chunks, TokenCache(config.token_cache_dir)), checksum=checksum
         )
     live = Reference(policy, scorer.model) if config.sync_ref_model else None
-    return Anchor(
+    return ReferenceLogprobs(
         lookup=lambda samples: [scored.logprobs for scored in scorer.score(samples)], live=live, checksum=checksum
     )
 
 
 def _frozen(source: ModelSource, policy: Policy, synced: bool) -> Policy:
     """Sharded as the policy is, unless the model is the user's own object."""
-    shard = policy.mirror is not None and source.given is None and not source.is_quantized
+    shard = policy.gathered_model is not None and source.given is None and not source.is_quantized
     model = source.load_frozen(policy.device, to_shard=shard, half=policy.dtype in HALF)
     if synced:  # it moves in small steps, as the trained weights do
         trained = policy.trainable()

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from trunkline.config.rft import RFTConfig
 from trunkline.data.prompts import Prompt
-from trunkline.methods.method import Fresh, Update
+from trunkline.methods.method import RolloutLog, Update
 from trunkline.methods.sft import supervised
-from trunkline.rollout.collector import Rollouts
+from trunkline.rollout.collector import RolloutCollector
 from trunkline.types import Floats, Ints, Sample
 
 
@@ -88,9 +88,11 @@ class RFT:
     dropout = False
     steps_per_epoch = None  # a stage's length depends on the scores
 
-    def __init__(self, config: RFTConfig, rollouts: Rollouts, prompts: Callable[[int], Sequence[Prompt]]) -> None:
+    def __init__(
+        self, config: RFTConfig, collector: RolloutCollector, prompts: Callable[[int], Sequence[Prompt]]
+    ) -> None:
         """`prompts` gives those of a round of sampling, by its number."""
-        self.config, self.rollouts, self.prompts = config, replace(rollouts, needs_logprobs=False), prompts
+        self.config, self.collector, self.prompts = config, replace(collector, needs_logprobs=False), prompts
         self._start()
 
     def _start(self) -> None:
@@ -107,7 +109,7 @@ class RFT:
         return f"{self.batch:,} of the best completions"
 
     def collect(self, step: int) -> Update:
-        fresh = Fresh()
+        fresh = RolloutLog()
         if not self.served:
             if self.stage % self.config.n_improve_steps == 0:
                 self._grow(step, fresh)
@@ -119,13 +121,13 @@ class RFT:
         return supervised(samples, no_signal=self._no_signal(), **vars(fresh))
 
     def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
-        rollout = self.rollouts(prompts, self.config.num_generations_eval, step, evaluating=True)
+        rollout = self.collector(prompts, self.config.num_generations_eval, step, evaluating=True)
         yield supervised(rollout.samples, metrics=rollout.metrics)
 
-    def _grow(self, step: int, fresh: Fresh) -> None:
+    def _grow(self, step: int, fresh: RolloutLog) -> None:
         prompts = self.prompts(self.stage // self.config.n_improve_steps)
-        rollout = self.rollouts(prompts, self.config.n_generations_per_prompt, step)
-        self.pool = self.pool.including(rollout.samples, rollout.judged.totals)
+        rollout = self.collector(prompts, self.config.n_generations_per_prompt, step)
+        self.pool = self.pool.including(rollout.samples, rollout.reward_table.totals)
         fresh.metrics, fresh.records = dict(rollout.metrics), rollout.records
         fresh.tokens = sum(sample.size for sample in rollout.samples)
 

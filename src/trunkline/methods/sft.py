@@ -31,6 +31,6 @@ def supervised(samples: list[Sample], *, dft: bool = False, **logged: Any) -> Up
         nll = -scores.logprobs * scores.per_token(weights)  # [targets]
         if dft:  # Wu et al., 2025, eq. 9
             nll = nll * scores.logprobs.detach().exp()
-        return Loss(nll.sum(), {"entropy": mean(scores.entropy), "mean_token_accuracy": mean(scores.likeliest)})
+        return Loss(nll.sum(), {"entropy": mean(scores.entropy), "mean_token_accuracy": mean(scores.is_argmax)})
 
     return Update(samples, loss, sum(map(len, weights)), **logged)

@@ -82,7 +82,9 @@ def save_model(
                 (folder / name).write_bytes(content)
 
     if is_sharded(model):
-        write() if distributed.alone() else distributed.each(write)  # a caller's own `each` words the error first
+        write() if distributed.in_local_section() else distributed.run_and_gather(
+            write
+        )  # a caller's own `each` words the error first
     elif distributed.rank() == 0:
         write()
 

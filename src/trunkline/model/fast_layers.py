@@ -102,7 +102,7 @@ Forwards = dict[nn.Module, Forward]
 Cast = Callable[[Tensor, torch.dtype], Tensor]
 
 
-def tuned_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool, cast: Cast = Tensor.to) -> Forwards:
+def fast_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool, cast: Cast = Tensor.to) -> Forwards:
     """For `decoding`, they hold copies of the weights as these are now, and give no gradients.
 
     `cast` makes the copies that are in half precision.

@@ -24,7 +24,7 @@ RECURRENT_TENSORS = 8  # in fp32 and as wide as its projections; a fit to the to
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassSettings:
     """How a training pass runs a model."""
 
     device: str
@@ -81,7 +81,7 @@ def inner_width(config: Any, width: int) -> int:
     return next((size for size in sizes if isinstance(size, int)), 4 * width)
 
 
-def kept_bytes(block: nn.Module, config: Any, width: int, run: Pass) -> int:
+def kept_bytes(block: nn.Module, config: Any, width: int, run: PassSettings) -> int:
     """`config` is that of the block's layer, and `width` that of the residual stream."""
     _, queries, keys = attention_widths(config, width)
     attention, total = attention_layers(block), 0
@@ -114,18 +114,18 @@ def _projections(module: nn.Module) -> list[tuple[Any, tuple[int, int]]]:
     return [(child, sizes) for child in module.children() if (sizes := features(child))]
 
 
-def _norm_bytes(norm: nn.Module, run: Pass) -> int:
+def _norm_bytes(norm: nn.Module, run: PassSettings) -> int:
     """An RMS norm in torch keeps its input, and for its weight's gradient the normalised input too."""
     fused = isinstance(norm, nn.LayerNorm) or (run.fused_norms and isinstance(recognise(norm), Norm))
     return 8 if is_trained(norm) and not fused else 4
 
 
-def _mask_bytes(run: Pass) -> int:
+def _mask_bytes(run: PassSettings) -> int:
     """Only CUDA's dropout keeps a mask of one byte."""
     return 1 if run.device == "cuda" else 4
 
 
-def _input_bytes(parent: nn.Module, run: Pass) -> int:
+def _input_bytes(parent: nn.Module, run: PassSettings) -> int:
     """A trained linear layer keeps its input. Siblings share that, unless autocast or dropout gives each its own."""
     shared, own = set[int](), 0
     for layer, (inputs, _) in _projections(parent):
@@ -141,7 +141,7 @@ def _input_bytes(parent: nn.Module, run: Pass) -> int:
     return own + 4 * sum(shared)
 
 
-def _makes_input_again(parent: nn.Module, layer: nn.Module, run: Pass) -> bool:
+def _makes_input_again(parent: nn.Module, layer: nn.Module, run: PassSettings) -> bool:
     """Tells whether the fast layers compute this layer's input again, or find it among what attention keeps."""
     if not run.kernels:
         return False
@@ -151,11 +151,11 @@ def _makes_input_again(parent: nn.Module, layer: nn.Module, run: Pass) -> bool:
     return type(layer) is nn.Linear and (_is_fused(parent, run) if is_down else linear.mkl_is_slow())
 
 
-def _is_fused(mlp: nn.Module, run: Pass) -> bool:
+def _is_fused(mlp: nn.Module, run: PassSettings) -> bool:
     return run.kernels and isinstance(recognise(mlp), Gated)
 
 
-def _attention_bytes(layer: nn.Module, config: Any, width: int, run: Pass) -> int:
+def _attention_bytes(layer: nn.Module, config: Any, width: int, run: PassSettings) -> int:
     """Attention keeps its queries, keys, values and output, and without a fused kernel its scores."""
     heads, queries, keys = attention_widths(config, width)
     size, on_cuda = run.dtype.itemsize, run.device == "cuda"
@@ -178,7 +178,7 @@ def _attention_bytes(layer: nn.Module, config: Any, width: int, run: Pass) -> in
     return int(2 * (queries + gathered) * size + score * seen)
 
 
-def _mlp_bytes(block: nn.Module, config: Any, width: int, run: Pass) -> int:
+def _mlp_bytes(block: nn.Module, config: Any, width: int, run: PassSettings) -> int:
     """A gated MLP keeps both projections and the activation. The input of its last layer is counted elsewhere."""
     size, total = run.dtype.itemsize, 0
     for mlp in filter(has_projections, _used_modules(block, config).values()):
@@ -225,9 +225,11 @@ class Footprint:
 
     def __init__(self, policy: Policy, device: str, length: int = 1, dropout: bool = False) -> None:
         self._policy, self._width, configs = policy, policy.embedding_shape[1], policy.layer_configs
-        kernels = device == "cpu" and policy.dtype == torch.float32 and policy.trains_tuned and usable()
-        fused_norms = kernels or (device == "cuda" and policy.trains_tuned)
-        self.run = Pass(device, policy.dtype, length, dropout, policy.fallback is not None, kernels, fused_norms)
+        kernels = device == "cpu" and policy.dtype == torch.float32 and policy.trains_on_fast_layers and usable()
+        fused_norms = kernels or (device == "cuda" and policy.trains_on_fast_layers)
+        self.run = PassSettings(
+            device, policy.dtype, length, dropout, policy.fallback is not None, kernels, fused_norms
+        )
         critics = {weight for critic in value_models(policy) for weight in critic.parameters()}
         weights = [weight for weight in policy.parameters() if weight not in critics]
         trained = [4 * weight.numel() for weight in weights if weight.requires_grad]

@@ -61,7 +61,7 @@ KEPT_CHUNKS = {"cpu": 8}  # whose probabilities wait for the backward pass, whic
 
 
 @dataclass(frozen=True)
-class Squash:
+class LogitTransform:
     """What a model does to the output of its head: multiply, then cap with tanh."""
 
     scale: float = 1.0
@@ -90,7 +90,7 @@ class Head:
 
     layer: nn.Module | None
     vocabulary: int
-    squash: Squash = Squash()
+    transform: LogitTransform = LogitTransform()
 
     @contextmanager
     def intercepted(self) -> Iterator[list[Tensor]]:
@@ -107,7 +107,7 @@ class Head:
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """[rows, hidden] to [rows, vocabulary], in fp32."""
-        return self.squash(hidden if self.layer is None else self.layer(hidden), temperature)
+        return self.transform(hidden if self.layer is None else self.layer(hidden), temperature)
 
     def score(self, hidden: Tensor, source: Ints, target: Ints, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         """From [T, hidden] states, each [N]: a target's log-prob, the entropy there, and whether it is likeliest."""
@@ -126,7 +126,7 @@ class Head:
         ]
         states = hidden.index_select(0, rows)
         if type(self.layer) is nn.Linear:
-            settings = chunks, self.squash, temperature, torch.is_grad_enabled()
+            settings = chunks, self.transform, temperature, torch.is_grad_enabled()
             results = _LinearHead.apply(states, self.layer.weight, self.layer.bias, *settings)
         else:  # an adapter or a quantised layer: autograd differentiates it, a chunk at a time
 
@@ -135,8 +135,8 @@ class Head:
 
             parts = zip(states.split(step), chunks, strict=True)
             results = _join([checkpoint(read, part, chunk, use_reentrant=False) for part, chunk in parts])
-        logprobs, entropy, likeliest = (result[restore] for result in results)
-        return logprobs, entropy, likeliest
+        logprobs, entropy, is_argmax = (result[restore] for result in results)
+        return logprobs, entropy, is_argmax
 
 
 def _read(logits: Tensor, chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
@@ -159,7 +159,7 @@ class _LinearHead(torch.autograd.Function):
         weight: Tensor,  # [vocabulary, hidden]
         bias: Tensor | None,
         chunks: list[_Chunk],
-        squash: Squash,
+        transform: LogitTransform,
         temperature: float,
         training: bool,
     ) -> tuple[Tensor, ...]:
@@ -167,15 +167,15 @@ class _LinearHead(torch.autograd.Function):
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
         ctx.save_for_backward(states, weight, bias)
         ctx.set_materialize_grads(False)
-        ctx.settings = chunks, squash, temperature, dtype
+        ctx.settings = chunks, transform, temperature, dtype
         states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         ctx.kept, parts = [], []
-        room = KEPT_CHUNKS.get(kind, 0) if training and not squash.cap else 0
+        room = KEPT_CHUNKS.get(kind, 0) if training and not transform.cap else 0
         for chunk in chunks:
-            found = Distribution.of(squash(product(states[chunk.states], weight, bias), temperature))
+            found = Distribution.of(transform(product(states[chunk.states], weight, bias), temperature))
             rows, tokens = chunk.source, chunk.target
-            likeliest = found.logits[rows, tokens] >= found.top[rows]
-            parts.append((found.logprobs(rows, tokens), found.entropy[rows], likeliest))
+            is_argmax = found.logits[rows, tokens] >= found.top[rows]
+            parts.append((found.logprobs(rows, tokens), found.entropy[rows], is_argmax))
             if len(ctx.kept) < room:
                 ctx.kept.append(found.probs)
         results = _join(parts)
@@ -185,7 +185,7 @@ class _LinearHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_logprob: Tensor | None, d_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         states, weight, bias = ctx.saved_tensors
-        chunks, squash, temperature, dtype = ctx.settings
+        chunks, transform, temperature, dtype = ctx.settings
         d_states = torch.empty_like(states)
         d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
@@ -196,7 +196,7 @@ class _LinearHead(torch.autograd.Function):
             done = own.stop
             probs = ctx.kept.pop(0) if ctx.kept else None
             if probs is None or d_entropy is not None:
-                logits = squash(product(part, weight, bias), temperature)
+                logits = transform(product(part, weight, bias), temperature)
                 probs = probs_of(logits) if probs is None else probs
             d_logits = _logit_gradient(
                 probs,
@@ -204,10 +204,10 @@ class _LinearHead(torch.autograd.Function):
                 None if d_logprob is None else d_logprob[own],
                 None if d_entropy is None else (d_entropy[own], logits),
             )
-            if squash.cap:
-                d_logits *= 1 - (logits * (temperature / squash.cap)) ** 2
-            if squash.scale != temperature:
-                d_logits *= squash.scale / temperature
+            if transform.cap:
+                d_logits *= 1 - (logits * (temperature / transform.cap)) ** 2
+            if transform.scale != temperature:
+                d_logits *= transform.scale / temperature
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(dtype)

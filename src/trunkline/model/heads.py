@@ -64,7 +64,7 @@ class ValueModel(nn.Module):
 def _values(head: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
     """Computes in fp32, because an advantage is a difference of close values."""
     with torch.autocast(hidden.device.type, enabled=False):
-        return head(hidden[to_device(batch.source, hidden.device)].float())[:, 0]
+        return head(hidden[to_device(batch.hidden_index, hidden.device)].float())[:, 0]
 
 
 def save_heads(heads: nn.ModuleDict, folder: Path) -> None:
@@ -113,7 +113,7 @@ class QHeads(nn.Module):
         A Q is one row of the last layer, and the log-softmax runs in chunks, so [N, vocabulary] never exists.
         """
         hidden, columns = hidden.float(), []
-        distinct, places = np.unique(batch.source, return_inverse=True)
+        distinct, places = np.unique(batch.hidden_index, return_inverse=True)
         rows, state_of, action = indices_to_device((distinct, places, batch.target), hidden.device)
         states = hidden.index_select(0, rows)
         for online, target in zip(self.online, self.targets, strict=True):

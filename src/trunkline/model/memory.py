@@ -131,7 +131,7 @@ def within_memory(
                 "samples (max_length or max_completion_length), a LoRA adapter, or sharding with fsdp or deepspeed."
             )
     if policy.budget < budget:
-        policy.reader.budget = policy.budget
+        policy.inference_policy.budget = policy.budget
         warn(f"Out of memory, so max_tokens_per_microbatch goes from {budget} to {policy.budget}.")
     return result
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.model.footprint import CPU_WORKING_BYTES, Footprint
 from trunkline.model.memory import Hardware
 from trunkline.tree.batch import pack
@@ -94,7 +94,7 @@ class MemoryPlan:
     models: Sequence[Footprint]  # those that are trained: the policy, and any value model
     workload: Workload
     optimizer: OptimizerSize
-    engine: EnginePlan
+    engine: StrategyPlan
     ranks: int = 1
     reference_model: int = 0  # the weights of a ref_model
     reward_models: int = 0

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trunkline import distributed
 from trunkline.errors import TrunklineError
 from trunkline.model.architecture import base_of, unwrapped
-from trunkline.model.fast_layers import Forwards, tuned_forwards, using
+from trunkline.model.fast_layers import Forwards, fast_forwards, using
 from trunkline.model.fp32 import fp32_scores, uses_tf32
 from trunkline.model.head import Head
 from trunkline.model.memory import within_memory
@@ -20,7 +20,7 @@ from trunkline.model.modes import training_mode
 from trunkline.model.origin import Origin
 from trunkline.model.precision import MixedPrecision, own_rounding
 from trunkline.model.scores import Scored, Scores
-from trunkline.model.sharding.gathered import Mirror
+from trunkline.model.sharding.gathered import GatheredModel
 from trunkline.model.trunk import FrozenTrunk
 from trunkline.tree.attention import TreeAttention
 from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, pack
@@ -47,16 +47,16 @@ class Policy(nn.Module):
         self.heads = nn.ModuleDict()  # see `model.heads`
         self.frozen: FrozenTrunk | None = None
         self.sharded = False  # or about to be
-        self.mirror: Mirror | None = None  # once the weights are sharded
+        self.gathered_model: GatheredModel | None = None  # once the weights are sharded
         self.dtype = dtype  # of the computation; trained weights are always fp32
         self.own_rounding = own_rounding(model, dtype)  # see `rounding`
         self.tf32: bool | None = None  # whether training allows TensorFloat-32; None leaves torch's setting
         self._mixed = MixedPrecision(model)
         self.budget = budget  # tokens in a micro-batch
         self.fallback: str | None = None  # why batches are padded rectangles, if they are
-        self.tuned = True  # whether faster stand-ins may serve for the model's own layers and torch's attention
+        self.fast_layers = True  # whether faster stand-ins may serve for the model's own layers and torch's attention
         self.flex = False  # whether attention over a tree is FlexAttention
-        self._standing_in = False
+        self._fast_layers_in_use = False
         self.config = base_of(model).config
         self.text_config = self.config.get_text_config()
         embedding = unwrapped(model.get_input_embeddings()).weight
@@ -85,17 +85,17 @@ class Policy(nn.Module):
         return int(getattr(self.head.layer, "in_features", None) or self.text_config.hidden_size)
 
     @property
-    def trains_tuned(self) -> bool:
+    def trains_on_fast_layers(self) -> bool:
         """Few stand-ins can take a sharded weight, and the policy and its reference must round alike."""
-        return self.tuned and not self.sharded
+        return self.fast_layers and not self.sharded
 
     @property
-    def reader(self) -> "Policy":
+    def inference_policy(self) -> "Policy":
         """What runs the forwards that need no gradient, while `reading` is open."""
-        return self.mirror.policy if self.mirror else self
+        return self.gathered_model.policy if self.gathered_model else self
 
     def reading(self, *, whole: bool = False) -> AbstractContextManager[None]:
-        return self.mirror.showing(whole=whole) if self.mirror else nullcontext()
+        return self.gathered_model.gathered(whole=whole) if self.gathered_model else nullcontext()
 
     def batches(self, samples: Sequence[Sample], together: int | Sequence[int] = 1, mine: bool = False) -> list[Batch]:
         """Of all the samples, or with `mine` of this rank's share of their tokens."""
@@ -104,27 +104,27 @@ class Policy(nn.Module):
         return pack(samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share)
 
     def forwards(self) -> Forwards:
-        return tuned_forwards(self.model, self.dtype, decoding=False) if self.trains_tuned else {}
+        return fast_forwards(self.model, self.dtype, decoding=False) if self.trains_on_fast_layers else {}
 
     def attention(self, tree: Tree, past: int = 0) -> TreeAttention:
-        return (FlexTreeAttention if self.flex else TreeAttention)(tree, past, self.tuned)
+        return (FlexTreeAttention if self.flex else TreeAttention)(tree, past, self.fast_layers)
 
     @contextmanager
-    def standing_in(self) -> Iterator[None]:
+    def use_fast_layers(self) -> Iterator[None]:
         """Puts the stand-ins in place. Held open over many micro-batches, it spares each a walk over the modules."""
         with ExitStack() as stack:
             for policy in self._with_backbones():
-                if not policy._standing_in:
+                if not policy._fast_layers_in_use:
                     stack.enter_context(using(policy.forwards()))
                     stack.enter_context(fp32_scores(policy.model, policy.text_config, policy.dtype))
-                    stack.callback(setattr, policy, "_standing_in", False)
-                    policy._standing_in = True
+                    stack.callback(setattr, policy, "_fast_layers_in_use", False)
+                    policy._fast_layers_in_use = True
             yield
 
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
         """Must be open for the forward over `batch` and for its backward, which may rerun layers."""
-        with self.standing_in(), ExitStack() as stack:
+        with self.use_fast_layers(), ExitStack() as stack:
             if isinstance(batch, TreeBatch):
                 for policy in self._with_backbones():
                     stack.enter_context(attending(policy.text_config, policy.attention(batch.tree)))
@@ -136,12 +136,14 @@ class Policy(nn.Module):
             before = None
             if reference:
                 with reference(), torch.no_grad(), self.autocast():
-                    before = self.head.score(self.hidden_states(batch), batch.source, batch.target, temperature)[0]
+                    before = self.head.score(self.hidden_states(batch), batch.hidden_index, batch.target, temperature)[
+                        0
+                    ]
             with self.autocast():
                 hidden = self.hidden_states(batch)
-                results = self.head.score(hidden, batch.source, batch.target, temperature)
+                results = self.head.score(hidden, batch.hidden_index, batch.target, temperature)
                 heads = {name: head(hidden, batch) for name, head in self.heads.items()}
-        return Scores(batch.rows, self.tensor(batch.sample), *results, heads, before)
+        return Scores(batch.sample_ids, self.tensor(batch.token_to_sample), *results, heads, before)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """[flat positions, hidden], as the head receives them."""
@@ -165,7 +167,7 @@ class Policy(nn.Module):
 
     def score(self, samples: Sequence[Sample], temperature: float = 1.0, reference: Swap | None = None) -> list[Scored]:
         """What `forward` says of every sample. The ranks share the work, so each must ask about the same samples."""
-        parts = distributed.each(lambda: self._score(samples, True, temperature, reference))
+        parts = distributed.run_and_gather(lambda: self._score(samples, True, temperature, reference))
         results = {row: scored for part in parts for row, scored in part.items()}
         return [results[row] for row in range(len(samples))]
 
@@ -177,8 +179,8 @@ class Policy(nn.Module):
         self, batches: Sequence[Batch], use: Callable[[Scores], T], temperature: float, reference: Swap | None = None
     ) -> list[T]:
         """What `use` makes of `forward` over each batch, without gradients or dropout."""
-        reader, results = self.reader, []
-        with torch.no_grad(), self.reading(), training_mode(reader, False), reader.standing_in():
+        reader, results = self.inference_policy, []
+        with torch.no_grad(), self.reading(), training_mode(reader, False), reader.use_fast_layers():
             for batch in batches:
                 with reader.running(batch):
                     results.append(use(reader(batch, temperature, reference)))
@@ -192,7 +194,7 @@ class Policy(nn.Module):
         if not parts:
             return {}
         scores = Scores.joined(parts)  # so that the host waits for the device once
-        return scores.by_row([len(samples[row].targets) for row in scores.rows])
+        return scores.by_row([len(samples[row].targets) for row in scores.sample_ids])
 
     def autocast(self) -> AbstractContextManager[None]:
         return self._mixed(self.dtype)

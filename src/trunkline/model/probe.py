@@ -13,7 +13,7 @@ from trunkline._util.notices import notice
 from trunkline.errors import OutOfMemoryError, TrunklineError, first_line
 from trunkline.model.architecture import base_of
 from trunkline.model.fp32 import can_run_in_fp32, fp32_scores, in_fp32, without_tf32
-from trunkline.model.head import Head, Squash
+from trunkline.model.head import Head, LogitTransform
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
@@ -35,7 +35,7 @@ def layer_kinds(policy: Policy) -> set[Kind]:
 
     def record(query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
         kinds.add((layer, tuple((x.shape[1], x.shape[3]) for x in (query, key, value))))
-        return TreeAttention(tree, tuned=False)(query, key, value, layer)
+        return TreeAttention(tree, fast_layers=False)(query, key, value, layer)
 
     with policy.autocast():
         policy.extend(tree.ids, tree.positions, record)
@@ -53,8 +53,8 @@ def check_flex(kinds: set[Kind], dtype: torch.dtype, device: torch.device) -> No
             torch.randn(1, heads, len(tree), width, generator=generator).to(device, dtype)
             for heads, width in (*shapes, (shapes[0][0], shapes[2][1]))
         ]
-        ours = _results(FlexTreeAttention(tree, tuned=False).compiled, within, values)
-        plain = _results(TreeAttention(tree, tuned=False), within, [x.float() for x in values])
+        ours = _results(FlexTreeAttention(tree, fast_layers=False).compiled, within, values)
+        plain = _results(TreeAttention(tree, fast_layers=False), within, [x.float() for x in values])
         for name, found, expected in zip(("output", *["gradient"] * 3), ours, plain, strict=True):
             error = float((found.float() - expected).norm() / expected.norm())
             if not error <= FLEX_TOLERANCE[dtype]:
@@ -78,7 +78,7 @@ def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
     """`model` on the fastest path that matches its own forward."""
     with torch.no_grad(), training_mode(model, False):
         policy = Policy(model, Head(None, 1), dtype)
-        with exact_as_possible(policy):
+        with computing_in_fp32(policy):
             samples = probe_samples(policy)
             try:
                 vocabulary = stock_logits(policy, samples[0]).shape[-1]
@@ -88,10 +88,10 @@ def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
                     f"{type(base_of(model)).__name__} gives no token logits ({first_line(error)})."
                 ) from error
             policy.head = _find_head(policy, samples[0], vocabulary)
-            policy.fallback = tree_objection(policy, samples, _compare_tuned_or_not)
-            if policy.fallback and objection(lambda: _compare_tuned_or_not(policy, samples)):
+            policy.fallback = tree_failure_reason(policy, samples, _compare_with_retry)
+            if policy.fallback and failure_reason(lambda: _compare_with_retry(policy, samples)):
                 policy.head = Head(None, vocabulary)
-                if problem := objection(lambda: _compare(policy, samples)):
+                if problem := failure_reason(lambda: _compare(policy, samples)):
                     raise TrunklineError(
                         f"{type(base_of(model)).__name__} cannot be trained: in a padded batch {problem}. "
                         "An encoder such as BERT needs is_decoder=True."
@@ -109,25 +109,25 @@ def freeze_trunk(policy: Policy, unfrozen: int) -> None:
         plain = policy.score_alone(samples, nullcontext)
         check_against_stock(policy, samples, [scored.logprobs for scored in plain])
 
-    with torch.no_grad(), training_mode(policy.model, False), exact_as_possible(policy):
+    with torch.no_grad(), training_mode(policy.model, False), computing_in_fp32(policy):
         policy.frozen = FrozenTrunk(base_of(policy.model), unfrozen, lambda: stock_logits(policy, samples[0]))
-        if problem := objection(second_forward_is_unchanged):
+        if problem := failure_reason(second_forward_is_unchanged):
             policy.frozen = None
             notice(f"The frozen trunk runs again for the reference, because when it is shared {problem}.")
 
 
-def tree_objection(
+def tree_failure_reason(
     policy: Policy, samples: Sequence[Sample], compare: Callable[[Policy, Sequence[Sample]], None]
 ) -> str | None:
     """Why the model cannot take a tree, or None."""
     return (
-        config_objection(policy)
-        or objection(lambda: _check_layers(policy, samples))
-        or objection(lambda: compare(policy, samples))
+        config_failure_reason(policy)
+        or failure_reason(lambda: _check_layers(policy, samples))
+        or failure_reason(lambda: compare(policy, samples))
     )
 
 
-def objection(check: Callable[[], None], *, optional: bool = False) -> str | None:
+def failure_reason(check: Callable[[], None], *, optional: bool = False) -> str | None:
     """Returns why `check` failed, or None. Any exception counts, since a model may fail on a tree in any way.
 
     Running out of memory counts only for an `optional` speed-up. Otherwise a slower path would need no less.
@@ -143,21 +143,21 @@ def objection(check: Callable[[], None], *, optional: bool = False) -> str | Non
     return None
 
 
-def tuned_or_not(policy: Policy, check: Callable[[], None]) -> None:
+def retry_without_fast_layers(policy: Policy, check: Callable[[], None]) -> None:
     """Runs `check`. If it passes only on the model's own layers, the policy keeps to those."""
-    if (problem := objection(check)) is None:
+    if (problem := failure_reason(check)) is None:
         return
-    before, policy.tuned = policy.tuned, False
+    before, policy.fast_layers = policy.fast_layers, False
     try:
         check()
     except BaseException:
-        policy.tuned = before
+        policy.fast_layers = before
         raise
     notice(f"The model runs on its own layers, because with the tuned ones {problem}.")
 
 
 @contextmanager
-def exact_as_possible(policy: Policy) -> Iterator[None]:
+def computing_in_fp32(policy: Policy) -> Iterator[None]:
     """Computes in full fp32 where the layers allow it, so that rounding can neither hide a fault nor look like one."""
     before, exact = (policy.dtype, policy.own_rounding, policy.tf32), can_run_in_fp32(policy.model)
     if exact:
@@ -204,7 +204,7 @@ def check_against_stock(policy: Policy, samples: Sequence[Sample], logprobs: Seq
 def _try_flex(policy: Policy) -> None:
     """In the precision that training uses, since each has a kernel of its own."""
     with reading_through(policy.model):
-        problem = objection(lambda: check_flex(layer_kinds(policy), policy.dtype, policy.device), optional=True)
+        problem = failure_reason(lambda: check_flex(layer_kinds(policy), policy.dtype, policy.device), optional=True)
     policy.flex = problem is None
     if problem:
         notice(f"Attention runs block by block, because with FlexAttention {problem}.")
@@ -214,8 +214,8 @@ def _compare(policy: Policy, samples: Sequence[Sample]) -> None:
     check_against_stock(policy, samples, [scored.logprobs for scored in policy.score_alone(samples)])
 
 
-def _compare_tuned_or_not(policy: Policy, samples: Sequence[Sample]) -> None:
-    tuned_or_not(policy, lambda: _compare(policy, samples))
+def _compare_with_retry(policy: Policy, samples: Sequence[Sample]) -> None:
+    retry_without_fast_layers(policy, lambda: _compare(policy, samples))
 
 
 def _find_head(policy: Policy, sample: Sample, vocabulary: int) -> Head:
@@ -233,13 +233,13 @@ def _find_head(policy: Policy, sample: Sample, vocabulary: int) -> Head:
     with suppress(Exception), layer.register_forward_hook(inject):
         seen = stock_logits(policy, sample)[-1]
         scale, top = float(seen[0] / ramp[0]), float(seen[1])
-        squash = Squash(scale, top if top < 2.0**20 else None)
-        if torch.allclose(squash(ramp), seen, rtol=1e-5, atol=1e-5):
-            return Head(layer, vocabulary, squash)
+        transform = LogitTransform(scale, top if top < 2.0**20 else None)
+        if torch.allclose(transform(ramp), seen, rtol=1e-5, atol=1e-5):
+            return Head(layer, vocabulary, transform)
     return Head(None, vocabulary)
 
 
-def config_objection(policy: Policy) -> str | None:
+def config_failure_reason(policy: Policy) -> str | None:
     """Faults that a short probe would not show."""
     config = policy.text_config
     if policy.config.is_encoder_decoder:

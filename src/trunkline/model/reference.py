@@ -27,7 +27,7 @@ class Reference:
         self._policy, self._live = policy, policy.trainable()
         if model is None:
             self.weights = {name: copy_of(weight) for name, weight in self._live.items()}
-            self._source = policy.mirror.add_source(self.weights) if policy.mirror else None
+            self._source = policy.gathered_model.add_source(self.weights) if policy.gathered_model else None
             return
         theirs = dict(model.named_parameters())
         if any(name not in theirs or shape_of(theirs[name]) != shape_of(w) for name, w in self._live.items()):
@@ -36,7 +36,7 @@ class Reference:
 
     def installed(self) -> AbstractContextManager[None]:
         """While open, the policy's `reader` is the reference."""
-        return self._policy.mirror.showing(self._source) if self._policy.mirror else self._swapped()
+        return self._policy.gathered_model.gathered(self._source) if self._policy.gathered_model else self._swapped()
 
     @contextmanager
     def _swapped(self) -> Iterator[None]:
@@ -55,7 +55,7 @@ class Reference:
     def move_towards_policy(self, share: float) -> None:
         """reference <- share * policy + (1 - share) * reference (Gorbatovski et al., 2024)."""
         # Sharded weights are gathered one at a time, and others move together in one operation.
-        for names in [[name] for name in self._live] if self._policy.mirror else [list(self._live)]:
+        for names in [[name] for name in self._live] if self._policy.gathered_model else [list(self._live)]:
             targets = [part_for(self.weights[name], whole(self._live[name])) for name in names]
             torch._foreach_lerp_([local(self.weights[name]) for name in names], targets, share)
 

@@ -24,7 +24,13 @@ from trunkline.model.memory import room_for
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.precision import FP16_ADVICE, HALF, MixedPrecision, half_dtype, match_frozen, usable_dtype
-from trunkline.model.probe import TOLERANCE, exact_as_possible, probe_samples, tree_objection, tuned_or_not
+from trunkline.model.probe import (
+    TOLERANCE,
+    computing_in_fp32,
+    probe_samples,
+    retry_without_fast_layers,
+    tree_failure_reason,
+)
 from trunkline.model.scores import Scores
 from trunkline.tree.batch import Batch, PaddedBatch, Rectangle
 from trunkline.tree.hook import Unsupported
@@ -43,13 +49,13 @@ class Classifier(Policy):
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
         layer = getattr(base_of(model), "score", None)
         super().__init__(model, Head(layer if isinstance(layer, nn.Module) else None, 1), dtype)
-        with torch.no_grad(), training_mode(model, False), exact_as_possible(self):
-            self.fallback, self.tuned, samples = "it reads its input both ways", False, probe_samples(self)
+        with torch.no_grad(), training_mode(model, False), computing_in_fp32(self):
+            self.fallback, self.fast_layers, samples = "it reads its input both ways", False, probe_samples(self)
             if self.head.layer is not None:
                 self.fallback = None
-                self.fallback = tree_objection(self, samples, self._compare)
-            plain, self.tuned = self._scores(samples), True
-            tuned_or_not(self, lambda: self._hold_to(plain, self._scores(samples), "scores"))
+                self.fallback = tree_failure_reason(self, samples, self._compare)
+            plain, self.fast_layers = self._scores(samples), True
+            retry_without_fast_layers(self, lambda: self._hold_to(plain, self._scores(samples), "scores"))
 
     def forward(self, batch: Batch, temperature: float = 1.0, reference: Any = None) -> Scores:
         with self.autocast():
@@ -60,7 +66,7 @@ class Classifier(Policy):
                 ids = np.where(batch.tokens.mask, batch.tokens.ids, self.text_config.pad_token_id or 0)
                 scores = self.model(input_ids=self.tensor(ids), attention_mask=self.tensor(batch.tokens.mask)).logits
         none = torch.zeros(0, device=self.device)
-        return Scores(batch.rows, none.long(), none, none, none, {"score": scores[:, 0].float()})
+        return Scores(batch.sample_ids, none.long(), none, none, none, {"score": scores[:, 0].float()})
 
     def _trunk(self, **arrays: Ints | Tensor) -> Tensor:
         inputs = {name: self.tensor(values) for name, values in arrays.items()}
@@ -71,7 +77,9 @@ class Classifier(Policy):
             with self.running(batch), self.autocast():
                 ours = self.hidden_states(batch)[batch.last].float()
             with self.autocast():
-                stock = torch.stack([self._trunk(input_ids=samples[row].ids[None])[-1] for row in batch.rows]).float()
+                stock = torch.stack(
+                    [self._trunk(input_ids=samples[row].ids[None])[-1] for row in batch.sample_ids]
+                ).float()
             self._hold_to(stock, ours, "hidden states")
 
     def _scores(self, samples: Sequence[Sample]) -> Tensor:

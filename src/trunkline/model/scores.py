@@ -27,36 +27,36 @@ class Scored:
 class Scores:
     """N targets of S samples, listed sample by sample. There is no padding to mask."""
 
-    rows: list[int]  # [S] which of the update's samples these are
-    sample: Tensor  # [N] index into `rows`
+    sample_ids: list[int]  # [S] which of the update's samples these are
+    token_to_sample: Tensor  # [N] index into `sample_ids`
     logprobs: Tensor  # [N]
     entropy: Tensor  # [N]
-    likeliest: Tensor  # [N] whether the target is the model's first choice
+    is_argmax: Tensor  # [N] whether the target is the model's first choice
     heads: dict[str, Tensor] = field(default_factory=dict)  # each [N, ...]
     reference: Tensor | None = None  # [N] log-probs under the reference policy, if asked for
 
     @classmethod
     def joined(cls, parts: Sequence["Scores"]) -> "Scores":
         """Concatenates the scores of several micro-batches."""
-        starts = accumulate((len(part.rows) for part in parts), initial=0)
+        starts = accumulate((len(part.sample_ids) for part in parts), initial=0)
         references = [part.reference for part in parts if part.reference is not None]
         return cls(
-            [row for part in parts for row in part.rows],
-            torch.cat([part.sample + start for part, start in zip(parts, starts, strict=False)]),
+            [row for part in parts for row in part.sample_ids],
+            torch.cat([part.token_to_sample + start for part, start in zip(parts, starts, strict=False)]),
             torch.cat([part.logprobs for part in parts]),
             torch.cat([part.entropy for part in parts]),
-            torch.cat([part.likeliest for part in parts]),
+            torch.cat([part.is_argmax for part in parts]),
             {name: torch.cat([part.heads[name] for part in parts]) for name in parts[0].heads},
             torch.cat(references) if references else None,
         )
 
     def per_token(self, values: Sequence[Any]) -> Tensor:
         """[N], from one array of per-target values for each sample of the update."""
-        return self._tensor(np.concatenate([values[row] for row in self.rows]))
+        return self._tensor(np.concatenate([values[row] for row in self.sample_ids]))
 
     def per_sample(self, values: Floats) -> Tensor:
-        """[S], from one value for each sample of the update. Index it with `sample` to get [N]."""
-        return self._tensor(values[self.rows])
+        """[S], from one value for each sample of the update. Index it with `token_to_sample` to get [N]."""
+        return self._tensor(values[self.sample_ids])
 
     def tensor(self, values: np.ndarray) -> Tensor:
         """Copies an array to the device of the scores."""
@@ -68,7 +68,7 @@ class Scores:
 
     def sum_by_sample(self, values: Tensor) -> Tensor:
         """[N] to [S]."""
-        return values.new_zeros(len(self.rows)).index_add(0, self.sample, values)
+        return values.new_zeros(len(self.sample_ids)).index_add(0, self.token_to_sample, values)
 
     def mean_by_sample(self, values: Tensor) -> Tensor:
         """[N] to [S]."""
@@ -80,7 +80,7 @@ class Scores:
         logprobs, entropy, *rest = to_host([self.logprobs, self.entropy, *self.heads.values(), *references])
         heads, reference = dict(zip(self.heads, rest, strict=False)), rest[-1] if references else None
         results = {}
-        for row, (start, end) in zip(self.rows, pairwise(accumulate(counts, initial=0)), strict=True):
+        for row, (start, end) in zip(self.sample_ids, pairwise(accumulate(counts, initial=0)), strict=True):
             own = slice(start, end)
             parts = {name: values[own] for name, values in heads.items()}
             results[row] = Scored(logprobs[own], entropy[own], parts, None if reference is None else reference[own])

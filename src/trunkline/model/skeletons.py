@@ -18,7 +18,7 @@ from trunkline.model.loading import ModelSource
 from trunkline.model.lora_targets import exclude_towers
 from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF, convert
-from trunkline.model.probe import config_objection
+from trunkline.model.probe import config_failure_reason
 from trunkline.model.sharding.blocks import blocks_of
 
 SCALE_BITS = 0.5  # for each 4-bit weight: bitsandbytes keeps one fp32 scale for 64 of them
@@ -60,7 +60,7 @@ def policy_of(model: Any, compute: torch.dtype, unfrozen: int = -1) -> Policy:
     convert((weight for weight in model.parameters() if weight.requires_grad), torch.float32)
     layer = base.get_output_embeddings() or getattr(base, "score", None)
     policy = Policy(model, Head(layer, (features(layer) or (0, 1))[1]), compute)
-    policy.fallback = config_objection(policy) if layer else "it reads its input both ways"
+    policy.fallback = config_failure_reason(policy) if layer else "it reads its input both ways"
     if any(name.endswith(".sinks") for name, _ in base.named_parameters()):  # as gpt-oss has
         policy.fallback = policy.fallback or "its attention has sinks"
     return policy

@@ -114,7 +114,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class Selection:
     steps: list[Step] = field(default_factory=list)
     every_step: bool = True
     chats: bool = False  # whether the prompts are
@@ -129,23 +129,23 @@ class Excerpt:
         return [one["reward"] for one in shown if one["reward"] is not None]
 
 
-def read_excerpt(run: Run, share: float = 1.0, asked: Sequence[range] = ()) -> Excerpt:
+def read_excerpt(run: Run, share: float = 1.0, asked: Sequence[range] = ()) -> Selection:
     """Steps from start to end, within a `share` of the page. Or the steps `asked` for, whole at any size."""
     path, room = run.folder / COMPLETIONS, int(PAGE_BYTES * share)
     if not path.exists():
-        return Excerpt()
+        return Selection()
     with path.open("rb") as file:
         lines = Lines(path, file)
         first = next(lines.starting_at(0), None)
         if first is None:
-            return Excerpt()
+            return Selection()
         if asked:
             steps, skipped = _within(lines, sorted(asked, key=lambda span: span.start), None)
         elif lines.size <= room:
             steps, skipped = _within(lines, [range(1 << 62)], TEXT_CHARACTERS)
         else:
             steps, skipped = _spread(lines, run, first[0]["step"], room)
-    return Excerpt(steps, not skipped, isinstance(first[0].get("prompt"), list))
+    return Selection(steps, not skipped, isinstance(first[0].get("prompt"), list))
 
 
 def _within(lines: Lines, spans: Sequence[range], characters: int | None) -> tuple[list[Step], bool]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trunkline.report.completions import Excerpt
+from trunkline.report.completions import Selection
 from trunkline.report.records import Run, Series
 from trunkline.report.trouble import (
     MIN_TREND,
@@ -24,7 +24,7 @@ from trunkline.report.trouble import (
 )
 
 
-def learning_troubles(run: Run, excerpt: Excerpt) -> list[Trouble]:
+def learning_troubles(run: Run, excerpt: Selection) -> list[Trouble]:
     own = [*_kl(run), *_entropy(run, excerpt), *_reward_fell(run)] if run.samples else _loss_rose(run)
     return [*_skipped(run), *own, *_overfit(run)]
 
@@ -72,7 +72,7 @@ def _kl_weight(run: Run) -> str:
     return with_value(run, "init_kl_coef" if "init_kl_coef" in run.options else "beta")
 
 
-def _entropy(run: Run, excerpt: Excerpt) -> Iterator[Trouble]:
+def _entropy(run: Run, excerpt: Selection) -> Iterator[Trouble]:
     series, reward = run["entropy"], run["reward"]
     if run.is_rft or len(series) < MIN_TREND or len(reward) < 2 * MIN_WINDOW:
         return

@@ -17,7 +17,7 @@ from trunkline._util.files import COMPLETIONS, replace_file
 from trunkline._util.notices import printable
 from trunkline.errors import TrunklineError
 from trunkline.report import curves, overview
-from trunkline.report.completions import Excerpt, read_excerpt, script_json
+from trunkline.report.completions import Selection, read_excerpt, script_json
 from trunkline.report.learning_checks import learning_troubles
 from trunkline.report.records import Run, read_run
 from trunkline.report.rollout_checks import rollout_troubles
@@ -64,7 +64,7 @@ def _with_completions(run: Run) -> str:
     return f"{run.folder} has them at steps {', '.join(map(str, listed))}."
 
 
-def _render(runs: list[Run], names: list[str], excerpts: list[Excerpt], troubles: list[list[Trouble]]) -> str:
+def _render(runs: list[Run], names: list[str], excerpts: list[Selection], troubles: list[list[Trouble]]) -> str:
     data = curves.charts(runs, names) | curves.points(runs)
     data["runs"] = [_browsed(*parts) for parts in zip(runs, names, excerpts, strict=True)]
     written = time.strftime("%Y-%m-%d %H:%M %Z")
@@ -92,7 +92,7 @@ def _render(runs: list[Run], names: list[str], excerpts: list[Excerpt], troubles
     )
 
 
-def _browsed(run: Run, name: str, excerpt: Excerpt) -> dict[str, Any]:
+def _browsed(run: Run, name: str, excerpt: Selection) -> dict[str, Any]:
     folder = str(run.folder)
     return {
         "name": printable(name),

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from trunkline._util.files import COMPLETIONS, CONFIG, METRICS, REPORT, RUN_FORMAT
-from trunkline._util.redact import masked
+from trunkline._util.redact import redact
 from trunkline.errors import TrunklineError, first_line
 
 Line = dict[str, Any]
@@ -214,7 +214,7 @@ def _config(path: Path) -> dict[str, Any]:
         )
     if not isinstance(config, dict) or not isinstance(config.get("options"), dict):
         raise TrunklineError(f'{path} has no "options", so trunkline did not write it. {advice}')
-    return masked(config)
+    return redact(config)
 
 
 def _metrics(path: Path) -> tuple[dict[str, Series], int]:

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from trunkline.report.completions import Excerpt
+from trunkline.report.completions import Selection
 from trunkline.report.records import Run, Series
 from trunkline.report.trouble import MIN_TREND, MIN_WINDOW, Trouble, early, looks_solved, recent, with_value
 from trunkline.types import GAP, STOPPING_GAP
 
 
-def rollout_troubles(run: Run, excerpt: Excerpt) -> list[Trouble]:
+def rollout_troubles(run: Run, excerpt: Selection) -> list[Trouble]:
     # Missing scores tie a group too, and are then the thing to mend.
     return [*(list(_unscored(run, excerpt)) or _no_signal(run, excerpt)), *_cut_off(run, excerpt), *_drift(run)]
 
 
-def _unscored(run: Run, excerpt: Excerpt) -> Iterator[Trouble]:
+def _unscored(run: Run, excerpt: Selection) -> Iterator[Trouble]:
     series = run["rewards/unscored"]
     if not len(series):
         return
@@ -35,7 +35,7 @@ def _unscored(run: Run, excerpt: Excerpt) -> Iterator[Trouble]:
         )
 
 
-def _no_signal(run: Run, excerpt: Excerpt) -> Iterator[Trouble]:
+def _no_signal(run: Run, excerpt: Selection) -> Iterator[Trouble]:
     reward, spread, tied = run["reward"], run["reward_std"], _tied(run)
     if len(tied) < (1 if run.is_rft else MIN_WINDOW) or (now := recent(tied)).mean < 0.9:
         return
@@ -82,7 +82,7 @@ def _tied(run: Run) -> Series:
     return replace(spread, values=(same & (spread.values == 0)).astype(float))
 
 
-def _cut_off(run: Run, excerpt: Excerpt) -> Iterator[Trouble]:
+def _cut_off(run: Run, excerpt: Selection) -> Iterator[Trouble]:
     series, options = run["completions/clipped_ratio"], run.options
     if len(series) < (1 if run.is_rft else MIN_WINDOW) or (now := recent(series)).mean <= 0.5:
         return

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trunkline.report.completions import Excerpt
+from trunkline.report.completions import Selection
 from trunkline.report.records import Run, Series
 
 MIN_WINDOW, MAX_WINDOW = 5, 200
@@ -109,7 +109,7 @@ def with_value(run: Run, option: str) -> str:
     return f"{option} (now {value:g})" if isinstance(value, int | float) else option
 
 
-def looks_solved(run: Run, excerpt: Excerpt, level: float) -> bool:
+def looks_solved(run: Run, excerpt: Selection, level: float) -> bool:
     """Whether a mean reward of `level` is near full marks. Nothing states those, so the best seen stands for them."""
     reward = run["reward"]
     low, best = reward.values.min(), max([reward.values.max(), *excerpt.rewards])

@@ -21,7 +21,7 @@ import numpy as np
 
 from trunkline._util.async_thread import start_on
 from trunkline.errors import RewardError, TrunklineError, counted, first_line
-from trunkline.rewards.table import Judged
+from trunkline.rewards.table import RewardTable
 from trunkline.rewards.time_limit import TimeLimit, TimeUp
 from trunkline.rewards.traits import Function, accepted, cannot_take, names_of, takes_details
 from trunkline.types import Floats
@@ -75,7 +75,7 @@ class Rewards:
             if why := cannot_take(function, [*RESERVED, *self._optional(function, []), *columns]):
                 raise TrunklineError(f"Reward function {name!r} cannot be called: {why}")
 
-    def __call__(self, completions: Sequence[Completion]) -> Judged:
+    def __call__(self, completions: Sequence[Completion]) -> RewardTable:
         logged: dict[str, list[float]] = {}
         extras: dict[str, list[Any]] = {}
         with self.around_calls():
@@ -86,7 +86,9 @@ class Rewards:
                 name: _summed(at, name, out, completions, lists) for at, (name, out) in enumerate(outputs.items())
             }
         values, applies = zip(*(_scores(name, output, completions) for name, output in outputs.items()), strict=True)
-        return Judged(list(self.functions), self.weights, np.stack(values), np.stack(applies), logged, extras, lists)
+        return RewardTable(
+            list(self.functions), self.weights, np.stack(values), np.stack(applies), logged, extras, lists
+        )
 
     def _outputs(
         self, completions: Sequence[Completion], logged: dict[str, list[float]], extras: dict[str, list[Any]]

@@ -12,7 +12,7 @@ from trunkline.types import Floats, Ints
 
 
 @dataclass(frozen=True)
-class Judged:
+class RewardTable:
     names: list[str]
     weights: Floats  # [functions]
     table: Floats  # [functions, completions], NaN where a function gave no score
@@ -22,7 +22,7 @@ class Judged:
     by_position: dict[tuple[int, int], Floats] = field(default_factory=dict)  # (function, completion) -> a list given
 
     @classmethod
-    def join(cls, parts: Sequence["Judged"]) -> "Judged":
+    def join(cls, parts: Sequence["RewardTable"]) -> "RewardTable":
         logged = {name: [v for p in parts for v in p.logged.get(name, ())] for part in parts for name in part.logged}
         names = dict.fromkeys(name for part in parts for name in part.extras)
         extras = {name: [v for p in parts for v in p.extras.get(name, [None] * len(p.totals))] for name in names}
@@ -31,7 +31,7 @@ class Judged:
         lists = {(f, starts[at] + row): v for at, part in enumerate(parts) for (f, row), v in part.by_position.items()}
         return cls(parts[0].names, parts[0].weights, table, applied, logged, extras, lists)
 
-    def take(self, rows: Ints) -> "Judged":
+    def take(self, rows: Ints) -> "RewardTable":
         extras = {name: [column[row] for row in rows] for name, column in self.extras.items()}
         places = {int(row): at for at, row in enumerate(rows)}
         lists = {(f, places[row]): values for (f, row), values in self.by_position.items() if row in places}

@@ -11,8 +11,8 @@ from trunkline import distributed
 from trunkline.data.prompts import Prompt
 from trunkline.methods.method import timed
 from trunkline.rewards.calling import Completion, Rewards
-from trunkline.rewards.table import Judged
-from trunkline.rollout.episodes import Episode, Player, episode_metrics
+from trunkline.rewards.table import RewardTable
+from trunkline.rollout.episodes import Episode, EpisodeRunner, episode_metrics
 from trunkline.sampling.sampler import Request
 from trunkline.types import Floats, Sample, SamplingSpec
 
@@ -22,7 +22,7 @@ TRAINING, GENERATING, EVALUATING = 0, 1, 2  # separate streams of random numbers
 @dataclass(frozen=True)
 class Rollout:
     samples: list[Sample]  # those to train on, group by group
-    judged: Judged
+    reward_table: RewardTable
     records: list[dict[str, Any]]  # one for each of them
     discarded: list[dict[str, Any]]  # and for each that dynamic sampling left out
     metrics: dict[str, float]  # of both together, or the filter would hide how the policy is doing
@@ -47,7 +47,7 @@ class _Played:
     """Whole groups, sampled and judged."""
 
     episodes: list[Episode]
-    judged: Judged
+    reward_table: RewardTable
     records: list[dict[str, Any]]
 
     @classmethod
@@ -55,13 +55,13 @@ class _Played:
         """In the order of asking."""
         episodes, records = [e for part in parts for e in part.episodes], [r for part in parts for r in part.records]
         order = np.argsort([record["group"] for record in records], kind="stable")
-        judged = Judged.join([part.judged for part in parts]).take(order)
-        return cls([episodes[row] for row in order], judged, [records[row] for row in order])
+        reward_table = RewardTable.join([part.reward_table for part in parts]).take(order)
+        return cls([episodes[row] for row in order], reward_table, [records[row] for row in order])
 
 
 @dataclass(frozen=True)
-class Rollouts:
-    player: Player
+class RolloutCollector:
+    runner: EpisodeRunner
     spec: SamplingSpec
     rewards: Rewards
     seed: int
@@ -97,18 +97,18 @@ class Rollouts:
             with timed(metrics, "reward"):
                 return self._judge(asked, finished) if finished else None
 
-        with timed(metrics, "sample"), self.player.open(self.spec, step) as play:
+        with timed(metrics, "sample"), self.runner.open(self.spec, step) as play:
             while len(useless) < len(asked):
-                parts.append(_Played.join([part for part in distributed.each(play_on) if part]))
+                parts.append(_Played.join([part for part in distributed.run_and_gather(play_on) if part]))
                 dealt = len(asked)
-                for at, totals in enumerate(parts[-1].judged.totals.reshape(-1, group)):
+                for at, totals in enumerate(parts[-1].reward_table.totals.reshape(-1, group)):
                     samples = [episode.sample for episode in parts[-1].episodes[at * group :][:group]]
                     useless.append(refill is not None and refill.useless(totals, samples))
                     if refill and useless[-1] and len(asked) < len(prompts) + refill.most:
                         asked.append(refill.new_prompt(asked))
         metrics["time/sample"] -= metrics["time/reward"]
         played = _Played.join(parts)
-        episodes, judged, records = played.episodes, played.judged, played.records
+        episodes, reward_table, records = played.episodes, played.reward_table, played.records
 
         kept = np.ones(len(asked), dtype=bool)
         if refill:  # the good groups, and tied ones only for the places that stayed empty
@@ -122,33 +122,35 @@ class Rollouts:
         samples = [episodes[row].sample for row in rows]
         if self.needs_logprobs:
             with timed(metrics, "sample"):
-                samples, measured = self.player.sampler.settle(samples, self.spec, step)
+                samples, measured = self.runner.sampler.settle(samples, self.spec, step)
             metrics |= measured
         return Rollout(
             samples,
-            judged.take(rows),
+            reward_table.take(rows),
             [records[row] for row in rows],
             [records[row] | {"discarded": True} for row in others],
-            judged.metrics | _length_metrics([e.sample for e in episodes]) | episode_metrics(episodes) | metrics,
+            reward_table.metrics | _length_metrics([e.sample for e in episodes]) | episode_metrics(episodes) | metrics,
         )
 
     def ahead(self, prompts: Sequence[Prompt], group: int, step: int) -> None:
         """Starts, on the weights of now, the rollout that will be asked for at `step`."""
         key = self.seed, TRAINING, step
         requests = [Request(prompts[number].ids, group, (*key, number)) for number in self._own(prompts, group)]
-        self.player.sampler.sample_ahead(requests, self.spec)
+        self.runner.sampler.sample_ahead(requests, self.spec)
 
     def _own(self, asked: Sequence[Prompt], group: int, start: int = 0) -> list[int]:
         """This rank's groups, among those from `start` on."""
         costs = [len(prompt.ids) + group * self.spec.max_new_tokens for prompt in asked[start:]]
-        return [number for number, owner in enumerate(distributed.owners(costs), start) if owner == distributed.rank()]
+        return [
+            number for number, owner in enumerate(distributed.assign_ranks(costs), start) if owner == distributed.rank()
+        ]
 
     def _judge(self, asked: Sequence[Prompt], groups: dict[int, list[Episode]]) -> _Played:
         completions = [_completion(asked[number], number, one) for number, group in groups.items() for one in group]
-        judged = self.rewards(completions)
+        reward_table = self.rewards(completions)
         # The user's own objects stay on this rank.
         episodes = [replace(one, environment=None, infos={}) for group in groups.values() for one in group]
-        return _Played(episodes, judged, [_record(one, judged, row) for row, one in enumerate(completions)])
+        return _Played(episodes, reward_table, [_record(one, reward_table, row) for row, one in enumerate(completions)])
 
 
 def _completion(prompt: Prompt, group: int, episode: Episode) -> Completion:
@@ -167,7 +169,7 @@ def _completion(prompt: Prompt, group: int, episode: Episode) -> Completion:
     )
 
 
-def _record(completion: Completion, judged: Judged, row: int) -> dict[str, Any]:
+def _record(completion: Completion, reward_table: RewardTable, row: int) -> dict[str, Any]:
     """A line of completions.jsonl. A reply of one plain message is stored as its text."""
     reply = completion.reply
     plain = (
@@ -181,9 +183,13 @@ def _record(completion: Completion, judged: Judged, row: int) -> dict[str, Any]:
         "prompt": completion.prompt,
         "completion": reply[0]["content"] if plain else reply,
         "finish_reason": completion.finish_reason,
-        "reward": judged.totals[row],
-        "rewards": {name: scores[row] for name, scores in judged.scores.items()},
-        **({"extra": {name: column[row] for name, column in judged.extras.items()}} if judged.extras else {}),
+        "reward": reward_table.totals[row],
+        "rewards": {name: scores[row] for name, scores in reward_table.scores.items()},
+        **(
+            {"extra": {name: column[row] for name, column in reward_table.extras.items()}}
+            if reward_table.extras
+            else {}
+        ),
     }
 
 

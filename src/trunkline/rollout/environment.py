@@ -129,7 +129,7 @@ async def _contained(work: Awaitable[Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Scene:
+class EpisodeContext:
     """What an episode starts from. The chat and the columns are the episode's own copies."""
 
     messages: Chat
@@ -141,7 +141,7 @@ class Scene:
 
 
 @dataclass(frozen=True)
-class Turn:
+class ModelTurn:
     """One reply of the model."""
 
     number: int  # from 1
@@ -173,7 +173,7 @@ class Response:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EpisodeResult:
     environment: Any = None  # the user's object
     reward: float | None = None
     infos: dict[str, Any] = field(default_factory=dict)
@@ -183,10 +183,10 @@ class Outcome:
 class Environment(Protocol):
     """Serves one episode. Its methods share an event loop with all the others, so they must not block."""
 
-    async def start(self, scene: Scene) -> Chat:
+    async def start(self, context: EpisodeContext) -> Chat:
         """The chat that the first turn answers."""
 
-    async def respond(self, turn: Turn) -> Response:
+    async def respond(self, turn: ModelTurn) -> Response:
         """Called after every turn, the last included."""
 
-    async def finish(self) -> Outcome: ...
+    async def finish(self) -> EpisodeResult: ...

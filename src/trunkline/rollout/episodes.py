@@ -1,7 +1,7 @@
 """Prompts to groups of finished episodes, each of which advances at its own pace."""
 
-from collections import deque
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections import abc, deque
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -12,11 +12,11 @@ from trunkline.data.prompts import Prompt, PromptEncoder
 from trunkline.data.render import Chat, Renderer
 from trunkline.data.rows import Row as DataRow
 from trunkline.errors import TrunklineError
-from trunkline.rollout.environment import Caller, Environment, Inbox, Outcome, Response, Scene
+from trunkline.rollout.environment import Caller, Environment, EpisodeContext, EpisodeResult, Inbox, Response
 from trunkline.rollout.environments import Environments
 from trunkline.rollout.tools import call_format
 from trunkline.rollout.transcript import Limits, Transcript, marking_thought, plain_text
-from trunkline.sampling.sampler import LogitsHook, Request, Row, Sampler, Stream, rows_of
+from trunkline.sampling.sampler import LogitsHook, Request, Sampler, Sequence, Stream, sequences_of
 from trunkline.types import Sample, SamplingSpec
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Episode:
     prompt: Chat | None = None  # as the environment left it, if there is one
 
 
-def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+def episode_metrics(episodes: abc.Sequence[Episode]) -> dict[str, float]:
     """Calls are per episode. Failures, which include time-outs, are per call."""
     totals: dict[str, float] = {}
     for episode in episodes:
@@ -52,7 +52,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class Player:
+class EpisodeRunner:
     sampler: Sampler
     renderer: Renderer
     environments: Environments
@@ -61,7 +61,7 @@ class Player:
     encoder: PromptEncoder | None = None  # holds what an environment adds to the limit on prompts
 
     @contextmanager
-    def open(self, spec: SamplingSpec, version: int, hook: LogitsHook | None = None) -> Iterator["Play"]:
+    def open(self, spec: SamplingSpec, version: int, hook: LogitsHook | None = None) -> Iterator["EpisodeBatch"]:
         """Leaving gives up the episodes that are still under way."""
         environments = self.environments
         limits = Limits(spec.max_new_tokens, environments.per_turn, environments.options.turn_limit, self.context)
@@ -70,38 +70,38 @@ class Player:
             self.sampler.open(spec, hook, limits.span if environments.multi_turn else None) as stream,
             closing(Inbox(self.waiting)) as inbox,
         ):
-            yield Play(self, stream, inbox, limits, version)
+            yield EpisodeBatch(self, stream, inbox, limits, version)
 
 
 @dataclass(eq=False)
 class _Group:
     prompt: Prompt
-    rows: list[Row]
-    openings: dict[Row, Chat] = field(default_factory=dict)
-    episodes: dict[Row, Episode] = field(default_factory=dict)
+    rows: list[Sequence]
+    openings: dict[Sequence, Chat] = field(default_factory=dict)
+    episodes: dict[Sequence, Episode] = field(default_factory=dict)
 
     @property
     def finished(self) -> bool:
         return len(self.episodes) == len(self.rows)
 
 
-class Play:
+class EpisodeBatch:
     """Only environments run off the caller's thread. The sampler and the tokenizer never do."""
 
-    def __init__(self, player: Player, stream: Stream, inbox: Inbox, limits: Limits, version: int) -> None:
-        self._player, self._stream, self._inbox, self._limits, self._version = player, stream, inbox, limits, version
-        options = player.environments.options
+    def __init__(self, runner: EpisodeRunner, stream: Stream, inbox: Inbox, limits: Limits, version: int) -> None:
+        self._player, self._stream, self._inbox, self._limits, self._version = runner, stream, inbox, limits, version
+        options = runner.environments.options
         self._call = Caller(options.tool_timeout, options.max_concurrent_tool_calls, inbox)
-        self._format = call_format(player.renderer) if player.environments.schemas else None
+        self._format = call_format(runner.renderer) if runner.environments.schemas else None
         self._groups: deque[_Group] = deque()
-        self._group_of: dict[Row, _Group] = {}
-        self._environments: dict[Row, Environment] = {}
-        self._transcripts: dict[Row, Transcript] = {}
-        self._cut: set[Row] = set()
+        self._group_of: dict[Sequence, _Group] = {}
+        self._environments: dict[Sequence, Environment] = {}
+        self._transcripts: dict[Sequence, Transcript] = {}
+        self._cut: set[Sequence] = set()
 
     def submit(self, prompt: Prompt, count: int, key: tuple[int, ...]) -> None:
         """Adds `count` episodes of `prompt`. Their draws follow from `key` and each one's number."""
-        group = _Group(prompt, rows_of(Request(prompt.ids, count, key)))
+        group = _Group(prompt, sequences_of(Request(prompt.ids, count, key)))
         if self._player.environments.multi_turn:
             with _blaming(prompt):
                 self._start(group, key)
@@ -136,18 +136,20 @@ class Play:
         tools, tokenizer = environments.tools_for(prompt), self._player.renderer.tokenizer
         for number, row in enumerate(group.rows):
             name = "-".join(map(str, (*key, number)))
-            scene = Scene(deepcopy(prompt.content), deepcopy(prompt.columns), tools, name, tokenizer, self._call)
+            context = EpisodeContext(
+                deepcopy(prompt.content), deepcopy(prompt.columns), tools, name, tokenizer, self._call
+            )
             self._environments[row] = environments.make(prompt)
-            self._after(prompt, self._environments[row].start(scene), partial(self._opened, group, row))
+            self._after(prompt, self._environments[row].start(context), partial(self._opened, group, row))
 
-    def _opened(self, group: _Group, row: Row, opening: Chat) -> None:
+    def _opened(self, group: _Group, row: Sequence, opening: Chat) -> None:
         """A group enters once all its prompts are known, so that equal ones are stored once."""
         group.openings[row] = opening
         if len(group.openings) < len(group.rows):
             return
         prompt, renderer = group.prompt, self._player.renderer
         tools = self._player.environments.tools_for(prompt)
-        siblings: dict[tuple[int, ...], list[Row]] = {}
+        siblings: dict[tuple[int, ...], list[Sequence]] = {}
         for one in group.rows:
             chat = group.openings[one]
             if chat != prompt.content or tools != prompt.tools:
@@ -157,7 +159,7 @@ class Play:
         for rows in siblings.values():
             self._stream.submit(rows)
 
-    def _rendered(self, row: Row, chat: Chat, tools: list[Any] | None, prompt: Prompt) -> tuple[int, ...]:
+    def _rendered(self, row: Sequence, chat: Chat, tools: list[Any] | None, prompt: Prompt) -> tuple[int, ...]:
         """The ids of what an environment made of `prompt`, within a prompt's limit. It is too late to delete it."""
         encoder = self._player.encoder or PromptEncoder(self._player.renderer, 1, self._player.context)
         encoder = replace(encoder, tools=(), strategy="raise" if encoder.strategy == "raise" else "left")
@@ -166,7 +168,7 @@ class Play:
             self._cut.add(row)
         return encoded.items[0].ids
 
-    def _end_turn(self, row: Row) -> None:
+    def _end_turn(self, row: Sequence) -> None:
         prompt = self._group_of[row].prompt
         if row in self._transcripts:
             turn = self._transcripts[row].turn(self._format)
@@ -176,14 +178,14 @@ class Play:
             reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
             self._record(row, reply, [list(row.tokens)])
 
-    def _answered(self, row: Row, response: Response) -> None:
+    def _answered(self, row: Sequence, response: Response) -> None:
         if self._transcripts[row].take(response):
             self._stream.resume(row)
         else:
             self._stream.release(row)
             self._after(self._group_of[row].prompt, self._environments.pop(row).finish(), partial(self._finished, row))
 
-    def _finished(self, row: Row, outcome: Outcome) -> None:
+    def _finished(self, row: Sequence, outcome: EpisodeResult) -> None:
         transcript = self._transcripts.pop(row)
         self._record(
             row,
@@ -196,7 +198,7 @@ class Play:
             prompt=transcript.prompt,
         )
 
-    def _record(self, row: Row, reply: str | Chat, turn_ids: list[list[int]], **rest: Any) -> None:
+    def _record(self, row: Sequence, reply: str | Chat, turn_ids: list[list[int]], **rest: Any) -> None:
         sample = row.to_sample(self._version, self._player.sampler.decoder_start)
         reply = marking_thought(row, reply, self._player.renderer)
         self._group_of.pop(row).episodes[row] = Episode(sample, reply, row.tokens, turn_ids, **rest)

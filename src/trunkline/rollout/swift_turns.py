@@ -13,7 +13,15 @@ from typing import Any
 from trunkline.config.online import TurnOptions
 from trunkline.data.chat.needs import Chat
 from trunkline.errors import TrunklineError, first_line, suggest
-from trunkline.rollout.environment import Environment, Outcome, Response, Revision, Scene, TimedOut, Turn
+from trunkline.rollout.environment import (
+    Environment,
+    EpisodeContext,
+    EpisodeResult,
+    ModelTurn,
+    Response,
+    Revision,
+    TimedOut,
+)
 
 _UNCALLED = ("run", "async_infer", "on_trajectory_start", "on_turn_end")
 # The sampler's own log-probs of the ids that stay are exact, so `rollout_logprobs` has nothing to add.
@@ -116,14 +124,16 @@ class _Scheduled:
         self._earlier: Chat = []  # a copy of the chat before the latest reply, which `step` must leave as it is
         self._turns = self._timeouts = 0
 
-    async def start(self, scene: Scene) -> Chat:
+    async def start(self, context: EpisodeContext) -> Chat:
         if getattr(self._scheduler, "tokenizer", None) is None:
-            self._scheduler.tokenizer = scene.tokenizer
-        self._call = scene.call
-        self._request = RolloutInferRequest(deepcopy(scene.messages), deepcopy(scene.tools), scene.columns, scene.name)
-        return scene.messages
+            self._scheduler.tokenizer = context.tokenizer
+        self._call = context.call
+        self._request = RolloutInferRequest(
+            deepcopy(context.messages), deepcopy(context.tools), context.columns, context.name
+        )
+        return context.messages
 
-    async def respond(self, turn: Turn) -> Response:
+    async def respond(self, turn: ModelTurn) -> Response:
         self._turns, said = turn.number, {"role": "assistant", "content": turn.text}
         messages = self._request.messages
         begun = (messages.pop()["content"] or "") if messages[-1]["role"] == "assistant" else ""
@@ -141,10 +151,10 @@ class _Scheduled:
         ids, mask = (_integers(result.get(name)) for name in ("response_token_ids", "response_loss_mask"))
         return Response(said, answer, revision=Revision(text, ids, mask))
 
-    async def finish(self) -> Outcome:
-        return Outcome(infos=self._infos | {"num_turns": self._turns}, counts={"timeouts": self._timeouts})
+    async def finish(self) -> EpisodeResult:
+        return EpisodeResult(infos=self._infos | {"num_turns": self._turns}, counts={"timeouts": self._timeouts})
 
-    async def _consult(self, turn: Turn) -> Mapping[str, Any] | None:
+    async def _consult(self, turn: ModelTurn) -> Mapping[str, Any] | None:
         """What `step` returns, or None if the episode is over."""
         scheduler, arguments = self._scheduler, (self._request, _choice(turn), turn.number)
         finished = await self._call.hook(f"{self._name}.check_finished", scheduler.check_finished, *arguments)
@@ -182,7 +192,7 @@ class _Scheduled:
         return text[len(begun) :], answer
 
 
-def _choice(turn: Turn) -> ChatCompletionResponseChoice:
+def _choice(turn: ModelTurn) -> ChatCompletionResponseChoice:
     calls = [
         ChatCompletionMessageToolCall(
             Function(call["function"]["name"], json.dumps(call["function"].get("arguments"), ensure_ascii=False)),

@@ -22,9 +22,9 @@ from trunkline.model.reward_model import RewardModel
 from trunkline.rewards.calling import Completion, Rewards
 from trunkline.rewards.registry import NAMES, by_name
 from trunkline.rewards.traits import row_check
-from trunkline.rollout.collector import Rollouts
+from trunkline.rollout.collector import RolloutCollector
 from trunkline.rollout.environments import Environments
-from trunkline.rollout.episodes import Player
+from trunkline.rollout.episodes import EpisodeRunner
 from trunkline.rollout.swift_turns import environment_of
 from trunkline.rollout.tools import call_format
 from trunkline.sampling.sampler import Sampler
@@ -73,15 +73,17 @@ class Task:
     def held_out(self, data: Data) -> Corpus[Prompt]:
         return self.setup.corpora([data], self._corpus, RENDERED)[0]
 
-    def rollouts(self, sampler: Sampler, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> Rollouts:
+    def collector(
+        self, sampler: Sampler, waiting: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> RolloutCollector:
         """Loads any reward models. `waiting` is open while users' rewards and tools are at work."""
         self.rewards.around_calls = waiting
         setup = self.setup
         for function in self.rewards.functions.values():
             if isinstance(function, RewardModel):
                 function.load(setup.device, setup.dtype)
-        player = Player(sampler, setup.renderer, self.environments, setup.source.context, waiting, self.encoder)
-        return Rollouts(player, self.args.sampling_spec(setup.renderer.stop_ids), self.rewards, self.args.seed)
+        runner = EpisodeRunner(sampler, setup.renderer, self.environments, setup.source.context, waiting, self.encoder)
+        return RolloutCollector(runner, self.args.sampling_spec(setup.renderer.stop_ids), self.rewards, self.args.seed)
 
     def rehearse(self, prompt: Prompt) -> dict[str, Any]:
         """Calls each reward once on a made-up reply, and returns what each gave. A reward model only reads it."""

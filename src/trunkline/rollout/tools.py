@@ -18,7 +18,7 @@ from trunkline._util.redact import scrubbed
 from trunkline.data.chat.needs import Chat, Message, Tools
 from trunkline.data.render import Renderer
 from trunkline.errors import TrunklineError, first_line
-from trunkline.rollout.environment import Outcome, Response, Scene, TimedOut, Turn
+from trunkline.rollout.environment import EpisodeContext, EpisodeResult, ModelTurn, Response, TimedOut
 
 Call = tuple[str, dict[str, Any]]
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}, "count": {"type": "integer"}}}
@@ -29,7 +29,7 @@ _NONE = re.compile(r"(?<=[:,\[])None(?=[,}\]])")  # as early Gemma 4 templates w
 
 
 @dataclass(frozen=True)
-class Format:
+class CallFormat:
     block: str  # a pattern
     read: Callable[[re.Match[str], Tools], list[Call]]
 
@@ -96,24 +96,24 @@ def _gemma(match: re.Match[str], tools: Tools) -> list[Call]:
 
 
 FORMATS = (
-    Format(  # Qwen3.5, Nemotron 3
+    CallFormat(  # Qwen3.5, Nemotron 3
         r"<tool_call>\s*<function=([^>\s]+)>(.*?)</function>\s*</tool_call>",
         partial(_tagged, r"<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>"),
     ),
-    Format(  # GLM-4.5
+    CallFormat(  # GLM-4.5
         r"<tool_call>\s*([\w.-]+)(.*?)</tool_call>",
         partial(_tagged, r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
     ),
-    Format(r"\A(?:<\|python_tag\|>)?\s*(\{.*\})\s*(?:<\|eom_id\|>)?\Z", _bare_json),  # Llama 3.1
-    Format(r"<｜tool▁calls▁begin｜>(.*?)<｜tool▁calls▁end｜>", _named_json),  # DeepSeek-V3
-    Format(r"<\|tool_call_start\|>(.*?)<\|tool_call_end\|>", _python),  # LFM2
-    Format(r"<\|tool_call>call:([^\s{]+)(\{.*?\})<tool_call\|>", _gemma),  # Gemma 4
+    CallFormat(r"\A(?:<\|python_tag\|>)?\s*(\{.*\})\s*(?:<\|eom_id\|>)?\Z", _bare_json),  # Llama 3.1
+    CallFormat(r"<｜tool▁calls▁begin｜>(.*?)<｜tool▁calls▁end｜>", _named_json),  # DeepSeek-V3
+    CallFormat(r"<\|tool_call_start\|>(.*?)<\|tool_call_end\|>", _python),  # LFM2
+    CallFormat(r"<\|tool_call>call:([^\s{]+)(\{.*?\})<tool_call\|>", _gemma),  # Gemma 4
 )
 # What opens a call. Left in a reply's content, it marks one that did not parse.
 OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call>", "<|tool_call_start|>", "<|python_tag|>", "tool▁calls▁begin")
 
 
-def call_format(renderer: Renderer) -> Format | None:
+def call_format(renderer: Renderer) -> CallFormat | None:
     """The format that reads back a call as the template writes it, or None if `parse_reply` does that alone."""
     chat: Chat = [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
     [sample] = renderer.chat(chat, start=1, tools=[_TOOL])
@@ -175,21 +175,23 @@ class ToolEnvironment:
         """False if a call was given up, since its thread may still be changing `instance`."""
         return not self._unreturned
 
-    async def start(self, scene: Scene) -> Chat:
-        self._call = scene.call
+    async def start(self, context: EpisodeContext) -> Chat:
+        self._call = context.call
         if self.instance is None:
-            return scene.messages
-        row = {name: value for name, value in scene.columns.items() if name not in self._hidden}
+            return context.messages
+        row = {name: value for name, value in context.columns.items() if name not in self._hidden}
         try:
-            observation = await self._hook("reset", **_accepted(self.instance.reset, row | {"prompt": scene.messages}))
+            observation = await self._hook(
+                "reset", **_accepted(self.instance.reset, row | {"prompt": context.messages})
+            )
         except TimedOut as error:
             raise TrunklineError(f"{self._name('reset')} did not return. {error} Raise tool_timeout") from None
         if observation is None:
-            return scene.messages
-        *earlier, last = scene.messages
+            return context.messages
+        *earlier, last = context.messages
         return [*earlier, last | {"content": (last.get("content") or "") + _text(observation, self._name("reset"))}]
 
-    async def respond(self, turn: Turn) -> Response:
+    async def respond(self, turn: ModelTurn) -> Response:
         calls = turn.message.get("tool_calls") or []
         malformed = any(opener in turn.message["content"] for opener in OPENERS)
         if turn.last or turn.finish_reason == "length" or not self._tools or not (calls or malformed):
@@ -201,9 +203,9 @@ class ToolEnvironment:
             results.append(_result("unknown", self._failure("The tool call is malformed, and could not be read.")))
         return Response(turn.message, results)
 
-    async def finish(self) -> Outcome:
+    async def finish(self) -> EpisodeResult:
         reward = await self._reward() if hasattr(type(self.instance), "get_reward") else None
-        return Outcome(self.instance, reward, counts=self._counts if self._tools else {})
+        return EpisodeResult(self.instance, reward, counts=self._counts if self._tools else {})
 
     async def _answer(self, call: dict[str, Any], in_order: asyncio.Lock) -> Message:
         function = call.get("function") or {}

@@ -1,6 +1,6 @@
 """One episode's tokens and messages, kept in step. Sampled ids are only ever cut, never encoded again."""
 
-from collections.abc import Sequence
+from collections import abc
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,9 +10,9 @@ from trunkline.data.chat.excerpt import Rounds
 from trunkline.data.chat.needs import Chat, Message, Tools
 from trunkline.data.render import Kwargs, Renderer
 from trunkline.errors import TrunklineError
-from trunkline.rollout.environment import Response, Revision, Turn
-from trunkline.rollout.tools import Format
-from trunkline.sampling.sampler import Row
+from trunkline.rollout.environment import ModelTurn, Response, Revision
+from trunkline.rollout.tools import CallFormat
+from trunkline.sampling.sampler import Sequence
 from trunkline.types import shared_prefix
 
 LONGEST_TOKEN = 1024  # in characters; text that could not fit even in such tokens is not worth encoding
@@ -92,11 +92,11 @@ class Outline:
         )
 
 
-def plain_text(ids: Sequence[int], renderer: Renderer) -> str:
+def plain_text(ids: abc.Sequence[int], renderer: Renderer) -> str:
     return renderer.reply_text(ids[:-1] if ids and ids[-1] in renderer.stop_ids else ids)
 
 
-def marking_thought(row: Row, reply: str | Chat, renderer: Renderer) -> str | Chat:
+def marking_thought(row: Sequence, reply: str | Chat, renderer: Renderer) -> str | Chat:
     """A last turn that never closes the think block that its prompt opened is all thought, and must look so."""
     before = [*row.prompt, *row.tokens[: row.turn_start]]
     if not renderer.opens_thought(before) or "</think>" in renderer.reply_text(row.tokens[row.turn_start :]):
@@ -109,7 +109,7 @@ def marking_thought(row: Row, reply: str | Chat, renderer: Renderer) -> str | Ch
 
 class Transcript:
     def __init__(
-        self, row: Row, prompt: Chat, renderer: Renderer, limits: Limits, tools: Tools, template_kwargs: Kwargs
+        self, row: Sequence, prompt: Chat, renderer: Renderer, limits: Limits, tools: Tools, template_kwargs: Kwargs
     ) -> None:
         self.row, self.prompt, self.renderer, self.limits = row, prompt, renderer, limits
         self.tools = tools
@@ -120,7 +120,7 @@ class Transcript:
         self._open = False  # whether the next turn continues the last message
         row.resumable, row.limit = True, limits.end(len(row.prompt), 0)
 
-    def turn(self, calls: Format | None) -> Turn:
+    def turn(self, calls: CallFormat | None) -> ModelTurn:
         """Notes the turn that has just been sampled."""
         row, renderer = self.row, self.renderer
         assert row.finish_reason
@@ -133,7 +133,7 @@ class Transcript:
         before = renderer.text(opening, special=True)
         parsed = renderer.parse_reply(renderer.text(ids, special=True), prompt=before, tools=self.tools)
         parsed = calls(parsed, self.tools) if calls else parsed
-        return Turn(
+        return ModelTurn(
             number=len(self.turn_ids),
             ids=list(ids),
             logprobs=row.logprobs[row.turn_start :],

@@ -1,6 +1,6 @@
 """The built-in sampler's KV cache, and the attention that fills it with prompts and with the ids between turns.
 
-Each prompt is stored once, and each lane's own tokens apart. Layers are told apart by the order in which they call.
+Each prompt is stored once, and each branch's own tokens apart. Layers are told apart by the order in which they call.
 """
 
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.sampling.scheduler import Lane
+from trunkline.sampling.scheduler import Branch
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.hook import Attention
 from trunkline.tree.layout import build_tree
 from trunkline.tree.transfer import indices_to_device
 from trunkline.types import Ints, shared_prefix
 
-GROWTH = 64  # tokens that a lane's storage grows by, at least
+GROWTH = 64  # tokens that a branch's storage grows by, at least
 
 
 def bucket(size: int) -> int:
@@ -65,10 +65,10 @@ def _holds(stores: tuple[Tensor, ...], slots: int, length: int) -> bool:
 
 
 class KVCache:
-    """For steps of `fixed` shape, it rounds the prompts' room up, and has a last slot that no lane is given."""
+    """For steps of `fixed` shape, it rounds the prompts' room up, and has a last slot that no branch is given."""
 
-    def __init__(self, device: torch.device, tuned: bool = True, fixed: bool = False) -> None:
-        self.device, self.tuned, self.fixed = device, tuned, fixed
+    def __init__(self, device: torch.device, fast_layers: bool = True, fixed: bool = False) -> None:
+        self.device, self.fast_layers, self.fixed = device, fast_layers, fixed
         self.spare_slots = 1 if fixed else 0
         self.clear()
 
@@ -113,34 +113,36 @@ class KVCache:
 
         return attend
 
-    def resume(self, lanes: dict[int, Lane]) -> Attention:
-        """Attention for the tokens that have no KV yet, lane after lane, each in the slot that is its key."""
-        layers, counts = count(), [len(lane.tokens) - lane.cached for lane in lanes.values()]
-        reserve = self.reserve(max(len(lane.tokens) for lane in lanes.values()))
+    def resume(self, branches: dict[int, Branch]) -> Attention:
+        """Attention for the tokens that have no KV yet, branch after branch, each in the slot that is its key."""
+        layers, counts = count(), [len(branch.tokens) - branch.cached for branch in branches.values()]
+        reserve = self.reserve(max(len(branch.tokens) for branch in branches.values()))
         chains = [
             TreeAttention(
-                build_tree([np.array([*lane.prompt, *lane.tokens])]), len(lane.prompt) + lane.cached, self.tuned
+                build_tree([np.array([*branch.prompt, *branch.tokens])]),
+                len(branch.prompt) + branch.cached,
+                self.fast_layers,
             )
-            for lane in lanes.values()
+            for branch in branches.values()
         ]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
             layer, outputs = next(layers), []
             stores = list(zip(self.prompts.layers[layer], self.own.room(layer, *reserve, key, value), strict=True))
             parts = zip(*(tensor.split(counts, dim=2) for tensor in (query, key, value)), strict=True)
-            for (slot, lane), chain, (queries, *fresh) in zip(lanes.items(), chains, parts, strict=True):
-                keys, values = (_extended(*store, slot, lane, new) for store, new in zip(stores, fresh, strict=True))
+            for (slot, branch), chain, (queries, *fresh) in zip(branches.items(), chains, parts, strict=True):
+                keys, values = (_extended(*store, slot, branch, new) for store, new in zip(stores, fresh, strict=True))
                 outputs.append(chain(queries, keys, values, spec))
             return torch.cat(outputs, dim=1)
 
         return attend
 
     def reserve(self, length: int) -> tuple[int, int]:
-        """The slots and the length to allocate, once some lane has `length` tokens."""
+        """The slots and the length to allocate, once some branch has `length` tokens."""
         return self.rows + self.spare_slots, min(self.span, max(GROWTH, bucket(length)))
 
     def make_room(self, length: int) -> tuple[int, int]:
-        """Grows every layer for lanes of `length` tokens. Returns the slots for lanes, and the length to read."""
+        """Grows every layer for branches of `length` tokens. Returns the slots for branches, and the length to read."""
         slots, reserved = self.reserve(length)
         length = max(length, reserved)
         for layer, pair in self.prompts.layers.items():
@@ -160,7 +162,7 @@ class KVCache:
             tensor.zero_()
 
     def copy(self, moves: Sequence[tuple[int, int]]) -> None:
-        """Copies lanes' own KV between slots. A lane beyond the storage has only just entered, and has none."""
+        """Copies branches' own KV between slots. A branch beyond the storage has only just entered, and has none."""
         if not moves or not self.own.layers:
             return
         held = self.own.layers[0][0].shape[0]
@@ -175,7 +177,9 @@ class KVCache:
         return [tensor for store in (self.prompts, self.own) for pair in store.memory.values() for tensor in pair]
 
 
-def _extended(prompts: Tensor, own: Tensor, slot: int, lane: Lane, fresh: Tensor) -> Tensor:
-    """Stores a lane's `fresh` keys or values, and returns all that it has, as [1, kv heads, length, D]."""
-    own[slot, :, lane.cached : len(lane.tokens)] = fresh[0]
-    return torch.cat([prompts[lane.prompt_slot, :, : len(lane.prompt)], own[slot, :, : len(lane.tokens)]], dim=1)[None]
+def _extended(prompts: Tensor, own: Tensor, slot: int, branch: Branch, fresh: Tensor) -> Tensor:
+    """Stores a branch's `fresh` keys or values, and returns all that it has, as [1, kv heads, length, D]."""
+    own[slot, :, branch.cached : len(branch.tokens)] = fresh[0]
+    return torch.cat([prompts[branch.prompt_slot, :, : len(branch.prompt)], own[slot, :, : len(branch.tokens)]], dim=1)[
+        None
+    ]

@@ -14,8 +14,14 @@ from trunkline.model.memory import free_bytes
 from trunkline.model.memory_plan import MAX_ROWS, cache_tokens
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
-from trunkline.model.probe import check_against_stock, exact_as_possible, objection, probe_samples, tuned_or_not
-from trunkline.model.sharding.gathered import Mirror
+from trunkline.model.probe import (
+    check_against_stock,
+    computing_in_fp32,
+    failure_reason,
+    probe_samples,
+    retry_without_fast_layers,
+)
+from trunkline.model.sharding.gathered import GatheredModel
 from trunkline.sampling.padded import PaddedSampler
 from trunkline.sampling.sampler import Decode, LogitsHook, Request, Sampler, Stream
 from trunkline.sampling.tree_sampler import TreeSampler
@@ -23,11 +29,11 @@ from trunkline.types import SamplingSpec
 
 
 @dataclass
-class MirroredSampler(Sampler):
+class GatheredSampler(Sampler):
     """`inner` samples from the mirror's copy. With `whole` the weights are gathered once, and else for every token."""
 
     inner: Sampler
-    mirror: Mirror
+    gathered_model: GatheredModel
     whole: bool
     decoder_start: int | None = None
 
@@ -38,11 +44,11 @@ class MirroredSampler(Sampler):
 
     @contextmanager
     def open(self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None) -> Iterator[Stream]:
-        with self.mirror.showing(whole=self.whole), self.inner.open(spec, hook, span) as stream:
+        with self.gathered_model.gathered(whole=self.whole), self.inner.open(spec, hook, span) as stream:
             yield stream
 
 
-BURST = {"cuda": 16}  # steps between two looks by the host; a row that ends idles for half as many
+STEPS_PER_SYNC = {"cuda": 16}  # steps between two looks by the host; a row that ends idles for half as many
 
 
 def build_sampler(
@@ -50,11 +56,11 @@ def build_sampler(
 ) -> Sampler:
     """`gather` says whether sharded weights are gathered for the length of a rollout."""
     with policy.reading(whole=gather):
-        sampler = _fastest(policy.reader, decode, decoder_start, max_tokens)
+        sampler = _fastest(policy.inference_policy, decode, decoder_start, max_tokens)
         # Weights that are fetched block by block need the host at every block.
-        if isinstance(sampler, TreeSampler) and (gather or not policy.mirror):
+        if isinstance(sampler, TreeSampler) and (gather or not policy.gathered_model):
             _try_bursts(sampler)
-    return MirroredSampler(sampler, policy.mirror, gather, decoder_start) if policy.mirror else sampler
+    return GatheredSampler(sampler, policy.gathered_model, gather, decoder_start) if policy.gathered_model else sampler
 
 
 def _fastest(policy: Policy, decode: Decode, decoder_start: int | None, max_tokens: int | None) -> Sampler:
@@ -69,7 +75,7 @@ def _fastest(policy: Policy, decode: Decode, decoder_start: int | None, max_toke
         candidates.insert(0, (TreeSampler(policy, decode, *limits), "on the tree"))
     earlier = None  # why the candidate before failed
     for sampler, how in candidates:
-        problem = objection(partial(tuned_or_not, policy, partial(_check, policy, sampler)))
+        problem = failure_reason(partial(retry_without_fast_layers, policy, partial(_check, policy, sampler)))
         if problem is None:
             if earlier:
                 notice(f"Sampling {how}: on the faster path {earlier}.")
@@ -79,10 +85,13 @@ def _fastest(policy: Policy, decode: Decode, decoder_start: int | None, max_toke
 
 
 def _try_bursts(sampler: TreeSampler) -> None:
-    sampler.burst = BURST.get(sampler.policy.device.type, 0)
-    check, limits = partial(_check, sampler.policy, sampler, sampler.burst + 4), (sampler.max_rows, sampler.max_tokens)
-    if sampler.burst and (problem := objection(check, optional=True)):
-        sampler.burst = 0
+    sampler.steps_per_sync = STEPS_PER_SYNC.get(sampler.policy.device.type, 0)
+    check, limits = (
+        partial(_check, sampler.policy, sampler, sampler.steps_per_sync + 4),
+        (sampler.max_rows, sampler.max_tokens),
+    )
+    if sampler.steps_per_sync and (problem := failure_reason(check, optional=True)):
+        sampler.steps_per_sync = 0
         sampler.max_rows, sampler.max_tokens = limits  # which it has halved if the bursts ran out of memory
         notice(f"Decoding one token at a time, because in bursts {problem}.")
 
@@ -96,7 +105,7 @@ def _check(policy: Policy, sampler: Sampler, length: int = 3) -> None:
         check_against_stock(policy, samples, [s.sampler_logprobs for s in samples if s.sampler_logprobs is not None])
 
     with torch.no_grad(), training_mode(policy.model, False):
-        with exact_as_possible(policy):
+        with computing_in_fp32(policy):
             compare()
             exact = policy.dtype
         if policy.dtype != exact:  # half precision has code of its own

@@ -1,6 +1,6 @@
-"""Attention for the newest token of every lane.
+"""Attention for the newest token of every branch.
 
-The lanes of a prompt attend to its one stored copy in one matrix product, and then each to its own tokens.
+The branches of a prompt attend to its one stored copy in one matrix product, and then each to its own tokens.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.cpu.kernels import Decoder
+from trunkline.cpu.kernels import DecodeAttention
 from trunkline.sampling.cache import KVCache
-from trunkline.sampling.scheduler import Lane, sibling_ranks
+from trunkline.sampling.scheduler import Branch, sibling_ranks
 from trunkline.tree.attention import LayerSpec, fp32_product, suits_kernel
 from trunkline.tree.transfer import indices_to_device
 from trunkline.types import Ints
@@ -24,9 +24,9 @@ from trunkline.types import Ints
 class StepShape:
     """The sizes that a decoding step has room for."""
 
-    lanes: int  # B
+    branches: int  # B
     slots: int  # P, of prompts
-    siblings: int  # R, the lanes of one prompt
+    siblings: int  # R, the branches of one prompt
     prompt: int  # tokens
     own: int  # tokens after the prompt
 
@@ -36,26 +36,26 @@ def padded(values: Sequence[int], size: int, padding: int = 0) -> Ints:
     return np.array([*values, *[padding] * (size - len(values))], dtype=np.int64)
 
 
-def index_tables(cache: KVCache, lanes: Sequence[Lane], shape: StepShape) -> list[Ints]:
-    """Returns each lane's [B] KV slot and prompt length, and then two tables for each count of kv heads.
+def index_tables(cache: KVCache, branches: Sequence[Branch], shape: StepShape) -> list[Ints]:
+    """Returns each branch's [B] KV slot and prompt length, and then two tables for each count of kv heads.
 
-    Those index from [B, kv heads] to a grid of [P, kv heads, R], and back. Empty cells repeat lane 0 and are not read.
+    They map [B, kv heads] to a grid of [P, kv heads, R], and back. Empty cells repeat branch 0 and are not read.
     """
-    slot = padded([lane.prompt_slot for lane in lanes], shape.lanes)[:, None]
-    rank = padded(sibling_ranks(lanes), shape.lanes)[:, None]
+    slot = padded([branch.prompt_slot for branch in branches], shape.branches)[:, None]
+    rank = padded(sibling_ranks(branches), shape.branches)[:, None]
     tables = [
-        padded(range(len(lanes)), shape.lanes, -1),  # lanes that pad the batch write to the cache's spare slot
-        padded([len(lane.prompt) for lane in lanes], shape.lanes),
+        padded(range(len(branches)), shape.branches, -1),  # branches that pad the batch write to the cache's spare slot
+        padded([len(branch.prompt) for branch in branches], shape.branches),
     ]
     for kv_heads in cache.head_counts():
         cells = ((slot * kv_heads + np.arange(kv_heads)) * shape.siblings + rank).ravel()
         owners = np.zeros(shape.slots * kv_heads * shape.siblings, dtype=np.int64)
-        owners[cells[: len(lanes) * kv_heads]] = np.arange(len(lanes) * kv_heads)
+        owners[cells[: len(branches) * kv_heads]] = np.arange(len(branches) * kv_heads)
         tables += [owners, cells]
     return tables
 
 
-class LaneAttention:
+class BranchAttention:
     """Serves the layers of one step, from `index_tables` on the device. It passes nothing to or from the host.
 
     `own_length` is [B], and counts the token being fed. Each kv head serves G query heads.
@@ -72,34 +72,36 @@ class LaneAttention:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
         """Stores the [1, kv heads, B, D] `key` and `value`, and returns [1, B, heads, D]."""
-        shape, (_, kv_heads, lanes, width) = self.shape, key.shape
+        shape, (_, kv_heads, branches, width) = self.shape, key.shape
         # The spare slot is the last of the whole memory, since a graph may be replayed when more slots are in use.
         for store, fresh in zip(self.cache.own.memory[layer], (key, value), strict=True):
             store[self.slot, :, self.newest] = fresh[0].transpose(0, 1)
         # Slots and kv heads form one batch dimension from here on, which copies nothing.
         keys, values = (one[: shape.slots, :, : shape.prompt].flatten(0, 1) for one in self.cache.prompts.layers[layer])
-        own_keys, own_values = (one[:lanes, :, : shape.own].flatten(0, 1) for one in self.cache.own.layers[layer])
+        own_keys, own_values = (one[:branches, :, : shape.own].flatten(0, 1) for one in self.cache.own.layers[layer])
         to_grid, from_grid = self._grids[kv_heads]
 
-        def shared(product: Callable[[Tensor, Tensor], Tensor], by_lane: Tensor, by_prompt: Tensor) -> Tensor:
-            """Multiplies [B × kv heads, G, X] by each lane's own [X, Y] of [P × kv heads, X, Y]."""
-            groups, inner = by_lane.shape[1:]
-            result = product(by_lane.index_select(0, to_grid).view(len(by_prompt), -1, inner), by_prompt)
+        def shared(product: Callable[[Tensor, Tensor], Tensor], by_branch: Tensor, by_prompt: Tensor) -> Tensor:
+            """Multiplies [B × kv heads, G, X] by each branch's own [X, Y] of [P × kv heads, X, Y]."""
+            groups, inner = by_branch.shape[1:]
+            result = product(by_branch.index_select(0, to_grid).view(len(by_prompt), -1, inner), by_prompt)
             return result.view(-1, groups, by_prompt.shape[-1]).index_select(0, from_grid)
 
         # The scale comes after the product. Before it, it would round the queries again, which training does not.
-        query = query[0].transpose(0, 1).reshape(lanes * kv_heads, -1, width)
+        query = query[0].transpose(0, 1).reshape(branches * kv_heads, -1, width)
         scores = torch.cat([shared(fp32_product, query, keys.mT), fp32_product(query, own_keys.mT)], dim=-1)
         if spec.softcap:
             scores = torch.tanh(scores * (spec.scale / spec.softcap))
-        masked = self._mask(spec.window).add(scores.view(lanes, -1, scores.shape[-1]), alpha=spec.softcap or spec.scale)
+        masked = self._mask(spec.window).add(
+            scores.view(branches, -1, scores.shape[-1]), alpha=spec.softcap or spec.scale
+        )
         weights = masked.softmax(-1).to(values.dtype).view_as(scores)
         on_prompt, on_own = weights.split([shape.prompt, shape.own], dim=-1)
-        return shared(torch.bmm, on_prompt, values).baddbmm_(on_own, own_values).view(1, lanes, -1, values.shape[-1])
+        return shared(torch.bmm, on_prompt, values).baddbmm_(on_own, own_values).view(1, branches, -1, values.shape[-1])
 
     @cached_property
     def newest(self) -> Tensor:
-        """[B] the place of the token being fed, among the lane's own."""
+        """[B] the place of the token being fed, among the branch's own."""
         return self.own_length - 1
 
     def _mask(self, window: int | None) -> Tensor:
@@ -119,31 +121,31 @@ class LaneAttention:
 class DecodeStep:
     """A step that the host drives: its [B] `ids` and `positions`, and its attention, of just the size that it needs."""
 
-    def __init__(self, cache: KVCache, lanes: Sequence[Lane]) -> None:
+    def __init__(self, cache: KVCache, branches: Sequence[Branch]) -> None:
         self.cache, self.layers = cache, count()
-        slot = np.array([lane.prompt_slot for lane in lanes])
-        prompt = np.array([len(lane.prompt) for lane in lanes])
-        own = np.array([len(lane.tokens) for lane in lanes])
+        slot = np.array([branch.prompt_slot for branch in branches])
+        prompt = np.array([len(branch.prompt) for branch in branches])
+        own = np.array([len(branch.tokens) for branch in branches])
         siblings = int(np.bincount(slot).max())
-        self.shape = StepShape(len(lanes), int(slot.max()) + 1, siblings, int(prompt.max()), int(own.max()))
+        self.shape = StepShape(len(branches), int(slot.max()) + 1, siblings, int(prompt.max()), int(own.max()))
         self.reserve = cache.reserve(self.shape.own)
         arrays = (
-            np.array([lane.tokens[-1] for lane in lanes]),
+            np.array([branch.tokens[-1] for branch in branches]),
             prompt + own - 1,
             own,
-            *index_tables(cache, lanes, self.shape),
+            *index_tables(cache, branches, self.shape),
         )
         self.ids, self.positions, own_length, *tables = indices_to_device(arrays, cache.device)
-        self._by_products = LaneAttention(cache, self.shape, tables, own_length)
+        self._by_products = BranchAttention(cache, self.shape, tables, own_length)
         self._lengths = slot, prompt, own
-        self._decoders: dict[int, Decoder] = {}
+        self._decoders: dict[int, DecodeAttention] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
         layer = next(self.layers)
         own = self.cache.own.room(layer, *self.reserve, key, value)
         in_sight = not spec.window or spec.window >= self.shape.prompt + self.shape.own
-        if self.cache.tuned and in_sight and suits_kernel(query, key, value, spec):
+        if self.cache.fast_layers and in_sight and suits_kernel(query, key, value, spec):
             if (group := query.shape[1] // key.shape[1]) not in self._decoders:
-                self._decoders[group] = Decoder(*self._lengths, group)
+                self._decoders[group] = DecodeAttention(*self._lengths, group)
             return self._decoders[group]((query, key, value), self.cache.prompts.layers[layer], own, spec.scale)
         return self._by_products.attend(layer, query, key, value, spec)

@@ -1,7 +1,8 @@
 """Draws tokens from logits, by random numbers that each sequence brings with it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from trunkline.errors import TrunklineError
 from trunkline.model.head import Distribution
 from trunkline.model.precision import FP16_ADVICE
-from trunkline.sampling.sampler import Decode, Row
+from trunkline.sampling.sampler import Decode, Sequence
 from trunkline.tree.transfer import indices_to_device, to_device
 from trunkline.types import Ints, SamplingSpec
 
@@ -80,17 +81,17 @@ def _edge_by_bits(probs: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
 BLOCK = 256
 
 
-def draw(logits: Tensor, lanes: Sequence[Sequence[Row]], spec: SamplingSpec, decode: Decode) -> None:
-    """Appends a token to every row. A lane's rows share their history, and so their [lanes, vocabulary] `logits`."""
-    rows = [row for lane in lanes for row in lane]
-    # Each row's lane and its two random numbers travel together.
+def draw(logits: Tensor, branches: abc.Sequence[abc.Sequence[Sequence]], spec: SamplingSpec, decode: Decode) -> None:
+    """Appends a token to every sequence. Those of one branch share their history, and so their row of `logits`."""
+    rows = [row for branch in branches for row in branch]
+    # Each row's branch and its two random numbers travel together.
     given = np.zeros((len(rows), 3), dtype=np.float32 if logits.device.type == "mps" else np.float64)
-    given[:, 0] = np.repeat(np.arange(len(lanes)), [len(lane) for lane in lanes])
+    given[:, 0] = np.repeat(np.arange(len(branches)), [len(branch) for branch in branches])
     if spec.temperature:
         given[:, 1:] = [row.random.random(2) for row in rows]
     sent = to_device(given, logits.device)
-    histories, lane_of, points = [lane[0] for lane in lanes], sent[:, 0].long(), sent[:, 1:]
-    _, drawn = choose(logits, lambda x: _steer(x, histories, spec), lane_of, points, spec, blind=logits.is_cuda)
+    histories, branch_of, points = [branch[0] for branch in branches], sent[:, 0].long(), sent[:, 1:]
+    _, drawn = choose(logits, lambda x: _steer(x, histories, spec), branch_of, points, spec, blind=logits.is_cuda)
     results = drawn.tolist()
     check_numbers(sum(logprob + entropy for _, logprob, entropy in results))
     for row, (token, logprob, entropy) in zip(rows, results, strict=True):
@@ -98,9 +99,9 @@ def draw(logits: Tensor, lanes: Sequence[Sequence[Row]], spec: SamplingSpec, dec
 
 
 def choose(
-    logits: Tensor,  # [lanes, vocabulary]
+    logits: Tensor,  # [branches, vocabulary]
     steer: Callable[[Tensor], Tensor],  # applies the penalty and the bans, or returns its argument
-    lane_of: Tensor,  # [rows]
+    branch_of: Tensor,  # [rows]
     points: Tensor,  # [rows, 2], uniform
     spec: SamplingSpec,
     *,
@@ -110,12 +111,12 @@ def choose(
     scaled = logits if spec.temperature in (0, 1) else logits / spec.temperature
     found, steered = Distribution.of(scaled), steer(scaled)
     if spec.temperature == 0:
-        tokens = steered.argmax(-1)[lane_of]
+        tokens = steered.argmax(-1)[branch_of]
     else:
         mass = filtered(found.probs if steered is scaled else steered.softmax(-1), spec, blind=blind)
-        tokens = pick(mass, lane_of, points)
+        tokens = pick(mass, branch_of, points)
     # fp32 holds every whole number up to 16 million, so the tokens can travel with the rest.
-    return tokens, torch.stack([tokens.float(), found.logprobs(lane_of, tokens), found.entropy[lane_of]], dim=1)
+    return tokens, torch.stack([tokens.float(), found.logprobs(branch_of, tokens), found.entropy[branch_of]], dim=1)
 
 
 def check_numbers(total: float) -> None:
@@ -126,7 +127,7 @@ def check_numbers(total: float) -> None:
         )
 
 
-def _steer(logits: Tensor, histories: Sequence[Row], spec: SamplingSpec) -> Tensor:
+def _steer(logits: Tensor, histories: abc.Sequence[Sequence], spec: SamplingSpec) -> Tensor:
     """The repetition penalty (Keskar et al., 2019) and the bans. Returns `logits` itself if none applies."""
     early = [index for index, row in enumerate(histories) if row.turn_length < spec.min_new_tokens]
     if spec.repetition_penalty == 1 and not spec.suppress_ids and not early:
@@ -144,7 +145,7 @@ def _steer(logits: Tensor, histories: Sequence[Row], spec: SamplingSpec) -> Tens
     return flat.view_as(logits).index_fill_(1, banned, -torch.inf) if len(banned) else flat.view_as(logits)
 
 
-def seen_cells(rows: Sequence[Row], width: int) -> Ints:
+def seen_cells(rows: abc.Sequence[Sequence], width: int) -> Ints:
     """Returns the flat places, in [rows, `width`], of the ids that each row has had so far."""
     histories = (np.array([*row.prompt, *row.tokens]) for row in rows)
     return np.concatenate([index * width + ids[ids < width] for index, ids in enumerate(histories)])
@@ -170,8 +171,8 @@ def filtered(probs: Tensor, spec: SamplingSpec, *, blind: bool = False) -> Tenso
     return probs if floor is None else probs * (probs >= floor)
 
 
-def pick(mass: Tensor, lane_of: Tensor, points: Tensor) -> Tensor:
-    """[rows] tokens from [lanes, vocabulary] `mass`, each row's [rows] lane, and [rows, 2] uniform `points`.
+def pick(mass: Tensor, branch_of: Tensor, points: Tensor) -> Tensor:
+    """[rows] tokens from [branches, vocabulary] `mass`, each row's [rows] branch, and [rows, 2] uniform `points`.
 
     It draws a block, then a token in it. One inverse CDF over the vocabulary would flip on rounding noise.
     """
@@ -179,8 +180,8 @@ def pick(mass: Tensor, lane_of: Tensor, points: Tensor) -> Tensor:
     if mass.shape[1] % BLOCK:
         mass = F.pad(mass, (0, -mass.shape[1] % BLOCK))
     blocks = mass.reshape(len(mass), -1, BLOCK)
-    block = _invert(blocks.sum(-1)[lane_of].to(dtype), points[:, :1])
-    return block * BLOCK + _invert(blocks[lane_of, block].to(dtype), points[:, 1:])
+    block = _invert(blocks.sum(-1)[branch_of].to(dtype), points[:, :1])
+    return block * BLOCK + _invert(blocks[branch_of, block].to(dtype), points[:, 1:])
 
 
 def _invert(mass: Tensor, point: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trunkline._util.notices import warn
-from trunkline.model.fast_layers import Forward, Forwards, tuned_forwards, using
+from trunkline.model.fast_layers import Forward, Forwards, fast_forwards, using
 from trunkline.model.fp32 import fp32_scores
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.modes import training_mode
@@ -24,11 +24,11 @@ class Decoding:
 
     def __init__(self, policy: Policy, earlier: Sequence[Tensor] = ()) -> None:
         self.policy, self.casts, self._forwards = policy, list[Tensor](), Forwards()
-        if not policy.tuned:
+        if not policy.fast_layers:
             return
         try:
             cast = partial(self._cast, iter(earlier))
-            self._forwards = tuned_forwards(policy.model, policy.dtype, decoding=True, cast=cast)
+            self._forwards = fast_forwards(policy.model, policy.dtype, decoding=True, cast=cast)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

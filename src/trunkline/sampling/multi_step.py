@@ -4,7 +4,7 @@ A step has fixed shapes, and reads and writes only tensors that stay in place, s
 that end, and those that pad the batch, stay in it and change nothing. A hook must depend on its arguments alone.
 """
 
-from collections.abc import Sequence
+from collections import abc
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,11 +17,11 @@ from trunkline.model.memory import free_bytes
 from trunkline.model.memory_plan import KEPT_SHARE
 from trunkline.model.policy import Policy
 from trunkline.sampling.cache import KVCache, bucket
-from trunkline.sampling.decode_attention import LaneAttention, StepShape, index_tables, padded
+from trunkline.sampling.decode_attention import BranchAttention, StepShape, index_tables, padded
 from trunkline.sampling.draw import check_numbers, choose, penalised, seen_cells
 from trunkline.sampling.graphs import Graphs, Signature, Step
-from trunkline.sampling.sampler import Decode, LogitsHook, Row
-from trunkline.sampling.scheduler import Lane, sibling_ranks
+from trunkline.sampling.sampler import Decode, LogitsHook, Sequence
+from trunkline.sampling.scheduler import Branch, sibling_ranks
 from trunkline.tree.transfer import to_device
 from trunkline.types import Ints, SamplingSpec
 
@@ -29,22 +29,22 @@ from trunkline.types import Ints, SamplingSpec
 class _Inputs:
     """Flat integer tensors that keep their addresses, as a recorded step needs, and are filled by one copy."""
 
-    def __init__(self, arrays: Sequence[Ints], device: torch.device) -> None:
+    def __init__(self, arrays: abc.Sequence[Ints], device: torch.device) -> None:
         self._joined = to_device(np.concatenate(arrays), device)
         self.tensors = self._joined.split([len(array) for array in arrays])
 
-    def load(self, arrays: Sequence[Ints]) -> None:
+    def load(self, arrays: abc.Sequence[Ints]) -> None:
         """The arrays must have the sizes of the first ones."""
         self._joined.copy_(to_device(np.concatenate(arrays), self._joined.device))
 
 
-class Bursts:
-    """Makes up to `steps` steps at a time, for lanes of one row each."""
+class MultiStepDecoder:
+    """Makes up to `steps` steps at a time, for branches of one row each."""
 
     def __init__(self, policy: Policy, graphs: Graphs, steps: int, spec: SamplingSpec) -> None:
         self.policy, self.graphs, self.steps, self.spec = policy, graphs, steps, spec
-        self.cache = KVCache(policy.device, policy.tuned, fixed=steps > 0)
-        self._rows: dict[int, _Rows] = {}  # by the number of lanes
+        self.cache = KVCache(policy.device, policy.fast_layers, fixed=steps > 0)
+        self._rows: dict[int, _Rows] = {}  # by the number of branches
         self._recorded: dict[StepShape, tuple[_Inputs, Step]] = {}
         self._allocations = 0  # of the cache, when the steps were recorded
 
@@ -58,9 +58,9 @@ class Bursts:
         seen = sum(rows.seen.nbytes for rows in self._rows.values() if rows.seen is not None)
         return self.cache.nbytes + seen + (self.graphs.pool_bytes if self._recorded else 0)
 
-    def run(self, lanes: Sequence[Lane], hook: LogitsHook | None, decode: Decode) -> None:
-        """Appends tokens to every lane's row, to the end of its turn or of the burst."""
-        rows, cache = [lane.rows[0] for lane in lanes], self.cache
+    def run(self, branches: abc.Sequence[Branch], hook: LogitsHook | None, decode: Decode) -> None:
+        """Appends tokens to every branch's row, to the end of its turn or of the burst."""
+        rows, cache = [branch.rows[0] for branch in branches], self.cache
         limits = [row.turn_end(self.spec) for row in rows]
         steps = max(1, min(self.steps, max(limit - len(row.tokens) for row, limit in zip(rows, limits, strict=True))))
         longest = max(min(len(row.tokens) + steps, limit) - 1 for row, limit in zip(rows, limits, strict=True))
@@ -69,10 +69,10 @@ class Bursts:
             self._recorded = {}
             self._allocations, self._record = cache.allocations, self.graphs.recorder()
         slots, _, prompt, _ = cache.prompts.layers[0][0].shape
-        shape = StepShape(min(bucket(len(rows)), room), slots, bucket(max(sibling_ranks(lanes)) + 1), prompt, length)
-        if shape.lanes not in self._rows:
-            self._rows[shape.lanes] = _Rows(self.policy, self.spec, shape.lanes, self.steps)
-        state, tables = self._rows[shape.lanes], index_tables(cache, lanes, shape)
+        shape = StepShape(min(bucket(len(rows)), room), slots, bucket(max(sibling_ranks(branches)) + 1), prompt, length)
+        if shape.branches not in self._rows:
+            self._rows[shape.branches] = _Rows(self.policy, self.spec, shape.branches, self.steps)
+        state, tables = self._rows[shape.branches], index_tables(cache, branches, shape)
         state.load(rows, limits)
         if shape in self._recorded:
             inputs, step = self._recorded[shape]
@@ -96,14 +96,14 @@ def _step(
     policy: Policy, cache: KVCache, shape: StepShape, tables: _Inputs, rows: "_Rows", hook: LogitsHook | None
 ) -> None:
     """A row that has ended is fed its last token again, which stores the keys and values that are there already."""
-    attention = LaneAttention(cache, shape, tables.tensors, rows.length)
+    attention = BranchAttention(cache, shape, tables.tensors, rows.length)
     hidden = policy.extend(rows.token, attention.prompt_length + attention.newest, attention)
     logits = policy.head.logits(hidden)
     rows.draw(hook(hidden, logits) if hook else logits)
 
 
 class _Rows:
-    """What `Row` and `draw` keep on the host, for B rows and S steps, on the device."""
+    """What `Sequence` and `draw` keep on the host, for B rows and S steps, on the device."""
 
     def __init__(self, policy: Policy, spec: SamplingSpec, size: int, steps: int) -> None:
         self.spec, zeros = spec, partial(torch.zeros, device=policy.device)
@@ -118,7 +118,7 @@ class _Rows:
         self.uniforms = zeros(steps, size, 2, dtype=torch.float64)
         self.drawn = zeros(steps, size, 3, dtype=torch.float32)  # token, log-prob, entropy
 
-    def load(self, rows: Sequence[Row], limits: Sequence[int]) -> None:
+    def load(self, rows: abc.Sequence[Sequence], limits: abc.Sequence[int]) -> None:
         steps, size, _ = self.uniforms.shape
         token = padded([row.tokens[-1] for row in rows], size)
         length = padded([len(row.tokens) for row in rows], size, 1)
@@ -146,7 +146,7 @@ class _Rows:
         self.length += continues
         self.at += 1
 
-    def unload(self, rows: Sequence[Row], steps: int, decode: Decode) -> None:
+    def unload(self, rows: abc.Sequence[Sequence], steps: int, decode: Decode) -> None:
         """Only the host sees a stop string. What the device drew after one is dropped."""
         for row, drawn in zip(rows, self.drawn.cpu()[:steps, : len(rows)].transpose(0, 1).tolist(), strict=True):
             before = len(row.tokens)
@@ -182,13 +182,13 @@ MAX_GRAPHS = 256
 
 @dataclass(frozen=True)
 class Recordings:
-    bursts: Bursts  # with its graphs and its KV cache
+    decoder: MultiStepDecoder  # with its graphs and its KV cache
     casts: list[Tensor]  # the half-precision copies of weights
     signature: Signature
 
     @property
     def nbytes(self) -> int:
-        return self.bursts.nbytes + sum(cast.nbytes for cast in self.casts)
+        return self.decoder.nbytes + sum(cast.nbytes for cast in self.casts)
 
 
 class Keeper:
@@ -209,7 +209,7 @@ class Keeper:
         """Keeps them if training has no need of their memory, and returns whether it did."""
         size = recordings.nbytes
         fits = size <= min(self.limit, (free_bytes(self.device) + size) // KEPT_SHARE)
-        if wanted := fits and recordings.bursts.graph_count <= MAX_GRAPHS:
+        if wanted := fits and recordings.decoder.graph_count <= MAX_GRAPHS:
             self._held = recordings
         return wanted
 

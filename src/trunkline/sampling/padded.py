@@ -1,6 +1,7 @@
 """The fallback sampler. `generate` runs the model and its cache, whatever their kind; the draws are ours."""
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from trunkline.model.memory import is_out_of_memory, release_memory
 from trunkline.model.policy import Policy
 from trunkline.sampling.draw import draw
 from trunkline.sampling.modes import Decoding
-from trunkline.sampling.sampler import Decode, LogitsHook, Row, Sampler, Stream, out_of_memory
+from trunkline.sampling.sampler import Decode, LogitsHook, Sampler, Sequence, Stream, out_of_memory
 from trunkline.tree.batch import Rectangle, pack
 from trunkline.types import SamplingSpec
 
@@ -45,19 +46,19 @@ class _PaddedStream:
         self.sampler, self.spec, self.hook = sampler, spec, hook
         self.policy, self.decode, self.decoder_start = sampler.policy, sampler.decode, sampler.decoder_start
         self.decoding = Decoding(self.policy)
-        self.waiting: list[Row] = []
+        self.waiting: list[Sequence] = []
 
     @property
     def ready(self) -> bool:
         return bool(self.waiting)
 
-    def submit(self, siblings: Sequence[Row]) -> None:
+    def submit(self, siblings: abc.Sequence[Sequence]) -> None:
         self.waiting += siblings
 
-    def resume(self, row: Row) -> None:
+    def resume(self, row: Sequence) -> None:
         self.waiting.append(row)
 
-    def release(self, row: Row) -> None:
+    def release(self, row: Sequence) -> None:
         """A row holds nothing between turns."""
 
     @contextmanager
@@ -71,7 +72,7 @@ class _PaddedStream:
         finally:
             model.generation_config = inherited
 
-    def step(self) -> list[Row]:
+    def step(self) -> list[Sequence]:
         rows = self._batch()
         origins = {row: (len(row.tokens), row.random.bit_generator.state) for row in rows}
         try:
@@ -97,17 +98,17 @@ class _PaddedStream:
     def close(self) -> None:
         self.decoding.close()
 
-    def _batch(self) -> list[Row]:
+    def _batch(self) -> list[Sequence]:
         """The longest waiting row, and those nearest to it in length."""
         rows = sorted(self.waiting, key=lambda row: -_length(row))
         rows = [row for row in rows if self.sampler.pad or _length(row) == _length(rows[0])]
         return rows[: max(1, min(self.sampler.max_rows, self.sampler.max_tokens // self._width(rows)))]
 
-    def _width(self, rows: list[Row]) -> int:
+    def _width(self, rows: list[Sequence]) -> int:
         """The greatest length that any of `rows` may reach in this turn."""
         return max(len(row.prompt) + row.turn_end(self.spec) for row in rows)
 
-    def _recompute(self, rows: list[Row]) -> None:
+    def _recompute(self, rows: list[Sequence]) -> None:
         """The last resort: training's own forward over the whole row, for every token."""
         while live := [row for row in rows if row.finish_reason is None]:
             samples = [row.to_sample(0, self.decoder_start) for row in live]
@@ -115,9 +116,9 @@ class _PaddedStream:
                 hidden = self.policy.hidden_states(batch)[self.policy.tensor(batch.last)]
                 logits = self.policy.head.logits(hidden)
                 steered = self.hook(hidden, logits) if self.hook else logits
-                draw(steered, [[live[at]] for at in batch.rows], self.spec, self.decode)
+                draw(steered, [[live[at]] for at in batch.sample_ids], self.spec, self.decode)
 
-    def _generate(self, rows: list[Row]) -> None:
+    def _generate(self, rows: list[Sequence]) -> None:
         model, head, hook = base_of(self.policy.model), self.policy.head, self.hook
         latest: dict[str, Tensor] = {}
 
@@ -127,7 +128,7 @@ class _PaddedStream:
             if live:
                 index = self.policy.tensor(np.array(live))
                 # The model scales or caps its logits in half precision, and training's head does so in fp32.
-                ours = logits[index] if head.layer is None else head.squash(latest["output"][index])
+                ours = logits[index] if head.layer is None else head.transform(latest["output"][index])
                 steered = hook(latest["hidden"][index], ours) if hook else ours
                 draw(steered, [[rows[at]] for at in live], self.spec, self.decode)
             ends = np.array([(row.tokens[-1], row.finish_reason is not None) for row in rows])
@@ -162,5 +163,5 @@ class _PaddedStream:
             )
 
 
-def _length(row: Row) -> int:
+def _length(row: Sequence) -> int:
     return len(row.prompt) + len(row.tokens)

@@ -1,6 +1,7 @@
 """What a method asks of a sampler, and one completion in the making."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import abc
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
@@ -28,7 +29,7 @@ class Request:
 
 
 @dataclass(eq=False)
-class Row:
+class Sequence:
     """The four lists run in step, over all that follows the prompt. A token that was not sampled has weight 0.
 
     A log-prob or an entropy that the sampler cannot give is NaN.
@@ -56,7 +57,7 @@ class Row:
         elif len(self.tokens) >= self.turn_end(spec):
             self.finish_reason = "length"
 
-    def begin_turn(self, keep: int, given: Sequence[int], limit: int) -> None:
+    def begin_turn(self, keep: int, given: abc.Sequence[int], limit: int) -> None:
         """Cuts the row to `keep` tokens, and puts `given` between those and the next turn."""
         self.tokens[keep:] = given
         for values in (self.weights, self.logprobs, self.entropy):
@@ -110,19 +111,19 @@ class Stream(Protocol):
     def ready(self) -> bool:
         """Whether a step has anything to do."""
 
-    def submit(self, siblings: Sequence[Row]) -> None:
+    def submit(self, siblings: abc.Sequence[Sequence]) -> None:
         """Queues new rows of one prompt."""
 
-    def resume(self, row: Row) -> None:
-        """Queues a resumable row for the turn that `Row.begin_turn` has set up."""
+    def resume(self, row: Sequence) -> None:
+        """Queues a resumable row for the turn that `Sequence.begin_turn` has set up."""
 
-    def release(self, row: Row) -> None:
+    def release(self, row: Sequence) -> None:
         """Frees what a resumable row holds after its last turn."""
 
     def running(self) -> AbstractContextManager[None]:
         """Must be open around steps. Outside it, the model and torch are as the caller left them."""
 
-    def step(self) -> list[Row]:
+    def step(self) -> list[Sequence]:
         """Makes some progress, and returns the rows whose turn ended."""
 
 
@@ -139,10 +140,10 @@ class Sampler(Protocol):
         """
 
     def sample(
-        self, requests: Sequence[Request], spec: SamplingSpec, version: int = 0, hook: LogitsHook | None = None
+        self, requests: abc.Sequence[Request], spec: SamplingSpec, version: int = 0, hook: LogitsHook | None = None
     ) -> list[list[Sample]]:
         """A group for each request, from the policy's weights at `version`."""
-        groups = [rows_of(request) for request in requests]
+        groups = [sequences_of(request) for request in requests]
         with self.open(spec, hook) as stream, stream.running():
             for group in groups:
                 stream.submit(group)
@@ -150,7 +151,7 @@ class Sampler(Protocol):
                 stream.step()
         return [[row.to_sample(version, self.decoder_start) for row in group] for group in groups]
 
-    def sample_ahead(self, requests: Sequence[Request], spec: SamplingSpec) -> None:
+    def sample_ahead(self, requests: abc.Sequence[Request], spec: SamplingSpec) -> None:
         """Collective. A hint that this rank will submit `requests` after the next update, and may start them now."""
         return
 
@@ -166,5 +167,5 @@ def out_of_memory(what: str) -> OutOfMemoryError:
     )
 
 
-def rows_of(request: Request) -> list[Row]:
-    return [Row(request.prompt, np.random.default_rng([*request.key, number])) for number in range(request.count)]
+def sequences_of(request: Request) -> list[Sequence]:
+    return [Sequence(request.prompt, np.random.default_rng([*request.key, number])) for number in range(request.count)]

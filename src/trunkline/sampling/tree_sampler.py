@@ -1,6 +1,7 @@
 """The built-in sampler: in process, on the training weights, with a KV cache of its own."""
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
@@ -17,9 +18,9 @@ from trunkline.sampling.decode_attention import DecodeStep
 from trunkline.sampling.draw import draw
 from trunkline.sampling.graphs import Graphs, Signature, step_signature
 from trunkline.sampling.modes import Decoding
-from trunkline.sampling.multi_step import Bursts, Keeper, Recordings
-from trunkline.sampling.sampler import Decode, LogitsHook, Row, Sampler, Stream, out_of_memory
-from trunkline.sampling.scheduler import Lane, Scheduler
+from trunkline.sampling.multi_step import Keeper, MultiStepDecoder, Recordings
+from trunkline.sampling.sampler import Decode, LogitsHook, Sampler, Sequence, Stream, out_of_memory
+from trunkline.sampling.scheduler import Branch, Scheduler
 from trunkline.tree.layout import build_tree, split_tree
 from trunkline.types import SamplingSpec, shared_prefix
 
@@ -32,7 +33,7 @@ class TreeSampler(Sampler):
     def __init__(self, policy: Policy, decode: Decode, max_rows: int, max_tokens: int) -> None:
         self.policy, self.decode = policy, decode
         self.max_rows, self.max_tokens = max_rows, max_tokens
-        self.burst = 0  # steps to make on the device before the host looks, if any
+        self.steps_per_sync = 0  # steps to make on the device before the host looks, if any
         self.graphs, self.keeper = Graphs(policy.device), Keeper(policy)
 
     @contextmanager
@@ -47,16 +48,21 @@ class _TreeStream:
         policy = sampler.policy
         self.sampler, self.policy, self.decode, self.spec, self.hook = sampler, policy, sampler.decode, spec, hook
         self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, span)
-        self.bursts = Bursts(policy, sampler.graphs, sampler.burst, spec)
+        self.decoder = MultiStepDecoder(policy, sampler.graphs, sampler.steps_per_sync, spec)
         self.signature: Signature | None = None
         self._kept = False
         earlier = sampler.keeper.take()
         self.decoding = Decoding(policy, earlier.casts if earlier else ())
         # A tensor that is made in inference mode could not be written to by a later rollout.
-        if sampler.burst and sampler.graphs.enabled and sampler.keeper.limit and not torch.is_inference_mode_enabled():
+        if (
+            sampler.steps_per_sync
+            and sampler.graphs.enabled
+            and sampler.keeper.limit
+            and not torch.is_inference_mode_enabled()
+        ):
             self._adopt(earlier)
-        self.cache = self.bursts.cache
-        self._origins: dict[Row, Any] = {}  # the random state that each row under way began with
+        self.cache = self.decoder.cache
+        self._origins: dict[Sequence, Any] = {}  # the random state that each row under way began with
 
     @property
     def ready(self) -> bool:
@@ -67,23 +73,23 @@ class _TreeStream:
         budget = PREFILL_BUDGETS * self.policy.budget
         return min(budget, CPU_PREFILL) if self.policy.device.type == "cpu" else budget
 
-    def submit(self, siblings: Sequence[Row]) -> None:
+    def submit(self, siblings: abc.Sequence[Sequence]) -> None:
         self._origins.update((row, row.random.bit_generator.state) for row in siblings)
         self.scheduler.submit(siblings)
 
-    def resume(self, row: Row) -> None:
+    def resume(self, row: Sequence) -> None:
         self.scheduler.resume(row)
 
-    def release(self, row: Row) -> None:
+    def release(self, row: Sequence) -> None:
         self._origins.pop(row)
         self.scheduler.release(row)
 
     def running(self) -> AbstractContextManager[None]:
         return self.decoding()
 
-    def step(self) -> list[Row]:
+    def step(self) -> list[Sequence]:
         try:
-            ended = self._burst() if self.bursts.steps and self.scheduler.steady else self._step()
+            ended = self._burst() if self.decoder.steps and self.scheduler.steady else self._step()
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -98,54 +104,54 @@ class _TreeStream:
     def keep(self) -> None:
         """Offers the graphs to the next rollout."""
         if self.signature is not None and self.sampler.graphs.enabled:
-            self._kept = self.sampler.keeper.offer(Recordings(self.bursts, self.decoding.casts, self.signature))
+            self._kept = self.sampler.keeper.offer(Recordings(self.decoder, self.decoding.casts, self.signature))
 
     def close(self) -> None:
         if not self._kept:
-            self.bursts.clear()
+            self.decoder.clear()
         self.decoding.close()
-        del self.bursts, self.cache  # so that a closed stream does not hold what the keeper frees
+        del self.decoder, self.cache  # so that a closed stream does not hold what the keeper frees
 
     def _adopt(self, earlier: Recordings | None) -> None:
         """Takes over an earlier rollout's graphs, if they compute what a step of this one would."""
         with self.decoding():
             traced = step_signature(self.policy, self.hook)
-        settings = self.spec, self.bursts.steps, self.policy.tuned, uses_tf32(self.policy.device, None)
+        settings = self.spec, self.decoder.steps, self.policy.fast_layers, uses_tf32(self.policy.device, None)
         self.signature = None if traced is None else [*settings, *traced]
         if earlier and earlier.signature == self.signature:
-            self.bursts = earlier.bursts
-            self.bursts.cache.reset()
+            self.decoder = earlier.decoder
+            self.decoder.cache.reset()
 
     def _start_again(self) -> None:
         """With half the rows and cache. Unfinished rows draw the same tokens again, but tools cannot be run again."""
         sampler, rows = self.sampler, min(self.sampler.max_rows, len(self._origins))
         if rows <= 1 or any(row.resumable for row in self._origins):
             raise out_of_memory("one completion" if rows <= 1 else "episodes of several turns")
-        self.bursts.clear()
+        self.decoder.clear()
         sampler.keeper.release()
         release_memory()
         sampler.max_rows, sampler.max_tokens = rows // 2, sampler.max_tokens // 2
         warn(f"Out of memory while sampling, so the cache is halved, and {sampler.max_rows} rows decode at once.")
         self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, self.scheduler.span)
-        siblings: dict[tuple[int, ...], list[Row]] = {}
+        siblings: dict[tuple[int, ...], list[Sequence]] = {}
         for row, origin in self._origins.items():
             row.rewind(0, origin)
             siblings.setdefault(row.prompt, []).append(row)
         for group in siblings.values():
             self.scheduler.submit(group)
 
-    def _burst(self) -> list[Row]:
+    def _burst(self) -> list[Sequence]:
         self.cache.rows = self.scheduler.held
         self.cache.copy(self.scheduler.separate())
-        lanes = list(self.scheduler.lanes)
-        self.bursts.run(lanes, self.hook, self.decode)
+        branches = list(self.scheduler.branches)
+        self.decoder.run(branches, self.hook, self.decode)
         self.cache.copy(self.scheduler.advance())
-        return [row for lane in lanes for row in lane.rows if row.finish_reason]
+        return [row for branch in branches for row in branch.rows if row.finish_reason]
 
-    def _step(self) -> list[Row]:
+    def _step(self) -> list[Sequence]:
         scheduler = self.scheduler
-        states = [self._decode(scheduler.lanes)] if scheduler.lanes else []
-        first = len(scheduler.lanes)
+        states = [self._decode(scheduler.branches)] if scheduler.branches else []
+        first = len(scheduler.branches)
         resuming = dict(enumerate(scheduler.readmit(), first))
         entering = scheduler.admit()
         self.cache.rows, self.cache.span = scheduler.held, scheduler.span
@@ -153,50 +159,50 @@ class _TreeStream:
         states += [self._resume(part) for part in self._parts(resuming)]
         if entering:
             states.append(self._prefill(entering))
-        hidden = torch.cat(states) if len(states) > 1 else states[0]  # [lanes, hidden]
-        lanes = [lane.rows for lane in scheduler.lanes]
+        hidden = torch.cat(states) if len(states) > 1 else states[0]  # [branches, hidden]
+        branches = [branch.rows for branch in scheduler.branches]
         logits = self.policy.head.logits(hidden)
-        draw(self.hook(hidden, logits) if self.hook else logits, lanes, self.spec, self.decode)
+        draw(self.hook(hidden, logits) if self.hook else logits, branches, self.spec, self.decode)
         self.cache.copy(scheduler.advance())
-        return [row for rows in lanes for row in rows if row.finish_reason]
+        return [row for rows in branches for row in rows if row.finish_reason]
 
-    def _decode(self, lanes: Sequence[Lane]) -> Tensor:
-        """Feeds each lane's newest token. This, `_resume` and `_prefill` give [lanes, hidden]."""
-        step = DecodeStep(self.cache, lanes)
+    def _decode(self, branches: abc.Sequence[Branch]) -> Tensor:
+        """Feeds each branch's newest token. This, `_resume` and `_prefill` give [branches, hidden]."""
+        step = DecodeStep(self.cache, branches)
         return self.policy.extend(step.ids, step.positions, step)
 
-    def _parts(self, lanes: dict[int, Lane]) -> Iterator[dict[int, Lane]]:
-        """Runs of resuming lanes whose new tokens fit one forward."""
-        part: dict[int, Lane] = {}
+    def _parts(self, branches: dict[int, Branch]) -> Iterator[dict[int, Branch]]:
+        """Runs of resuming branches whose new tokens fit one forward."""
+        part: dict[int, Branch] = {}
         size = 0
-        for slot, lane in lanes.items():
-            fresh = len(lane.tokens) - lane.cached
+        for slot, branch in branches.items():
+            fresh = len(branch.tokens) - branch.cached
             if part and size + fresh > self._prefill_budget:
                 yield part
                 part, size = {}, 0
-            part[slot], size = lane, size + fresh
+            part[slot], size = branch, size + fresh
         if part:
             yield part
 
-    def _resume(self, lanes: dict[int, Lane]) -> Tensor:
-        """Feeds what lies between each lane's KV and its next turn, and returns the hidden state at the end of it."""
-        ids = [np.array(lane.tokens[lane.cached :]) for lane in lanes.values()]
-        positions = [len(lane.prompt) + np.arange(lane.cached, len(lane.tokens)) for lane in lanes.values()]
-        hidden = self.policy.extend(np.concatenate(ids), np.concatenate(positions), self.cache.resume(lanes))
+    def _resume(self, branches: dict[int, Branch]) -> Tensor:
+        """Feeds what lies between each branch's KV and its next turn, and returns the hidden state at the end of it."""
+        ids = [np.array(branch.tokens[branch.cached :]) for branch in branches.values()]
+        positions = [len(branch.prompt) + np.arange(branch.cached, len(branch.tokens)) for branch in branches.values()]
+        hidden = self.policy.extend(np.concatenate(ids), np.concatenate(positions), self.cache.resume(branches))
         return hidden[self.policy.tensor(np.cumsum([len(part) for part in ids]) - 1)]
 
-    def _prefill(self, lanes: Sequence[Lane]) -> Tensor:
-        """Stores the lanes' prompts, and returns the hidden state at the end of each."""
-        prompts = [np.array(lane.prompt) for lane in lanes]
+    def _prefill(self, branches: abc.Sequence[Branch]) -> Tensor:
+        """Stores the branches' prompts, and returns the hidden state at the end of each."""
+        prompts = [np.array(branch.prompt) for branch in branches]
         states: dict[int, Tensor] = {}
         for part in split_tree([[prompt] for prompt in prompts], self._prefill_budget):
             # A prompt's last token is always computed, since only its KV is stored and not its hidden state.
             trunk = min(shared_prefix(prompts[part[0]], prompts[index][:-1]) for index in part)
             past, past_slot = self.cache.longest_stored(prompts[part[0]][:trunk])
             tree = build_tree([prompts[index] for index in part])
-            slots = [lanes[index].prompt_slot for index in part]
+            slots = [branches[index].prompt_slot for index in part]
             attention = self.cache.prefill(self.policy.attention(tree, past), slots, past_slot)
             hidden = self.policy.extend(tree.ids[past:], tree.positions[past:], attention)
             ends = self.policy.tensor(np.array([path[-1] - past for path in tree.paths]))
             states.update(zip(part, hidden[ends], strict=True))
-        return torch.stack([states[index] for index in range(len(lanes))])
+        return torch.stack([states[index] for index in range(len(branches))])

@@ -87,7 +87,7 @@ def _call(loader: str, *arguments: str) -> str:
     return f"{loader}.from_pretrained({', '.join(arguments)})"
 
 
-def whereabouts(model: Any, origin: Origin, folder: Path) -> str:
+def load_instructions(model: Any, origin: Origin, folder: Path) -> str:
     lines = [f"The {'adapter' if holds_adapter(model, folder) else 'model'} is in {folder}."]
     lines.append(f"  Load it: {loading_code(model, origin, str(folder), folder)}")
     if (folder / GUIDANCE).exists():

@@ -207,7 +207,7 @@ class WandB(_Tracker, stock.WandbCallback):
     def _store_model(self, folder: Path, args: Any) -> None:
         with self._forgiving():
             try:
-                distributed.each(lambda: self._export(folder))
+                distributed.run_and_gather(lambda: self._export(folder))
                 if args.should_save:
                     named = args.run_name not in (None, args.output_dir)
                     name = f"model-{self._run.name if named else self._run.id}"

@@ -25,13 +25,13 @@ Files = Mapping[str, Path]  # by their path in the repository
 
 
 @dataclass(frozen=True)
-class Repository:
+class HubRepository:
     id: str
     revision: str | None
     token: str | None = field(repr=False)
 
     @classmethod
-    def open(cls, name: str, revision: str | None, token: str | None, private: bool | None) -> "Repository":
+    def open(cls, name: str, revision: str | None, token: str | None, private: bool | None) -> "HubRepository":
         """Creates what is missing, and checks the right to write."""
         token = (token or get_token() or "").strip()
         if not token:
@@ -80,18 +80,18 @@ class Hub:
 
     def __init__(self, args: TrainingConfig) -> None:
         self.args = args
-        self.repository: Repository | None = None
+        self.repository: HubRepository | None = None
         self._opened_with: tuple[Any, ...] = ()
         self._worker, self._pending = ThreadPoolExecutor(1, "trunkline-upload"), list[Future[Any]]()
 
-    def open(self, token: str | None = None, revision: str | None = None, private: bool | None = None) -> Repository:
+    def open(self, token: str | None = None, revision: str | None = None, private: bool | None = None) -> HubRepository:
         """The arguments override the options."""
         args = self.args
         name = args.hub_model_id or Path(os.path.abspath(args.output_dir)).name
         private = args.hub_private_repo if private is None else private
         wanted = name, revision or args.hub_revision, token or args.hub_token, private
         if self.repository is None or wanted != self._opened_with:
-            self.repository, self._opened_with = Repository.open(*wanted), wanted
+            self.repository, self._opened_with = HubRepository.open(*wanted), wanted
         return self.repository
 
     @property
@@ -104,7 +104,7 @@ class Hub:
             notice("Waiting for an upload to the Hub.")
             wait(self._pending)
 
-    def upload(self, repository: Repository, folder: Path, files: Files, message: str, base: str) -> Any:
+    def upload(self, repository: HubRepository, folder: Path, files: Files, message: str, base: str) -> Any:
         """`files` are all in `folder`."""
         self.wait()
         command = ["hf", "upload", repository.id, str(folder), *(f"--include={name}" for name in files)]
@@ -115,7 +115,7 @@ class Hub:
         notice(f"The model is on the Hub as {repository.id}.")
         return commit
 
-    def upload_later(self, repository: Repository, files: Mapping[str, Path | str], message: str, base: str) -> Any:
+    def upload_later(self, repository: HubRepository, files: Mapping[str, Path | str], message: str, base: str) -> Any:
         """Returns a future, and warns if it fails. A `str` is a file's content."""
         staging = Path(tempfile.mkdtemp(prefix=STAGING, dir=self.args.output_dir))
 

@@ -46,11 +46,11 @@ class Checkpoints:
                 shutil.rmtree(leftover, ignore_errors=True)
 
     def check_shared(self) -> None:
-        mark = self.folder / distributed.on_first(
+        mark = self.folder / distributed.run_on_rank0(
             lambda: Path(tempfile.mkdtemp(".tmp", ".checkpoint-", self.folder)).name
         )
         seen = distributed.gather(mark.is_dir())
-        distributed.on_first(mark.rmdir)
+        distributed.run_on_rank0(mark.rmdir)
         if not all(seen):
             raise TrunklineError(
                 f"Rank {seen.index(False)} does not see the first rank's output_dir {self.folder}. All of them write "
@@ -128,13 +128,15 @@ class Checkpoints:
             on_disk, home, "Earlier checkpoints are kept, and resume_from_checkpoint goes on from the last."
         )
         try:
-            distributed.on_first(lambda: careful(lambda: draft.mkdir(parents=True)))
-            distributed.each(lambda: careful(lambda: fill(draft)))
-            names = distributed.on_first(
+            distributed.run_on_rank0(lambda: careful(lambda: draft.mkdir(parents=True)))
+            distributed.run_and_gather(lambda: careful(lambda: fill(draft)))
+            names = distributed.run_on_rank0(
                 lambda: [p.relative_to(draft).as_posix() for p in draft.rglob("*") if p.is_file()]
             )
-            files = dict(zip(names, distributed.dealt(lambda name: careful(lambda: sealed(name)), names), strict=True))
-            distributed.on_first(lambda: careful(lambda: self._publish(draft, home, run_id, files)))
+            files = dict(
+                zip(names, distributed.map_sharded(lambda name: careful(lambda: sealed(name)), names), strict=True)
+            )
+            distributed.run_on_rank0(lambda: careful(lambda: self._publish(draft, home, run_id, files)))
         finally:
             if distributed.rank() == 0:
                 shutil.rmtree(draft, ignore_errors=True)

@@ -45,7 +45,9 @@ class Interrupts:
         try:
             for number in (signal.SIGINT, signal.SIGTERM) if main else ():
                 _replaced[number] = signal.signal(number, self._receive)
-            with embedding.register_forward_pre_hook(lambda *_: self.check() if distributed.alone() else None):
+            with embedding.register_forward_pre_hook(
+                lambda *_: self.check() if distributed.in_local_section() else None
+            ):
                 yield
         finally:
             if main:

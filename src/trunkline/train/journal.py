@@ -61,7 +61,7 @@ class Journal:
             return str(header["run"]) if "trunkline" in header else None
         return None
 
-    def move_strangers(self) -> None:
+    def move_foreign_files(self) -> None:
         """Moves files that have the names of a run's record, and are none, out of the way."""
         with writing(f"to output_dir {self.folder}"):
             if names := [name for name in self._present() if not self._is_ours(name)]:
@@ -69,7 +69,7 @@ class Journal:
                 warn(f"The run needs the names of files that no run wrote. Moved to {home}: {', '.join(names)}.")
 
     def clear(self, *, keep: bool) -> None:
-        """After `move_strangers`, takes another run's record away. To `keep` it is to move it to its own folder."""
+        """After `move_foreign_files`, takes another run's record away. To `keep` it is to move it to its own folder."""
         with writing(f"to output_dir {self.folder}"):
             if METRICS in (names := self._present()) and keep:
                 home = set_aside(self.folder, names)

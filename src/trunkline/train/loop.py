@@ -16,9 +16,9 @@ from transformers.trainer_utils import TrainOutput
 
 from trunkline import distributed
 from trunkline._util.notices import notice, warn
-from trunkline._util.output_lock import Claim
+from trunkline._util.output_lock import OutputLock
 from trunkline.config.training import TrainingConfig
-from trunkline.engine.process import tuned
+from trunkline.engine.process import process_settings
 from trunkline.errors import TrunklineError, first_line
 from trunkline.methods.method import Method
 from trunkline.model.modes import is_checkpointing
@@ -47,10 +47,10 @@ class Loop:
         self.state, self.control = TrainerState(), TrainerControl()
         self.journal, self.terminal = Journal(Path(args.output_dir)), Terminal(args)
         self.health, self.interrupts, self.meter = Health(), Interrupts(), Meter(self.policy)
-        self.reporter, self.claim = Reporter(self.journal.folder), Claim()
+        self.reporter, self.claim = Reporter(self.journal.folder), OutputLock()
         self.log: Callable[[dict[str, float]], None] = self.report
         self._loss_sum, self._ends_by_epoch = 0.0, False
-        self._safe: dict[str, Any] | None = None  # the progress that belongs to the weights as they now stand
+        self._resume_point: dict[str, Any] | None = None  # the progress that belongs to the weights as they now stand
         self._open_epoch: int | None = None  # the one whose end the callbacks have yet to hear
         self._provisional: slice | None = None  # where `log_remaining` has written in `log_history`
         self._place()
@@ -65,7 +65,7 @@ class Loop:
 
     def _train(self, resume: bool | str | Path | None, description: dict[str, Any]) -> TrainOutput:
         start = time.perf_counter()
-        distributed.meet("train")
+        distributed.barrier("train")
         with watched(), self.claim.training(Path(self.args.output_dir)):
             self.begin(resume, description)
             first = self.state.global_step
@@ -74,7 +74,7 @@ class Loop:
                 while self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
                     for _ in self.epoch():
                         pass
-                distributed.each(self.interrupts.check)
+                distributed.run_and_gather(self.interrupts.check)
             self.journal.end(self.state.global_step)
             self.log_remaining()
             if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
@@ -86,7 +86,7 @@ class Loop:
         totals |= self.meter.totals()
         self.log(totals)
         self.reporter.finish()
-        self.tell("on_train_end")
+        self.fire_callback("on_train_end")
         return TrainOutput(steps, totals["train_loss"], totals | {"epoch": self.state.epoch})
 
     def final_checkpoint(self) -> Path | None:
@@ -125,17 +125,17 @@ class Loop:
         plan: dict[str, Any] = {"update": self.method.update_size, "max_steps": None if driven else total}
         plan |= {"open_ended": True} if driven else {}
         run = description | plan | {"max_tokens_per_microbatch": self.policy.budget}
-        distributed.on_first(partial(self.saver.make_room, state, stored, resume))
+        distributed.run_on_rank0(partial(self.saver.make_room, state, stored, resume))
         line = stored.progress.get("last_line") if stored else None
-        distributed.on_first(partial(self.journal.begin, state.global_step, self.saver.run_id, run, line))
+        distributed.run_on_rank0(partial(self.journal.begin, state.global_step, self.saver.run_id, run, line))
         try:
-            self.tell("on_train_begin")
+            self.fire_callback("on_train_begin")
         except BaseException as error:  # or the run would pass for killed
             self.journal.end(state.global_step, error)
             raise
         if run["max_steps"]:
             run["max_steps"] = state.max_steps  # which a callback may have lowered
-            distributed.on_first(partial(self.journal.note, **run))
+            distributed.run_on_rank0(partial(self.journal.note, **run))
         notice(plan_text(run))
         if stored and state.global_step >= state.max_steps:
             notice(f"Step {state.global_step} was the last. Raise max_steps or num_train_epochs to train on.")
@@ -143,16 +143,16 @@ class Loop:
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """Whatever stops the run in here, the finished steps are saved first."""
-        embedding = self.policy.reader.model.get_input_embeddings()
+        embedding = self.policy.inference_policy.model.get_input_embeddings()
         checkpointing = is_checkpointing(self.policy.model)
-        with self.interrupts.catching(embedding), tuned(self.args, self.policy.device, checkpointing):
-            self._safe = self._progress()
-            distributed.meet()  # so that every rank is in here, or none
+        with self.interrupts.catching(embedding), process_settings(self.args, self.policy.device, checkpointing):
+            self._resume_point = self._progress()
+            distributed.barrier()  # so that every rank is in here, or none
             try:
                 yield
             except BaseException as error:
                 self.learner.discard_gradient()
-                if together := distributed.tell(error, MEETING_SECONDS):
+                if together := distributed.broadcast_error(error, MEETING_SECONDS):
                     self._rescue(error)
                 self.journal.end(self.state.global_step, error)
                 if not self.interrupts.forced:
@@ -163,23 +163,23 @@ class Loop:
 
     def advance(self) -> dict[str, float]:
         """One optimizer step, and its metrics."""
-        distributed.each(self.interrupts.check)
+        distributed.run_and_gather(self.interrupts.check)
         state = self.state
         if self._provisional is not None:
             del state.log_history[self._provisional]
             self._provisional = None
         self.meter.begin_step()
-        self._safe = self._progress()
-        self.tell("on_step_begin")
+        self._resume_point = self._progress()
+        self.fire_callback("on_step_begin")
         update = self.method.collect(state.global_step)
         with self.meter.updating(update) as metered:
             metrics, applied = self.learner.step(metered, self.method.dropout, self._before_optimizer_step)
-        self._safe = None
+        self._resume_point = None
         metrics |= update.metrics
         if update.after:
             update.after(metrics)
         if applied:
-            self.tell("on_optimizer_step")
+            self.fire_callback("on_optimizer_step")
         self.learner.discard_gradient()
 
         state.global_step, state.epoch = state.global_step + 1, self.method.epoch
@@ -189,11 +189,11 @@ class Loop:
         metrics |= {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
         metrics |= {"skipped_steps": self.health.skipped} | self.meter.end_step(update, self.learner.trained)
         self.journal.record(state.global_step, metrics, update.records)
-        self._safe = self._progress()
+        self._resume_point = self._progress()
         self.terminal.advance(state.global_step, metrics, update.records)
         if self._ends_by_epoch and state.epoch >= self.args.num_train_epochs:
             state.max_steps = state.global_step
-        self.tell("on_step_end")
+        self.fire_callback("on_step_end")
         self._act()
         self.terminal.show_first(state.global_step, metrics)
         check_gap(metrics, self.policy.rounding)
@@ -201,10 +201,10 @@ class Loop:
         return metrics
 
     def evaluate(self, sets: EvalSets) -> dict[str, float]:
-        distributed.meet("evaluate")
+        distributed.barrier("evaluate")
         metrics = evaluate(self.learner, sets, self.state.global_step)
         self.log(metrics)
-        self.tell("on_evaluate", metrics)
+        self.fire_callback("on_evaluate", metrics)
         return metrics | {"epoch": self.state.epoch or 0.0}
 
     def catch_up(self) -> None:
@@ -222,7 +222,7 @@ class Loop:
         logs = {**logs, "epoch": self.state.epoch or 0.0}
         self.state.log_history.append(logs | {"step": self.state.global_step})
         self.terminal.report(self.state.global_step, logs)
-        self.tell("on_log", logs)
+        self.fire_callback("on_log", logs)
 
     def log_remaining(self) -> None:
         """Logs the steps since the last entry, when the run ends or stops.
@@ -242,12 +242,12 @@ class Loop:
         except Exception as error:  # which must not hide the one that stopped the run
             warn(f"The last steps could not be logged ({first_line(error)}). metrics.jsonl has them.")
 
-    def tell(self, event: str, *arguments: Any) -> None:
+    def fire_callback(self, event: str, *arguments: Any) -> None:
         self.control = getattr(self.callbacks, event)(self.args, self.state, self.control, *arguments)
 
     def epoch(self) -> Iterator[dict[str, float]]:
         """Steps to the end of the data, or until a callback stops it. Yields each step's metrics."""
-        self.tell("on_epoch_begin")
+        self.fire_callback("on_epoch_begin")
         self._open_epoch = epoch = int(self.method.epoch)
         while int(self.method.epoch) == epoch and not self.control.should_training_stop:
             yield self.advance()
@@ -257,7 +257,7 @@ class Loop:
         self._end_epoch()
 
     def _end_epoch(self) -> None:
-        self.tell("on_epoch_end")
+        self.fire_callback("on_epoch_end")
         self._open_epoch = None
         self._act()
 
@@ -267,7 +267,7 @@ class Loop:
             vars(self.control).update({name: True for name, wished in wishes.items() if wished})
         if self.control.should_log and self.journal.unreported:
             self.log(self.journal.report())
-            self._safe = self._progress()
+            self._resume_point = self._progress()
         if self.control.should_evaluate:
             metrics = self.evaluate(self.eval_sets)
             self.journal.amend(self.state.global_step, metrics)
@@ -277,25 +277,27 @@ class Loop:
         if self.control.should_save:
             self.saver.save(self.state, self._progress() | self._due(), self.callbacks.callbacks)
             self.reporter.refresh()
-            self.tell("on_save")
+            self.fire_callback("on_save")
         self.reporter.refresh_if_due()
 
     def _before_optimizer_step(self) -> None:
-        self.tell("on_pre_optimizer_step")
-        self._safe = None
+        self.fire_callback("on_pre_optimizer_step")
+        self._resume_point = None
 
     def _rescue(self, error: BaseException) -> None:
         finite = all(local(weight).isfinite().all() for weight in self.learner.weights)
-        step = None if self._safe is None else self.state.global_step
+        step = None if self._resume_point is None else self.state.global_step
         forced, steps, finites = zip(*distributed.gather((self.interrupts.forced, step, finite)), strict=True)
         if any(forced) or set(steps) == {self.saver.saved_step} != {None}:
             return
-        if self._safe is None or len(set(steps)) > 1 or not all(finites):
+        if self._resume_point is None or len(set(steps)) > 1 or not all(finites):
             why = "the run stopped in mid-step" if all(finites) else "the weights are not finite"
             warn(f"No checkpoint was written, because {why}.")
             return
         try:
-            folder = self.saver.save(self.state, self._safe | self._due(), self.callbacks.callbacks, rescue=True)
+            folder = self.saver.save(
+                self.state, self._resume_point | self._due(), self.callbacks.callbacks, rescue=True
+            )
         except TrunklineError as failure:
             if str(failure) != str(error):
                 warn(str(failure))

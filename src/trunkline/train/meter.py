@@ -55,7 +55,7 @@ class Meter:
     def end_step(self, update: Update, batches: Sequence[Batch]) -> dict[str, float]:
         """Collective. `batches` are those that this rank trained on."""
         fed = [self._fed(sample) for sample in update.samples]
-        mine = sum(batch.size for batch in batches), sum(len(fed[row]) for batch in batches for row in batch.rows)
+        mine = sum(batch.size for batch in batches), sum(len(fed[row]) for batch in batches for row in batch.sample_ids)
         computed, row_by_row, peaks = zip(*distributed.gather((*mine, peak_bytes(self.policy.device))), strict=True)
         tokens, seconds = sum(sample.size for sample in update.samples), time.perf_counter() - self._start
         self._tokens, self._seconds = self._tokens + tokens, self._seconds + seconds

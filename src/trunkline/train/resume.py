@@ -15,7 +15,7 @@ import xxhash
 
 from trunkline import __version__, distributed
 from trunkline._util.notices import notice, warn
-from trunkline._util.redact import could_be
+from trunkline._util.redact import matches_redacted
 from trunkline.config.training import EvaluationOptions, OutputOptions, ReferenceOptions, TrainingConfig
 from trunkline.data.cache import library_versions
 from trunkline.data.clock import Clock
@@ -118,7 +118,7 @@ def set_clock(clock: Clock, args: TrainingConfig) -> None:
 
     Where the options name a checkpoint, that is its date, which spares the resume a second rendering of the rows.
     """
-    clock.set(distributed.on_first(lambda: _stored_clock(args) or clock.readings))
+    clock.set(distributed.run_on_rank0(lambda: _stored_clock(args) or clock.readings))
 
 
 def _stored_clock(args: TrainingConfig) -> dict[str, str] | None:
@@ -193,7 +193,9 @@ def check_same_run(
     """Refuses what would make the stored state meaningless, and reports every other change."""
     old, new, before = stored["options"], args.to_dict(), _provenance(stored, given)
     ignored = {*vars(OutputOptions()), *vars(EvaluationOptions())}
-    differing = [name for name, value in args.with_secrets().items() if not could_be(old.get(name, value), value)]
+    differing = [
+        name for name, value in args.with_secrets().items() if not matches_redacted(old.get(name, value), value)
+    ]
     changed = {name: f"{name} {old[name]!r} -> {new[name]!r}" for name in differing}
     if "optim" in changed:
         raise TrunklineError(f"A resume cannot change the optimizer ({changed['optim']}).")
@@ -241,7 +243,7 @@ def why_best_is_void(args: TrainingConfig, given: Provenance, stored: dict[str, 
     if before.rewards.keys() != given.rewards.keys():
         return "the rewards have changed"
     names = ("metric_for_best_model", "greater_is_better", "reward_weights")
-    differing = (name for name in names if not could_be(stored["options"].get(name), new.get(name)))
+    differing = (name for name in names if not matches_redacted(stored["options"].get(name), new.get(name)))
     return next((f"{name} has changed" for name in differing), None)
 
 
@@ -270,7 +272,7 @@ def random_state(device: torch.device) -> dict[str, Any]:
     return state
 
 
-def part_ways(seed: int) -> None:
+def seed_per_rank(seed: int) -> None:
     """Gives each rank dropout of its own, once all have made the same new weights."""
     if distributed.rank():
         torch.manual_seed(int(np.random.default_rng([seed, distributed.rank()]).integers(2**63)))

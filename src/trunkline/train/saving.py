@@ -61,14 +61,14 @@ class Saver:
 
     def open(self, resume: bool | str | Path | None) -> Stored | None:
         """Makes `output_dir` this run's, and for a resume loads the weights and returns the rest."""
-        folder, self.run_id = distributed.on_first(partial(self._find, resume))
+        folder, self.run_id = distributed.run_on_rank0(partial(self._find, resume))
         if distributed.world_size() > 1:
             self.checkpoints.check_shared()
         self.saved_step = None
         self.identity = Identity.of(self.learner.policy)
         stored = self._load(folder, self.identity) if folder else None
         vars(self.learner.policy.model)[_TRAINED_BY] = self.run_id
-        distributed.meet()
+        distributed.barrier()
         return stored
 
     def make_room(self, state: TrainerState, stored: Stored | None, resume: bool | str | Path | None) -> None:
@@ -78,7 +78,7 @@ class Saver:
         if stored and not stored.rescued and self.checkpoints.all()[-1:] == [self.checkpoints.path(state.global_step)]:
             self._rotate(state)  # which a kill may have cut short
         journal, finished = Journal(folder), folders.holds_model(folder)
-        journal.move_strangers()
+        journal.move_foreign_files()
         if stored and journal.run_id() == self.run_id:
             return
         # A job that was killed before its first checkpoint is about to write the same logs again.
@@ -140,7 +140,7 @@ class Saver:
 
         folder = self.checkpoints.write(state.global_step, self.run_id, fill)
         if not rescue:
-            distributed.on_first(partial(self._rotate, state))
+            distributed.run_on_rank0(partial(self._rotate, state))
         self.saved_step = state.global_step if rescue or not self.args.save_only_model else None
         return folder
 

@@ -51,7 +51,7 @@ def watched() -> Iterator[None]:
             )
             resume = "resume_from_checkpoint goes on from the last checkpoint."
             raise TrunklineError(cause() or f"{lost} {resume} ({first_line(error)})") from error
-        if not distributed.tell(error, MEETING_SECONDS):
+        if not distributed.broadcast_error(error, MEETING_SECONDS):
             with suppress(RuntimeError):
                 store.set(key, f"Rank {distributed.rank()} failed: {first_line(error).rstrip('.')}.")
         raise

@@ -27,7 +27,7 @@ from trunkline.engine.generation import Generator
 from trunkline.engine.learner import Learner
 from trunkline.engine.loading import add_heads, fit_memory, load_model, note_limits
 from trunkline.engine.setup import Setup
-from trunkline.engine.strategies.choose import start_engine
+from trunkline.engine.strategies.choose import start_strategy
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import Method, Update
 from trunkline.model import export
@@ -37,12 +37,12 @@ from trunkline.model.policy import Policy
 from trunkline.model.precision import keep_fp32_masters, match_frozen
 from trunkline.model.probe import build_policy, freeze_trunk
 from trunkline.rollout.task import Task
-from trunkline.sharing.card import whereabouts
+from trunkline.sharing.card import load_instructions
 from trunkline.sharing.trackers import failure_reported, open_trackers
 from trunkline.sharing.uploads import Hub
 from trunkline.train.evaluation import EvalSets
 from trunkline.train.loop import Loop
-from trunkline.train.resume import Provenance, Tokens, method_name, part_ways, set_clock
+from trunkline.train.resume import Provenance, Tokens, method_name, seed_per_rank, set_clock
 from trunkline.train.saving import TRAINER_STATE, Saver
 from trunkline.trainers.description import describe
 from trunkline.trainers.guards import AsBuilt, refuse_assignment, refuse_hooks
@@ -72,7 +72,7 @@ class Trainer(Saving):
         elif (checkpoint := self._loop.final_checkpoint()) is None:
             notice(f"The trained weights are in trainer.model. save_model() writes them to {self.args.output_dir}.")
         else:
-            notice(whereabouts(self.model, self._setup.source.origin, checkpoint))
+            notice(load_instructions(self.model, self._setup.source.origin, checkpoint))
         return output
 
     def _train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None) -> TrainOutput:
@@ -191,8 +191,10 @@ class Trainer(Saving):
         """Makes every check that needs no weights or data."""
         refuse_hooks(type(self))
         self.args: Any = adopt(args, self.config_class)
-        self._engine = start_engine(self.args)
-        distributed.meet("a trainer's constructor")  # the first rank may still be writing the model that this one reads
+        self._engine = start_strategy(self.args)
+        distributed.barrier(
+            "a trainer's constructor"
+        )  # the first rank may still be writing the model that this one reads
         self._trackers, self._hub = open_trackers(self.args.report_to, weakly(self._export)), Hub(self.args)
         self._setup = Setup(model, self.args, tokenizer, quantization, peft_config)
         set_clock(self._setup.renderer.clock, self.args)
@@ -229,8 +231,8 @@ class Trainer(Saving):
         policy.sharded = plan.shards_weights
         cache_tokens = fit_memory(policy, setup, plan, task, longest)
         note_limits(policy)
-        self._engine.spread(policy)
-        part_ways(args.seed)
+        self._engine.wrap(policy)
+        seed_per_rank(args.seed)
         self._generator = Generator(self._setup, policy, cache_tokens)
         return policy
 
@@ -274,7 +276,7 @@ class Trainer(Saving):
         weakref.finalize(self, self._loop.claim.release)
         self._idle = IdleOptions(*(optimizers or ()))
         self._idle.name(self)
-        self._loop.tell("on_init_end")
+        self._loop.fire_callback("on_init_end")
 
     def _export(self, folder: Path, home: Path | None = None, *, resumable: bool = False) -> None:
         """`folder` is a draft if its files will move to another `home`, as a checkpoint's do."""

@@ -5,7 +5,7 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from trunkline import distributed
-from trunkline._util.redact import masked
+from trunkline._util.redact import redact
 from trunkline.data.corpus import Corpus
 from trunkline.model.architecture import base_of, is_peft
 from trunkline.model.modes import is_checkpointing
@@ -27,8 +27,8 @@ def describe(policy: Policy, engine: str, data: Corpus[Any] | None) -> dict[str,
         "layout": "padded" if policy.fallback else "tree",
         "gradient_checkpointing": is_checkpointing(policy.model),
         "adapter": _adapter(policy.model),
-        "quantization": masked(dict(getattr(base_of(policy.model).config, "quantization_config", None) or {})) or None,
-        "data": data and masked(data.survey.data.name),
+        "quantization": redact(dict(getattr(base_of(policy.model).config, "quantization_config", None) or {})) or None,
+        "data": data and redact(data.survey.data.name),
         "data_checksum": data and data.survey.fingerprint,
         "rows": data.counts() if data else None,
     }
@@ -42,7 +42,7 @@ def _adapter(model: Any) -> dict[str, Any] | None:
     usual = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(config)}
     changed = {name for name in usual if getattr(config, name) != usual[name]} - {"peft_version"}
     own = {name: value for name, value in config.to_dict().items() if name in ("peft_type", "r", *changed)}
-    return masked({name: sorted(value) if isinstance(value, set) else value for name, value in own.items()})
+    return redact({name: sorted(value) if isinstance(value, set) else value for name, value in own.items()})
 
 
 def _count(weight: Any) -> int:

@@ -15,8 +15,8 @@ from trunkline.engine.setup import Prepared
 from trunkline.errors import TrunklineError
 from trunkline.methods.dpo import DPO
 from trunkline.methods.kto import KTO
-from trunkline.methods.offline import Anchor, Anchored
-from trunkline.methods.reference_logprobs import build_anchor
+from trunkline.methods.offline import PreferenceMethod, ReferenceLogprobs
+from trunkline.methods.reference_logprobs import build_reference_logprobs
 from trunkline.model.identity import config_settings
 from trunkline.train.resume import Provenance
 from trunkline.trainers.guards import refuse
@@ -26,9 +26,9 @@ from trunkline.trainers.weak import weakly
 from trunkline.types import Sample
 
 
-class AnchoredTrainer(OfflineTrainer):
+class PreferenceTrainer(OfflineTrainer):
     encode = encode_replies
-    method_class: ClassVar[type[Anchored]]
+    method_class: ClassVar[type[PreferenceMethod]]
 
     @takes_older_names
     def __init__(
@@ -63,12 +63,12 @@ class AnchoredTrainer(OfflineTrainer):
             )
         feed = self._feed(data.train)
         policy = self._load()
-        self._method = self.method_class(args, policy, feed, Anchor())
+        self._method = self.method_class(args, policy, feed, ReferenceLogprobs())
         self._method.context = setup.source.context
         self._ref_source = given
         chunks = partial(weakly(self._every_sample), data)
-        self._build_anchor = partial(build_anchor, args, policy, setup.source, given, chunks)
-        self._method.anchor = self._build_anchor()
+        self._build_reference_logprobs = partial(build_reference_logprobs, args, policy, setup.source, given, chunks)
+        self._method.reference_logprobs = self._build_reference_logprobs()
         self._start(data, callbacks, optimizers)
 
     def _provenance(self, data: Prepared[Example]) -> Provenance:
@@ -78,7 +78,7 @@ class AnchoredTrainer(OfflineTrainer):
     def _encode_again(self) -> None:
         super()._encode_again()
         if self.args.precompute_ref_log_probs:
-            self._method.anchor = self._build_anchor()
+            self._method.reference_logprobs = self._build_reference_logprobs()
 
     def _every_sample(self, data: Prepared[Example]) -> Iterator[Sequence[Sample]]:
         for corpus, size in [
@@ -88,14 +88,14 @@ class AnchoredTrainer(OfflineTrainer):
             yield from map(self._method.reference_samples, batched(corpus, size))
 
 
-class DPOTrainer(AnchoredTrainer):
+class DPOTrainer(PreferenceTrainer):
     """Trains `model` on pairs of a chosen and a rejected reply. By default the reference is the starting policy."""
 
     config_class, kind, method_class = DPOConfig, "preference", DPO
     args: DPOConfig
 
 
-class KTOTrainer(AnchoredTrainer):
+class KTOTrainer(PreferenceTrainer):
     """Trains `model` on replies with a true or false `label`. A pair gives one of each."""
 
     config_class, kind, method_class = KTOConfig, None, KTO  # rows as they are, so that a pair is cut as a unit

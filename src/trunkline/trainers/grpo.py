@@ -51,8 +51,8 @@ class GRPOTrainer(OnlineTrainer):
         if args.loss_type == "cispo" and args.epsilon_high is not None and args.epsilon_high < 1:
             notice(f"For cispo, epsilon_high={args.epsilon_high} is the cap itself, and below 1 it caps every token.")
         replay = self._replay(*args.rollout_shape())
-        policy, rollouts = self._load_for_sampling()
-        self._start(GRPO(args, policy, rollouts, replay), callbacks, optimizers)
+        policy, collector = self._load_for_sampling()
+        self._start(GRPO(args, policy, collector, replay), callbacks, optimizers)
 
 
 class RLOOTrainer(GRPOTrainer):

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
-from trunkline._util.redact import unmasked
+from trunkline._util.redact import unredacted
 from trunkline.config.training import EvaluationOptions, OutputOptions, ReferenceOptions
 from trunkline.errors import TrunklineError
 
@@ -71,7 +71,7 @@ def refuse_assignment(trainer: Any, name: str, value: Any) -> None:
         why = "trunkline never calls it. Use the options, callbacks or optimizers=, or write a method"
     elif name == "ref_model" and isinstance(args, ReferenceOptions):
         why = "the reference is fixed when the trainer is built. Build a new one"
-    elif (option := _COPIED.get(name, "")) in vars(args) and unmasked(value) != unmasked(getattr(args, option)):
+    elif (option := _COPIED.get(name, "")) in vars(args) and unredacted(value) != unredacted(getattr(args, option)):
         why = f"it is read from args when the trainer is built. Set {option} there, and build a new one"
     else:
         return
@@ -109,7 +109,7 @@ class AsBuilt:
 
 
 def _fields(args: Any) -> dict[str, Any]:
-    return {field.name: unmasked(getattr(args, field.name)) for field in fields(args)}
+    return {field.name: unredacted(getattr(args, field.name)) for field in fields(args)}
 
 
 def _parts(trainer: Any) -> dict[str, list[Any]]:

@@ -86,7 +86,7 @@ class ILQLTrainer(OfflineTrainer):
         args = self.args
         beta = GuidanceOptions(advantage_beta=options.pop("advantage_beta", args.advantage_beta)).advantage_beta
         own = {"top_k": args.top_k, "temperature": args.temperature, "max_new_tokens": args.max_completion_length}
-        hook = partial(guided_scores, self._generator.policy.reader.heads, beta)
+        hook = partial(guided_scores, self._generator.policy.inference_policy.heads, beta)
         return self._generator(prompts, num_return_sequences, self.state.global_step, own | options, hook)
 
     def _heads(self, policy: Policy) -> dict[str, nn.Module]:

@@ -17,7 +17,7 @@ from trunkline.methods.method import Update
 from trunkline.methods.online import Replay
 from trunkline.model.policy import Policy
 from trunkline.model.reward_model import RewardModel
-from trunkline.rollout.collector import Rollouts
+from trunkline.rollout.collector import RolloutCollector
 from trunkline.rollout.task import Task
 from trunkline.sampling.vllm.sampler import VllmSampler
 from trunkline.train.resume import Provenance
@@ -56,12 +56,12 @@ class OnlineTrainer(Trainer):
         spares = feed_by_epoch(prompts, lambda items: ListFeed[Prompt](items, args.order_seed + 1))
         return Replay(feed_by_epoch(prompts, feed_of), shape, spares, seed)
 
-    def _load_for_sampling(self) -> tuple[Policy, Rollouts]:
+    def _load_for_sampling(self) -> tuple[Policy, RolloutCollector]:
         policy = self._load(task=self._task)
         if self._vllm:
             decode, max_gap = partial(self._setup.renderer.text, special=True), self.args.vllm_max_logprob_gap
             self._generator.sampler = VllmSampler(self._vllm, policy, decode, max_gap, weakly(self._waiting))
-        return policy, self._task.rollouts(self._generator.sampler, weakly(self._waiting))
+        return policy, self._task.collector(self._generator.sampler, weakly(self._waiting))
 
     def _waiting(self) -> AbstractContextManager[None]:
         return self._loop.interrupts.at_once()

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from trunkline.config.online import OnlineConfig
-from trunkline.config.preference import AnchoredConfig, PreferenceConfig
+from trunkline.config.preference import PreferenceConfig, ReferencedConfig
 from trunkline.config.sft import SupervisedConfig
-from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.data.corpus import Corpus
 from trunkline.data.store import Examples
 from trunkline.engine.optim import parse_optim_args
@@ -47,7 +47,7 @@ OPTIMIZERS = {
 
 
 def plan_memory(
-    policy: Policy, setup: Setup, task: Task | None, args: Any, hardware: Hardware, engine: EnginePlan, ranks: int
+    policy: Policy, setup: Setup, task: Task | None, args: Any, hardware: Hardware, engine: StrategyPlan, ranks: int
 ) -> MemoryPlan:
     """`policy` is loaded or a skeleton. `args` are those of `setup`, or a copy with changes that are to be tried."""
     workload = workload_of(setup, task, args, ranks)
@@ -93,7 +93,7 @@ def workload_of(setup: Setup, task: Task | None, args: Any, ranks: int) -> Workl
         rows = -(-rows * limit // length)
     # A pair has two sequences, and so has an encoder-decoder's row.
     together = (2 if isinstance(args, PreferenceConfig) else 1) * (1 if setup.source.decoder_start is None else 2)
-    copied = isinstance(args, AnchoredConfig) and args.needs_reference and not args.precompute_ref_log_probs
+    copied = isinstance(args, ReferencedConfig) and args.needs_reference and not args.precompute_ref_log_probs
     known = corpus is not None and not (packs or corpus.survey.data.streaming)
     return Workload(
         length,
@@ -142,7 +142,7 @@ def _optimizer_size(args: Any) -> OptimizerSize:
 
 
 def _reference_sources(setup: Setup) -> list[ModelSource]:
-    return list(setup.companions) if isinstance(setup.args, AnchoredConfig) else []
+    return list(setup.companions) if isinstance(setup.args, ReferencedConfig) else []
 
 
 def _reward_sources(task: Task | None) -> list[ModelSource]:

@@ -53,8 +53,8 @@ class PPOTrainer(OnlineTrainer):
         task.rewards.per_token = True
         self._read(task, train_dataset, eval_dataset)
         replay = self._replay(*args.rollout_shape(), shuffle_passes=True)
-        policy, rollouts = self._load_for_sampling()
-        self._start(PPO(args, policy, rollouts, replay), callbacks, optimizers)
+        policy, collector = self._load_for_sampling()
+        self._start(PPO(args, policy, collector, replay), callbacks, optimizers)
 
     def _heads(self, policy: Policy) -> dict[str, nn.Module]:
         return {"value": self._value_model(self._critic, policy) if self._critic else ValueHead(policy.width)}

@@ -24,7 +24,7 @@ class RankView:
             print(*values, **options)
 
     def wait_for_everyone(self) -> None:
-        distributed.meet("wait_for_everyone")
+        distributed.barrier("wait_for_everyone")
 
     @contextmanager
     def main_process_first(self) -> Iterator[None]:

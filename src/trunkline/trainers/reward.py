@@ -100,7 +100,7 @@ class RewardTrainer(OfflineTrainer):
         """An adapter has no config to say which id pads, so the finished model is saved with it folded in."""
         if resumable or not is_peft(self.model):
             return self.model
-        if getattr(base_of(self.model), "is_quantized", False) or self._loop.policy.mirror:
+        if getattr(base_of(self.model), "is_quantized", False) or self._loop.policy.gathered_model:
             notice("The adapter is saved alone. For plain transformers to score with it, run trunkline merge on it.")
             return self.model
         try:

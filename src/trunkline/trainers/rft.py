@@ -45,5 +45,5 @@ class RFTTrainer(OnlineTrainer):
             raise TrunklineError(
                 f"{data.name} is a stream, and each round of RFT samples every prompt. Pass a Dataset."
             )
-        _, rollouts = self._load_for_sampling()
-        self._start(RFT(self.args, rollouts, partial(items_in, prompts)), callbacks, optimizers)
+        _, collector = self._load_for_sampling()
+        self._start(RFT(self.args, collector, partial(items_in, prompts)), callbacks, optimizers)

@@ -20,8 +20,8 @@ from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError, first_line, suggest
 from trunkline.model.loading import ModelSource
 from trunkline.sharing import card
-from trunkline.sharing.card import whereabouts
-from trunkline.sharing.uploads import Hub, Repository
+from trunkline.sharing.card import load_instructions
+from trunkline.sharing.uploads import Hub, HubRepository
 from trunkline.train.checkpoints import MANIFEST, manifest
 from trunkline.train.journal import summarise
 from trunkline.train.loop import Loop
@@ -99,7 +99,7 @@ class Saving(ABC):
 
     def _check_hub(self) -> None:
         if self.args.push_to_hub:
-            distributed.on_first(self.init_hf_repo)
+            distributed.run_on_rank0(self.init_hf_repo)
 
     def _check_companions_survive(self, folder: Path) -> None:
         """Only the model that is being trained may be saved over."""
@@ -120,19 +120,19 @@ class Saving(ABC):
             if distributed.rank() == 0:
                 (draft / card.README).unlink(missing_ok=True)  # PEFT's blank form
 
-        saver, sharded = self._loop.saver, self._loop.policy.mirror is not None
+        saver, sharded = self._loop.saver, self._loop.policy.gathered_model is not None
         names = write_model(folder, fill, self._base, sharded=sharded, replace=saver.may_replace(folder))
         saver.exported_to.add(folder.resolve())
         self._on_first(partial(self._write_card, folder))
         self._loop.claim.release()
-        notice(whereabouts(self.model, self._setup.source.origin, folder))
+        notice(load_instructions(self.model, self._setup.source.origin, folder))
         return names
 
     def _on_first(self, work: Callable[[], Any]) -> Any:
         """Only with sharded weights are the other ranks sure to be here, to hear of a failure."""
         results = []
-        if self._loop.policy.mirror is not None:
-            distributed.on_first(lambda: results.append(work()))
+        if self._loop.policy.gathered_model is not None:
+            distributed.run_on_rank0(lambda: results.append(work()))
         elif distributed.rank() == 0:
             results.append(work())
         return results[0] if results else None
@@ -143,7 +143,7 @@ class Saving(ABC):
         except TrunklineError as error:
             raise TrunklineError(f"{error} The model is safe in {folder}.") from None
         self._write_card(folder)  # now that the repository's full name is known
-        self._loop.tell("on_push_begin")
+        self._loop.fire_callback("on_push_begin")
         files, base = {name: folder / name for name in [*names, card.README]}, self._base
         if any(name.endswith("adapter_config.json") for name in names) and not hub_name(base):
             warn("The adapter's base model is not on the Hub, so others cannot load it. trunkline merge folds it in.")
@@ -152,7 +152,7 @@ class Saving(ABC):
         with writing(f"to {folder}"):
             return self._hub.upload_later(repository, files, message, base)
 
-    def _push_checkpoint(self, repository: Repository, checkpoint: Path) -> None:
+    def _push_checkpoint(self, repository: HubRepository, checkpoint: Path) -> None:
         names, strategy = list(manifest(checkpoint).get("files", ())), self.args.hub_strategy
         files: dict[str, Path | str] = {
             name: checkpoint / name for name in names if not name.startswith((RUN_STATE, TRAINER_STATE))
@@ -162,7 +162,7 @@ class Saving(ABC):
         if strategy != "every_save":
             place = "last-checkpoint" if strategy == "checkpoint" else checkpoint.name
             files |= {f"{place}/{name}": checkpoint / name for name in [*names, MANIFEST]}
-        self._loop.tell("on_push_begin")
+        self._loop.fire_callback("on_push_begin")
         self._hub.upload_later(repository, files, f"Training in progress, {checkpoint.name}", self._base)
 
     @property

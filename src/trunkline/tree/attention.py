@@ -99,15 +99,15 @@ class _Plan:
 class TreeAttention:
     """Attends within `tree`. Its first `past` tokens have keys and values only, computed earlier."""
 
-    def __init__(self, tree: Tree, past: int = 0, tuned: bool = True) -> None:
-        self.tree, self.past, self.tuned = tree, past, tuned
+    def __init__(self, tree: Tree, past: int = 0, fast_layers: bool = True) -> None:
+        self.tree, self.past, self.fast_layers = tree, past, fast_layers
         self._depth = int(tree.positions.max()) + 1
         self._plans: dict[tuple[int | None, torch.dtype, torch.device], _Plan] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
         """[1, heads, T - past, D] queries and [1, kv heads, T, D] keys and values to [1, T - past, heads, D]."""
         window = layer.window if layer.window and layer.window < self._depth else None
-        if self.tuned and not window and suits_kernel(query, key, value, layer):
+        if self.fast_layers and not window and suits_kernel(query, key, value, layer):
             return kernels.over_tree(query, key, value, self.tree.parents, self.tree.ends, self._depth, layer.scale)
         kind = (window, query.dtype, query.device)
         if kind not in self._plans:

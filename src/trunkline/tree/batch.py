@@ -14,10 +14,10 @@ from trunkline.types import Ints, Sample
 class Batch:
     """What both layouts share. Targets are listed sample by sample, each in order of position."""
 
-    rows: list[int]  # [S] which of the update's samples are here
-    source: Ints  # [N] the flat position whose hidden state predicts each target; several can share one
+    sample_ids: list[int]  # [S] which of the update's samples are here
+    hidden_index: Ints  # [N] the flat position whose hidden state predicts each target; several can share one
     target: Ints  # [N] token id
-    sample: Ints  # [N] index into `rows`
+    token_to_sample: Ints  # [N] index into `sample_ids`
     last: Ints  # [S] the flat position of the last token fed, for a head that reads a whole sequence
     size: int  # tokens computed, padding included
 
@@ -92,7 +92,7 @@ def _lay_out(samples: Sequence[Sample], fed: Sequence[Ints], rows: list[int], as
 
 
 def _reads(samples: Sequence[Sample], paths: Sequence[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
-    """A batch's `source`, `target`, `sample` and `last`, from the flat positions of each sample's tokens."""
+    """A batch's `source`, `target`, `token_to_sample` and `last`, from the flat positions of each sample's tokens."""
     return (
         np.concatenate([path[sample.targets - 1] for sample, path in zip(samples, paths, strict=True)]),
         np.array([token for sample in samples for token in sample.target_ids], dtype=np.int64),

@@ -30,8 +30,8 @@ class FlexTreeAttention(TreeAttention):
 
     failed: ClassVar[bool] = False  # to compile, at some length or in some mode that the probe did not try
 
-    def __init__(self, tree: Tree, past: int = 0, tuned: bool = True) -> None:
-        super().__init__(tree, past, tuned)
+    def __init__(self, tree: Tree, past: int = 0, fast_layers: bool = True) -> None:
+        super().__init__(tree, past, fast_layers)
         self._masks: dict[int | None, BlockMask] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:

@@ -77,7 +77,7 @@ def test_a_row_that_vllm_ends_early_is_continued(proxy, server):
 @pytest.mark.parametrize("which", ["server", "plain"])
 def test_logprobs_that_vllm_cannot_give_are_rescored_and_the_gap_is_still_its_own(which, request, said):
     trainer = grpo(request.getfixturevalue(which), temperature=0.7, top_k=5)
-    rollout = trainer._method.rollouts(list(trainer._prepared.train)[:2], 4, 0)
+    rollout = trainer._method.collector(list(trainer._prepared.train)[:2], 4, 0)
     assert gap_to_stock(trainer.model, rollout.samples, 0.7) < EXACT
     trainer.train()
     low, high = (0, EXACT) if which == "server" else (1e-3, 0.05)  # bfloat16 rounds

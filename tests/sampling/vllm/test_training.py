@@ -177,7 +177,7 @@ def test_a_tool_episode(server):
 
     options = {"max_completion_length": 200, "stop_token_ids": None, "learning_rate": 1e-4, "temperature": 0.5}
     trainer = grpo(server, teacher.model, rows=[{"prompt": question}] * 2, arguments={"tools": [f]}, **options)
-    samples = trainer._method.rollouts(trainer._prepared.train.items, 2, 0).samples
+    samples = trainer._method.collector(trainer._prepared.train.items, 2, 0).samples
     assert len(calls) == 4 and all((np.diff(sample.targets) > 1).sum() == 1 for sample in samples)
     assert gap_to_stock(trainer.model, samples, 0.5) < EXACT
     trainer.train()

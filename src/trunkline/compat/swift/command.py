@@ -69,13 +69,13 @@ Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Method:
+class SwiftMethod:
     trainer: str  # its name in `trunkline`
     config: type[GRPOConfig]
     defaults: Values
 
 
-METHODS = {"grpo": Method("GRPOTrainer", GRPOConfig, flags.DEFAULTS | flags.GRPO_DEFAULTS)}
+METHODS = {"grpo": SwiftMethod("GRPOTrainer", GRPOConfig, flags.DEFAULTS | flags.GRPO_DEFAULTS)}
 # Flags that `_apply` turns into options of the config, whose conditions then hold for them.
 _SETS = {
     "sleep_level": "vllm_enable_sleep_mode",
@@ -83,14 +83,14 @@ _SETS = {
 }
 
 
-def method_of(rlhf_type: Any) -> Method:
+def method_of(rlhf_type: Any) -> SwiftMethod:
     if not isinstance(rlhf_type, str) or rlhf_type not in METHODS:
         named = "dpo, which is ms-swift's default," if rlhf_type is None else rlhf_type
         raise TrunklineError(f"--rlhf_type {named} is not available. There is: {', '.join(METHODS)}.")
     return METHODS[rlhf_type]
 
 
-def translate(layers: Sequence[Values], rewards: type[Options]) -> tuple[Method, Any, SwiftOptions, GRPOConfig]:
+def translate(layers: Sequence[Values], rewards: type[Options]) -> tuple[SwiftMethod, Any, SwiftOptions, GRPOConfig]:
     """Later `layers` override earlier ones. One error names every flag that cannot be honoured."""
     method = method_of({name: value for layer in layers for name, value in layer.items()}.get("rlhf_type"))
     classes: list[type[Options]] = [rewards, SwiftOptions, method.config]
@@ -134,7 +134,7 @@ def translate(layers: Sequence[Values], rewards: type[Options]) -> tuple[Method,
 
 def _faults(name: str, value: Any, known: Values) -> Iterator[str]:
     """Of a flag that no config has a field for."""
-    entry = flags.REFUSED.get(name) or GRPOConfig.foreign.get(name)
+    entry = flags.REFUSED.get(name) or GRPOConfig.unsupported.get(name)
     if entry is None:
         if name not in flags.NO_EFFECT and not name.startswith(flags.NO_EFFECT_PREFIXES):
             names = (f"--{other}" for other in (*known, *flags.RENAMED, *flags.NO_EFFECT, *flags.REFUSED))
@@ -164,14 +164,14 @@ def _without_effect(given: Values, known: Values) -> dict[str, str]:
     for name, value in given.items():
         if name in known or name in flags.REFUSED or value is None or value is False:
             continue
-        if name in GRPOConfig.foreign:
+        if name in GRPOConfig.unsupported:
             idle |= GRPOConfig(**{name: value}).idle_options(RunFacts())
         else:
             idle[name] = "it tunes a part of ms-swift that has no counterpart here"
     return idle
 
 
-def _completed(method: Method, given: Values) -> tuple[Values, dict[str, str]]:
+def _completed(method: SwiftMethod, given: Values) -> tuple[Values, dict[str, str]]:
     """Adds the defaults, of which some follow from other options. Also says why any flag gave way to another."""
     values = method.defaults | {name: value for name, value in given.items() if value is not None}
     values.setdefault("learning_rate", flags.LEARNING_RATES["full" if given.get("tuner_type") == "full" else "lora"])

@@ -9,7 +9,17 @@ from typing import Any, ClassVar, Literal
 
 from trunkline.config.idle import if_config
 from trunkline.config.model import DROPOUT, FROM_HUB
-from trunkline.config.options import Count, Foreign, Fraction, Natural, OneOrMore, Options, PathText, Positive, option
+from trunkline.config.options import (
+    Count,
+    Fraction,
+    Natural,
+    OneOrMore,
+    Options,
+    PathText,
+    Positive,
+    UnsupportedOption,
+    option,
+)
 from trunkline.config.unsupported_options import refused
 from trunkline.errors import TrunklineError, first_line
 
@@ -66,7 +76,7 @@ NO_EFFECT_PREFIXES = ("lmdeploy_", "swanlab_")
 _TEMPLATE = "prompts are rendered by the model's own chat template"
 _SERVE = "give it to vllm serve, and use --vllm_mode server"
 # Each is accepted with the value given here, and with those that mean "off".
-REFUSED: dict[str, Foreign] = {
+REFUSED: dict[str, UnsupportedOption] = {
     **refused(_TEMPLATE, template=None, agent_template=None, reward_template=None, response_prefix=None),
     **refused(_TEMPLATE, template_backend="jinja"),
     **refused("for prompts as plain text, use trunkline grpo", use_chat_template=True),

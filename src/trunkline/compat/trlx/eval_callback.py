@@ -62,7 +62,7 @@ class Evaluation:
         with timed(figures, "generate"):
             ids = [self.prompts.ids(at) for at in range(len(self.prompts))]
             outputs = continue_ids(native, self.method, ids, setting, (EVALUATING, 0), stops, dealt=True)
-        return distributed.on_first(lambda: figures | self._judge(outputs))
+        return distributed.run_on_rank0(lambda: figures | self._judge(outputs))
 
     def _judge(self, outputs: list[list[int]]) -> dict[str, float]:
         figures, numbers = dict[str, float](), range(len(self.prompts))

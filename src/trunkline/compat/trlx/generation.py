@@ -95,12 +95,14 @@ def continue_ids(
         spec, stop_ids=(*renderer.stop_ids, *spec.stop_ids), stop_strings=(*stop_sequences, *spec.stop_strings)
     )
     requests = [Request(tuple(ids), 1, (native.args.seed, *key, at)) for at, ids in enumerate(prompts)]
-    hook = None if beta is None else partial(guided_scores, generator.policy.reader.heads, beta)
+    hook = None if beta is None else partial(guided_scores, generator.policy.inference_policy.heads, beta)
     if not dealt:
         return generator.sample(requests, spec, step, hook)
     count = distributed.world_size()
     mine = requests[distributed.rank() :: count]
-    shares = distributed.each(lambda: [one.target_ids for (one,) in generator.sampler.sample(mine, spec, step, hook)])
+    shares = distributed.run_and_gather(
+        lambda: [one.target_ids for (one,) in generator.sampler.sample(mine, spec, step, hook)]
+    )
     return [shares[at % count][at // count] for at in range(len(requests))]
 
 

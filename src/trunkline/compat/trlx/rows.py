@@ -195,7 +195,7 @@ class FirstRankReward:
             except Exception as error:
                 return [], first_line(error)
 
-        return distributed.on_first(answer)
+        return distributed.run_on_rank0(answer)
 
 
 def total(score: Any) -> Any:

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from trunkline import distributed, errors
 from trunkline._util.notices import notice
-from trunkline._util.redact import masked
+from trunkline._util.redact import redact
 from trunkline.compat.trlx.data.configs import TRLConfig
 from trunkline.errors import TrunklineError
 
@@ -49,7 +49,7 @@ class _WandB(_Tracker):
             group=train.group_name,
             tags=train.tags,
             dir=train.logging_dir,
-            config=masked(self._config.to_dict()),
+            config=redact(self._config.to_dict()),
         )
 
     def _write(self, logs: dict[str, float], step: int) -> None:

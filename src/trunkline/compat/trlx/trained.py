@@ -59,7 +59,7 @@ class Exports(TrainerCallback):
         self.on_save(args, state, control)  # a kill may have come between a checkpoint and its names
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        distributed.on_first(lambda: self._name(state))
+        distributed.run_on_rank0(lambda: self._name(state))
 
     def _name(self, state: Any) -> None:
         with writing(f"to checkpoint_dir {self._checkpoints.folder}"):

@@ -1,1 +1,1 @@
-"""The options for several ranks, and the files of Accelerate and DeepSpeed, as one `EnginePlan`."""
+"""The options for several ranks, and the files of Accelerate and DeepSpeed, as one `StrategyPlan`."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from trunkline import distributed
 from trunkline.config.strategies import zero_settings
-from trunkline.config.strategies.plan import AUTO, EnginePlan, launched
+from trunkline.config.strategies.plan import AUTO, StrategyPlan, launched
 from trunkline.config.strategies.zero_settings import is_number, unfit
 from trunkline.errors import TrunklineError, suggest
 
@@ -58,7 +58,7 @@ def wants_bf16(config: Section) -> bool | None:
     return enabled if isinstance(enabled, bool) else None
 
 
-def plan(config: Section, args: Any) -> EnginePlan:
+def plan(config: Section, args: Any) -> StrategyPlan:
     """One error names everything in `config` that cannot be honoured or that differs from `args`."""
     config = {key: value for key, value in config.items() if value is not None}
     if faults := list(_shape_faults(config)) or list(_faults(config, args)):
@@ -66,7 +66,7 @@ def plan(config: Section, args: Any) -> EnginePlan:
     own = {key: config[key] for key in PASSED_ON if key in config}
     own["zero_optimization"] = zero_settings.kept(zero_settings.respelt(config["zero_optimization"]))
     schedule = _schedule(config["scheduler"], args) if config.get("scheduler") else None
-    return EnginePlan("deepspeed", deepspeed=own | _FIXED, schedule=schedule)
+    return StrategyPlan("deepspeed", deepspeed=own | _FIXED, schedule=schedule)
 
 
 def _shape_faults(config: Section) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Options for training on several ranks, and how they and the launcher's settings become one `EnginePlan`."""
+"""Options for training on several ranks, and how they and the launcher's settings become one `StrategyPlan`."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from trunkline._util.notices import notice
 from trunkline.config.idle import if_run
 from trunkline.config.options import Count, Options, option
 from trunkline.config.strategies import accelerate_settings, deepspeed_settings, fsdp_settings
-from trunkline.config.strategies.plan import EnginePlan, check_launch, read_object
+from trunkline.config.strategies.plan import StrategyPlan, check_launch, read_object
 from trunkline.errors import TrunklineError
 
 ObjectOrFile = Annotated[
@@ -25,7 +25,7 @@ _DISTRIBUTED = if_run(lambda run: run.distributed, "the run is one process")
 
 
 @dataclass(kw_only=True)
-class EngineOptions(Options):
+class StrategyOptions(Options):
     """Several ranks"""
 
     fsdp: bool | str | list[str] | None = option(
@@ -47,16 +47,16 @@ class EngineOptions(Options):
         super().validate()
         if self._take_settings():
             super().validate()
-        self.requested_engine()
+        self.requested_strategy()
 
-    def engine_plan(self) -> EnginePlan:
+    def strategy_plan(self) -> StrategyPlan:
         """Refuses a launch that would not give the engine asked for."""
         self.validate()
         if faults := [*accelerate_settings.refusals(), *self._launch_conflicts()]:
             raise TrunklineError("\n".join(faults))
-        asked = self.requested_engine()
+        asked = self.requested_strategy()
         check_launch(asked.name if asked else None)
-        return asked or EnginePlan("ddp" if distributed.world_size() > 1 else "single")
+        return asked or StrategyPlan("ddp" if distributed.world_size() > 1 else "single")
 
     @property
     def uses_deepspeed(self) -> bool:
@@ -100,7 +100,7 @@ class EngineOptions(Options):
         if self.ddp_backend == "nccl" and self.use_cpu:
             yield "ddp_backend='nccl' needs GPUs, and use_cpu is set. Use 'gloo', or leave it unset."
 
-    def requested_engine(self) -> EnginePlan | None:
+    def requested_strategy(self) -> StrategyPlan | None:
         fsdp, deepspeed = self._fsdp(), self._deepspeed()
         if fsdp is not None and deepspeed is not None:
             outside = accelerate_settings.uses("fsdp") or not self.deepspeed
@@ -111,10 +111,10 @@ class EngineOptions(Options):
         elif fsdp is None:
             return None
         elif fsdp.get("sharding") == "no_shard":
-            return EnginePlan("ddp")
+            return StrategyPlan("ddp")
         else:
             reshard = fsdp.get("sharding") != "shard_grad_op"
-            plan = EnginePlan("fsdp", reshard, fsdp.get("offload", False), fsdp.get("blocks", ()))
+            plan = StrategyPlan("fsdp", reshard, fsdp.get("offload", False), fsdp.get("blocks", ()))
         if self.optim not in _ELEMENTWISE:
             raise TrunklineError(
                 f"optim={self.optim!r} cannot be honoured under {plan.name}: it needs whole tensors, and a rank holds "

@@ -99,7 +99,7 @@ BUCKETS = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_pe
 
 
 @dataclass(frozen=True)
-class EnginePlan:
+class StrategyPlan:
     kind: Literal["single", "ddp", "fsdp", "deepspeed"]
     reshard_after_forward: bool = True
     offload: bool = False  # FSDP's; DeepSpeed's is in its config

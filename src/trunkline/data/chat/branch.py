@@ -9,10 +9,10 @@ from trunkline.types import Floats, Sample
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Branch:
+class SampleDiff:
     """The first `kept` tokens of `parent`, followed by `ids`."""
 
-    parent: "Branch | None"
+    parent: "SampleDiff | None"
     kept: int
     ids: Ids
     weights: Floats  # of `ids`
@@ -20,25 +20,25 @@ class Branch:
     first_target: int  # a position in the whole, or 0 if there is no target
 
     @classmethod
-    def empty(cls) -> "Branch":
+    def empty(cls) -> "SampleDiff":
         return cls(None, 0, np.zeros(0, np.int32), np.zeros(0, np.float32), False, 0)
 
     def __len__(self) -> int:
         return self.kept + len(self.ids)
 
-    def grown(self, dropped: int, ids: Ids, weights: Floats) -> "Branch":
+    def grown(self, dropped: int, ids: Ids, weights: Floats) -> "SampleDiff":
         """Returns the branch in which `ids` take the place of the last `dropped` tokens."""
         kept, trained = len(self) - dropped, weights != 0
         trained[: kept == 0] = False  # nothing predicts the first token
         own = kept + int(trained.argmax()) if trained.any() else 0
         first_target = self.first_target if self.first_target and not dropped else own
-        return Branch(self, kept, ids.copy(), weights.copy(), not dropped, first_target)
+        return SampleDiff(self, kept, ids.copy(), weights.copy(), not dropped, first_target)
 
     def part(self, span: slice = slice(None)) -> Sample:
         """Returns the tokens in `span` as a sample of their own."""
         start, end, _ = span.indices(len(self))
         ids, weights = np.empty(end - start, np.int64), np.zeros(end - start, np.float32)
-        branch: Branch | None = self
+        branch: SampleDiff | None = self
         weighted = True
         while branch is not None and end > start:
             begin = max(branch.kept, start)
@@ -56,4 +56,4 @@ class Branch:
         return not len(ids) or np.array_equal(self.part(slice(-len(ids), None)).ids, ids)
 
 
-Uncut = Sample | Branch
+Uncut = Sample | SampleDiff

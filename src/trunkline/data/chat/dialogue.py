@@ -12,7 +12,7 @@ from numbers import Real
 
 import numpy as np
 
-from trunkline.data.chat.branch import Branch
+from trunkline.data.chat.branch import SampleDiff
 from trunkline.data.chat.encoder import Encoder, Ids
 from trunkline.data.chat.excerpt import Excerpt, Rendered, Rounds
 from trunkline.data.chat.needs import Chat, Message
@@ -40,7 +40,7 @@ class Turn:
 class _Step:
     """The chat's tokens up to the end of a trained turn, or of the messages that follow the last one."""
 
-    branch: Branch
+    branch: SampleDiff
     reply: str
     reply_length: int  # in tokens
 
@@ -76,7 +76,7 @@ class Dialogue:
             turns.append(Turn(ids[: len(step.branch) - step.reply_length], step.reply, self._weights[at]))
         return turns[::-1]
 
-    def branches(self, *, everything: bool) -> list[Branch]:
+    def branches(self, *, everything: bool) -> list[SampleDiff]:
         """With `everything`, the messages between the trained turns are trained too, where they first appear."""
         branches = [step.branch for step in self._steps(everything=everything)]
         extended = {branch.parent for branch in branches if branch.extends}
@@ -110,7 +110,7 @@ class Dialogue:
         yield self._whole, []
 
     def _walk(self, excerpts: Iterator[tuple[Excerpt, list[int]]], everything: bool) -> list[_Step]:
-        steps, branch = [], Branch.empty()
+        steps, branch = [], SampleDiff.empty()
         last: Rendered | None = None
         for excerpt, turns in excerpts:
             if last:
@@ -126,7 +126,7 @@ class Dialogue:
     def _turn(self, excerpt: Excerpt, at: int) -> Rendered:
         return excerpt.turn(at, self._prefill if at == self._start else None)
 
-    def _again(self, excerpt: Excerpt, last: Rendered, branch: Branch) -> Rendered:
+    def _again(self, excerpt: Excerpt, last: Rendered, branch: SampleDiff) -> Rendered:
         """Renders the latest turn in the next excerpt. In the whole chat, it must give the tokens pieced together."""
         assert last.turn is not None
         again = self._turn(excerpt, last.turn)
@@ -135,8 +135,8 @@ class Dialogue:
         return again
 
     def _grown(
-        self, branch: Branch, excerpt: Excerpt, last: Rendered | None, new: Rendered, everything: bool
-    ) -> Branch:
+        self, branch: SampleDiff, excerpt: Excerpt, last: Rendered | None, new: Rendered, everything: bool
+    ) -> SampleDiff:
         """Returns `branch`, which ends as `last` does, changed to end as `new` does."""
         if not len(new.prompt_ids):
             raise TrunklineError("the chat template wrote an empty prompt")

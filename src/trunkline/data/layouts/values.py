@@ -14,7 +14,7 @@ from itertools import pairwise
 from numbers import Real
 from typing import Any
 
-from trunkline.data.sources.json_files import Decoder, complaint, too_deep
+from trunkline.data.sources.json_files import StrictDecoder, complaint, too_deep
 from trunkline.data.sources.record import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadRow
 
 _TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
@@ -109,7 +109,7 @@ def cell_structure(value: Any, what: str, *, cells: bool, strict: bool = True) -
 
 def _parsed(value: str, what: str) -> Any:
     try:
-        return Decoder().whole(value)
+        return StrictDecoder().whole(value)
     except json.JSONDecodeError as error:
         if (literal := _literal(value.strip())) is None:
             if _NUMPY.search(value):

@@ -16,7 +16,7 @@ from trunkline.data.sources.text import TextFile
 from trunkline.errors import TrunklineError
 
 
-class Decoder:
+class StrictDecoder:
     def __init__(self) -> None:
         self._repeated: str | None = None
         self._json = json.JSONDecoder(object_pairs_hook=self._object, parse_float=parse_float, strict=False)
@@ -108,7 +108,7 @@ def _a_row_per_line(head: str) -> bool:
     if first.startswith("{") and not second:  # one line, which may be longer than the head
         return True
     try:
-        Decoder().whole(first)
+        StrictDecoder().whole(first)
     except json.JSONDecodeError:  # a broken first row, or the start of a document
         return first.startswith("{") and not first.endswith(("[", "{")) and second.lstrip().startswith("{")
     except BadRow:
@@ -162,7 +162,7 @@ def _could_be_rows(key: str, items: list[Any], sizes: set[int], reading: Reading
 
 
 def _lines(file: TextFile) -> Iterator[Record]:
-    decoder = Decoder()
+    decoder = StrictDecoder()
     for number, line in enumerate(file.lines(), 1):
         if not line.strip():
             continue
@@ -192,7 +192,7 @@ class _Scanner:
     """A window on the text that holds the current row and little more."""
 
     def __init__(self, file: TextFile, stream: IO[str]) -> None:
-        self._file, self._stream, self._decoder = file, stream, Decoder()
+        self._file, self._stream, self._decoder = file, stream, StrictDecoder()
         self._text, self._at, self._line, self._numbers = "", 0, 1, count(1)
 
     def peek(self) -> str:

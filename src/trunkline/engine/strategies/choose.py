@@ -8,13 +8,13 @@ from trunkline import distributed
 from trunkline.config.training import TrainingConfig
 from trunkline.engine.strategies.ddp import DDP
 from trunkline.engine.strategies.fsdp import FSDP
-from trunkline.engine.strategies.single import Engine
+from trunkline.engine.strategies.single import Strategy
 from trunkline.engine.strategies.zero import ZeRO
 
 
-def start_engine(args: TrainingConfig) -> Engine:
-    plan = args.engine_plan()
-    engine = {"single": Engine, "ddp": DDP, "fsdp": FSDP, "deepspeed": ZeRO}[plan.kind](plan, args)
+def start_strategy(args: TrainingConfig) -> Strategy:
+    plan = args.strategy_plan()
+    engine = {"single": Strategy, "ddp": DDP, "fsdp": FSDP, "deepspeed": ZeRO}[plan.kind](plan, args)
     if plan.kind != "single":
         distributed.start(args.device, args.ddp_backend, args.ddp_timeout)
         # With these on, `from_pretrained` leaves the weights empty on all ranks but the first, or shards them itself.

@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trunkline.engine.strategies.single import Engine
+from trunkline.engine.strategies.single import Strategy
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.shards import STORED
 
 
-class DDP(Engine):
-    def spread(self, policy: Policy) -> None:
-        super().spread(policy)
+class DDP(Strategy):
+    def wrap(self, policy: Policy) -> None:
+        super().wrap(policy)
         make_equal(policy)
         # Unless it finds an unused weight torch warns, from C++, where no filter reaches. So it is given one.
         self.wrapped.unused = nn.ParameterList([torch.zeros(1, device=policy.device)])

@@ -8,21 +8,21 @@ from torch import Tensor
 
 from trunkline import distributed
 from trunkline.engine.strategies.ddp import make_equal
-from trunkline.engine.strategies.single import Engine
+from trunkline.engine.strategies.single import Strategy
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.blocks import blocks_of, empty_out, read_in
-from trunkline.model.sharding.gathered import Mirror
+from trunkline.model.sharding.gathered import GatheredModel
 from trunkline.model.sharding.shards import fill, local
 
 
-class FSDP(Engine):
-    in_step = True
+class FSDP(Strategy):
+    needs_lockstep = True
 
-    def spread(self, policy: Policy) -> None:
+    def wrap(self, policy: Policy) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-        super().spread(policy)
+        super().wrap(policy)
         make_equal(policy)
         on_gpu, blocks = policy.device.type != "cpu", list(blocks_of(policy, self.plan.blocks).values())
         # Blocks travel in the precision of the computation, or the backward pass would keep a cast copy of each.
@@ -32,7 +32,7 @@ class FSDP(Engine):
             "mesh": init_device_mesh(policy.device.type, (distributed.world_size(),)),
             "offload_policy": CPUOffloadPolicy(pin_memory=on_gpu) if self.plan.offload else OffloadPolicy(),
         }
-        policy.mirror = Mirror(policy, blocks, half)
+        policy.gathered_model = GatheredModel(policy, blocks, half)
         self._before = dict(policy.named_parameters())
         for block in blocks:
             read_in(block)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.config.training import TrainingConfig
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.shards import local
@@ -58,7 +58,7 @@ class LossScale:
             self.value, self._steady = state["scale"], state["_growth_tracker"]
 
 
-class Pass(nn.Module):
+class LossModule(nn.Module):
     """What an engine wraps: the policy's forward, its head and the loss, so that its hooks see every weight in use."""
 
     def __init__(self, policy: Policy) -> None:
@@ -69,20 +69,20 @@ class Pass(nn.Module):
         return loss()
 
 
-class Engine:
-    in_step = False  # whether every rank must make the same number of passes
+class Strategy:
+    needs_lockstep = False  # whether every rank must make the same number of passes
 
-    def __init__(self, plan: EnginePlan, args: TrainingConfig) -> None:
+    def __init__(self, plan: StrategyPlan, args: TrainingConfig) -> None:
         self.plan, self.args = plan, args
         self.wrapped: Any = None
 
-    def spread(self, policy: Policy) -> None:
+    def wrap(self, policy: Policy) -> None:
         """Called once the policy has its heads, and before anything copies its weights or optimises them."""
-        self.wrapped = Pass(policy)
+        self.wrapped = LossModule(policy)
         self.scaler = LossScale(enabled=policy.dtype == torch.float16)
 
     def adopt(self, optimizer: Any) -> None:
-        """For a user's optimizer, which holds the weights as they were before `spread`."""
+        """For a user's optimizer, which holds the weights as they were before `wrap`."""
 
     def attach(self, optimizer: Any) -> None:
         self.optimizer = optimizer

@@ -14,22 +14,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trunkline import distributed
-from trunkline.config.strategies.plan import EnginePlan
+from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.config.training import TrainingConfig
 from trunkline.engine.storage import Gathered
 from trunkline.engine.strategies.ddp import make_equal
-from trunkline.engine.strategies.single import Engine
+from trunkline.engine.strategies.single import Strategy
 from trunkline.errors import TrunklineError, require
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.blocks import blocks_of, outside, read_in
-from trunkline.model.sharding.gathered import Mirror
+from trunkline.model.sharding.gathered import GatheredModel
 from trunkline.model.sharding.shards import shape_of, shard_of
 
 
-class ZeRO(Engine):
-    in_step = True
+class ZeRO(Strategy):
+    needs_lockstep = True
 
-    def __init__(self, plan: EnginePlan, args: TrainingConfig) -> None:
+    def __init__(self, plan: StrategyPlan, args: TrainingConfig) -> None:
         super().__init__(plan, args)
         os.environ.setdefault("DS_ACCELERATOR", args.device.type)
         require("deepspeed", "deepspeed=")
@@ -42,8 +42,8 @@ class ZeRO(Engine):
         self._deepspeed = deepspeed
         self._pending = self._stale = False  # whether DeepSpeed holds a gradient, and whether that was given up
 
-    def spread(self, policy: Policy) -> None:
-        super().spread(policy)
+    def wrap(self, policy: Policy) -> None:
+        super().wrap(policy)
         if self.scaler.enabled:
             raise TrunklineError("A float16 model cannot be trained with deepspeed=. Load it in bfloat16 or float32.")
         self._deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
@@ -51,7 +51,7 @@ class ZeRO(Engine):
         make_equal(policy)
         if self.plan.shards_weights:
             blocks = list(blocks_of(policy).values())
-            policy.mirror = Mirror(policy, blocks)
+            policy.gathered_model = GatheredModel(policy, blocks)
             for unit in (*blocks, policy):
                 read_in(unit)
                 self._deepspeed.zero.Init(module=unit, config_dict_or_path=self._config)

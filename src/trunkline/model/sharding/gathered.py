@@ -22,7 +22,7 @@ LIVE = 0
 _copies: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()  # of each sharded model
 
 
-class Mirror:
+class GatheredModel:
     def __init__(self, policy: Any, blocks: Sequence[nn.Module], block_dtype: torch.dtype | None = None) -> None:
         """Made before `policy` is sharded. The engine gathers blocks in `block_dtype`, if one is given."""
         same = [
@@ -55,7 +55,7 @@ class Mirror:
         return len(self._sources) - 1
 
     @contextmanager
-    def showing(self, source: int | None = None, *, whole: bool = False) -> Iterator[None]:
+    def gathered(self, source: int | None = None, *, whole: bool = False) -> Iterator[None]:
         """While open, the copy can run. It holds what lies outside the blocks, or with `whole` everything."""
         source_before, held_before = self._source, self._held
         wanted = range(len(self._units) if whole else 1)
@@ -121,7 +121,7 @@ def unsharded(model: nn.Module, names: Sequence[str]) -> Iterator[Any]:
 def shard_frozen(policy: Any) -> None:
     """For a model that only scores, and so needs no engine."""
     blocks = list(blocks_of(policy).values())
-    policy.mirror = Mirror(policy, blocks)
+    policy.gathered_model = GatheredModel(policy, blocks)
     for unit in (*blocks, policy):
         read_in(unit)
         for weight in unit.parameters():

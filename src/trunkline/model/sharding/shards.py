@@ -80,7 +80,7 @@ def copy_of(weight: Any) -> Weight:
 def whole(weight: Any) -> Tensor:
     """Of a sharded weight, every rank must ask."""
     if shard := shard_of(weight):
-        distributed.meet("gather weights")
+        distributed.barrier("gather weights")
         return shard.gather()
     if stored := getattr(weight, STORED, None):
         return stored().to(weight.device, weight.dtype)

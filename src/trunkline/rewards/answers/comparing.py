@@ -10,12 +10,12 @@ from trunkline.rewards.answers.gold import MAX_CHARACTERS, Gold, Symbolic, Words
 from trunkline.rewards.answers.notation import listed, plain
 from trunkline.rewards.answers.prose import chosen_letter, is_prose, stated_value, stated_words, without_lead_in
 from trunkline.rewards.answers.quantities import read_quantity
-from trunkline.rewards.answers.structure import Collection, Conditional, Record, read_structure
+from trunkline.rewards.answers.structure import Collection, Conditional, NamedValues, read_structure
 
 
 def is_correct(text: str, gold: Gold, seconds: float) -> bool:
     """Raises `verifier.Undecided` if a symbolic comparison gives no verdict."""
-    has_parts = isinstance(gold, Symbolic) and isinstance(read_structure(gold.text), Collection | Record)
+    has_parts = isinstance(gold, Symbolic) and isinstance(read_structure(gold.text), Collection | NamedValues)
     answers = (has_parts and boxed_parts(text)) or final_answers(text)
     if not answers or sum(map(len, answers)) > MAX_CHARACTERS:
         return False

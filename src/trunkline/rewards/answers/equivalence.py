@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from trunkline.rewards.answers import regions
 from trunkline.rewards.answers.families import (
-    Condition,
+    Constraint,
     changes_of_parameter,
     letters,
     read_condition,
@@ -25,8 +25,8 @@ from trunkline.rewards.answers.structure import (
     Conditional,
     Equation,
     Inequality,
+    NamedValues,
     Ordered,
-    Record,
     Structure,
     Value,
     is_literal,
@@ -118,13 +118,13 @@ class Comparison:
             case Collection(), Collection() if expected.is_choice != given.is_choice:
                 is_logic = re.search(COMPARISON, masked(gold))  # "a > 0 or b > 0" is not "a > 0, b > 0"
                 return not is_logic and _paired_off(expected.members, given.members, self.same)
-            case Collection() | Record(), Collection() | Record() if _have_no_order(expected, given):
+            case Collection() | NamedValues(), Collection() | NamedValues() if _have_no_order(expected, given):
                 return _paired_off(expected.members, given.members, self.same)
-            case Record(), Record():
+            case NamedValues(), NamedValues():
                 return _paired_off(_assignments(expected), _assignments(given), self._same_assignment)
-            case Record() | Ordered() | Collection(), Record() | Ordered() | Collection():
-                in_step = _have_one_order(expected, given) and len(expected.members) == len(given.members)
-                return in_step and all(map(self.same, expected.members, given.members))
+            case NamedValues() | Ordered() | Collection(), NamedValues() | Ordered() | Collection():
+                needs_lockstep = _have_one_order(expected, given) and len(expected.members) == len(given.members)
+                return needs_lockstep and all(map(self.same, expected.members, given.members))
         return "matrix}" in gold and "matrix}" in answer and self._equal(gold, answer)  # one has a factor before it
 
     def _same_values(self, gold: str, answer: str) -> bool:
@@ -183,7 +183,7 @@ class Comparison:
             return 0
         return int(self._ask("proportion", *(as_latex(f"{left}-({right})") for left, right in (gold, answer))))
 
-    def _same_families(self, gold: str, expected: Condition, answer: str, given: Condition) -> bool:
+    def _same_families(self, gold: str, expected: Constraint, answer: str, given: Constraint) -> bool:
         """Whether some renaming or shift of the answer's parameters gives the gold's value and limits."""
         arguments = {letter for text in (gold, answer) for _, found in _FUNCTION.findall(text) for letter in found}
         gold_letters, answer_letters = _free_letters(gold) - arguments, _free_letters(answer) - arguments
@@ -272,24 +272,24 @@ def _paired_off(expected: Sequence[_T], given: Sequence[_T], same: Callable[[_T,
     return True
 
 
-def _have_no_order(gold: Collection | Record, answer: Collection | Record) -> bool:
+def _have_no_order(gold: Collection | NamedValues, answer: Collection | NamedValues) -> bool:
     """Whether members correspond in any order. Roots may be numbered at will, and a bare list names no unknown."""
-    names = [name for structure in (gold, answer) if isinstance(structure, Record) for name in structure.names]
+    names = [name for structure in (gold, answer) if isinstance(structure, NamedValues) for name in structure.names]
     root = r"[a-z]_\{?\d\}?" if isinstance(gold, Collection) else r"x_\{?\d\}?"
     if all(re.fullmatch(root, name) for name in names):
         return True
     return isinstance(gold, Collection) and not gold.is_choice and "=" not in "".join(gold.members)
 
 
-def _have_one_order(gold: Record | Ordered | Collection, answer: Record | Ordered | Collection) -> bool:
+def _have_one_order(gold: NamedValues | Ordered | Collection, answer: NamedValues | Ordered | Collection) -> bool:
     """Whether the members of two structures of different kinds correspond place by place."""
     match gold, answer:
         case Ordered(), Ordered():
             kinds = {gold.kind, answer.kind}
             return len(kinds) == 1 or (len(kinds & _VECTORS) == 1 and kinds - _VECTORS <= {"()", "[]"})
-        case (Record() as record, Ordered(kind)) | (Ordered(kind), Record() as record):
+        case (NamedValues() as record, Ordered(kind)) | (Ordered(kind), NamedValues() as record):
             return record.has_order and kind == "()"
-        case Record(), Collection():
+        case NamedValues(), Collection():
             return not answer.is_choice and "=" not in answer.members[-1]
         case (Ordered(kind, members), Collection() as bare) | (Collection() as bare, Ordered(kind, members)):
             return kind == "()" and len(members) > 2 and not bare.is_choice  # a pair may be an interval
@@ -323,18 +323,18 @@ def _free_letters(text: str) -> set[str]:
     match read_structure(text):
         case Equation(sides) as equation if equation.names:
             return letters(sides[-1])
-        case Collection(members) | Record(_, members):
+        case Collection(members) | NamedValues(_, members):
             return {letter for member in members for letter in _free_letters(member)}
     return letters(text)
 
 
-def _with_condition(structure: Structure, text: str) -> tuple[str, Condition]:
+def _with_condition(structure: Structure, text: str) -> tuple[str, Constraint]:
     if isinstance(structure, Conditional):
         return structure.value, read_condition(structure.condition)
-    return text, Condition()
+    return text, Constraint()
 
 
-def _assignments(record: Record) -> list[tuple[str, str]]:
+def _assignments(record: NamedValues) -> list[tuple[str, str]]:
     return list(zip(record.names, record.members, strict=True))
 
 

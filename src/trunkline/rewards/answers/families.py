@@ -25,12 +25,12 @@ _LETTER = re.compile(r"\\(?:begin|end|mathbb)\{\w+\}|\\[A-Za-z]+|[A-Za-z]{4,}|\b
 
 
 @dataclass(frozen=True)
-class Condition:
+class Constraint:
     domains: Mapping[str, str] = field(default_factory=dict)  # of each parameter, as a key of _DOMAINS
     limits: tuple[str, ...] = ()  # all else that it demands, such as "c > 0" and "n is even"
 
 
-def read_condition(text: str) -> Condition:
+def read_condition(text: str) -> Constraint:
     domains: dict[str, str] = {}
     limits, following = [], ""
     for clause in reversed(split(text, rf",|\band\b|{CONDITION}")):
@@ -41,7 +41,7 @@ def read_condition(text: str) -> Condition:
             domains[declared[0]] = following
         else:
             limits.append(re.sub(r"^(?:(?:all|any|some|an?|real|constant|number) )+(?=[a-z] ?[<>\\])", "", clause))
-    return Condition(domains, tuple(reversed(limits)))
+    return Constraint(domains, tuple(reversed(limits)))
 
 
 def turns(text: str) -> str | None:

@@ -15,7 +15,7 @@ from trunkline.rewards.answers.notation import FUNCTIONS, MAX_NESTING, braced, n
 from trunkline.rewards.answers.prose import is_prose, stated_value, stated_words, without_lead_in
 from trunkline.rewards.answers.quantities import Quantity, is_term, labelled, read_quantity
 from trunkline.rewards.answers.regions import read_region
-from trunkline.rewards.answers.structure import Conditional, Equation, Inequality, Record, Value, read_structure
+from trunkline.rewards.answers.structure import Conditional, Equation, Inequality, NamedValues, Value, read_structure
 from trunkline.rewards.replies import spoken_text
 
 MAX_CHARACTERS = 1000  # of one answer
@@ -179,7 +179,7 @@ def _classify(answer: str) -> Gold:
         return Symbolic(text)
     structure = read_structure(text)
     is_phrase = isinstance(structure, Value) and is_prose(labelled(text)[0])
-    if is_phrase or not (_SYMBOLIC.search(text) or isinstance(structure, Record)):
+    if is_phrase or not (_SYMBOLIC.search(text) or isinstance(structure, NamedValues)):
         return _words(text)
     return Symbolic(text)
 

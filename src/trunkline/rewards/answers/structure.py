@@ -75,7 +75,7 @@ class Ordered:
 
 
 @dataclass(frozen=True)
-class Record:
+class NamedValues:
     """Values with different names, as in "x = 1, y = 2" and "(a) 1 (b) 2"."""
 
     names: tuple[str, ...]
@@ -112,7 +112,7 @@ class Conditional:
         return bool(re.search(r"(?<![\w'])[b-z]\b|\ba ?[<>=\\]|otherwise|^(?:odd|even)$", self.condition))
 
 
-Structure = Value | Collection | Ordered | Record | Equation | Inequality | Conditional
+Structure = Value | Collection | Ordered | NamedValues | Equation | Inequality | Conditional
 
 
 @functools.lru_cache(maxsize=4096)
@@ -137,7 +137,7 @@ def set_builder(text: str) -> tuple[str, str] | None:
     return "" if is_variable else halves[0], halves[1]
 
 
-def _parts(text: str) -> Record | None:
+def _parts(text: str) -> NamedValues | None:
     labels = list(_PART.finditer(text))
     if len(labels) < 2 or labels[0].start():
         return None
@@ -145,7 +145,7 @@ def _parts(text: str) -> Record | None:
     values = [text[label.end() : end].strip().removesuffix(" and") for label, end in zip(labels, ends, strict=True)]
     names = [label[1] or label[2] for label in labels]
     places = [f"part {sorted(names).index(name)}" for name in names]  # so that (a) is (1)
-    return Record(tuple(places), tuple(values), names == sorted(names))
+    return NamedValues(tuple(places), tuple(values), names == sorted(names))
 
 
 def _conditions(text: str) -> Structure | None:
@@ -175,7 +175,7 @@ def _members(text: str) -> Structure | None:
         if len(groups := split(text, separator)) > 1:
             if separator == ";":
                 return _record(groups) or Collection(_expanded(groups))
-            lists = [[group] if isinstance(read_structure(group), Record) else listed(group) for group in groups]
+            lists = [[group] if isinstance(read_structure(group), NamedValues) else listed(group) for group in groups]
             return Collection(_expanded([member for members in lists for member in members]), is_choice=True)
     members = listed(text)
     if len(members) > 1 and r"\ldots" in members:
@@ -183,14 +183,14 @@ def _members(text: str) -> Structure | None:
     return (_record(members) or Collection(_expanded(members))) if len(members) > 1 else None
 
 
-def _record(members: list[str]) -> Record | None:
+def _record(members: list[str]) -> NamedValues | None:
     equations = [_relation(member) for member in members]
     named = [equation for equation in equations if isinstance(equation, Equation) and equation.names]
     pairs = [(name, equation.sides[-1]) for equation in named for name in equation.names]
     names = [name for name, _ in pairs]
     if len(named) < len(members) or len(set(names)) < len(names):
         return None
-    return Record(tuple(names), tuple(value for _, value in pairs), names == sorted(names))
+    return NamedValues(tuple(names), tuple(value for _, value in pairs), names == sorted(names))
 
 
 def _with_shared_name(members: list[str]) -> list[str]:
@@ -234,7 +234,7 @@ def _relation(text: str) -> Structure | None:
     names, values = _brackets(sides[0]), _brackets(sides[-1])
     if isinstance(names, Ordered) and all(map(_NAME.fullmatch, names.members)):
         if isinstance(values, Ordered) and len(names.members) == len(values.members):
-            return Record(names.members, values.members, has_order=True)
+            return NamedValues(names.members, values.members, has_order=True)
         if isinstance(values, Collection):
             return Collection(tuple(f"{sides[0]} = {member}" for member in values.members))
         return read_structure(sides[-1])

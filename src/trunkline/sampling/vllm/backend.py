@@ -19,22 +19,22 @@ BANNED = -100.0  # the lowest bias that vLLM takes
 INSTALL = "pip install vllm==0.31.0, and then install trunkline again, which restores its newer transformers"
 
 
-class Trouble(TrunklineError):
+class BackendError(TrunklineError):
     """A failure that waiting, or sending the weights again, may mend."""
 
 
 def on_first(function: Callable[[], T]) -> T:
-    """As `ranks.on_first`. `Trouble` reaches every rank as itself, so that they all try again together."""
+    """As `ranks.on_first`. `BackendError` reaches every rank as itself, so that they all try again together."""
 
     def guarded() -> Any:
         try:
             return function(), None
-        except Trouble as trouble:
+        except BackendError as trouble:
             return None, str(trouble)
 
-    result, trouble = distributed.on_first(guarded)
+    result, trouble = distributed.run_on_rank0(guarded)
     if trouble:
-        raise Trouble(trouble)
+        raise BackendError(trouble)
     return result
 
 
@@ -98,7 +98,7 @@ class Facts:
         return not (filtered or banned or 0 < spec.temperature < LEAST_TEMPERATURE)
 
 
-class Engine(Protocol):
+class Backend(Protocol):
     """One or more copies of the model. A `place` is an index into `facts`."""
 
     facts: list[Facts]
@@ -116,7 +116,7 @@ class Engine(Protocol):
     def wait(self, answers: Collection[Answer]) -> None:
         """Lets work go on for a moment, or until one of `answers` is done."""
 
-    def recover(self, place: int, trouble: Trouble, tries: int) -> None:
+    def recover(self, place: int, trouble: BackendError, tries: int) -> None:
         """Makes `place` ready for an order that has failed `tries` times, or raises. It needs no other rank."""
 
     def rest(self) -> None:

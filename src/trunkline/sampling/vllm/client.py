@@ -15,7 +15,7 @@ import torch
 from trunkline._util.async_thread import start_on
 from trunkline._util.redact import without_echo
 from trunkline.errors import TrunklineError, first_line
-from trunkline.sampling.vllm.backend import Answer, Drawn, Facts, Order, Trouble
+from trunkline.sampling.vllm.backend import Answer, BackendError, Drawn, Facts, Order
 
 T = TypeVar("T")
 MAX_REQUESTS = 256  # of one rank to one server; the rest wait here, outside their time limit
@@ -73,7 +73,7 @@ class Client:
             try:
                 _started(self._call("GET", "/health", seconds=CONNECT_SECONDS)).result()
                 return
-            except Trouble as trouble:
+            except BackendError as trouble:
                 if time.monotonic() >= deadline:
                     raise TrunklineError(
                         f"{trouble} It did not come up within vllm_server_timeout={seconds:g} seconds. Start it, or "
@@ -92,7 +92,7 @@ class Client:
             try:
                 answer = await self._call("POST", "/v1/completions", body | {"return_token_ids": True})
             except TrunklineError as error:
-                if not isinstance(error, Trouble):  # a refusal may come of a restart, which loses the adapter
+                if not isinstance(error, BackendError):  # a refusal may come of a restart, which loses the adapter
                     await self._expect(stamp)
                 raise
             await self._expect(stamp)
@@ -103,12 +103,12 @@ class Client:
         except (KeyError, TypeError):
             whole = False
         if not whole or any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
-            raise Trouble(f"{self._subject} gave an incomplete answer.")
+            raise BackendError(f"{self._subject} gave an incomplete answer.")
         return drawn
 
     async def _expect(self, stamp: str) -> None:
         if (await self._call("GET", "/weight_info"))["weight_version"] != stamp:
-            raise Trouble(f"{self._subject} has lost this run's weights: it restarted, or another run uses it.")
+            raise BackendError(f"{self._subject} has lost this run's weights: it restarted, or another run uses it.")
 
     async def _call(self, method: str, path: str, body: Any = None, seconds: float | None = None) -> Any:
         route = path.partition("?")[0]
@@ -117,17 +117,19 @@ class Client:
                 response = await self._http.request(method, path, json=body)
         except TimeoutError:
             limit = f"{seconds:g}" if seconds else f"vllm_request_timeout={self._timeout:g}"
-            raise Trouble(f"{self._subject} did not answer {route} within {limit} seconds.") from None
+            raise BackendError(f"{self._subject} did not answer {route} within {limit} seconds.") from None
         except httpx.HTTPError as error:
-            raise Trouble(f"{self._subject} did not answer {route} ({first_line(error)}).") from None
+            raise BackendError(f"{self._subject} did not answer {route} ({first_line(error)}).") from None
         if not response.is_success:
             status, said = response.status_code, without_echo(response.text[:2000], self._key)[:400]
-            kind = Trouble if status >= 500 or status in (408, 429) else NotFound if status == 404 else TrunklineError
+            kind = (
+                BackendError if status >= 500 or status in (408, 429) else NotFound if status == 404 else TrunklineError
+            )
             raise kind(f"{self._subject} answered {route} with {status}: {said}. {_HINTS.get(status, '')}".rstrip())
         try:
             return response.json() if "json" in response.headers.get("content-type", "") else None
         except ValueError:
-            raise Trouble(f"{self._subject} answered {route} with broken JSON.") from None
+            raise BackendError(f"{self._subject} answered {route} with broken JSON.") from None
 
     @property
     def _subject(self) -> str:

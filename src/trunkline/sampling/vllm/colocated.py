@@ -25,7 +25,7 @@ from trunkline.model.memory_plan import VLLM_PREFILL, VLLM_ROWS
 from trunkline.model.policy import Policy
 from trunkline.model.precision import name_of
 from trunkline.sampling.vllm import weights
-from trunkline.sampling.vllm.backend import INSTALL, Answer, Drawn, Engine, Facts, Order, Trouble
+from trunkline.sampling.vllm.backend import INSTALL, Answer, Backend, BackendError, Drawn, Facts, Order
 
 NAME = "the colocated vLLM"
 DISCARD_WEIGHTS = 2  # the level of sleep; they are sent again anyway
@@ -34,7 +34,7 @@ NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # the model types for 
 _MORE_ROOM = "Raise vllm_gpu_memory_utilization, or lower max_completion_length or the prompts' length."
 
 
-class Colocated(Engine):
+class Colocated(Backend):
     own = range(1)
 
     def __init__(self, args: OnlineConfig, tokenizer: Any, quantised: bool, longest: Callable[[], int]) -> None:
@@ -88,7 +88,7 @@ class Colocated(Engine):
             if output.finished and not (answer := self._answers.pop(output.request_id)).cancelled():
                 answer.set_result([_drawn(one) for one in sorted(output.outputs, key=lambda one: one.index)])
 
-    def recover(self, place: int, trouble: Trouble, tries: int) -> None:
+    def recover(self, place: int, trouble: BackendError, tries: int) -> None:
         raise trouble
 
     def rest(self) -> None:

@@ -1,7 +1,8 @@
 """The `Sampler` over vLLM. Before each rollout it sends any new weights, and checks that vLLM now is the policy."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,15 +19,15 @@ from trunkline.model.policy import Policy
 from trunkline.model.precision import name_of
 from trunkline.model.probe import probe_samples
 from trunkline.model.reference import Reference
-from trunkline.sampling.sampler import Decode, LogitsHook, Request, Row, Sampler, Stream, rows_of
-from trunkline.sampling.vllm.backend import Answer, Drawn, Engine, Order, Trouble
+from trunkline.sampling.sampler import Decode, LogitsHook, Request, Sampler, Sequence, Stream, sequences_of
+from trunkline.sampling.vllm.backend import Answer, Backend, BackendError, Drawn, Order
 from trunkline.sampling.vllm.weights import check_ties
 from trunkline.types import GAP, Floats, Sample, SamplingSpec
 
 
 @dataclass(eq=False)
 class Job:
-    rows: Sequence[Row]
+    rows: abc.Sequence[Sequence]
     order: Order
     place: int
     answer: Answer
@@ -34,7 +35,7 @@ class Job:
     failures: int = 0
 
 
-def order_for(rows: Sequence[Row], spec: SamplingSpec) -> Order:
+def order_for(rows: abc.Sequence[Sequence], spec: SamplingSpec) -> Order:
     """The rest of the current turn, for rows with one history. It takes a number from the first row's generator."""
     row = rows[0]
     rest = replace(
@@ -50,7 +51,7 @@ class VllmStream:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Backend,
         spec: SamplingSpec,
         decode: Decode,
         waiting: Callable[[], AbstractContextManager[None]],
@@ -62,32 +63,32 @@ class VllmStream:
         self.jobs: list[Job] = []
         self.first_orders: dict[int, Order] = {}  # by place
         self._turns = count(distributed.rank())
-        self._places: dict[Row, int] = {}
+        self._places: dict[Sequence, int] = {}
 
     @property
     def ready(self) -> bool:
         return bool(self.jobs)
 
-    def submit(self, siblings: Sequence[Row]) -> None:
+    def submit(self, siblings: abc.Sequence[Sequence]) -> None:
         place = next(self._turns) % len(self.engine.facts)
         # Siblings come back together, and an episode must not wait for another's turn to end.
         for rows in [[row] for row in siblings] if siblings[0].resumable else [siblings]:
             self.start(rows, place)
 
-    def resume(self, row: Row) -> None:
+    def resume(self, row: Sequence) -> None:
         self.start([row], self._places[row])
 
-    def release(self, row: Row) -> None:
+    def release(self, row: Sequence) -> None:
         del self._places[row]
 
     def running(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def step(self) -> list[Row]:
+    def step(self) -> list[Sequence]:
         with self.waiting():
             self.engine.wait([job.answer for job in self.jobs])
             done = [job for job in self.jobs if job.answer.done()]
-            failed = [job for job in done if isinstance(job.answer.exception(), Trouble)]
+            failed = [job for job in done if isinstance(job.answer.exception(), BackendError)]
             self._retry(failed)
         answered = [job for job in done if job not in failed]
         self.jobs = [job for job in self.jobs if job not in answered]
@@ -100,23 +101,23 @@ class VllmStream:
         for job in self.jobs:
             job.answer.cancel()
 
-    def start(self, rows: Sequence[Row], place: int) -> None:
+    def start(self, rows: abc.Sequence[Sequence], place: int) -> None:
         order = order_for(rows, self.spec)
         job = self.early.pop(order, None) or Job(rows, order, place, self.engine.start(order, place))
         self.jobs.append(replace(job, rows=rows))
         self.first_orders.setdefault(job.place, order)
         self._places |= {row: job.place for row in rows if row.resumable}
 
-    def _retry(self, failed: Sequence[Job]) -> None:
+    def _retry(self, failed: abc.Sequence[Job]) -> None:
         """A place is mended once for all the jobs that it failed."""
         for job in {job.place: job for job in sorted(failed, key=lambda job: job.failures)}.values():
             trouble = job.answer.exception()
-            assert isinstance(trouble, Trouble)
+            assert isinstance(trouble, BackendError)
             self.engine.recover(job.place, trouble, job.failures + 1)
         for job in failed:
             job.answer, job.lag, job.failures = self.engine.start(job.order, job.place), 0, job.failures + 1
 
-    def _fill(self, row: Row, drawn: Drawn, job: Job) -> None:
+    def _fill(self, row: Sequence, drawn: Drawn, job: Job) -> None:
         """The row decides where it ends, as on every sampler. If vLLM stopped before that, it is asked for more."""
         known = self.engine.facts[job.place].gives_logprobs(self.spec)
         row.lag = max(row.lag, job.lag)
@@ -136,7 +137,7 @@ class VllmSampler(Sampler):
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Backend,
         policy: Policy,
         decode: Decode,
         max_gap: float | None = None,
@@ -168,7 +169,7 @@ class VllmSampler(Sampler):
         finally:
             self.engine.rest()
 
-    def sample_ahead(self, requests: Sequence[Request], spec: SamplingSpec) -> None:
+    def sample_ahead(self, requests: abc.Sequence[Request], spec: SamplingSpec) -> None:
         self._drop_early()
         if self._changed:
             self._make_ready()
@@ -178,7 +179,7 @@ class VllmSampler(Sampler):
             self._earlier_weights = Reference(self.policy)
         stream = self._stream(self._within_vocabulary(spec))
         for request in requests:
-            stream.submit(rows_of(request))
+            stream.submit(sequences_of(request))
         self._early = {job.order: replace(job, lag=1) for job in stream.jobs}
 
     def settle(self, samples: list[Sample], spec: SamplingSpec, version: int) -> tuple[list[Sample], dict[str, float]]:
@@ -206,7 +207,7 @@ class VllmSampler(Sampler):
             self._early.popitem()[1].answer.cancel()
 
     def _make_ready(self) -> None:
-        distributed.each(self._finish_early)
+        distributed.run_and_gather(self._finish_early)
         sent = self.engine.refresh(self.policy, self._changed)
         self._changed = False
         name = self._check()
@@ -229,19 +230,23 @@ class VllmSampler(Sampler):
 
     def _check(self) -> str:
         """Measures the gap on a few plain draws from each place, and names the worst."""
-        drawn = [pair for pairs in distributed.each(lambda: list(map(self._draw, self.engine.own))) for pair in pairs]
+        drawn = [
+            pair
+            for pairs in distributed.run_and_gather(lambda: list(map(self._draw, self.engine.own)))
+            for pair in pairs
+        ]
         scores = iter(self.policy.score([row.to_sample(0) for _, rows in drawn for row in rows]))
         gaps = [np.abs(np.concatenate([next(scores).logprobs - row.logprobs for row in rows])) for _, rows in drawn]
         worst = int(np.argmax([gap.mean() for gap in gaps]))
         self._gaps = gaps[worst]
         return drawn[worst][0]
 
-    def _draw(self, place: int) -> tuple[str, list[Row]]:
+    def _draw(self, place: int) -> tuple[str, list[Sequence]]:
         """On a prompt of the last rollout, which a cache that was not cleared would still hold."""
-        ids, length = tuple(probe_samples(self.policy.reader)[0].ids[:4].tolist()), CHECK_TOKENS
+        ids, length = tuple(probe_samples(self.policy.inference_policy)[0].ids[:4].tolist()), CHECK_TOKENS
         if last := self._last_orders.get(place):
             ids, length = last.ids, min(length, last.spec.max_new_tokens)
-        facts, rows = self.engine.facts[place], rows_of(Request(ids, CHECK_ROWS, (0,)))
+        facts, rows = self.engine.facts[place], sequences_of(Request(ids, CHECK_ROWS, (0,)))
         with closing(self._stream(SamplingSpec(min(length, facts.context - len(ids))))) as stream:
             stream.start(rows, place)
             while stream.ready:

@@ -29,7 +29,7 @@ from trunkline.errors import TrunklineError
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.shards import shape_of
 from trunkline.sampling.vllm import transfer, weights
-from trunkline.sampling.vllm.backend import INSTALL, Answer, Drawn, Engine, Order, Trouble, on_first
+from trunkline.sampling.vllm.backend import INSTALL, Answer, Backend, BackendError, Drawn, Order, on_first
 from trunkline.sampling.vllm.client import Client, NotFound, Server, describe
 from trunkline.sampling.vllm.transfer import PREFIX, SHARED_FOLDER, WIRES
 from trunkline.types import SamplingSpec
@@ -62,9 +62,9 @@ def _draw(client: Client, policy: Policy, tensors: weights.Chunk, root: Path) ->
         try:
             client.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder))
         except NotFound as error:
-            raise Trouble(f"{error} {SHARED_FOLDER}") from None
+            raise BackendError(f"{error} {SHARED_FOLDER}") from None
         except TrunklineError as error:
-            if isinstance(error, Trouble) and "expected target modules" not in str(error):
+            if isinstance(error, BackendError) and "expected target modules" not in str(error):
                 raise
             return None
         [drawn] = client.complete(Order(tuple(prompt), 1, 0, SamplingSpec(TOKENS)), name, stamp).result()
@@ -85,7 +85,7 @@ WAIT_SECONDS = 0.02  # tools' results are taken up between waits
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0
 
 
-class Servers(Engine):
+class Servers(Backend):
     def __init__(self, args: OnlineConfig, config: Any, device: torch.device, quantised: bool) -> None:
         """Checks each server against the model's transformers `config`. No weights are needed yet."""
         self.args, clients = args, [Client(url, args.vllm_request_timeout) for url in args.vllm_urls]
@@ -120,7 +120,7 @@ class Servers(Engine):
     def wait(self, answers: Collection[Answer]) -> None:
         futures.wait(answers, WAIT_SECONDS, futures.FIRST_COMPLETED)
 
-    def recover(self, place: int, trouble: Trouble, tries: int) -> None:
+    def recover(self, place: int, trouble: BackendError, tries: int) -> None:
         self._pause(trouble, tries)
         self._patiently(partial(self._restore, self.servers[place]))
 
@@ -201,7 +201,7 @@ class Servers(Engine):
     def _commit(self, client: Client) -> None:
         """No update of the weights clears the prefix cache, and a reset that fails still answers 200."""
         if not client.post("/reset_prefix_cache?reset_running_requests=true")["success"]:
-            raise Trouble(f"The prefix cache of {client.name} could not be cleared.")
+            raise BackendError(f"The prefix cache of {client.name} could not be cleared.")
         client.post("/update_weight_version", new_version=self._stamp)
 
     def _patiently(self, attempt: Callable[[], T]) -> T:
@@ -209,10 +209,10 @@ class Servers(Engine):
         while True:
             try:
                 return attempt()
-            except Trouble as trouble:
+            except BackendError as trouble:
                 self._pause(trouble, tries := tries + 1)
 
-    def _pause(self, trouble: Trouble, tries: int) -> None:
+    def _pause(self, trouble: BackendError, tries: int) -> None:
         retries = self.args.vllm_server_retries
         if tries > retries:
             raise TrunklineError(f"{trouble} That was the last try under vllm_server_retries={retries}.") from None

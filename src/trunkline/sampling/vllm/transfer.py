@@ -20,7 +20,7 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.model.policy import Policy
 from trunkline.model.precision import name_of
 from trunkline.sampling.vllm import weights
-from trunkline.sampling.vllm.backend import Trouble, on_first
+from trunkline.sampling.vllm.backend import BackendError, on_first
 from trunkline.sampling.vllm.client import Client, Server
 
 T = TypeVar("T")
@@ -80,9 +80,11 @@ def alongside(request: Future[Any], work: Callable[[], T], seconds: float, serve
         if ours in done and (error := ours.exception()):
             if isinstance(error, TrunklineError):
                 raise error
-            raise Trouble(f"The transfer of weights to {server} failed ({first_line(error)}).") from error
+            raise BackendError(f"The transfer of weights to {server} failed ({first_line(error)}).") from error
         if len(done) < 2:
-            raise Trouble(f"The transfer of weights to {server} took over vllm_request_timeout={seconds:g} seconds.")
+            raise BackendError(
+                f"The transfer of weights to {server} took over vllm_request_timeout={seconds:g} seconds."
+            )
         return ours.result()
     finally:
         request.cancel()
@@ -171,7 +173,7 @@ class AdapterTransfer(FolderTransfer):
                 client.post("/v1/load_lora_adapter", lora_name=self.name, lora_path=str(self.folder))
         except TrunklineError as error:
             if self.name not in _adapters(client):
-                raise Trouble(f"{error} {SHARED_FOLDER}") from None
+                raise BackendError(f"{error} {SHARED_FOLDER}") from None
 
 
 def _adapters(client: Client) -> list[str]:
@@ -183,8 +185,8 @@ def _reload(servers: Sequence[Server], folder: Path | None) -> None:
     try:
         for loading in [server.client.start_post("/collective_rpc", **body) for server in servers]:
             loading.result()
-    except Trouble as trouble:
-        raise Trouble(f"{trouble} {SHARED_FOLDER}") from None
+    except BackendError as trouble:
+        raise BackendError(f"{trouble} {SHARED_FOLDER}") from None
 
 
 class NativeTransfer(Transfer):
@@ -224,7 +226,7 @@ class NativeTransfer(Transfer):
             self._groups[server] = self._join(server)
         try:
             client.post("/start_weight_update")
-        except Trouble:
+        except BackendError:
             client.post("/finish_weight_update")  # one that broke off is still open
             client.post("/start_weight_update")
 

@@ -95,7 +95,7 @@ def chunks(model: Any, dtype: torch.dtype, *, adapted: bool = True) -> Iterator[
 def write_weights(model: Any, dtype: torch.dtype, folder: Path, *, adapted: bool = True) -> None:
     """Collective."""
     for number, chunk in enumerate(chunks(model, dtype, adapted=adapted)):
-        distributed.on_first(partial(_save, chunk, folder / f"model-{number:05}.safetensors"))
+        distributed.run_on_rank0(partial(_save, chunk, folder / f"model-{number:05}.safetensors"))
 
 
 def adapter_factors(policy: Policy) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def adapter_factors(policy: Policy) -> dict[str, Any]:
 def write_adapter(policy: Policy, folder: Path) -> None:
     """Collective. The frozen weights are not gathered."""
     tensors = {name: whole(layer.weight).clone() for name, layer in adapter_factors(policy).items()}
-    distributed.on_first(lambda: save_adapter(tensors, policy.model.active_peft_config, folder))
+    distributed.run_on_rank0(lambda: save_adapter(tensors, policy.model.active_peft_config, folder))
 
 
 def save_adapter(tensors: Chunk, config: Any, folder: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from trunkline._util.redact import masked, remember_text
+from trunkline._util.redact import redact, remember_text
 from trunkline.compat.trlx.data.method_configs import Section, get_method
 from trunkline.config import parsing
 from trunkline.errors import TrunklineError, first_line, suggest
@@ -124,7 +124,7 @@ class TRLConfig(Section):
         return {section.name: getattr(self, section.name).to_dict() for section in fields(self)}
 
     def __str__(self) -> str:
-        return json.dumps(masked(self.to_dict()), indent=4)
+        return json.dumps(redact(self.to_dict()), indent=4)
 
 
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(TRLConfig)}

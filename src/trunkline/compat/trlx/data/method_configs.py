@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from trunkline._util.notices import warn
-from trunkline._util.redact import masked_repr
+from trunkline._util.redact import redacted_repr
 from trunkline.errors import TrunklineError, suggest
 
 S = TypeVar("S", bound="Section")
@@ -21,7 +21,7 @@ _RETIRED = {"delta_kwargs": "Use peft_config.", "orchestrator": "Leave it out.",
 class _Checked(type):
     def __init__(cls: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        cls.__repr__ = vars(cls).get("__repr__", masked_repr)  # before @dataclass writes one that shows secrets
+        cls.__repr__ = vars(cls).get("__repr__", redacted_repr)  # before @dataclass writes one that shows secrets
 
     def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         known = fields(cls)
