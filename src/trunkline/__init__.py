@@ -6,7 +6,7 @@ Names are imported on first use, so that configs and `--help` do not wait for to
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trunkline.config.trl_unsupported import ABSENT
+from trunkline._util.trl_unsupported import ABSENT
 
 __version__ = "0.1.0"
 

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any, TypeVar
 
 from trunkline._util.notices import warn
+from trunkline._util.trl_unsupported import ABSENT
 from trunkline.config.training import TrainingConfig
-from trunkline.config.trl_unsupported import ABSENT
 from trunkline.errors import TrunklineError
 
 C = TypeVar("C", bound=TrainingConfig)
