@@ -14,6 +14,7 @@ _HOMES = {
     "DPOConfig": "config.preference",
     "DPOTrainer": "trainers.dpo",
     "DatasetMixtureConfig": "config.script",
+    "Engine": "engine.engine",
     "GRPOConfig": "config.grpo",
     "GRPOTrainer": "trainers.grpo",
     "ILQLConfig": "config.ilql",
@@ -22,6 +23,7 @@ _HOMES = {
     "IterativeSFTTrainer": "trainers.iterative",
     "KTOConfig": "config.preference",
     "KTOTrainer": "trainers.dpo",
+    "Loss": "engine.loss",
     "ModelConfig": "config.model",
     "PPOConfig": "config.ppo",
     "PPOTrainer": "trainers.ppo",
@@ -34,10 +36,12 @@ _HOMES = {
     "RewardTrainer": "trainers.reward",
     "SFTConfig": "config.sft",
     "SFTTrainer": "trainers.sft",
+    "Sample": "types",
+    "Scores": "model.scores",
     "ScriptArguments": "config.script",
     "TrlParser": "cli.scripts",
     "TrunklineError": "errors",
-    "get_dataset": "data.sources.mixture",
+    "get_dataset": "data.sources.hub",
     "get_kbit_device_map": "config.model",
     "get_peft_config": "config.model",
     "get_quantization_config": "config.model",
@@ -46,6 +50,7 @@ __all__ = [
     "DPOConfig",
     "DPOTrainer",
     "DatasetMixtureConfig",
+    "Engine",
     "GRPOConfig",
     "GRPOTrainer",
     "ILQLConfig",
@@ -54,6 +59,7 @@ __all__ = [
     "IterativeSFTTrainer",
     "KTOConfig",
     "KTOTrainer",
+    "Loss",
     "ModelConfig",
     "PPOConfig",
     "PPOTrainer",
@@ -66,6 +72,8 @@ __all__ = [
     "RewardTrainer",
     "SFTConfig",
     "SFTTrainer",
+    "Sample",
+    "Scores",
     "ScriptArguments",
     "TrlParser",
     "TrunklineError",
@@ -86,7 +94,10 @@ if TYPE_CHECKING:
     from trunkline.config.script import DatasetMixtureConfig, ScriptArguments
     from trunkline.config.sft import IterativeSFTConfig, SFTConfig
     from trunkline.data.sources.hub import get_dataset
+    from trunkline.engine.engine import Engine
+    from trunkline.engine.loss import Loss
     from trunkline.errors import RewardError, TrunklineError
+    from trunkline.model.scores import Scores
     from trunkline.trainers.dpo import DPOTrainer, KTOTrainer
     from trunkline.trainers.grpo import GRPOTrainer, RLOOTrainer
     from trunkline.trainers.ilql import ILQLTrainer
@@ -95,6 +106,7 @@ if TYPE_CHECKING:
     from trunkline.trainers.reward import RewardTrainer
     from trunkline.trainers.rft import RFTTrainer
     from trunkline.trainers.sft import SFTTrainer
+    from trunkline.types import Sample
 
 
 def __getattr__(name: str) -> Any:

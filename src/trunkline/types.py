@@ -8,17 +8,22 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from trunkline.errors import TrunklineError
+
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
 FinishReason = Literal["stop", "length"]
 
+GAP = "sampling/sampling_logp_difference"  # the prefix of the metrics that compare sampler and trainer, in nats a token
+STOPPING_GAP = {"float32": 5e-3, "float16": 0.1, "bfloat16": 0.5}  # for the built-in sampler; far above rounding
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One token sequence. A token with a non-zero weight is a *target*, predicted from those before it.
+    """One token sequence. A token with a non-zero weight is a *target*, which is predicted from the tokens before it.
 
-    Nothing is ever inferred from the pad id. For an encoder-decoder, `source_ids` feed the encoder and
-    `ids` are the decoder's, beginning with its start token.
+    Nothing is ever inferred from the pad id. For an encoder-decoder, `source_ids` feed the encoder, and `ids` are the
+    decoder's, beginning with its start token.
     """
 
     ids: Ints  # [length]
@@ -26,24 +31,32 @@ class Sample:
     sampler_logprobs: Floats | None = None  # [targets]
     sampler_entropy: Floats | None = None  # [targets]
     finish_reason: FinishReason | None = None
-    policy_version: int | None = None  # updates made before it was sampled
+    policy_version: int | None = None  # the engine's `version` when it was sampled
     source_ids: Ints | None = None
     labels: Ints | None = None  # [length]; what to predict at each target, where that is not `ids`
-    preferred: bool | None = None  # in preference data: chosen or desirable, or not
+    preferred: bool | None = None  # in preference data, whether it is the chosen or a desirable reply
     margin: float = 0.0  # by which a reward model should set its pair apart
+    temperature: float | None = None  # of `sampler_logprobs`
+    text: str | None = None  # the completion, if `Engine.sample` made it
 
     def __post_init__(self) -> None:
-        assert len(self.ids) == len(self.weights) > 0 and self.weights[0] == 0
+        for name, dtype in (("ids", np.int64), ("weights", np.float32)):
+            if not isinstance(getattr(self, name), np.ndarray):
+                object.__setattr__(self, name, np.asarray(getattr(self, name), dtype))
+        if len(self.ids) != len(self.weights):
+            raise TrunklineError(f"A Sample has {len(self.ids)} ids and {len(self.weights)} weights.")
+        if not len(self.ids) or self.weights[0] != 0:
+            raise TrunklineError("A Sample must start with a token that is not a target, since nothing predicts it.")
 
     @classmethod
     def of(cls, context: Sequence[int] | Ints, targets: Sequence[int] | Ints, **fields: Any) -> "Sample":
-        """A context followed by targets of weight 1."""
+        """Makes a sample of the token ids of a context, followed by targets of weight 1."""
         ids = np.array([*context, *targets], dtype=np.int64)
         return cls(ids, (np.arange(len(ids)) >= len(context)).astype(np.float32), **fields)
 
     @cached_property
     def targets(self) -> Ints:
-        """Positions of the targets in `ids`."""
+        """The positions of the targets in `ids`. `target_ids` are the tokens there."""
         return np.flatnonzero(self.weights)
 
     @property
@@ -61,7 +74,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class SamplingSpec:
-    """Drives sampler and trainer alike.
+    """How completions are sampled. The trainer scores them at the same temperature.
 
     Log-probs are those of the temperature-scaled full softmax. The filters and the penalty decide only
     which token is drawn. Temperature 0 is greedy, and reports log-probs at temperature 1.
@@ -80,11 +93,7 @@ class SamplingSpec:
 
 
 def shared_prefix(a: Sequence[int] | NDArray[np.integer[Any]], b: Sequence[int] | NDArray[np.integer[Any]]) -> int:
-    """How many leading ids `a` and `b` have in common."""
+    """Returns how many leading ids `a` and `b` have in common."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(np.asarray(a[:length]) != np.asarray(b[:length]))
     return int(differences[0]) if len(differences) else length
-
-
-GAP = "sampling/sampling_logp_difference"  # the metrics' prefix
-STOPPING_GAP = {"float32": 5e-3, "float16": 0.1, "bfloat16": 0.5}  # for the built-in sampler; far above rounding

@@ -239,13 +239,13 @@ def test_a_run_loads_and_chooses_what_check_has_planned(monkeypatch, capsys, fam
     assert main(["check", *words]) == 0 and main(words) == 0, capsys.readouterr().err
 
     planned, [trainer] = plans[0], trainers
-    policy = trainer._loop.policy
+    policy = trainer.engine.policy
     assert (policy.budget, is_checkpointing(policy.model)) == (planned.budget, planned.checkpointing)
     assert planned.budget < 20_000 and bool(policy.fallback) == planned.models[0].run.padded
     assert sum(one.weights for one in planned.models) == size_of(policy.parameters())
     assert sum(one.trained for one in planned.models) == size_of(w for w in policy.parameters() if w.requires_grad)
     if planned.workload.rollout:
-        assert trainer._generator.sampler.max_tokens == planned.cache_tokens
+        assert trainer.engine.sampler.max_tokens == planned.cache_tokens
         assert planned.resident["reward models"] == size_of(trainer.reward_funcs[0].model.parameters())
     else:
         updates = map(trainer._loop.method.collect, range(4))

@@ -85,7 +85,7 @@ def test_assistant_turns_alone_are_trained_under_a_template_without_markers(fami
 def test_the_fast_path_and_the_plain_one_give_a_chat_the_same_loss_and_gradient():
     def step(plain):
         trainer = sft([{"prompt": chat("Why?"), "completion": chat("", "Because.")[1:]}])
-        policy = trainer._loop.policy
+        policy = trainer.engine.policy
         assert policy.fallback is None
         if plain:
             policy.fallback, policy.fast_layers = "this test asks for it", False

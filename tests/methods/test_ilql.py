@@ -35,7 +35,7 @@ def ilql(model=None, rows=ROWS, arguments=None, **options):
 
 
 def parts(trainer):
-    policy = trainer._loop.policy
+    policy = trainer.engine.policy
     return torch.nn.ModuleList([policy.model, policy.heads["value"], policy.heads["q"]])
 
 

@@ -27,7 +27,7 @@ def ppo(model=None, rewards=spread_reward, rows=ROWS, arguments=None, **options)
 
 
 def everything(trainer):
-    return trainer._loop.policy
+    return trainer.engine.policy
 
 
 class Watch(TrainerCallback):

@@ -141,7 +141,7 @@ def test_they_are_chosen_once_for_all_the_micro_batches_of_a_pass(monkeypatch):
     monkeypatch.setattr(Policy, "forwards", lambda *a, **k: walks.append(k) or forwards(*a, **k))
     trainer.train()
     assert len(trainer._loop.learner.trained) > 1 and len(walks) == 1
-    trainer._loop.policy.score(forest())
+    trainer.engine.policy.score(forest())
     assert len(walks) == 2 and not any("forward" in vars(module) for module in trainer.model.modules())
 
 

@@ -55,7 +55,7 @@ def test_a_bfloat16_model_trains_in_float16_with_loss_scaling_on_a_t4(base, give
     exact = runs.first_gradient(trainer_of("SFT", base, LoraConfig(r=2, target_modules="all-linear"), output_dir="cpu"))
     with simulated(capability=T4):
         trainer = on_the_card(tiny.model().bfloat16() if given_as == "object" else base, **options)
-        assert frozen_types(trainer) == {FP16} and trainer._engine.scaler.enabled
+        assert frozen_types(trainer) == {FP16} and trainer._strategy.scaler.enabled
         assert naive.relative_error(runs.first_gradient(trainer), exact) < 0.02
 
 
@@ -105,5 +105,5 @@ def test_the_tf32_option_acts_while_training_and_torchs_older_getters_see_it(bas
     with simulated():
         trainer = runs.grpo(base, reward, use_cpu=False, bf16=False, tf32=True, max_steps=1, max_completion_length=2)
         trainer.train()
-        assert trainer._generator.policy.rounding == FP16
+        assert trainer.engine.policy.rounding == FP16
     assert seen[-1] == (True, "high") and not torch.backends.cuda.matmul.allow_tf32

@@ -86,7 +86,7 @@ def test_an_online_method_follows_its_fp32_gradient(base, method, sampler, weigh
     def step(**options):
         # At this temperature rounding does not change what is drawn, so both runs train on the same completions.
         trainer = trainer_of(method, base, adapter(weights), **STEP | options, temperature=3000.0, seed=1)
-        assert sampler in trainer._generator.sampler.name
+        assert sampler in trainer.engine.sampler.name
         return runs.first_gradient(trainer), trainer.state.log_history[0]
 
     (half, logged), (full, _) = step(**{precision: True}), step()

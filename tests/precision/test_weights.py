@@ -199,7 +199,7 @@ def test_an_adapter_on_a_half_precision_base_loads_as_trained():
     ],
 )
 def test_an_adapters_folder_loads_with_every_digit_of_the_layers_that_it_trained_whole(family, adapter):
-    first = trained("SFT", base(family), adapter, bf16=True, learning_rate=1e-4)._generator.policy.trainable()
+    first = trained("SFT", base(family), adapter, bf16=True, learning_rate=1e-4).engine.policy.trainable()
     continued = trainer_of("SFT", "out", bf16=True, output_dir="next").model
     frozen = ModelSource("out").load_frozen(torch.device("cpu"), half=True)
     for model in (continued, frozen):
@@ -263,18 +263,18 @@ def test_4_bit_layers_compute_in_the_precision_of_the_run(method, said):
     loading = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}
     trainer = trained(method, publish(None, model=loud.model()), lora(), bf16=True, model_init_kwargs=loading)
     assert {layer.compute_dtype for layer in trainer.model.modules() if hasattr(layer, "quant_storage")} == {BF16}
-    assert trainer.model.get_input_embeddings().weight.dtype == BF16 and trainer._generator.policy.fallback is None
+    assert trainer.model.get_input_embeddings().weight.dtype == BF16 and trainer.engine.policy.fallback is None
     assert json.loads(Path("out/run_config.json").read_text())["dtype"] == "bfloat16"
 
 
 def test_half_precision_4_bit_layers_in_an_fp32_run_stay_on_the_tree():
     loading = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=BF16)}
-    policy = trained("GRPO", loud.published(), lora(), model_init_kwargs=loading)._generator.policy
+    policy = trained("GRPO", loud.published(), lora(), model_init_kwargs=loading).engine.policy
     assert (policy.fallback, policy.dtype, policy.rounding) == (None, FP32, BF16)
 
 
 @pytest.mark.parametrize("value_model", [None, "base"])
 def test_values_keep_all_their_digits(value_model):
-    policy = trainer_of("PPO", base(), bf16=True, value_model=value_model)._generator.policy
+    policy = trainer_of("PPO", base(), bf16=True, value_model=value_model).engine.policy
     values = torch.cat(policy.read(policy.batches(probe_samples(policy)), lambda scores: scores.heads["value"], 1.0))
     assert (values != values.bfloat16().float()).all()

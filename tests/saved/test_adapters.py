@@ -233,7 +233,7 @@ def test_an_adapter_that_comes_with_the_model_gains_the_rows_and_keeps_its_own()
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_trained_rows_have_the_stock_gradient_and_reach_vllm(family):
-    policy = trained("GRPO", with_twins(family), LoraConfig())._loop.policy
+    policy = trained("GRPO", with_twins(family), LoraConfig()).engine.policy
     model = policy.model
     rows = {name: w for name, w in model.named_parameters() if "trainable_tokens" in name}
     for weight in rows.values():
@@ -445,7 +445,7 @@ def test_an_adapter_that_transformers_put_on_the_model_is_refused_before_trainin
 
 def test_vllm_gets_an_adapter_under_the_names_of_the_declared_class():
     text_only = AutoModelForCausalLM.from_pretrained(publish("qwen3_5"))
-    policy = trainer_of("GRPO", text_only, LoraConfig(target_modules=["q_proj"]))._loop.policy
+    policy = trainer_of("GRPO", text_only, LoraConfig(target_modules=["q_proj"])).engine.policy
     vllm_weights.write_adapter(policy, Path("sent"))
     expected = peft.get_peft_model(
         AutoModelForImageTextToText.from_pretrained("base"), LoraConfig(target_modules=["q_proj"])
@@ -459,7 +459,7 @@ def test_vllm_gets_the_adapter_alone_only_if_it_can_hold_the_base(change, rank):
     if change == "weights":
         model.model.norm.weight.data += 0.01
     adapter = LoraConfig(init_lora_weights="pissa" if change == "pissa" else True)
-    assert vllm_weights.servable_rank(trainer_of("GRPO", model, adapter)._loop.policy) == rank
+    assert vllm_weights.servable_rank(trainer_of("GRPO", model, adapter).engine.policy) == rank
 
 
 def with_unfrozen(part):

@@ -137,7 +137,7 @@ def test_gemma4_trains_with_the_stock_gradient(family, options):
         sample = SimpleNamespace(ids=start + ids, weights=[0] * len(start) + [1] * len(ids), source_ids=None)
         (-advantage * naive.logprobs(stock, sample).sum() / tokens).backward()
     assert naive.relative_error(gradient, naive.gradient(stock)) < 1e-4
-    assert trainer._loop.policy.fallback is None
+    assert trainer.engine.policy.fallback is None
 
 
 def test_a_merged_ilql_adapter_keeps_its_guidance(said):

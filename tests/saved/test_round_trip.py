@@ -140,7 +140,7 @@ def test_every_adapter(name, family):
     trainer = check_round_trip("SFT", family, adapter_of(name), name not in UNMERGEABLE)
     # At load an adapter adds nothing, so only now could the tree be seen to differ from the stock forward.
     samples = forest(8)
-    for sample, scored in zip(samples, trainer._loop.policy.score(samples), strict=True):
+    for sample, scored in zip(samples, trainer.engine.policy.score(samples), strict=True):
         torch.testing.assert_close(
             torch.tensor(scored.logprobs), naive.logprobs(trainer.model, sample), atol=1e-4, rtol=0
         )

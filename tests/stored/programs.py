@@ -14,7 +14,7 @@ from peft import LoraConfig
 
 import trunkline
 from tests import tiny
-from trunkline.train.checkpoints import FORMAT
+from trunkline.engine.sealed import FORMAT
 
 HERE = Path(__file__).parent
 SAVED, STEPS = 1, 3

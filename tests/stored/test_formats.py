@@ -14,7 +14,7 @@ from tests.distributed.launch import tensors
 from tests.runs import lines
 from tests.stored import half, programs, rebuilt
 from trunkline.cli.main import main
-from trunkline.train.checkpoints import FORMAT
+from trunkline.engine.sealed import FORMAT
 
 ARCHIVES = sorted(programs.HERE.glob("format-*.tar.xz"))
 CHECKPOINT = f"checkpoint-{programs.SAVED}"

@@ -110,7 +110,8 @@ def _open(config: ChatConfig) -> "Conversation":
 def _newest(model: str) -> str:
     """For a run that has saved no model, the checkpoint that it wrote last."""
     from trunkline.engine.folders import holds_model
-    from trunkline.train.checkpoints import MANIFEST, Checkpoints, manifest
+    from trunkline.engine.sealed import MANIFEST, manifest
+    from trunkline.train.checkpoints import Checkpoints
 
     latest = [*filter(manifest, Checkpoints(model).all())][-1:]
     if latest and not holds_model(Path(model)):

@@ -14,6 +14,7 @@ from trunkline.config.model import AdapterOptions
 from trunkline.config.ppo import PPOConfig
 from trunkline.config.preference import RewardConfig
 from trunkline.config.strategies.plan import StrategyPlan
+from trunkline.engine.planning import plan_memory
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
 from trunkline.model.architecture import base_of, unwrapped
@@ -25,7 +26,7 @@ from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF, name_of
 from trunkline.model.skeletons import policy_of, skeleton_of, stored_bits, weights_dtype
 from trunkline.rollout.task import Task
-from trunkline.trainers.planning import plan_memory
+from trunkline.trainers.planning import demand_of
 
 RANKS_TRIED = (2, 4, 8, 16, 32, 64)
 WORTH_SAYING = 0.98  # of the peak, for a change that is not enough alone
@@ -80,7 +81,8 @@ class Forecast:
         policy.sharded = engine.shards_weights
         if policy.sharded and (scenario.bits or source.is_quantized):
             raise TrunklineError("A quantised model cannot be sharded. Use DDP or ZeRO-2, or load it unquantised.")
-        plan = plan_memory(policy, self.setup, self.task, args, self.hardware, engine, scenario.ranks)
+        demand = demand_of(self.setup, self.task, args, scenario.ranks)
+        plan = plan_memory(policy, demand, args, self.hardware, engine, scenario.ranks)
         if self.hardware.kind != "cpu" or policy.sharded:
             return plan
         # On a CPU, the copies that a GPU's run leaves to the host count too.

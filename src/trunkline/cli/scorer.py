@@ -14,7 +14,7 @@ from trunkline._util.notices import notice, warn
 from trunkline.config.scoring import EvalConfig, ScoringConfig
 from trunkline.data.corpus import Corpus
 from trunkline.data.prompts import Prompt
-from trunkline.engine.generation import Generator
+from trunkline.engine.sampling import built_in_sampler
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError, suggest
 from trunkline.methods import ilql_guidance
@@ -85,7 +85,6 @@ class Scorer:
         self.setup, self.config = setup, config
         self.has_rewards = bool(reward_funcs) or _gives_reward(setup, turns)
         self.task = Task(setup, list(reward_funcs) if self.has_rewards else [_unscored], **turns)
-        self.task.rewards.trainer_state = TrainerState(max_steps=1)
 
     def chunks(self, prompts: Iterable[Prompt]) -> Iterator[tuple[list[Prompt], Rollout]]:
         """A prompt's random numbers follow from the seed, the group size and its place, and not from the model."""
@@ -97,7 +96,7 @@ class Scorer:
             number += 1
 
     def _load(self) -> RolloutCollector:
-        collector = self.task.collector(frozen_sampler(self.setup, self.config))
+        collector = self.task.collector(frozen_sampler(self.setup, self.config), TrainerState(max_steps=1))
         return replace(collector, spec=replace(collector.spec, temperature=0.0)) if self.config.greedy else collector
 
 
@@ -108,7 +107,7 @@ def frozen_sampler(setup: Setup, config: ScoringConfig) -> Sampler:
     model = setup.source.load_frozen(setup.device, half=setup.dtype in HALF).requires_grad_(False)
     match_frozen(model, dtype := setup.settle_dtype(model))
     policy = build_policy(model, dtype)
-    return ilql_guidance.as_saved(Generator(setup, policy).sampler, policy, setup.source, config.top_k)
+    return ilql_guidance.as_saved(built_in_sampler(setup, policy), policy, setup.source, config.top_k)
 
 
 def _gives_reward(setup: Setup, turns: dict[str, Any]) -> bool:

@@ -188,6 +188,10 @@ class Renderer:
         parts[1::2] = (tags[marker] for marker in parts[1::2])
         return "".join(parts)
 
+    def plain_reply(self, ids: Sequence[int]) -> str:
+        """Returns the text of a sampled reply, without the token that ended it."""
+        return self.reply_text(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+
     def opens_thought(self, ids: Sequence[int]) -> bool:
         """Tells whether `ids` end with a marker that opens reasoning."""
         own = (marker for marker, tag in self._fitted.hidden_markers.items() if tag == THINK)

@@ -71,6 +71,7 @@ def write_model(folder: Path, fill: Callable[[Path], None], base: str, *, sharde
 
     def publish() -> None:
         if first:
+            (draft / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
             names.extend(sorted(_files(draft)))
             swap = _plan(folder, names, Path(base).resolve() if base else None, replace)
             (draft / SWAP).write_text(json.dumps(asdict(swap)))

@@ -1,37 +1,79 @@
-"""Fits a loaded policy to its run: the tokens that it learns, its heads, and the memory that it may use."""
+"""Loads the policy for a run, and fits it to the memory that is left."""
 
-from collections.abc import Collection
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
+from transformers import set_seed
 
 from trunkline import distributed
 from trunkline._util.notices import notice, warn
 from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.cpu.check import failure_reason as kernels_failure_reason
-from trunkline.data.rows import Kind
+from trunkline.engine.planning import Demand, plan_memory
+from trunkline.engine.process import seed_per_rank
+from trunkline.engine.sealed import manifest
 from trunkline.engine.setup import Setup
+from trunkline.engine.strategies.single import Strategy
 from trunkline.model.architecture import base_of, unwrapped
 from trunkline.model.export import use_published_names
 from trunkline.model.footprint import value_models
 from trunkline.model.heads import heads_fit, load_heads
 from trunkline.model.loading import ModelSource
 from trunkline.model.lora_targets import twinned
-from trunkline.model.memory import Hardware
+from trunkline.model.memory import Hardware, room_for
+from trunkline.model.memory_plan import MemoryPlan
 from trunkline.model.modes import is_checkpointing, set_checkpointing, shares_keys
 from trunkline.model.policy import Policy
+from trunkline.model.precision import keep_fp32_masters, match_frozen
+from trunkline.model.probe import build_policy, freeze_trunk
 from trunkline.model.sharding.shards import STORED, size_of
-from trunkline.rollout.task import Task
-from trunkline.train.checkpoints import manifest
-from trunkline.trainers.planning import frozen_sources, plan_memory
 
 
-def load_model(setup: Setup, kind: Kind | None, *, to_shard: bool) -> Any:
-    """Loads the model to train, with an adapter that can learn the special tokens which the run teaches."""
-    source, tokens = setup.source, _special_targets(setup, kind) if setup.adapter_config else ()
+def _no_heads(policy: Policy) -> dict[str, nn.Module]:
+    return {}
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a client of the engine needs from the loaded model."""
+
+    demand: Demand
+    taught_tokens: Collection[int]  # the special tokens that the run trains the model to write
+    build_policy: Callable[[Any, torch.dtype], Policy] = build_policy
+    build_heads: Callable[[Policy], dict[str, nn.Module]] = _no_heads
+
+
+@room_for("the model")
+def load_policy(setup: Setup, strategy: Strategy, requirements: Requirements) -> tuple[Policy, MemoryPlan]:
+    """Returns the policy, wrapped by `strategy` and ready to train, and the memory plan that it follows."""
+    args, sharded = setup.args, strategy.plan.shards_weights
+    set_seed(args.seed)
+    model = _load_model(setup, requirements.taught_tokens if setup.adapter_config else (), to_shard=sharded)
+    dtype = setup.settle_dtype(model)
+    policy = requirements.build_policy(model, dtype)
+    policy.origin, policy.tf32 = setup.source.origin, args.tf32
+    if args.num_layers_unfrozen >= 0:
+        freeze_trunk(policy, args.num_layers_unfrozen)
+        keep_fp32_masters(model)
+    # Frozen weights that are saved keep their type, and a user's own model does not lose digits to bfloat16.
+    if setup.adapter_config and (setup.source.given is None or dtype == torch.float16):
+        match_frozen(model, dtype)
+    _add_heads(policy, requirements.build_heads(policy), setup.source)
+    policy.sharded = sharded
+    plan = _fit_memory(policy, setup, strategy.plan, requirements.demand)
+    _note_limits(policy)
+    strategy.wrap(policy)
+    seed_per_rank(args.seed)
+    return policy, plan
+
+
+def _load_model(setup: Setup, tokens: Collection[int], *, to_shard: bool) -> Any:
+    """Loads the model to train, with an adapter that can learn the special `tokens`."""
+    source = setup.source
     # vLLM cannot apply single rows, and nothing can be folded into quantised weights.
     lora_alone = getattr(setup.args, "use_vllm", False) and source.is_quantized
     taught = () if lora_alone else tokens
@@ -46,51 +88,38 @@ def load_model(setup: Setup, kind: Kind | None, *, to_shard: bool) -> Any:
     return model
 
 
-def _special_targets(setup: Setup, kind: Kind | None) -> Collection[int]:
-    """The added tokens and stop ids that the model is taught to write. Of sampled replies, only the end is known."""
-    stop_ids = setup.renderer.stop_ids
-    if setup.training_rows is None or kind == "prompt":
-        return stop_ids
-    examples = (getattr(item, "samples", item) for item in setup.training_rows.items)  # ILQL's come with a reward
-    targets = set(chain.from_iterable(sample.target_ids for example in examples for sample in example))
-    return targets & {*setup.tokenizer.added_tokens_decoder, *stop_ids}
-
-
-def add_heads(policy: Policy, heads: dict[str, nn.Module], source: ModelSource) -> None:
-    """They start from those saved beside the model, if it has the same ones."""
-    name = source.name
+def _add_heads(policy: Policy, heads: dict[str, nn.Module], source: ModelSource) -> None:
+    """Adds `heads` to the policy. They start from the heads saved beside the model, if those are of the same kind."""
     if not heads:
         return
     policy.heads.update({key: head.to(policy.device) for key, head in heads.items()})
     if source.heads_folder and heads_fit(policy.heads, source.heads_folder):
         load_heads(policy.heads, source.heads_folder)
-        notice(f"The heads go on from those in {name}.")
+        notice(f"The heads go on from those in {source.name}.")
     elif source.heads_folder:
-        warn(f"The heads in {name} are not the ones that these options ask for, so new ones start from scratch.")
+        warn(f"The heads in {source.name} are not the ones that these options ask for, so new ones start from scratch.")
 
 
-def fit_memory(policy: Policy, setup: Setup, engine: StrategyPlan, task: Task | None, longest: int) -> int:
-    """Sets the token budget and gradient checkpointing as the memory plan says, and returns the sampler's cache."""
+def _fit_memory(policy: Policy, setup: Setup, strategy: StrategyPlan, demand: Demand) -> MemoryPlan:
+    """Sets the token budget and gradient checkpointing as the memory plan says, the same on every rank."""
     args, on = setup.args, is_checkpointing(policy.model)
-    given = (source.given for source in frozen_sources(setup, task) if source.given is not None)
+    given = (source.given for source in (*demand.references, *demand.reward_models) if source.given is not None)
     weights = {weight for model in (policy, *given) for weight in model.parameters()}
     # Weights that will be sharded are still on disk.
     loaded = size_of(weight for weight in weights if weight.device == policy.device and not hasattr(weight, STORED))
-    plan = plan_memory(policy, setup, task, args, Hardware.of(policy.device, loaded), engine, distributed.world_size())
-    if longest > plan.workload.length:
-        plan = replace(plan, workload=replace(plan.workload, length=longest, steps=None))
-    wish = plan.checkpointing or (on and args.gradient_checkpointing is None)
-    plan = replace(plan, given_checkpointing=any(distributed.gather(wish)))
+    plan = plan_memory(policy, demand, args, Hardware.of(policy.device, loaded), strategy, distributed.world_size())
+    wanted = plan.checkpointing or (on and args.gradient_checkpointing is None)
+    plan = replace(plan, given_checkpointing=any(distributed.gather(wanted)))
     policy.budget = min(distributed.gather(plan.budget))
     if plan.checkpointing != on or args.gradient_checkpointing_kwargs or shares_keys(policy.model):
         set_checkpointing(policy.model, plan.checkpointing, args.gradient_checkpointing_kwargs)
     for critic in value_models(policy):
         if plan.checkpointing and base_of(critic.model).supports_gradient_checkpointing:
             set_checkpointing(critic.model, True, args.gradient_checkpointing_kwargs)
-    return plan.cache_tokens
+    return plan
 
 
-def note_limits(policy: Policy) -> None:
+def _note_limits(policy: Policy) -> None:
     name = type(base_of(policy.model)).__name__
     if policy.fallback:
         notice(f"{name} trains in padded batches and not on the prefix tree, because {policy.fallback}.")

@@ -1,13 +1,17 @@
-"""Settings of the whole process that training changes, and puts back afterwards."""
+"""The state of the whole process that training touches: torch's settings, the allocator and the random generators."""
 
 import ctypes
 import os
 import platform
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 
+from trunkline import distributed
 from trunkline.config.training import HardwareOptions
 from trunkline.model.fp32 import tf32_products
 
@@ -54,3 +58,25 @@ def _allocator_tuned(checkpointing: bool) -> Iterator[None]:
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """Sampling has generators of its own. These serve dropout, reward functions and callbacks."""
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def seed_per_rank(seed: int) -> None:
+    """Gives each rank dropout of its own, once all have made the same new weights."""
+    if distributed.rank():
+        torch.manual_seed(int(np.random.default_rng([seed, distributed.rank()]).integers(2**63)))
+
+
+def restore_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)

@@ -1,7 +1,5 @@
 """Rewards to advantages, in float64. NaN marks a completion with no score: it stays out of every statistic."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from trunkline.types import Floats
@@ -29,7 +27,7 @@ def spread(rewards: Floats) -> Floats:
 
 def group_advantages(rewards: Floats, scale: str | None, epsilon: float = STD_EPSILON) -> Floats:
     """GRPO's baseline (Shao et al., 2024). All these take and give [groups, size]."""
-    return centre(rewards) / _divisor(rewards, scale, epsilon)
+    return centre(rewards) / divisor(rewards, scale, epsilon)
 
 
 def leave_one_out(rewards: Floats, scale: str | None) -> Floats:
@@ -40,14 +38,7 @@ def leave_one_out(rewards: Floats, scale: str | None) -> Floats:
 
 def reinforce_plus_plus(rewards: Floats, scale: str | None) -> Floats:
     """REINFORCE++ with a baseline (Hu, 2025): scaled by the spread of the centred rewards."""
-    return centre(rewards) / _divisor(np.where(np.isnan(rewards), np.nan, centre(rewards)), scale, STD_EPSILON)
-
-
-ESTIMATORS: dict[str, Callable[[Floats, str | None], Floats]] = {
-    "grpo": group_advantages,
-    "rloo": leave_one_out,
-    "reinforce_plus_plus": reinforce_plus_plus,
-}
+    return centre(rewards) / divisor(np.where(np.isnan(rewards), np.nan, centre(rewards)), scale, STD_EPSILON)
 
 
 def normalise_then_sum(rewards: Floats, weights: Floats, epsilon: float) -> Floats:
@@ -60,8 +51,9 @@ def normalise_then_sum(rewards: Floats, weights: Floats, epsilon: float) -> Floa
 def standardise(advantages: Floats, rewards: Floats, epsilon: float = STD_EPSILON) -> Floats:
     """Over the whole rollout. Each group's mean is 0 already, and taking it off again would only blur the ties."""
     scored = np.where(np.isnan(rewards).reshape(advantages.shape), np.nan, advantages)
-    return advantages / _divisor(scored, "batch", epsilon)
+    return advantages / divisor(scored, "batch", epsilon)
 
 
-def _divisor(values: Floats, scale: str | None, epsilon: float) -> Floats | float:
+def divisor(values: Floats, scale: str | None, epsilon: float = STD_EPSILON) -> Floats | float:
+    """Returns the standard deviation of each "group" or of the whole "batch", plus `epsilon`. For "none" it is 1."""
     return 1.0 if scale == "none" else spread(values if scale == "group" else values.reshape(1, -1)) + epsilon

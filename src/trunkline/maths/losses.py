@@ -9,10 +9,9 @@ from torch import Tensor
 from trunkline.types import Floats, Ints
 
 
-def clipped(ratio: Tensor, advantage: Tensor, low: float, high: float, cap: float | None = None) -> Tensor:
-    """PPO's pessimistic bound (Schulman et al., 2017, eq. 7), with INTELLECT-2's `cap` on the unclipped side."""
-    unclipped = ratio if cap is None else ratio.clamp(max=cap)
-    return -torch.minimum(unclipped * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+def clipped(ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:
+    """Returns PPO's pessimistic bound (Schulman et al., 2017, eq. 7)."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
 
 
 def clipped_value(values: Tensor, old: Tensor, returns: Tensor, bound: float | None) -> Tensor:

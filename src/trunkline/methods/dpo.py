@@ -1,12 +1,13 @@
 """DPO (Rafailov et al., 2023) and its relatives raise the chosen reply's likelihood over the rejected one's.
 
-A pair is a tree with two leaves, so its prompt is computed once. The formulas are in `methods/dpo.py`.
+A pair is a tree with two leaves, so its prompt is computed once. `LOSSES` has the formula of each `loss_type`.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +16,9 @@ from torch.nn.functional import logsigmoid
 
 from trunkline.config.preference import DPOConfig
 from trunkline.data.supervised import Example
+from trunkline.engine.loss import Loss
 from trunkline.maths.stats import mean, wins
-from trunkline.methods.method import Loss, Update
+from trunkline.methods.method import Update
 from trunkline.methods.offline import PreferenceMethod
 from trunkline.model.scores import Scores
 from trunkline.types import Floats, Ints, Sample
@@ -129,7 +131,7 @@ class DPO(PreferenceMethod):
     config: DPOConfig
 
     def update(self, examples: Sequence[Example]) -> Update:
-        config, units = self.config, self._units(examples)
+        config, units = self.config, _units(self.config, examples)
         samples = [sample for unit in units for sample in unit]
         part = np.array([PROMPT if s.preferred is None else CHOSEN if s.preferred else REJECTED for s in samples])
         tokens = np.bincount(part, [len(sample.targets) for sample in samples], 3)
@@ -141,34 +143,31 @@ class DPO(PreferenceMethod):
         )
         return Update(
             samples,
-            partial(self._loss, layout, self.reference_logprobs.for_loss(samples)),
+            partial(self._loss, layout, self.reference.for_loss(samples)),
             len(units),
-            reference=self.reference_logprobs.swap,
+            reference=self.reference.in_engine,
             together=[len(unit) for unit in units],
             tokens=sum(sample.size for example in examples for sample in example),
         )
 
-    def reference_samples(self, examples: Sequence[Example]) -> list[Sample]:
-        return super().reference_samples(self._units(examples))
+    @classmethod
+    def reference_samples(cls, config: Any, context: int | None, examples: Sequence[Example]) -> list[Sample]:
+        return super().reference_samples(config, context, _units(config, examples))
 
-    def _units(self, examples: Sequence[Example]) -> list[Example]:
-        whole = "orpo" in self.config.loss_type and self.config.orpo_prompt_loss
-        return [[*example, *(_prompt(example[0]) if whole else ())] for example in examples]
-
-    def _loss(self, layout: _Layout, reference_of: Callable[[Scores], Tensor | None], scores: Scores) -> Loss:
-        config, weights, reference = self.config, scores.per_token(layout.weights), reference_of(scores)
-        present, pair = np.unique(layout.pair[scores.sample_ids], return_inverse=True)
-        cell = scores.tensor(layout.part[scores.sample_ids] * len(present) + pair)[scores.token_to_sample]
+    def _loss(self, layout: _Layout, reference_of: Callable[[Scores], Tensor | None], batch: Scores) -> Loss:
+        config, weights, reference = self.config, batch.per_token(layout.weights), reference_of(batch)
+        present, pair = np.unique(layout.pair[batch.sample_ids], return_inverse=True)
+        cell = batch.tensor(layout.part[batch.sample_ids] * len(present) + pair)[batch.token_to_sample]
 
         def by_part(values: Tensor) -> Tensor:
             """[targets] to [chosen, rejected and prompt, pairs]"""
             return values.new_zeros(3 * len(present)).index_add(0, cell, values).view(3, -1)
 
-        logprobs, lengths = by_part(scores.logprobs * weights)[:2], by_part(torch.ones_like(weights))[:2]
-        ratios = logprobs / lengths if reference is None else by_part((scores.logprobs - reference) * weights)[:2]
+        logprobs, lengths = by_part(batch.logprobs * weights)[:2], by_part(torch.ones_like(weights))[:2]
+        ratios = logprobs / lengths if reference is None else by_part((batch.logprobs - reference) * weights)[:2]
         divergences = divergence_scores(ratios, config.f_divergence_type, config.f_alpha_divergence_coef)
         settings = config.beta, config.label_smoothing, config.discopop_tau, config.simpo_gamma
-        pairs, likelihood = Pairs(logprobs, ratios, divergences, lengths, *settings), by_part(scores.logprobs).sum(1)
+        pairs, likelihood = Pairs(logprobs, ratios, divergences, lengths, *settings), by_part(batch.logprobs).sum(1)
 
         total = logprobs.new_zeros(())
         for name, weight in zip(config.loss_type, config.loss_weights or [1.0] * len(config.loss_type), strict=True):
@@ -178,9 +177,8 @@ class DPO(PreferenceMethod):
                 covered = likelihood[CHOSEN] + (likelihood[PROMPT] if name == "orpo" else 0)
                 total = total - weight * layout.pairs_per_token[name] * covered
 
-        part = np.repeat(
-            layout.part[scores.sample_ids], [len(layout.weights[row]) for row in scores.sample_ids]
-        )  # [targets]
+        sizes = [len(layout.weights[row]) for row in batch.sample_ids]
+        part = np.repeat(layout.part[batch.sample_ids], sizes)  # [targets]
         rewards = pairs.rewards
         means = {
             "rewards/chosen": rewards[CHOSEN],
@@ -188,14 +186,20 @@ class DPO(PreferenceMethod):
             "rewards/margins": rewards[CHOSEN] - rewards[REJECTED],
             "logps/chosen": logprobs[CHOSEN],
             "logps/rejected": logprobs[REJECTED],
-            "entropy": scores.entropy[scores.where(part != PROMPT)],
-            "mean_token_accuracy": scores.is_argmax[scores.where(part == CHOSEN)],
+            "entropy": batch.entropy[batch.where(part != PROMPT)],
+            "mean_token_accuracy": batch.is_argmax[batch.where(part == CHOSEN)],
             **({"log_odds_chosen": log_odds_ratio(pairs)} if "orpo" in config.loss_type else {}),
         }
         # The noise of n log-probs adds up to √n times that of one. Without a reference, a ratio is their mean.
         noise = (lengths if reference is not None else 1 / lengths).sum(0).sqrt()
-        accuracy = wins(ratios[CHOSEN] - ratios[REJECTED], noise, self.policy.rounding)
+        accuracy = wins(ratios[CHOSEN] - ratios[REJECTED], noise, self.engine.policy.rounding)
         return Loss(total, {name: mean(values) for name, values in means.items()} | {"rewards/accuracies": accuracy})
+
+
+def _units(config: DPOConfig, examples: Sequence[Example]) -> list[Example]:
+    """Returns the samples of each pair, which must share a micro-batch. ORPO may add the prompt to them."""
+    with_prompt = "orpo" in config.loss_type and config.orpo_prompt_loss
+    return [[*example, *(_prompt(example[0]) if with_prompt else ())] for example in examples]
 
 
 def _prompt(sample: Sample) -> list[Sample]:

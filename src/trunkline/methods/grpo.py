@@ -1,164 +1,257 @@
-"""GRPO (Shao et al., 2024): sample a group for each prompt, and move towards its better completions.
+"""GRPO (Shao et al., 2024, section 4.1): sample a group for each prompt, and move towards its better completions.
 
-As in TRL, the default departs from the paper twice: no KL term, and DAPO's normaliser (Yu et al., 2025). RLOO and
-REINFORCE++ are the same steps with another baseline. The token loss is in `policy_loss.py`.
+For the G completions o of a prompt, with rewards r, and with ρ = π(o_t) / π_old(o_t) at each token t:
+
+    A    = (r − mean(r)) / std(r)                                                     `advantages`
+    loss = −1/G Σ_i 1/|o_i| Σ_t [ min(ρ A, clip(ρ, 1 − ε, 1 + ε) A) − β KL(π, π_ref) ]    `objective` and `_loss`, eq. 3
+
+As in TRL, the default departs from the paper twice: β is 0, and the sum is divided by the number of tokens in the
+update (DAPO, Yu et al., 2025). `loss_type="grpo"` and a `beta` give the paper's loss. RLOO and REINFORCE++ are the same
+steps with another baseline. The variants of other papers are in `grpo_variants.py`.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trunkline.config.grpo import GRPOConfig
 from trunkline.data.prompts import Prompt
+from trunkline.engine.engine import Engine
+from trunkline.engine.loss import Loss, gap_metrics
+from trunkline.engine.timing import Stopwatch
+from trunkline.errors import TrunklineError
 from trunkline.maths import advantages as baselines
-from trunkline.maths.losses import normalise
-from trunkline.methods.entropy import EntropyBonus, most_uncertain
-from trunkline.methods.method import RolloutLog, Update, timed
-from trunkline.methods.online import Experience, Online, Replay, gap_metrics
-from trunkline.methods.policy_loss import CHOSEN_ENTROPY, PolicyLoss, skipped_stats
-from trunkline.model.policy import Policy
+from trunkline.maths import losses
+from trunkline.maths.stats import mean
+from trunkline.methods import grpo_variants as variants
+from trunkline.methods.method import RolloutLog, Update
+from trunkline.methods.online import Experience, Online, Replay, importance_weight
+from trunkline.model.scores import Scores
 from trunkline.rollout.collector import Refill, Rollout, RolloutCollector
 from trunkline.types import GAP, Floats, Sample
 
 _TIED = "within every group the rewards were equal or missing"
 _ALL_MASKED = "every completion hit max_completion_length and was masked"
+_TRAINED_ENTROPY = "_entropy_of_trained_tokens"
+
+
+@dataclass(frozen=True)
+class _Trained:
+    """The completions of one update that have a gradient."""
+
+    items: Sequence[Experience]
+    weights: Floats  # [samples], from the normaliser: 1/|o| in the paper
+    token_masks: Sequence[Floats] | None  # each [targets], for `top_entropy_quantile`
+    entropy_bonus: float  # for each token that is trained
 
 
 class GRPO(Online):
+    """The method of `GRPOTrainer` and `RLOOTrainer`. A subclass may override `advantages` and `objective`."""
+
     config: GRPOConfig
 
-    def __init__(self, config: GRPOConfig, policy: Policy, collector: RolloutCollector, replay: Replay) -> None:
-        super().__init__(config, policy, collector, replay, reference=bool(config.beta))
-        self.bonus = EntropyBonus(config.entropy_coef)
+    def advantages(self, rewards: Floats) -> Floats:
+        """Turns [groups, size] rewards into advantages of the same shape. NaN marks a missing reward, and gets 0."""
+        config = self.config
+        if config.advantage_estimator == "grpo":
+            advantages = baselines.centre(rewards) / baselines.divisor(rewards, config.scale_rewards)
+        elif config.advantage_estimator == "rloo":
+            advantages = baselines.leave_one_out(rewards, config.scale_rewards)
+        else:
+            advantages = baselines.reinforce_plus_plus(rewards, config.scale_rewards)
+        return baselines.standardise(advantages, rewards) if config.normalize_advantages else advantages
+
+    def objective(self, batch: Scores, ratio: Tensor, advantage: Tensor) -> Tensor:
+        """Returns the policy loss of each token. All three tensors are [targets]."""
+        config = self.config
+        if config.loss_type not in ("cispo", "sapo"):
+            clipped = ratio.clamp(1 - config.epsilon, 1 + variants.upper_epsilon(config))
+            unclipped = ratio if config.delta is None else ratio.clamp(max=config.delta)  # INTELLECT-2's cap
+            return -torch.minimum(unclipped * advantage, clipped * advantage)
+        if config.loss_type == "cispo":
+            return losses.cispo(ratio, advantage, batch.logprobs, variants.cispo_cap(config))
+        return losses.sapo(ratio, advantage, config.sapo_temperature_pos, config.sapo_temperature_neg)
+
+    def _loss(self, trained: _Trained, batch: Scores) -> Loss:
+        """Returns the loss summed over one micro-batch. Every tensor here is [targets]."""
+        config, items, logprobs = self.config, trained.items, batch.logprobs
+        advantage = batch.per_token([item.advantage for item in items])
+        # In a rollout's only update π_old is π, so ρ is 1 and has the gradient of log π.
+        on_policy = items[0].old_logprobs is None
+        old = logprobs.detach() if on_policy else batch.per_token([item.old_logprobs for item in items])
+        log_ratio = logprobs - old
+        if config.importance_sampling_level == "token":
+            ratio = log_ratio.exp()
+        else:
+            ratio = variants.sequence_log_ratio(config.importance_sampling_level, log_ratio, batch).exp()
+
+        correction, stats = importance_weight(config.correction, items, old, batch)  # 1, except with vLLM
+        if config.loss_type != "vespo":
+            loss = self.objective(batch, ratio, advantage) * correction
+            stats |= variants.clip_stats(config, batch, ratio, advantage)
+        else:
+            loss, more = variants.vespo(config, batch, log_ratio, advantage, correction)
+            stats |= more
+
+        if config.off_policy_mask_threshold is not None:
+            sampled = batch.per_token([item.sample.sampler_logprobs for item in items])
+            loss = loss * variants.off_policy_mask(config.off_policy_mask_threshold, batch, sampled, advantage)
+        entropy = batch.entropy
+        if trained.token_masks is not None:
+            loss = loss * batch.per_token(trained.token_masks)
+            entropy = entropy[batch.where(np.concatenate([trained.token_masks[at] for at in batch.sample_ids]))]
+            stats[_TRAINED_ENTROPY] = mean(entropy)
+
+        if config.beta and not config.kl_in_reward:
+            reference = batch.reference
+            if reference is None:
+                reference = batch.per_token([item.reference_logprobs for item in items])
+            kl = losses.kl_estimate(logprobs, reference)  # eq. 4
+            kl = kl * ratio if config.use_bias_correction_kl else kl
+            loss, stats["kl"] = loss + config.beta * kl, mean(kl)
+
+        total = (loss * batch.per_token(trained.weights)).sum()
+        if trained.entropy_bonus:
+            total = total - trained.entropy_bonus * entropy.sum()
+        return Loss(total, {"entropy": batch.entropy, **stats})
+
+    # The rest of the file takes a rollout to its updates.
+
+    def __init__(self, config: GRPOConfig, engine: Engine, collector: RolloutCollector, replay: Replay) -> None:
+        super().__init__(config, engine, collector, replay, reference=bool(config.beta))
+        self.bonus = variants.EntropyBonus(config.entropy_coef)
         self._gap: dict[str, float] = {}
+        if config.normalises_each_reward and type(self).advantages is not GRPO.advantages:
+            raise TrunklineError("Normalising each reward function by itself would bypass your advantages method.")
+        if config.loss_type == "vespo" and type(self).objective is not GRPO.objective:
+            raise TrunklineError("loss_type='vespo' would bypass your objective method. Choose another loss_type.")
 
     def collect(self, step: int) -> Update:
-        config, fresh = self.config, RolloutLog()
-
-        def roll_out(prompts: Sequence[Prompt]) -> list[Experience]:
-            refill = Refill(self.replay.spare, len(prompts) * config.max_resample_times, self._useless)
+        config, log = self.config, RolloutLog()
+        if prompts := self.replay.prompts_due():
+            refill = Refill(self.replay.spare, len(prompts) * config.max_resample_times, self._is_tied)
             rollout = self.collector(
                 prompts, self.replay.shape.group, step, refill=refill if config.dynamic_sample else None
             )
-            return self._experience(rollout, len(prompts), fresh, self.replay.reuses)
-
-        batch = self.next_batch(step, roll_out)
-        return replace(self._update(batch, step, fresh), after=partial(self._after, step, bool(fresh.records)))
+            items, log = self._experience(rollout, len(prompts), reused=self.replay.reuses)
+            self.replay.hold(items)
+        return self._update(self.next_items(step), log)
 
     def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
-        rollout, fresh = self.held_out_rollout(prompts, step), RolloutLog()
-        yield self._update(self._experience(rollout, len(prompts), fresh, reused=False), step, fresh)
+        yield self._update(*self._experience(self.held_out_rollout(prompts, step), len(prompts), reused=False))
 
-    def _experience(self, rollout: Rollout, groups: int, fresh: RolloutLog, reused: bool) -> list[Experience]:
-        config, samples = self.config, rollout.samples
-        fresh.metrics, fresh.tokens = dict(rollout.metrics), sum(sample.size for sample in samples)
-        old: list[Any] = [None] * len(samples)
-        reference, penalty = old, np.zeros(len(samples))
-        with timed(fresh.metrics, "reference"):
-            # The sampler's own log-probs serve, unless its rounding would show in a ratio or is what gets measured.
-            exact = self.policy.rounding == torch.float32 and not (config.use_vllm or config.correction)
-            if self.reference and config.kl_in_reward:
-                both = self.policy.score(samples, self.temperature, self.reference.installed)
-                old, reference = [scored.logprobs for scored in both], [scored.reference for scored in both]
-            elif reused and not exact:
-                old = [scored.logprobs for scored in self.policy.score(samples, self.temperature)]
-            elif reused:
-                old = [sample.sampler_logprobs for sample in samples]
-            # Over a frozen trunk, the reference waits for the training pass and shares it.
-            if self.reference and not (config.kl_in_reward or self.policy.frozen):
-                reference = [scored.logprobs for scored in self.reference.score(samples, self.temperature)]
-        if self.reference and config.kl_in_reward:
-            active = np.array([not self._masked(sample.finish_reason) for sample in samples])
+    def _experience(self, rollout: Rollout, groups: int, reused: bool) -> tuple[list[Experience], RolloutLog]:
+        """Gives each completion its advantage, and the log-probs that its loss will need."""
+        config, samples, watch = self.config, rollout.samples, Stopwatch()
+        with watch("reference"):
+            old, reference = self._old_and_reference_logprobs(samples, reused)
+        metrics = rollout.metrics | watch.metrics
+
+        rewards = self._clipped(rollout.reward_table.totals)
+        if config.beta and config.kl_in_reward:
+            active = np.array([not self._is_masked(sample) for sample in samples])
             kl = active * np.array([(mine - theirs).sum() for mine, theirs in zip(old, reference, strict=True)])
-            penalty, fresh.metrics["kl"] = config.beta * kl, kl.sum() / max(active @ list(map(len, old)), 1)
-
-        advantages = self._advantages(rollout, penalty, groups)
-        fresh.metrics["frac_reward_zero_std"] = float((advantages == 0).all(1).mean())
-        fresh.records = [line | {"advantage": a} for line, a in zip(rollout.records, advantages.flat, strict=True)]
-        fresh.records += rollout.discarded
-        return list(map(Experience, samples, advantages.ravel().tolist(), old, reference))
-
-    def _advantages(self, rollout: Rollout, penalty: Floats, groups: int) -> Floats:
-        """[groups, size]"""
-        config, reward_table = self.config, rollout.reward_table
+            rewards = rewards - config.beta * kl
+            metrics["kl"] = kl.sum() / max(active @ list(map(len, old)), 1)
         if config.normalises_each_reward:
-            each = np.where(np.isnan(reward_table.totals), np.nan, reward_table.table).reshape(
-                len(reward_table.table), groups, -1
-            )
-            return baselines.normalise_then_sum(
-                each, reward_table.weights, 1e-8 if config.scale_rewards == "gdpo" else 1e-4
-            )
-        rewards = self._clipped(reward_table.totals) - penalty
-        estimate = baselines.ESTIMATORS[config.advantage_estimator]
-        advantages = estimate(rewards.reshape(groups, -1), config.scale_rewards)
-        return baselines.standardise(advantages, rewards) if config.normalize_advantages else advantages
+            advantages = variants.advantages_by_reward(config, rollout.reward_table, groups)
+        else:
+            advantages = np.asarray(self.advantages(rewards.reshape(groups, -1))).reshape(groups, -1)
 
-    def _update(self, batch: Sequence[Experience], step: int, fresh: RolloutLog) -> Update:
+        metrics["frac_reward_zero_std"] = float((advantages == 0).all(1).mean())
+        records = [line | {"advantage": value} for line, value in zip(rollout.records, advantages.flat, strict=True)]
+        log = RolloutLog(metrics, records + rollout.discarded, sum(sample.size for sample in samples))
+        return list(map(Experience, samples, advantages.ravel().tolist(), old, reference)), log
+
+    def _old_and_reference_logprobs(self, samples: list[Sample], reused: bool) -> tuple[list[Any], list[Any]]:
+        """Returns the log-probs of π_old and π_ref. Each is None where it is not needed before the training pass."""
+        config, engine, temperature = self.config, self.engine, self.temperature
+        if config.beta and config.kl_in_reward:
+            both = engine.score(samples, reference=True, temperature=temperature)
+            return [scored.logprobs for scored in both], [scored.reference for scored in both]
+        old: list[Any] = [None] * len(samples)
+        reference: list[Any] = [None] * len(samples)
+        if reused:
+            # The sampler's own log-probs serve, unless its rounding would show in a ratio or is what gets measured.
+            exact = engine.policy.rounding == torch.float32 and not (config.use_vllm or config.correction)
+            old = (
+                [one.sampler_logprobs for one in samples]
+                if exact
+                else engine.logprobs(samples, temperature=temperature)
+            )
+        if config.beta and not engine.policy.frozen:  # over a frozen trunk, the reference shares the training pass
+            reference = engine.logprobs(samples, reference=True, temperature=temperature)
+        return old, reference
+
+    def _update(self, batch: Sequence[Experience], log: RolloutLog) -> Update:
         config, coef = self.config, self.bonus.applied(self.config)
-        active = np.array([not self._masked(item.sample.finish_reason) for item in batch])
+        active = np.array([not self._is_masked(item.sample) for item in batch])
         lengths = np.array([len(item.sample.targets) for item in batch])
         counted = lengths * active if config.mask_truncated_completions else lengths
-        weights, count = normalise(config.normaliser, counted, self.collector.spec.max_new_tokens)
+        weights, count = losses.normalise(config.normaliser, counted, self.collector.spec.max_new_tokens)
         items, weights = [item for item, on in zip(batch, active, strict=True) if on], weights[active]
-        chosen = self._uncertain(items, step) if config.top_entropy_quantile < 1 else None
-        bonus = coef * count / max(lengths @ active if chosen is None else sum(mask.sum() for mask in chosen), 1)
+        masks = self._entropy_masks(items) if config.top_entropy_quantile < 1 else None
+        bonus = coef * count / max(lengths @ active if masks is None else sum(mask.sum() for mask in masks), 1)
 
-        # With no KL or entropy term, a completion with no advantage has no gradient. It stays in `count`.
-        everything = (config.beta and not config.kl_in_reward) or coef or config.use_adaptive_entropy
-        rows = [row for row, item in enumerate(items) if everything or item.advantage]
+        # With no KL or entropy term, a completion with no advantage has no gradient. It still counts in `count`.
+        trains_all = (config.beta and not config.kl_in_reward) or coef or config.use_adaptive_entropy
+        trains_all = trains_all or type(self).objective is not GRPO.objective
+        rows = [row for row, item in enumerate(items) if trains_all or item.advantage]
+        skipped = [item.sample for item in items if not (trains_all or item.advantage)]
+        trained = _Trained([items[row] for row in rows], weights[rows], masks and [masks[row] for row in rows], bonus)
         return Update(
-            [items[row].sample for row in rows],
-            PolicyLoss(
-                config, [items[row] for row in rows], weights[rows], chosen and [chosen[r] for r in rows], bonus
-            ),
+            [item.sample for item in trained.items],
+            partial(self._loss, trained),
             count,
             self.temperature,
-            self.reference.installed if self.reference and batch[0].reference_logprobs is None else None,
+            reference=bool(config.beta) and batch[0].reference_logprobs is None,
             no_signal=None if any(item.advantage for item in items) else _TIED if items else _ALL_MASKED,
-            stats=skipped_stats(config, [item for item in items if not (everything or item.advantage)]),
-            metrics=({} if rows else self._spot_check(batch[0], step)) | fresh.metrics,
-            records=fresh.records,
-            tokens=fresh.tokens,
+            stats=variants.skipped_stats(config, skipped),
+            metrics=({} if rows else self._spot_check(batch[0].sample)) | log.metrics,
+            records=log.records,
+            tokens=log.tokens,
         )
 
     def _clipped(self, totals: Floats) -> Floats:
         return np.clip(totals, *self.config.reward_clip_range or (-np.inf, np.inf))
 
-    def _useless(self, totals: Floats, samples: Sequence[Sample]) -> bool:
-        """Whether no completion of a group that would be trained stands out from it."""
+    def _is_tied(self, totals: Floats, samples: Sequence[Sample]) -> bool:
+        """Tells whether no completion that would be trained stands out from its group."""
         stands_out = baselines.centre(self._clipped(totals)) != 0
-        return not any(on and not self._masked(s.finish_reason) for on, s in zip(stands_out, samples, strict=True))
+        return not any(on and not self._is_masked(sample) for on, sample in zip(stands_out, samples, strict=True))
 
-    def _masked(self, finish_reason: str | None) -> bool:
-        return finish_reason == "length" and (self.config.mask_truncated_completions or self.config.overlong_filter)
+    def _is_masked(self, sample: Sample) -> bool:
+        config = self.config
+        return sample.finish_reason == "length" and (config.mask_truncated_completions or config.overlong_filter)
 
-    def _uncertain(self, items: Sequence[Experience], step: int) -> list[Floats]:
-        entropies: list[Any] = [item.sample.sampler_entropy for item in items]
-        if any(item.sample.policy_version != step or item.sample.sampler_entropy is None for item in items):
-            entropies = [scored.entropy for scored in self.policy.score([i.sample for i in items], self.temperature)]
-        return most_uncertain(entropies, self.config.top_entropy_quantile)
+    def _entropy_masks(self, items: Sequence[Experience]) -> list[Floats]:
+        samples = [item.sample for item in items]
+        entropies: list[Any] = [sample.sampler_entropy for sample in samples]
+        if any(one.policy_version != self.engine.version or one.sampler_entropy is None for one in samples):
+            entropies = [scored.entropy for scored in self.engine.score(samples, temperature=self.temperature)]
+        return variants.most_uncertain(entropies, self.config.top_entropy_quantile)
 
-    def _spot_check(self, item: Experience, step: int) -> dict[str, float]:
-        """The gap between sampler and trainer, on a step that trains on nothing."""
-        if item.sample.policy_version != step or item.sample.sampler_logprobs is None:
+    def _spot_check(self, sample: Sample) -> dict[str, float]:
+        """Measures the sampler-trainer gap on a step that trains on nothing."""
+        if sample.policy_version != self.engine.version or sample.sampler_logprobs is None:
             return {}
-        return gap_metrics(self.policy.score([item.sample], self.temperature)[0].logprobs, item.sample.sampler_logprobs)
+        return gap_metrics([sample], self.engine.logprobs([sample], temperature=self.temperature))
 
-    def _after(self, step: int, sampled: bool, metrics: dict[str, float]) -> None:
-        config, entropy = self.config, metrics.pop(CHOSEN_ENTROPY, metrics.get("entropy"))
-        # Sampler and trainer share their weights only in a rollout's first update, so later ones repeat its gap.
-        if sampled:
-            self._gap = {name: value for name, value in metrics.items() if name.startswith(GAP)}
-        metrics |= self._gap
+    def after_step(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        config, entropy = self.config, metrics.get(_TRAINED_ENTROPY, metrics.get("entropy"))
+        # Sampler and trainer have the same weights only in a rollout's first update, so later ones repeat its gap.
+        self._gap = {name: value for name, value in metrics.items() if name.startswith(GAP)} or self._gap
+        more = dict(self._gap)
         if (config.entropy_coef or config.use_adaptive_entropy) and entropy is not None:
-            metrics["policy_loss"] = metrics["loss"] + self.bonus.applied(config) * entropy
-            self.bonus = self.bonus.after(entropy, config) if config.use_adaptive_entropy else self.bonus
-            metrics["entropy_coef"] = self.bonus.coef
-        self.sync_reference(step)
+            more["policy_loss"] = metrics["loss"] + self.bonus.applied(config) * entropy
+            self.bonus = self.bonus.after(entropy, config)
+            more["entropy_coef"] = self.bonus.coef
+        return super().after_step(step, metrics) | more
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"gap": self._gap, "bonus": asdict(self.bonus)}
@@ -167,4 +260,4 @@ class GRPO(Online):
         super().restore(state, data=data)
         self._gap = state["gap"]
         if self.config.use_adaptive_entropy:
-            self.bonus = EntropyBonus(**state["bonus"])
+            self.bonus = variants.EntropyBonus(**state["bonus"])

@@ -4,7 +4,7 @@ An action is an output token, and its state is all that precedes it. The next st
 so what a user or a tool writes in between is part of the transition.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,11 +14,12 @@ import torch
 from trunkline.config.ilql import ILQLConfig
 from trunkline.data.feed import Feed
 from trunkline.data.rewarded import Rewarded
+from trunkline.engine.engine import Engine
+from trunkline.engine.loss import Loss
 from trunkline.maths.stats import largest, mean, smallest
-from trunkline.methods.method import Loss, Update
+from trunkline.methods.method import Update
 from trunkline.methods.offline import Offline
 from trunkline.model.heads import QHeads
-from trunkline.model.policy import Policy
 from trunkline.model.scores import Scores
 from trunkline.types import Floats
 
@@ -33,14 +34,11 @@ class RewardScale:
 
 
 class ILQL(Offline[Rewarded]):
-    def __init__(self, config: ILQLConfig, policy: Policy, feed: Feed[Rewarded], scale: RewardScale) -> None:
+    def __init__(self, config: ILQLConfig, engine: Engine, feed: Feed[Rewarded], scale: RewardScale) -> None:
         super().__init__(feed, config.rows_per_update)
-        self.config, self.policy, self.scale = config, policy, scale
+        self.config, self.engine, self.scale = config, engine, scale
 
-    def collect(self, step: int) -> Update:
-        return self.update(self.feed.take(self.batch), sync=(step + 1) % self.config.steps_for_target_q_sync == 0)
-
-    def update(self, rows: Sequence[Rewarded], *, sync: bool = False) -> Update:
+    def update(self, rows: Sequence[Rewarded]) -> Update:
         samples = [sample for row in rows for sample in row.samples]
         weights = [sample.target_weights for sample in samples]
         return Update(
@@ -48,31 +46,30 @@ class ILQL(Offline[Rewarded]):
             partial(self._loss, weights, self._endings(rows)),
             sum(map(len, weights)),
             tokens=sum(sample.size for sample in samples),
-            after=self._sync if sync else None,
         )
 
     def _endings(self, rows: Sequence[Rewarded]) -> Floats:
         """r + γ V' for the last action of each sample: the reward, unless the row goes on in another sample."""
-        later = iter(self.policy.score([sample for row in rows for sample in row.samples[1:]]))
+        later = iter(self.engine.score([sample for row in rows for sample in row.samples[1:]]))
         endings: list[float] = []
         for row in rows:
             endings += [self.config.gamma * next(later).heads["value"][0] for _ in row.samples[1:]]
             endings.append(self.scale(row.reward))
         return np.array(endings)
 
-    def _loss(self, weights: Sequence[Floats], endings: Floats, scores: Scores) -> Loss:
-        config, values = self.config, scores.heads["value"]  # [actions]
-        q, q_logprobs, target_q = scores.heads["q"].unbind(1)  # each [actions, heads]
-        last = scores.token_to_sample.diff(append=scores.token_to_sample.new_full([1], -1)) != 0
+    def _loss(self, weights: Sequence[Floats], endings: Floats, batch: Scores) -> Loss:
+        config, values = self.config, batch.heads["value"]  # [actions]
+        q, q_logprobs, target_q = batch.heads["q"].unbind(1)  # each [actions, heads]
+        last = batch.token_to_sample.diff(append=batch.token_to_sample.new_full([1], -1)) != 0
         backup = torch.where(
-            last, scores.per_sample(endings)[scores.token_to_sample], config.gamma * values.detach().roll(-1)
+            last, batch.per_sample(endings)[batch.token_to_sample], config.gamma * values.detach().roll(-1)
         )
-        advantage, weight = target_q.detach().amin(1) - values, scores.per_token(weights)
+        advantage, weight = target_q.detach().amin(1) - values, batch.per_token(weights)
 
         loss_q = weight * ((q - backup[:, None]) ** 2).sum(1)
         loss_v = weight * torch.where(advantage >= 0, config.tau, 1 - config.tau) * advantage**2
         loss_cql = weight * -q_logprobs.sum(1)
-        loss_awac = weight * (config.beta * advantage.detach()).exp() * -scores.logprobs
+        loss_awac = weight * (config.beta * advantage.detach()).exp() * -batch.logprobs
         total = loss_q + loss_v + config.cql_scale * loss_cql + config.awac_scale * loss_awac
 
         terms = {"loss": total, "loss_q": loss_q, "loss_v": loss_v, "loss_cql": loss_cql, "loss_awac": loss_awac}
@@ -81,7 +78,10 @@ class ILQL(Offline[Rewarded]):
             stats |= {f"{name}/mean": mean(tensor), f"{name}/min": smallest(tensor), f"{name}/max": largest(tensor)}
         return Loss(total.sum(), stats)
 
-    def _sync(self, _: dict[str, float]) -> None:
-        heads = self.policy.heads["q"]
-        assert isinstance(heads, QHeads)
-        heads.sync(self.config.alpha)
+    def after_step(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Moves the target Q heads towards the trained ones."""
+        if (step + 1) % self.config.steps_for_target_q_sync == 0:
+            heads = self.engine.policy.heads["q"]
+            assert isinstance(heads, QHeads)
+            heads.sync(self.config.alpha)
+        return {}

@@ -6,6 +6,7 @@ The baseline is taken over the whole update, in a pass without gradients, so no 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from trunkline.config.preference import KTOConfig
 from trunkline.data.supervised import Example, part_of
+from trunkline.engine.loss import Loss
 from trunkline.maths.stats import Stat, mean
-from trunkline.methods.method import Loss, Update
+from trunkline.methods.method import Update
 from trunkline.methods.offline import PreferenceMethod
 from trunkline.model.scores import Scores
 from trunkline.types import Ints, Sample
@@ -26,24 +28,22 @@ class KTO(PreferenceMethod):
     def update(self, examples: Sequence[Example]) -> Update:
         samples = [sample for example in examples for sample in example]
         row = np.repeat(np.arange(len(examples)), [len(example) for example in examples])
-        ratios = self.reference_logprobs.log_ratios(self.policy, self._mismatched(examples))
+        crossed = _baseline_samples(self.config, self.engine.setup.source.context, examples)
+        ratios = self.reference.log_ratios(self.engine, crossed)
         baseline = max(0.0, float(np.mean(ratios))) if ratios else 0.0  # the paper's z0, an estimate of the KL
         return Update(
             samples,
-            partial(self._loss, samples, row, baseline, self.reference_logprobs.for_loss(samples)),
+            partial(self._loss, samples, row, baseline, self.reference.for_loss(samples)),
             len(examples),
-            reference=self.reference_logprobs.swap,
+            reference=self.reference.in_engine,
             together=[len(example) for example in examples],
             tokens=sum(sample.size for sample in samples),
             stats={"kl": Stat("mean", baseline)},
         )
 
-    def reference_samples(self, examples: Sequence[Example]) -> list[Sample]:
-        return super().reference_samples(examples) + self._mismatched(examples)
-
-    def _mismatched(self, examples: Sequence[Example]) -> list[Sample]:
-        limit = min(filter(None, (self.config.max_length, self.context)), default=None)
-        return mismatched([example[0] for example in examples], limit) if self.config.loss_type == "kto" else []
+    @classmethod
+    def reference_samples(cls, config: Any, context: int | None, examples: Sequence[Example]) -> list[Sample]:
+        return super().reference_samples(config, context, examples) + _baseline_samples(config, context, examples)
 
     def _loss(
         self,
@@ -51,31 +51,36 @@ class KTO(PreferenceMethod):
         row: Ints,
         baseline: float,
         reference_of: Callable[[Scores], Tensor | None],
-        scores: Scores,
+        batch: Scores,
     ) -> Loss:
-        config, reference = self.config, reference_of(scores)
+        config, reference = self.config, reference_of(batch)
         assert reference is not None
-        _, first, own = np.unique(row[scores.sample_ids], return_index=True, return_inverse=True)
-        index = scores.tensor(own)[scores.token_to_sample]
-        weights = scores.per_token([sample.target_weights for sample in samples])
+        _, first, own = np.unique(row[batch.sample_ids], return_index=True, return_inverse=True)
+        index = batch.tensor(own)[batch.token_to_sample]
+        weights = batch.per_token([sample.target_weights for sample in samples])
         logprobs, ratios = (  # [rows]
             weights.new_zeros(len(first)).index_add(0, index, values * weights)
-            for values in (scores.logprobs, scores.logprobs - reference)
+            for values in (batch.logprobs, batch.logprobs - reference)
         )
-        labels = np.array([samples[scores.sample_ids[at]].preferred for at in first], dtype=bool)  # [rows]
-        liked = scores.tensor(labels)
+        labels = np.array([samples[batch.sample_ids[at]].preferred for at in first], dtype=bool)  # [rows]
+        liked = batch.tensor(labels)
 
         gain = config.beta * (ratios - baseline)
         losses = torch.where(
             liked, config.desirable_weight * (-gain).sigmoid(), config.undesirable_weight * gain.sigmoid()
         )
-        stats = {"entropy": mean(scores.entropy)}
-        for name, side in (("chosen", scores.where(labels)), ("rejected", scores.where(~labels))):
+        stats = {"entropy": mean(batch.entropy)}
+        for name, side in (("chosen", batch.where(labels)), ("rejected", batch.where(~labels))):
             stats |= {f"rewards/{name}": mean(config.beta * ratios[side]), f"logps/{name}": mean(logprobs[side])}
         share = np.mean([samples[at].preferred for at in np.unique(row, return_index=True)[1]])
         if 0 < share < 1:  # the difference of the two means, as a mean over all the rows
             stats["rewards/margins"] = mean(config.beta * ratios * torch.where(liked, 1 / share, -1 / (1 - share)))
         return Loss(losses.sum(), stats)
+
+
+def _baseline_samples(config: KTOConfig, context: int | None, examples: Sequence[Example]) -> list[Sample]:
+    limit = min(filter(None, (config.max_length, context)), default=None)
+    return mismatched([example[0] for example in examples], limit) if config.loss_type == "kto" else []
 
 
 def mismatched(firsts: Sequence[Sample], limit: int | None) -> list[Sample]:

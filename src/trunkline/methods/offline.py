@@ -1,23 +1,21 @@
 """What the methods that train on fixed rows share: a feed, a batch size, and for some a reference."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from math import ceil
 from typing import Any, Generic, TypeVar
-
-from torch import Tensor
 
 from trunkline.config.preference import ReferencedConfig
 from trunkline.data.feed import Cursor, Feed
 from trunkline.data.supervised import Example
+from trunkline.engine.engine import Engine
+from trunkline.engine.timing import Stopwatch
 from trunkline.errors import TrunklineError
-from trunkline.methods.method import Update, timed
-from trunkline.model.policy import Policy, Swap
-from trunkline.model.reference import Reference
-from trunkline.model.scores import Scores
-from trunkline.types import Floats, Sample
+from trunkline.methods.method import Update
+from trunkline.methods.reference_logprobs import ReferenceLogprobs
+from trunkline.types import Sample
 
 T = TypeVar("T")
 
@@ -26,10 +24,11 @@ class Offline(ABC, Generic[T]):
     """A subclass turns examples into an update. Evaluation calls that too."""
 
     dropout = False
-    unit = "rows"  # what an update counts
 
-    def __init__(self, feed: Feed[T], batch: int) -> None:
-        self.feed, self.batch, self._asked = feed, batch, batch
+    def __init__(self, feed: Feed[T], batch: int, unit: str = "rows") -> None:
+        """An update takes `batch` examples from `feed`. `unit` is their name in messages."""
+        self.feed, self.batch, self.unit = feed, batch, unit
+        self._asked = batch  # a resume keeps the size in its checkpoint
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -49,6 +48,9 @@ class Offline(ABC, Generic[T]):
     @abstractmethod
     def update(self, examples: Sequence[T]) -> Update: ...
 
+    def after_step(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        return {}
+
     def state(self) -> dict[str, Any]:
         return {"cursor": asdict(self.feed.cursor), "batch": self.batch}
 
@@ -56,75 +58,49 @@ class Offline(ABC, Generic[T]):
         self.feed.cursor, self.batch = (Cursor(**state["cursor"]), state["batch"]) if data else (Cursor(), self._asked)
 
 
-@dataclass(frozen=True)
-class ReferenceLogprobs:
-    """Where reference log-probs come from: a `swap` within the policy's own pass, or a `lookup` ahead of it."""
-
-    swap: Swap | None = None
-    lookup: Callable[[Sequence[Sample]], list[Floats]] | None = None
-    live: Reference | None = None  # its weights, if a resume or a sync needs them
-    checksum: str | None = None  # of a reference that a checkpoint does not hold
-
-    def for_loss(self, samples: Sequence[Sample]) -> Callable[[Scores], Tensor | None]:
-        if self.lookup is None:
-            return lambda scores: scores.reference
-        known = self.lookup(samples)
-        return lambda scores: scores.per_token(known)
-
-    def log_ratios(self, policy: Policy, samples: Sequence[Sample]) -> list[float]:
-        """Of each whole sample, without gradients."""
-        scored = policy.score(samples, reference=self.swap)
-        theirs: list[Any] = self.lookup(samples) if self.lookup else [one.reference for one in scored]
-        return [float((mine.logprobs - other).sum()) for mine, other in zip(scored, theirs, strict=True)]
-
-
 class PreferenceMethod(Offline[Example]):
+    """The base of DPO and KTO, which compare the policy with a reference."""
+
     def __init__(
-        self, config: ReferencedConfig, policy: Policy, feed: Feed[Example], reference_logprobs: ReferenceLogprobs
+        self, config: ReferencedConfig, engine: Engine, feed: Feed[Example], reference: ReferenceLogprobs
     ) -> None:
         super().__init__(feed, config.rows_per_update)
         self.config: Any = config
-        self.policy, self.reference_logprobs = policy, reference_logprobs
-        self.context: int | None = None  # the most tokens that the policy and the reference both read
+        self.engine, self.reference = engine, reference
 
-    def reference_samples(self, examples: Sequence[Example]) -> list[Sample]:
-        """All that an update of these examples will ask the reference about."""
+    @classmethod
+    def reference_samples(cls, config: Any, context: int | None, examples: Sequence[Example]) -> list[Sample]:
+        """Returns every sample that an update of these examples will ask the reference about."""
         return [sample for example in examples for sample in example]
 
     def collect(self, step: int) -> Update:
-        def sync(_: dict[str, float]) -> None:
-            if self.reference_logprobs.live and self.config.syncs_after(step + 1):
-                self.reference_logprobs.live.move_towards_policy(self.config.ref_model_mixup_alpha)
+        examples, watch = self.feed.take(self.batch), Stopwatch()
+        with watch("reference") if self.config.needs_reference else nullcontext():
+            update = self.update(examples)  # which makes every pass that comes before the policy's own
+        return replace(update, metrics=update.metrics | watch.metrics)
 
-        examples, times = self.feed.take(self.batch), dict[str, float]()
-        with (
-            timed(times, "reference")
-            if self.reference_logprobs.swap or self.reference_logprobs.lookup
-            else nullcontext()
-        ):
-            update = self.update(examples)  # which makes every pass that comes ahead of the policy's own
-        return replace(update, after=sync, metrics=update.metrics | times)
+    def after_step(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        if self.reference.live and self.config.syncs_after(step + 1):
+            self.reference.live.move_towards_policy(self.config.ref_model_mixup_alpha)
+        return {}
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {
-            "reference": self.reference_logprobs.live.weights if self.reference_logprobs.live else None,
-            "anchor": self.reference_logprobs.checksum,
-        }
+        live = self.reference.live
+        return super().state() | {"reference": live.weights if live else None, "anchor": self.reference.checksum}
 
     def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
-        if state.get("anchor", self.reference_logprobs.checksum) != self.reference_logprobs.checksum:
+        live, checksum = self.reference.live, self.reference.checksum
+        if state.get("anchor", checksum) != checksum:
             raise TrunklineError(
                 "The reference is not the one that this run began with. Resume with the same model, ref_model and "
                 "precompute_ref_log_probs."
             )
-        stored, live = bool(state["reference"]), self.reference_logprobs.live is not None
-        if stored != live and (
-            stored or self.reference_logprobs.checksum is None
-        ):  # a ref_model may begin to be synced
+        stored = bool(state["reference"])
+        if stored != bool(live) and (stored or checksum is None):  # a ref_model may begin to be synced
             raise TrunklineError(
                 "A resume cannot add or drop the reference policy, or stop syncing a ref_model. Resume with the "
                 "loss_type and sync_ref_model that the run began with."
             )
         super().restore(state, data=data)
-        if self.reference_logprobs.live and state["reference"]:
-            self.reference_logprobs.live.load(state["reference"])
+        if live and stored:
+            live.load(state["reference"])

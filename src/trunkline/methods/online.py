@@ -2,20 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from trunkline.config.grpo import RolloutShape
+from trunkline.config.vllm import Correction
 from trunkline.data.feed import Cursor, Feed
 from trunkline.data.prompts import Prompt
+from trunkline.engine.engine import Engine
 from trunkline.errors import counted
-from trunkline.model.policy import Policy
-from trunkline.model.reference import Reference
+from trunkline.maths.stats import Stats, largest, mean, smallest
+from trunkline.model.scores import Scores
 from trunkline.rollout.collector import Rollout, RolloutCollector
-from trunkline.types import GAP, Floats, Sample
+from trunkline.types import Floats, Sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +69,12 @@ class Replay:
     @property
     def update_size(self) -> str:
         shape = self.shape
-        groups = f" ({counted(shape.prompts, 'prompt')} x {shape.group})" * (shape.group > 1)
-        size = counted(self._size, "completion") + groups
-        return size + f"; a rollout feeds {shape.updates * shape.iterations} updates" * self.reuses
+        size = counted(self._size, "completion")
+        if shape.group > 1:
+            size += f" ({counted(shape.prompts, 'prompt')} x {shape.group})"
+        if self.reuses:
+            size += f"; a rollout feeds {shape.updates * shape.iterations} updates"
+        return size
 
     @property
     def reuses(self) -> bool:
@@ -77,11 +84,18 @@ class Replay:
     def finished_a_pass(self) -> bool:
         return not self._held or self._served % (self._updates // self.shape.iterations) == 0
 
-    def next(self, roll_out: Callable[[Sequence[Prompt]], list[Experience]]) -> list[Experience]:
-        """The next update's completions. `roll_out` is called when the last rollout is used up."""
-        if not self._held:
-            self._held = roll_out(self._ahead.prompts if self._ahead else self._take())
-            self._ahead = None
+    def prompts_due(self) -> list[Prompt]:
+        """Returns the prompts to roll out if the last rollout is used up, and otherwise none."""
+        if self._held:
+            return []
+        return self._ahead.prompts if self._ahead else self._take()
+
+    def hold(self, rollout: list[Experience]) -> None:
+        """Takes the rollout of the prompts that were due."""
+        self._held, self._ahead = rollout, None
+
+    def next(self) -> list[Experience]:
+        """Returns the completions of the next update."""
         number, place = divmod(self._served, self._updates // self.shape.iterations)
         order = np.arange(len(self._held))
         if self._seed is not None:
@@ -141,10 +155,11 @@ class Online:
     dropout = False
 
     def __init__(
-        self, config: Any, policy: Policy, collector: RolloutCollector, replay: Replay, *, reference: bool
+        self, config: Any, engine: Engine, collector: RolloutCollector, replay: Replay, *, reference: bool
     ) -> None:
-        self.config, self.policy, self.collector, self.replay = config, policy, collector, replay
-        self.reference, self.temperature = Reference(policy) if reference else None, collector.spec.temperature
+        self.config, self.engine, self.collector, self.replay = config, engine, collector, replay
+        self.reference = engine.keep_reference() if reference else None
+        self.temperature = collector.spec.temperature
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -158,9 +173,9 @@ class Online:
     def update_size(self) -> str:
         return self.replay.update_size
 
-    def next_batch(self, step: int, roll_out: Callable[[Sequence[Prompt]], list[Experience]]) -> list[Experience]:
-        """`roll_out` is called when the last rollout is used up."""
-        batch = self.replay.next(roll_out)
+    def next_items(self, step: int) -> list[Experience]:
+        """Returns the next update's completions. With `async_generate`, it also starts the rollout after it."""
+        batch = self.replay.next()
         if self.config.async_generate and (upcoming := self.replay.upcoming()):
             self.collector.ahead(upcoming, self.replay.shape.group, step + 1)
         return batch
@@ -169,9 +184,10 @@ class Online:
         group = self.config.num_generations_eval or self.replay.shape.group
         return self.collector(prompts, group, step, evaluating=True)
 
-    def sync_reference(self, step: int) -> None:
+    def after_step(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         if self.reference and self.config.syncs_after(step + 1):
             self.reference.move_towards_policy(self.config.ref_model_mixup_alpha)
+        return {}
 
     def state(self) -> dict[str, Any]:
         return {"replay": self.replay.state(), "reference": self.reference.weights if self.reference else None}
@@ -182,6 +198,16 @@ class Online:
             self.reference.load(state["reference"])
 
 
-def gap_metrics(policy_logprobs: Floats, sampler_logprobs: Floats) -> dict[str, float]:
-    gap = np.abs(policy_logprobs - sampler_logprobs)
-    return {f"{GAP}/mean": float(gap.mean()), f"{GAP}/max": float(gap.max())}
+def importance_weight(
+    correction: Correction | None, items: Sequence[Experience], old_logprobs: Tensor, batch: Scores
+) -> tuple[Tensor, Stats]:
+    """Returns the [targets] weights that correct for a sampler whose arithmetic or weights are not the trainer's."""
+    if correction is None:
+        return torch.ones_like(old_logprobs), {}
+    log_ratio = old_logprobs - batch.per_token([item.sample.sampler_logprobs for item in items])
+    weight = (batch.sum_by_sample(log_ratio) if correction.by_sequence else log_ratio).exp()
+    bounded = weight.clamp(correction.low or 0.0, correction.high)
+    weight = bounded if correction.mode.endswith("truncate") else weight.masked_fill(weight != bounded, 0.0)
+    name = "sampling/importance_sampling_ratio"
+    stats = {f"{name}/min": smallest(weight), f"{name}/mean": mean(weight), f"{name}/max": largest(weight)}
+    return (weight[batch.token_to_sample] if correction.by_sequence else weight), stats

@@ -4,7 +4,7 @@ The KL to the reference is a penalty on each token's reward, and never a term of
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,13 +14,14 @@ import torch
 
 from trunkline.config.ppo import PPOConfig
 from trunkline.data.prompts import Prompt
+from trunkline.engine.engine import Engine
+from trunkline.engine.loss import Loss, gap_metrics
+from trunkline.engine.timing import Stopwatch
 from trunkline.errors import TrunklineError
 from trunkline.maths import losses
-from trunkline.maths.stats import Stats, largest, mean, smallest
-from trunkline.methods.method import Loss, RolloutLog, Update, timed
-from trunkline.methods.online import Experience, Online, Replay, gap_metrics
-from trunkline.methods.policy_loss import importance_weight
-from trunkline.model.policy import Policy
+from trunkline.maths.stats import largest, mean, smallest
+from trunkline.methods.method import RolloutLog, Update
+from trunkline.methods.online import Experience, Online, Replay, importance_weight
 from trunkline.model.precision import FP16_ADVICE
 from trunkline.model.scores import Scores
 from trunkline.rollout.collector import Rollout, RolloutCollector
@@ -86,33 +87,29 @@ class Control:
 class PPO(Online):
     config: PPOConfig
 
-    def __init__(self, config: PPOConfig, policy: Policy, collector: RolloutCollector, replay: Replay) -> None:
-        super().__init__(config, policy, collector, replay, reference=bool(config.init_kl_coef))
+    def __init__(self, config: PPOConfig, engine: Engine, collector: RolloutCollector, replay: Replay) -> None:
+        super().__init__(config, engine, collector, replay, reference=bool(config.init_kl_coef))
         self.control = Control(config.init_kl_coef, Moments(), config.ref_std, 0.0, {})
 
     def collect(self, step: int) -> Update:
-        fresh = RolloutLog()
-
-        def roll_out(prompts: Sequence[Prompt]) -> list[Experience]:
-            batch, self.control = self._experience(self.collector(prompts, self.replay.shape.group, step), fresh)
-            return batch
-
-        batch = self.next_batch(step, roll_out)
-        fresh.metrics |= self.control.gap | {"kl_ctl_value": self.control.kl_coef}
-        return replace(self._update(batch, fresh), after=partial(self._after, step))
+        log = RolloutLog()
+        if prompts := self.replay.prompts_due():
+            items, log, self.control = self._experience(self.collector(prompts, self.replay.shape.group, step))
+            self.replay.hold(items)
+        metrics = log.metrics | self.control.gap | {"kl_ctl_value": self.control.kl_coef}
+        return self._update(self.next_items(step), replace(log, metrics=metrics))
 
     def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
-        fresh = RolloutLog()
-        yield self._update(self._experience(self.held_out_rollout(prompts, step), fresh)[0], fresh)
+        items, log, _ = self._experience(self.held_out_rollout(prompts, step))
+        yield self._update(items, log)
 
-    def _experience(self, rollout: Rollout, fresh: RolloutLog) -> tuple[list[Experience], Control]:
-        config, samples = self.config, rollout.samples
-        fresh.metrics, fresh.records = dict(rollout.metrics), rollout.records
-        fresh.tokens = sum(sample.size for sample in samples)
-        with timed(fresh.metrics, "reference"):
-            scored = self.policy.score(samples, self.temperature, self.reference.installed if self.reference else None)
+    def _experience(self, rollout: Rollout) -> tuple[list[Experience], RolloutLog, Control]:
+        """Gives each completion its values and advantages, and returns the controller as it stands after them."""
+        config, samples, watch = self.config, rollout.samples, Stopwatch()
+        with watch("reference"):
+            scored = self.engine.score(samples, reference=self.reference is not None, temperature=self.temperature)
         log_ratios = [np.zeros(len(s.logprobs)) if s.reference is None else s.logprobs - s.reference for s in scored]
-        rewards, control = self._scaled(rollout, fresh.metrics)
+        rewards, control, metrics = self._scaled(rollout)
 
         batch = []
         for sample, old, log_ratio, reward in zip(samples, scored, log_ratios, rewards, strict=True):
@@ -123,16 +120,16 @@ class PPO(Online):
             batch.append(Experience(sample, advantages, old.logprobs, values=values))
 
         kl = losses.kl_estimate(torch.from_numpy(np.concatenate(log_ratios)), torch.zeros(())).double()
-        drawn: list[Any] = [sample.sampler_logprobs for sample in samples]
-        gaps = gap_metrics(np.concatenate([old.logprobs for old in scored]), np.concatenate(drawn))
+        gaps = gap_metrics(samples, [old.logprobs for old in scored])
         gaps |= {name: value for name, value in rollout.metrics.items() if name.startswith(GAP)}
         by_completion = float(kl.sum()) / len(samples)
         if self.reference:
-            fresh.metrics |= {"kl": float(kl.mean()), "policy/kl": by_completion}
-        return batch, replace(control, kl=by_completion, gap=gaps)
+            metrics |= {"kl": float(kl.mean()), "policy/kl": by_completion}
+        log = RolloutLog(rollout.metrics | watch.metrics | metrics, rollout.records, sum(one.size for one in samples))
+        return batch, log, replace(control, kl=by_completion, gap=gaps)
 
-    def _scaled(self, rollout: Rollout, metrics: dict[str, float]) -> tuple[list[Floats], Control]:
-        """Each completion's [targets] rewards, clipped and then scaled. They are NaN if it has no score."""
+    def _scaled(self, rollout: Rollout) -> tuple[list[Floats], Control, dict[str, float]]:
+        """Returns each completion's [targets] rewards, clipped and then scaled. They are NaN if it has no score."""
         bound, control = self.config.cliprange_reward or np.inf, self.control
         rewards = [
             np.clip(r, -bound, bound) for r in rollout.reward_table.by_token([len(s.targets) for s in rollout.samples])
@@ -140,12 +137,13 @@ class PPO(Online):
         totals = np.array([total for reward in rewards if not np.isnan(total := reward.sum())])
         these, running = Moments().including(totals), control.scores.including(totals)
         control = replace(control, scores=running, ref_std=control.ref_std or these.std or None)
+        metrics: dict[str, float] = {}
         for prefix, moments in (("rollout_scores/", these), ("rollout_scores/running_", running)):
             metrics |= {f"{prefix}mean": moments.mean, f"{prefix}std": moments.std} if moments.count else {}
         scale = {"running": running.std, "ref": control.ref_std, None: None}[self.config.scale_reward]
-        return [reward / (scale or 1.0) for reward in rewards], control
+        return [reward / (scale or 1.0) for reward in rewards], control, metrics
 
-    def _update(self, batch: Sequence[Experience], fresh: RolloutLog) -> Update:
+    def _update(self, batch: Sequence[Experience], log: RolloutLog) -> Update:
         batch = [item for item in batch if not np.isnan(item.advantage).any()]  # one with no score teaches nothing
         advantages: list[Any] = [item.advantage for item in batch]
         return Update(
@@ -154,31 +152,28 @@ class PPO(Online):
             sum(map(len, advantages)),
             self.temperature,
             no_signal=None if batch else "no completion was given a score",
-            **vars(fresh),
+            **vars(log),
         )
 
-    def _loss(self, batch: Sequence[Experience], whitened: Sequence[Floats], scores: Scores) -> Loss:
-        config, values = self.config, scores.heads["value"]  # [targets], like all that follows
-        advantage, old_values = scores.per_token(whitened), scores.per_token([item.values for item in batch])
-        returns = scores.per_token([item.advantage for item in batch]) + old_values
-        old = scores.per_token([item.old_logprobs for item in batch])
-        ratio = (scores.logprobs - old).exp()
+    def _loss(self, items: Sequence[Experience], whitened: Sequence[Floats], batch: Scores) -> Loss:
+        config, values = self.config, batch.heads["value"]  # [targets], like all that follows
+        advantage, old_values = batch.per_token(whitened), batch.per_token([item.values for item in items])
+        returns = batch.per_token([item.advantage for item in items]) + old_values
+        old = batch.per_token([item.old_logprobs for item in items])
+        ratio = (batch.logprobs - old).exp()
 
-        policy_loss = losses.clipped(ratio, advantage, config.cliprange, config.cliprange)
+        policy_loss = losses.clipped(ratio, advantage, config.cliprange)
         value_loss = losses.clipped_value(values, old_values, returns, config.cliprange_value)
-        sampler, stats = scores.per_token([item.sample.sampler_logprobs for item in batch]), Stats()
-        total = (
-            policy_loss * importance_weight(config.correction, old - sampler, scores, stats)
-            + config.vf_coef * value_loss
-        )
+        correction, stats = importance_weight(config.correction, items, old, batch)
+        total = policy_loss * correction + config.vf_coef * value_loss
         means = {
             "losses/total_loss": total,
             "losses/policy_loss": policy_loss,
             "losses/value_loss": value_loss,
-            "policy/approx_kl": losses.kl_estimate(old, scores.logprobs),
+            "policy/approx_kl": losses.kl_estimate(old, batch.logprobs),
             "policy/clipfrac": policy_loss > -ratio * advantage,
             "ratio": ratio,
-            "entropy": scores.entropy,
+            "entropy": batch.entropy,
             "values/mean": values,
             "values/values_error": (values - returns) ** 2,
             "values/clipfrac": value_loss > (values - returns) ** 2 / 2,
@@ -189,12 +184,12 @@ class PPO(Online):
             stats |= {f"{name}/min": smallest(tensor), f"{name}/max": largest(tensor)}
         return Loss(total.sum(), stats)
 
-    def _after(self, step: int, _: dict[str, float]) -> None:
+    def after_step(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         config, control, shape = self.config, self.control, self.replay.shape
         if config.target_kl and self.replay.finished_a_pass:
             coef = adapt_kl(control.kl_coef, control.kl, config.target_kl, shape.prompts * shape.group, config.horizon)
             self.control = replace(control, kl_coef=coef)
-        self.sync_reference(step)
+        return super().after_step(step, metrics)
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"control": asdict(self.control)}

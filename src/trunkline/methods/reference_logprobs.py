@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -10,13 +11,14 @@ from typing import IO, Any
 import numpy as np
 import torch
 import xxhash
+from torch import Tensor
 
 from trunkline import distributed
 from trunkline._util.notices import notice
 from trunkline.config.preference import ReferencedConfig
 from trunkline.data.cache import TokenCache
+from trunkline.engine.engine import Engine
 from trunkline.errors import TrunklineError, first_line
-from trunkline.methods.offline import ReferenceLogprobs
 from trunkline.model.identity import weights_checksum
 from trunkline.model.loading import ModelSource
 from trunkline.model.memory import room_for
@@ -24,6 +26,7 @@ from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF, convert, usable_dtype
 from trunkline.model.probe import build_policy
 from trunkline.model.reference import Reference
+from trunkline.model.scores import Scores
 from trunkline.model.sharding.gathered import shard_frozen
 from trunkline.types import Floats, Sample
 
@@ -31,16 +34,39 @@ FORMAT = 1
 Chunks = Callable[[], Iterable[Sequence[Sample]]]  # every sample that the run will ask about
 
 
+@dataclass(frozen=True)
+class ReferenceLogprobs:
+    """Where reference log-probs come from: the engine's own reference in the training pass, or a `lookup` before it."""
+
+    in_engine: bool = False
+    lookup: Callable[[Sequence[Sample]], list[Floats]] | None = None
+    live: Reference | None = None  # its weights, if a resume or a sync needs them
+    checksum: str | None = None  # of a reference that a checkpoint does not hold
+
+    def for_loss(self, samples: Sequence[Sample]) -> Callable[[Scores], Tensor | None]:
+        """Returns a function that gives the [targets] reference log-probs of each micro-batch of `samples`."""
+        if self.lookup is None:
+            return lambda batch: batch.reference
+        known = self.lookup(samples)
+        return lambda batch: batch.per_token(known)
+
+    def log_ratios(self, engine: Engine, samples: Sequence[Sample]) -> list[float]:
+        """Returns the log-ratio of policy to reference for each whole sample, without gradients."""
+        scored = engine.score(samples, reference=self.in_engine)
+        theirs: list[Any] = self.lookup(samples) if self.lookup else [one.reference for one in scored]
+        return [float((mine.logprobs - other).sum()) for mine, other in zip(scored, theirs, strict=True)]
+
+
 @room_for("the reference")
 def build_reference_logprobs(
-    config: ReferencedConfig, policy: Policy, trained: ModelSource, given: ModelSource | None, chunks: Chunks
+    config: ReferencedConfig, engine: Engine, given: ModelSource | None, chunks: Chunks
 ) -> ReferenceLogprobs:
-    """`trained` is the source of the policy, and `given` that of any ref_model."""
+    """Builds the reference that the options ask for. `given` is the source of any ref_model."""
+    policy, trained = engine.policy, engine.setup.source
     if not config.needs_reference:
         return ReferenceLogprobs()
     if given is None and not config.precompute_ref_log_probs:
-        reference = Reference(policy)
-        return ReferenceLogprobs(swap=reference.installed, live=reference)
+        return ReferenceLogprobs(in_engine=True, live=engine.keep_reference())
     scorer = policy if given is None else _frozen(given, policy, config.sync_ref_model)
     scorer.budget = policy.budget
     checksum = weights_checksum(scorer.model, as_fp32=not (given or trained).has_chosen_dtype)

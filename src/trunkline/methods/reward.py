@@ -9,8 +9,9 @@ from torch.nn.functional import logsigmoid
 
 from trunkline.data.feed import Feed
 from trunkline.data.supervised import Example
+from trunkline.engine.loss import Loss
 from trunkline.maths.stats import largest, mean, smallest, wins
-from trunkline.methods.method import Loss, Update
+from trunkline.methods.method import Update
 from trunkline.methods.offline import Offline
 from trunkline.model.scores import Scores
 from trunkline.types import Floats
@@ -26,10 +27,10 @@ class BradleyTerry(Offline[Example]):
         loss = partial(self._loss, np.array([sample.margin for sample in samples]))
         return Update(samples, loss, len(examples), together=2, tokens=sum(sample.size for sample in samples))
 
-    def _loss(self, margins: Floats, scores: Scores) -> Loss:
-        rewards = scores.heads["score"]  # [samples]
+    def _loss(self, margins: Floats, batch: Scores) -> Loss:
+        rewards = batch.heads["score"]  # [samples]
         chosen, rejected = rewards[::2], rewards[1::2]
-        losses = -logsigmoid(chosen - rejected - scores.per_sample(margins)[::2])
+        losses = -logsigmoid(chosen - rejected - batch.per_sample(margins)[::2])
         losses = losses + self.centring * (chosen + rejected) ** 2  # Eisenstein et al., 2023
         accuracy = wins(chosen - rejected, chosen.abs().clamp(min=1), self.rounding)
         stats = {"accuracy": accuracy, "margin": mean(chosen - rejected), "mean_reward": mean(rewards)}

@@ -3,7 +3,7 @@
 A round adds completions to a pool that is never cleared. Each of its stages keeps fewer, and makes one pass over them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -109,41 +109,45 @@ class RFT:
         return f"{self.batch:,} of the best completions"
 
     def collect(self, step: int) -> Update:
-        fresh = RolloutLog()
+        log = RolloutLog()
         if not self.served:
             if self.stage % self.config.n_improve_steps == 0:
-                self._grow(step, fresh)
-            self.kept = self._choose(fresh.metrics)
+                log = self._grow(step)
+            self.kept, metrics = self._choose()
+            log = replace(log, metrics=log.metrics | metrics)
         samples = [self.pool[index] for index in self.kept[self.served : self.served + self.batch]]
         self.served += len(samples)
         if self.served == len(self.kept):
             self.stage, self.served = self.stage + 1, 0
-        return supervised(samples, no_signal=self._no_signal(), **vars(fresh))
+        return supervised(samples, no_signal=self._no_signal(), **vars(log))
+
+    def after_step(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        return {}
 
     def evaluation(self, prompts: Sequence[Prompt], step: int) -> Iterator[Update]:
         rollout = self.collector(prompts, self.config.num_generations_eval, step, evaluating=True)
         yield supervised(rollout.samples, metrics=rollout.metrics)
 
-    def _grow(self, step: int, fresh: RolloutLog) -> None:
+    def _grow(self, step: int) -> RolloutLog:
+        """Samples every prompt, and adds the completions to the pool."""
         prompts = self.prompts(self.stage // self.config.n_improve_steps)
         rollout = self.collector(prompts, self.config.n_generations_per_prompt, step)
         self.pool = self.pool.including(rollout.samples, rollout.reward_table.totals)
-        fresh.metrics, fresh.records = dict(rollout.metrics), rollout.records
-        fresh.tokens = sum(sample.size for sample in rollout.samples)
+        return RolloutLog(rollout.metrics, rollout.records, sum(sample.size for sample in rollout.samples))
 
-    def _choose(self, metrics: dict[str, float]) -> Ints:
-        """This stage's completions, in the order of training."""
+    def _choose(self) -> tuple[Ints, dict[str, float]]:
+        """Returns this stage's completions in the order of training, and the metrics of the selection."""
         config, pool, percentile = self.config, self.pool, self.config.percentile(self.stage)
         if not pool:
-            return np.zeros(0, np.int64)
+            return np.zeros(0, np.int64), {}
         kept, thresholds = select(pool, percentile)
-        metrics |= {"percentile": percentile, "thresholds/mean": float(thresholds.mean()), "pool_size": len(pool)}
+        metrics = {"percentile": percentile, "thresholds/mean": float(thresholds.mean()), "pool_size": len(pool)}
         metrics |= {"scores_mean": float(pool.scores.mean()), "scores_selected_mean": float(pool.scores[kept].mean())}
         metrics |= {"len_samples_selected": len(kept)}
         if config.shuffle_dataset:
             kept = np.random.default_rng([config.order_seed, self.stage]).permutation(kept)
         whole_batches = len(kept) // self.batch * self.batch
-        return kept[:whole_batches] if config.dataloader_drop_last and whole_batches else kept
+        return (kept[:whole_batches] if config.dataloader_drop_last and whole_batches else kept), metrics
 
     def _no_signal(self) -> str | None:
         if not self.pool:

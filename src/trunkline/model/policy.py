@@ -23,7 +23,7 @@ from trunkline.model.scores import Scored, Scores
 from trunkline.model.sharding.gathered import GatheredModel
 from trunkline.model.trunk import FrozenTrunk
 from trunkline.tree.attention import TreeAttention
-from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, pack
+from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, fed_ids, pack
 from trunkline.tree.flex import FlexTreeAttention
 from trunkline.tree.hook import Attention, attending
 from trunkline.tree.layout import WHOLE, Tree
@@ -102,6 +102,11 @@ class Policy(nn.Module):
         share = (distributed.rank(), distributed.world_size()) if mine else WHOLE
         tree = self.fallback is None
         return pack(samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share)
+
+    def fed_ids(self, sample: Sample) -> Ints:
+        """Returns the tokens of `sample` that pass through the model, an encoder's included."""
+        ids = fed_ids(sample, self.reads_whole)
+        return ids if sample.source_ids is None else np.concatenate([sample.source_ids, ids])
 
     def forwards(self) -> Forwards:
         return fast_forwards(self.model, self.dtype, decoding=False) if self.trains_on_fast_layers else {}

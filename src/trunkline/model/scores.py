@@ -1,6 +1,6 @@
 """What the policy says about one micro-batch, and the means to line other values up with it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline.errors import TrunklineError
 from trunkline.tree.transfer import to_device, to_host
 from trunkline.types import Floats
 
 
 @dataclass(frozen=True)
 class Scored:
-    """One sample's values from a pass without gradients, each [targets]."""
+    """One sample's values from a pass without gradients. Each array is [targets]."""
 
     logprobs: Floats
     entropy: Floats
@@ -25,15 +26,20 @@ class Scored:
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """N targets of S samples, listed sample by sample. There is no padding to mask."""
+    """The `batch` that a loss function is given: the N targets of the S samples in one micro-batch.
 
-    sample_ids: list[int]  # [S] which of the update's samples these are
+    Targets are listed sample by sample, and there is no padding to mask. The samples are in no set order, except that a
+    group which was kept `together` is consecutive and in its own order.
+    """
+
+    sample_ids: list[int]  # [S] their indices among the samples of the call
     token_to_sample: Tensor  # [N] index into `sample_ids`
     logprobs: Tensor  # [N]
     entropy: Tensor  # [N]
     is_argmax: Tensor  # [N] whether the target is the model's first choice
     heads: dict[str, Tensor] = field(default_factory=dict)  # each [N, ...]
     reference: Tensor | None = None  # [N] log-probs under the reference policy, if asked for
+    total_samples: int | None = None  # in the call
 
     @classmethod
     def joined(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -50,13 +56,28 @@ class Scores:
             torch.cat(references) if references else None,
         )
 
-    def per_token(self, values: Sequence[Any]) -> Tensor:
-        """[N], from one array of per-target values for each sample of the update."""
-        return self._tensor(np.concatenate([values[row] for row in self.sample_ids]))
+    def per_token(self, values: Any) -> Tensor:
+        """Returns [N] from one entry for each sample of the call: a value for each of its targets, or one number."""
+        self._check_length("per_token", values)
+        own = [values[index] for index in self.sample_ids]
+        if np.ndim(own[0]) == 0 and own[0] is not None:
+            return self.per_sample(values)[self.token_to_sample]
+        if any(entry is None for entry in own):
+            raise TrunklineError("per_token was given None for a sample. Only sampled ones have sampler_logprobs.")
+        result = self._joined(own, torch.cat, np.concatenate)
+        if len(result) != len(self.token_to_sample):
+            raise TrunklineError(
+                f"per_token needs a value for each target of a sample. This batch has {len(self.token_to_sample)} "
+                f"targets, and was given {len(result)} values."
+            )
+        return result
 
-    def per_sample(self, values: Floats) -> Tensor:
-        """[S], from one value for each sample of the update. Index it with `token_to_sample` to get [N]."""
-        return self._tensor(values[self.sample_ids])
+    def per_sample(self, values: Any) -> Tensor:
+        """Returns [S] from one number for each sample of the call."""
+        self._check_length("per_sample", values)
+        if isinstance(values, Tensor):
+            return values.to(self.logprobs.device, torch.float32)[self.tensor(np.array(self.sample_ids))]
+        return self._joined([values[index] for index in self.sample_ids], torch.stack, np.array)
 
     def tensor(self, values: np.ndarray) -> Tensor:
         """Copies an array to the device of the scores."""
@@ -67,15 +88,15 @@ class Scores:
         return self.tensor(np.flatnonzero(mask))
 
     def sum_by_sample(self, values: Tensor) -> Tensor:
-        """[N] to [S]."""
+        """Adds [N] values up to [S]."""
         return values.new_zeros(len(self.sample_ids)).index_add(0, self.token_to_sample, values)
 
     def mean_by_sample(self, values: Tensor) -> Tensor:
-        """[N] to [S]."""
+        """Averages [N] values to [S]."""
         return self.sum_by_sample(values) / self.sum_by_sample(torch.ones_like(values)).clamp(min=1)
 
     def by_row(self, counts: Sequence[int]) -> dict[int, Scored]:
-        """Each sample's own values, on the host. `counts` says how many targets each of the S has."""
+        """Returns each sample's own values, on the host. `counts` says how many targets each of the S has."""
         references = [] if self.reference is None else [self.reference]
         logprobs, entropy, *rest = to_host([self.logprobs, self.entropy, *self.heads.values(), *references])
         heads, reference = dict(zip(self.heads, rest, strict=False)), rest[-1] if references else None
@@ -86,5 +107,14 @@ class Scores:
             results[row] = Scored(logprobs[own], entropy[own], parts, None if reference is None else reference[own])
         return results
 
-    def _tensor(self, values: Floats) -> Tensor:
-        return self.tensor(np.array(values, dtype=np.float32))
+    def _check_length(self, method: str, values: Any) -> None:
+        if self.total_samples is not None and len(values) != self.total_samples:
+            raise TrunklineError(
+                f"{method} needs one entry for each of the call's {self.total_samples} samples, in their order, and it "
+                f"was given {len(values)}."
+            )
+
+    def _joined(self, entries: list[Any], of_tensors: Callable[..., Tensor], of_arrays: Callable[..., Any]) -> Tensor:
+        if isinstance(entries[0], Tensor):
+            return of_tensors(entries).to(self.logprobs.device, torch.float32)
+        return self.tensor(of_arrays(entries).astype(np.float32))

@@ -9,14 +9,13 @@ import numpy as np
 
 from trunkline import distributed
 from trunkline.data.prompts import Prompt
-from trunkline.methods.method import timed
+from trunkline.engine.sampling import EVALUATING, TRAINING, settled
+from trunkline.engine.timing import Stopwatch
 from trunkline.rewards.calling import Completion, Rewards
 from trunkline.rewards.table import RewardTable
 from trunkline.rollout.episodes import Episode, EpisodeRunner, episode_metrics
 from trunkline.sampling.sampler import Request
 from trunkline.types import Floats, Sample, SamplingSpec
-
-TRAINING, GENERATING, EVALUATING = 0, 1, 2  # separate streams of random numbers
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,7 @@ class RolloutCollector:
     spec: SamplingSpec
     rewards: Rewards
     seed: int
+    version: Callable[[], int] = lambda: 0  # gives the version of the weights, which each sample records
     needs_logprobs: bool = True  # the sampler's, which may cost a pass over the rollout
 
     def __call__(
@@ -83,7 +83,7 @@ class RolloutCollector:
         """
         key = (self.seed, EVALUATING, 0) if evaluating else (self.seed, TRAINING, step)
         asked, parts, useless = list(prompts), list[_Played](), list[bool]()
-        metrics, mine, dealt = {"time/reward": 0.0}, deque[int](), 0
+        watch, version, mine, dealt = Stopwatch("reward"), self.version(), deque[int](), 0
         # Alone, a tied group is replaced while the rest decode. Several ranks first finish all that was asked.
         eager = refill is not None and distributed.world_size() == 1
 
@@ -94,10 +94,10 @@ class RolloutCollector:
             finished: dict[int, list[Episode]] = {}
             while mine and not (eager and finished and not play.has_finished_group):
                 finished[mine.popleft()] = play.next_group()
-            with timed(metrics, "reward"):
+            with watch("reward"):
                 return self._judge(asked, finished) if finished else None
 
-        with timed(metrics, "sample"), self.runner.open(self.spec, step) as play:
+        with watch("sample"), self.runner.open(self.spec, version) as play:
             while len(useless) < len(asked):
                 parts.append(_Played.join([part for part in distributed.run_and_gather(play_on) if part]))
                 dealt = len(asked)
@@ -106,7 +106,7 @@ class RolloutCollector:
                     useless.append(refill is not None and refill.useless(totals, samples))
                     if refill and useless[-1] and len(asked) < len(prompts) + refill.most:
                         asked.append(refill.new_prompt(asked))
-        metrics["time/sample"] -= metrics["time/reward"]
+        metrics: dict[str, float] = {}
         played = _Played.join(parts)
         episodes, reward_table, records = played.episodes, played.reward_table, played.records
 
@@ -121,9 +121,11 @@ class RolloutCollector:
         rows, others = np.flatnonzero(kept.repeat(group)), np.flatnonzero(~kept.repeat(group))
         samples = [episodes[row].sample for row in rows]
         if self.needs_logprobs:
-            with timed(metrics, "sample"):
-                samples, measured = self.runner.sampler.settle(samples, self.spec, step)
+            with watch("sample"):
+                samples, measured = settled(self.runner.sampler, samples, self.spec, version)
             metrics |= measured
+        metrics |= watch.metrics
+        metrics["time/sample"] -= metrics["time/reward"]
         return Rollout(
             samples,
             reward_table.take(rows),

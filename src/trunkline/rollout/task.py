@@ -11,6 +11,7 @@ from typing import Any
 import trunkline.rewards
 from trunkline._util.notices import warn
 from trunkline.config.online import OnlineConfig
+from trunkline.config.ppo import PPOConfig
 from trunkline.config.script import load_function
 from trunkline.data.corpus import Corpus
 from trunkline.data.prompts import RENDERED, Prompt, PromptEncoder
@@ -56,6 +57,7 @@ class Task:
             raise TrunklineError("async_generate takes one turn only, so it cannot use tools or a scheduler.")
         self.rewards = self._rewards(reward_funcs, reward_tokenizers)
         self.rewards.offers_environments = environment_factory is not None
+        self.rewards.per_token = isinstance(args, PPOConfig)
         self.encoder = PromptEncoder(
             setup.renderer,
             spec.max_new_tokens,
@@ -74,16 +76,26 @@ class Task:
         return self.setup.corpora([data], self._corpus, RENDERED)[0]
 
     def collector(
-        self, sampler: Sampler, waiting: Callable[[], AbstractContextManager[None]] = nullcontext
+        self,
+        sampler: Sampler,
+        state: Any,
+        waiting: Callable[[], AbstractContextManager[None]] = nullcontext,
+        version: Callable[[], int] = lambda: 0,
     ) -> RolloutCollector:
-        """Loads any reward models. `waiting` is open while users' rewards and tools are at work."""
-        self.rewards.around_calls = waiting
+        """Loads any reward models, and returns what samples and scores the prompts.
+
+        Rewards are shown the trainer's `state`. `waiting` is open while users' rewards and tools are at work. `version`
+        gives the version of the weights.
+        """
+        self.rewards.trainer_state, self.rewards.around_calls = state, waiting
         setup = self.setup
         for function in self.rewards.functions.values():
             if isinstance(function, RewardModel):
                 function.load(setup.device, setup.dtype)
+                function.clock = setup.renderer.clock
         runner = EpisodeRunner(sampler, setup.renderer, self.environments, setup.source.context, waiting, self.encoder)
-        return RolloutCollector(runner, self.args.sampling_spec(setup.renderer.stop_ids), self.rewards, self.args.seed)
+        spec = self.args.sampling_spec(setup.renderer.stop_ids)
+        return RolloutCollector(runner, spec, self.rewards, self.args.seed, version)
 
     def rehearse(self, prompt: Prompt) -> dict[str, Any]:
         """Calls each reward once on a made-up reply, and returns what each gave. A reward model only reads it."""

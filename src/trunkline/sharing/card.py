@@ -158,7 +158,7 @@ def compose(trainer: Any, source: ModelSource, details: Details, files: Path, na
         language=[_one_line(language) for language in _listed(details.language)] or None,
         license=details.license and _one_line(details.license),
     )
-    title, authors, number = _METHODS.get(method, (_text(trainer._loop.saver.method), None, None))
+    title, authors, number = _METHODS.get(method, (_text(trainer._saver.method), None, None))
     story = f"{'An adapter for' if adapter else 'A fine-tuned version of'} {_named(base, '') or 'a local model'}"
     story += f", trained with {title}" + (f" ([{authors}](https://arxiv.org/abs/{number}))" if number else "")
     if named := [_text(one) for one in _listed(details.dataset)] or [_named(one, "datasets/") for one in datasets]:
@@ -204,7 +204,7 @@ def _seal(text: str) -> str:
 
 def _method(trainer: Any) -> str:
     losses = [loss for loss in _listed(getattr(trainer.args, "loss_type", None)) if loss in ("orpo", "simpo")]
-    name = trainer._loop.saver.method
+    name = trainer._saver.method
     return str(losses[0] if losses else "sft" if name == "IterativeSFT" else name.lower())
 
 

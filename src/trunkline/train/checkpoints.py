@@ -1,26 +1,21 @@
 """The checkpoint folders of one `output_dir`. Each appears whole or not at all, and is verified before use."""
 
-import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from trunkline import distributed
-from trunkline._util.files import checksum, on_disk, set_aside, writing
+from trunkline._util.files import writing
 from trunkline._util.notices import notice, warn
+from trunkline.engine.sealed import damage, manifest, write_sealed
+from trunkline.engine.state import ENGINE_STATE
 from trunkline.errors import TrunklineError
 
-FORMAT = 1
-MANIFEST, RUN_STATE = "manifest.json", "run_state"
+RUN_STATE = "run_state"
 AUTO = "auto"  # as `resume_from_checkpoint`: the latest if there is one, and otherwise a fresh start
-# A resume reads these, so they are checked byte for byte. Users may edit the rest, such as the chat template.
-_HASHED = re.compile(r".*(\.safetensors|state\.json)")
 
 
 class Checkpoints:
@@ -116,46 +111,13 @@ class Checkpoints:
         raise TrunklineError(f"resume_from_checkpoint: {run.folder} holds no checkpoint that can be resumed. {advice}")
 
     def write(self, step: int, run_id: str, fill: Callable[[Path], None]) -> Path:
-        """`fill` runs on every rank, and writes the files."""
+        """Writes a checkpoint. `fill` runs on every rank, and writes the files."""
         home = self.path(step)
-        draft = self.folder / f".{home.name}.tmp"
-
-        def sealed(name: str) -> str | None:
-            _sync(draft / name)
-            return _digest(draft / name)
-
-        careful = partial(
-            on_disk, home, "Earlier checkpoints are kept, and resume_from_checkpoint goes on from the last."
-        )
-        try:
-            distributed.run_on_rank0(lambda: careful(lambda: draft.mkdir(parents=True)))
-            distributed.run_and_gather(lambda: careful(lambda: fill(draft)))
-            names = distributed.run_on_rank0(
-                lambda: [p.relative_to(draft).as_posix() for p in draft.rglob("*") if p.is_file()]
-            )
-            files = dict(
-                zip(names, distributed.map_sharded(lambda name: careful(lambda: sealed(name)), names), strict=True)
-            )
-            distributed.run_on_rank0(lambda: careful(lambda: self._publish(draft, home, run_id, files)))
-        finally:
-            if distributed.rank() == 0:
-                shutil.rmtree(draft, ignore_errors=True)
-        return home
-
-    def _publish(self, draft: Path, home: Path, run_id: str, files: dict[str, str | None]) -> None:
         number = 1 + max((manifest(path).get("number", 0) for path in self.all()), default=0)
-        content = {"format": FORMAT, "run": run_id, "number": number, "files": files}
-        (draft / MANIFEST).write_text(json.dumps(content, indent=1))
-        for path in [draft / MANIFEST, *filter(Path.is_dir, draft.rglob("*")), draft]:
-            _sync(path)
-        replaced = draft.with_suffix(".old")
-        if home.exists() and (not manifest(home) or self._is_read(home)):
-            warn(f"{home} is not this run's to delete, and has moved to {set_aside(self.folder, [home.name])}.")
-        elif home.exists():
-            home.rename(replaced)
-        draft.rename(home)
-        _sync(self.folder)
-        shutil.rmtree(replaced, ignore_errors=True)
+        is_ours = bool(manifest(home)) and not self._is_read(home)
+        advice = "Earlier checkpoints are kept, and resume_from_checkpoint continues from the last."
+        write_sealed(home, fill, {"run": run_id, "number": number}, replace=is_ours, advice=advice)
+        return home
 
     def rotate(self, *kept: Path) -> None:
         """Deletes the oldest beyond the limit, but never one of `kept`."""
@@ -187,42 +149,15 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
 
 
-def manifest(checkpoint: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        found = json.loads((checkpoint / MANIFEST).read_text())
-        if isinstance(found, dict) and found.keys() >= {"format", "run", "files"}:
-            return found
-    return {}
-
-
 def fault(checkpoint: Path) -> str | None:
-    """Why a resume cannot use `checkpoint`, or None."""
-    if not (found := manifest(checkpoint)):
-        return f"it has no readable {MANIFEST}: it is torn, or trunkline did not write it"
-    if found["format"] > FORMAT:
-        raise TrunklineError(
-            f"{checkpoint} has format {found['format']}, from a later trunkline. Upgrade to resume it."
-        )
-    for name, digest in found["files"].items():
-        if not (checkpoint / name).is_file():
-            return f"it is torn: {name} is missing"
-        if digest != _digest(checkpoint / name):
-            return f"it is torn: {name} is damaged"
-    return None if f"{RUN_STATE}.json" in found["files"] else "it was saved with save_only_model"
+    """Returns why a resume cannot use `checkpoint`, or None."""
+    if problem := damage(checkpoint):
+        return problem
+    files = manifest(checkpoint)["files"]
+    if f"{ENGINE_STATE}.json" in files:
+        return "it was written by Engine.save_state, and not by a trainer"
+    return None if f"{RUN_STATE}.json" in files else "it was saved with save_only_model"
 
 
 def _names(paths: Iterable[Path]) -> str:
     return ", ".join(path.name for path in paths)
-
-
-def _digest(path: Path) -> str | None:
-    return checksum(path) if _HASHED.fullmatch(path.name) else None
-
-
-def _sync(path: Path) -> None:
-    if os.name == "posix":  # elsewhere a folder cannot be opened, nor a read-only handle flushed
-        handle = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)

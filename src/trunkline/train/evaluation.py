@@ -6,27 +6,49 @@ from collections.abc import Callable, Iterable, Mapping
 from transformers import TrainerState
 
 from trunkline.config.training import EvaluationOptions
-from trunkline.engine.learner import Learner
+from trunkline.engine.engine import Engine
+from trunkline.engine.process import random_state, restore_random_state
 from trunkline.errors import TrunklineError, suggest
+from trunkline.maths.stats import Stats, merge, resolve
 from trunkline.methods.method import Update
-from trunkline.train.resume import random_state, restore_random_state
 
 # Metric prefix, such as "eval" -> the set as updates, given the steps made so far
 EvalSets = Mapping[str, Callable[[int], Iterable[Update]]]
 
 
-def evaluate(learner: Learner, sets: EvalSets, step: int) -> dict[str, float]:
-    """Training goes on afterwards as if this had not run."""
-    metrics, device = dict[str, float](), learner.policy.device
+def evaluate(engine: Engine, sets: EvalSets, step: int) -> dict[str, float]:
+    """Returns the metrics of each set. Training continues afterwards as if this had not run."""
+    metrics, device = dict[str, float](), engine.policy.device
     before = random_state(device)
     try:
         for prefix, updates in sets.items():
             start = time.perf_counter()
-            measured = learner.measure(updates(step)) | {"runtime": time.perf_counter() - start}
-            metrics |= {f"{prefix}_{name}": value for name, value in measured.items()}
+            measured = _measure(engine, updates(step)) | {"runtime": time.perf_counter() - start}
+            metrics |= {f"{prefix}_{name}": value for name, value in logged(measured).items()}
     finally:
         restore_random_state(before, device)
     return metrics
+
+
+def logged(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Leaves out the statistics that a method keeps to itself."""
+    return {name: value for name, value in metrics.items() if not name.startswith("_")}
+
+
+def _measure(engine: Engine, updates: Iterable[Update]) -> dict[str, float]:
+    """Returns the loss and the statistics of all of `updates` taken as one."""
+    total, count, stats, metrics = 0.0, 0.0, Stats(), dict[str, float]()
+    for update in updates:
+        result = engine.forward(
+            update.samples,
+            update.loss,
+            together=update.together,
+            reference=update.reference,
+            temperature=update.temperature,
+        )
+        total, count = total + result.loss, count + update.count
+        stats, metrics = merge([stats, update.stats, result.stats]), metrics | update.metrics
+    return {"loss": total / (count or 1.0)} | resolve(stats) | metrics
 
 
 def note_if_best(args: EvaluationOptions, state: TrainerState, metrics: Mapping[str, float]) -> bool:

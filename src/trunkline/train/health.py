@@ -6,26 +6,10 @@ import torch
 
 from trunkline._util.notices import warn
 from trunkline.errors import TrunklineError
-from trunkline.model.precision import FP16_ADVICE, name_of
-from trunkline.types import GAP, STOPPING_GAP
+from trunkline.model.precision import FP16_ADVICE
 
 MAX_SKIPPED_IN_A_ROW = 3
 WARN_WITHOUT_SIGNAL = 5
-
-
-def check_gap(metrics: dict[str, float], dtype: torch.dtype) -> None:
-    """The probe at load is short, and a model may part from it only on long rows."""
-    gap, limit = metrics.get(f"{GAP}/mean", 0.0), metrics.get(f"{GAP}/limit")  # which vLLM's sampler states
-    if limit is not None and gap > limit:
-        raise TrunklineError(
-            f"vLLM and the trainer disagree: their log-probs differ by {gap:.2g} on average, and rounding explains at "
-            f"most {limit:g}. It sampled from other weights or a stale cache. vllm_max_logprob_gap sets this limit."
-        )
-    if limit is None and gap > STOPPING_GAP[name_of(dtype)]:
-        raise TrunklineError(
-            f"Sampler and trainer disagree: their log-probs differ by {gap:.2g} on average, which rounding does not "
-            "explain. This model's cached decoding does not match its forward pass, so its gradient would be biased."
-        )
 
 
 def _advice(dtype: torch.dtype) -> str:

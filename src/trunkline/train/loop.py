@@ -3,9 +3,9 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,18 +18,18 @@ from trunkline import distributed
 from trunkline._util.notices import notice, warn
 from trunkline._util.output_lock import OutputLock
 from trunkline.config.training import TrainingConfig
-from trunkline.engine.process import process_settings
+from trunkline.engine.engine import Engine
+from trunkline.engine.process import random_state, restore_random_state
 from trunkline.errors import TrunklineError, first_line
+from trunkline.maths.stats import merge, resolve
 from trunkline.methods.method import Method
-from trunkline.model.modes import is_checkpointing
 from trunkline.model.sharding.shards import local
 from trunkline.report.overview import plan_text
-from trunkline.train.evaluation import EvalSets, evaluate, note_if_best
-from trunkline.train.health import Health, check_gap
+from trunkline.train.evaluation import EvalSets, evaluate, logged, note_if_best
+from trunkline.train.health import Health
 from trunkline.train.interrupts import Interrupts
 from trunkline.train.journal import Journal, Reporter, summarise
 from trunkline.train.meter import Meter
-from trunkline.train.resume import random_state, restore_random_state
 from trunkline.train.saving import Saver, restore_callbacks
 from trunkline.train.terminal import Terminal
 from trunkline.train.watchdog import MEETING_SECONDS, watched
@@ -37,36 +37,62 @@ from trunkline.train.watchdog import MEETING_SECONDS, watched
 OPEN_ENDED = sys.maxsize  # `max_steps` of a run that its caller drives
 
 
+@dataclass(frozen=True)
+class Hooks:
+    """The parts of a trainer that the loop calls. It holds them only during a call, so the two form no cycle."""
+
+    log: Callable[[dict[str, float]], None]
+    encode_again: Callable[[], None]  # brings the rows up to date after a resume has set the template's clock back
+    callbacks: Sequence[Any] = ()  # are called after the run's own
+
+
 class Loop:
     def __init__(
-        self, args: TrainingConfig, method: Method, saver: Saver, callbacks: CallbackHandler, eval_sets: EvalSets
+        self,
+        args: TrainingConfig,
+        engine: Engine,
+        method: Method,
+        saver: Saver,
+        callbacks: CallbackHandler,
+        eval_sets: EvalSets,
+        state: TrainerState,
+        interrupts: Interrupts,
     ) -> None:
-        self.eval_sets = eval_sets
-        self.args, self.method, self.saver, self.callbacks = args, method, saver, callbacks
-        self.learner, self.policy = saver.learner, saver.learner.policy
-        self.state, self.control = TrainerState(), TrainerControl()
+        """`state` is updated in place, because rewards are shown the same object."""
+        self.args, self.engine, self.method, self.saver = args, engine, method, saver
+        self.callbacks, self.eval_sets, self.state, self.interrupts = callbacks, eval_sets, state, interrupts
+        self.policy, self.control = engine.policy, TrainerControl()
         self.journal, self.terminal = Journal(Path(args.output_dir)), Terminal(args)
-        self.health, self.interrupts, self.meter = Health(), Interrupts(), Meter(self.policy)
-        self.reporter, self.claim = Reporter(self.journal.folder), OutputLock()
-        self.log: Callable[[dict[str, float]], None] = self.report
+        self.health, self.meter = Health(), Meter(self.policy)
+        self.reporter, self.lock = Reporter(self.journal.folder), OutputLock()
+        self._hooks: Hooks | None = None
         self._loss_sum, self._ends_by_epoch = 0.0, False
         self._resume_point: dict[str, Any] | None = None  # the progress that belongs to the weights as they now stand
         self._open_epoch: int | None = None  # the one whose end the callbacks have yet to hear
         self._provisional: slice | None = None  # where `log_remaining` has written in `log_history`
         self._place()
 
+    @contextmanager
+    def calling(self, hooks: Hooks) -> Iterator[None]:
+        """Uses `hooks` while it is open. It may be opened again inside, as when a callback evaluates."""
+        outer, self._hooks = self._hooks, self._hooks or hooks
+        try:
+            yield
+        finally:
+            self._hooks = outer
+
     def train(self, resume: bool | str | Path | None, description: dict[str, Any]) -> TrainOutput:
-        """After a run that ends well, `claim` stays held for the model that has yet to be saved."""
+        """After a run that ends well, `lock` stays held for the model that has yet to be saved."""
         try:
             return self._train(resume, description)
         except BaseException:
-            self.claim.release()
+            self.lock.release()
             raise
 
     def _train(self, resume: bool | str | Path | None, description: dict[str, Any]) -> TrainOutput:
         start = time.perf_counter()
         distributed.barrier("train")
-        with watched(), self.claim.training(Path(self.args.output_dir)):
+        with watched(), self.lock.training(Path(self.args.output_dir)):
             self.begin(resume, description)
             first = self.state.global_step
             with self.guarded(), self.terminal.showing(first, 0 if self._ends_by_epoch else self.state.max_steps):
@@ -86,6 +112,7 @@ class Loop:
         totals |= self.meter.totals()
         self.log(totals)
         self.reporter.finish()
+        self.engine.close()
         self.fire_callback("on_train_end")
         return TrainOutput(steps, totals["train_loss"], totals | {"epoch": self.state.epoch})
 
@@ -99,8 +126,9 @@ class Loop:
 
     def begin(self, resume: bool | str | Path | None, description: dict[str, Any], *, driven: bool = False) -> None:
         """A `driven` run goes on for as long as its caller likes, and `max_steps` only shapes its schedule."""
-        args, state, stored = self.args, self.state, self.saver.open(resume)
-        vars(state).update(vars(stored.state if stored else TrainerState()))  # in place: rewards hold this object
+        assert self._hooks is not None
+        args, state, stored = self.args, self.state, self.saver.open(resume, self._hooks.encode_again)
+        vars(state).update(vars(stored.state if stored else TrainerState()))
         self.control, self.journal, self.meter = TrainerControl(), Journal(Path(args.output_dir)), Meter(self.policy)
         self.reporter = Reporter(self.journal.folder)
         self._place()
@@ -120,8 +148,8 @@ class Loop:
         self._ends_by_epoch = total is None and not driven  # its steps are known only once they are made
         if self._ends_by_epoch and state.epoch >= args.num_train_epochs:
             state.max_steps = state.global_step
-        self.learner.begin(total, state.global_step, stored.learner if stored else None)
-        self.callbacks.lr_scheduler = self.learner.scheduler
+        self.engine.begin(total, state.global_step, stored.learner if stored else None)
+        self.callbacks.lr_scheduler = self.engine.learner.scheduler
         plan: dict[str, Any] = {"update": self.method.update_size, "max_steps": None if driven else total}
         plan |= {"open_ended": True} if driven else {}
         run = description | plan | {"max_tokens_per_microbatch": self.policy.budget}
@@ -144,14 +172,13 @@ class Loop:
     def guarded(self) -> Iterator[None]:
         """Whatever stops the run in here, the finished steps are saved first."""
         embedding = self.policy.inference_policy.model.get_input_embeddings()
-        checkpointing = is_checkpointing(self.policy.model)
-        with self.interrupts.catching(embedding), process_settings(self.args, self.policy.device, checkpointing):
+        with self.interrupts.catching(embedding), self.engine.in_use():
             self._resume_point = self._progress()
             distributed.barrier()  # so that every rank is in here, or none
             try:
                 yield
             except BaseException as error:
-                self.learner.discard_gradient()
+                self.engine.zero_grad()
                 if together := distributed.broadcast_error(error, MEETING_SECONDS):
                     self._rescue(error)
                 self.journal.end(self.state.global_step, error)
@@ -172,22 +199,32 @@ class Loop:
         self._resume_point = self._progress()
         self.fire_callback("on_step_begin")
         update = self.method.collect(state.global_step)
-        with self.meter.updating(update) as metered:
-            metrics, applied = self.learner.step(metered, self.method.dropout, self._before_optimizer_step)
-        self._resume_point = None
-        metrics |= update.metrics
-        if update.after:
-            update.after(metrics)
-        if applied:
-            self.fire_callback("on_optimizer_step")
-        self.learner.discard_gradient()
+        with self.meter.watch("update"):
+            result = self.engine.forward_backward(
+                update.samples,
+                update.loss,
+                count=update.count or 1.0,
+                together=update.together,
+                reference=update.reference,
+                temperature=update.temperature,
+                dropout=self.method.dropout,
+                last=True,
+            )
+            stepped = self.engine.optim_step(
+                before=self._before_optimizer_step, after=partial(self.fire_callback, "on_optimizer_step")
+            )
+        self._resume_point, applied = None, stepped.applied
+        metrics = (
+            {"loss": result.loss} | resolve(merge([update.stats, result.stats])) | stepped.metrics | update.metrics
+        )
+        metrics = logged(metrics | self.method.after_step(state.global_step, metrics))
 
         state.global_step, state.epoch = state.global_step + 1, self.method.epoch
         state.num_input_tokens_seen += update.tokens
         self.health.observe(state.global_step, applied, update.no_signal, self.policy.dtype)
         self._loss_sum += metrics["loss"] if applied else 0.0
         metrics |= {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
-        metrics |= {"skipped_steps": self.health.skipped} | self.meter.end_step(update, self.learner.trained)
+        metrics |= {"skipped_steps": self.health.skipped} | self.meter.end_step(update, result)
         self.journal.record(state.global_step, metrics, update.records)
         self._resume_point = self._progress()
         self.terminal.advance(state.global_step, metrics, update.records)
@@ -196,13 +233,12 @@ class Loop:
         self.fire_callback("on_step_end")
         self._act()
         self.terminal.show_first(state.global_step, metrics)
-        check_gap(metrics, self.policy.rounding)
         self.health.check(update.no_signal, getattr(self.args, "max_steps_without_signal", None), self.policy.dtype)
         return metrics
 
     def evaluate(self, sets: EvalSets) -> dict[str, float]:
         distributed.barrier("evaluate")
-        metrics = evaluate(self.learner, sets, self.state.global_step)
+        metrics = evaluate(self.engine, sets, self.state.global_step)
         self.log(metrics)
         self.fire_callback("on_evaluate", metrics)
         return metrics | {"epoch": self.state.epoch or 0.0}
@@ -236,6 +272,11 @@ class Loop:
             self.log(summarise(self.journal.unreported))
             self._provisional = slice(start, len(history))
 
+    def log(self, logs: dict[str, float]) -> None:
+        """Logs through the trainer's own `log`, which a subclass may extend and which ends in `report`."""
+        assert self._hooks is not None
+        self._hooks.log(logs)
+
     def _log_after_failure(self) -> None:
         try:
             self.log_remaining()
@@ -244,6 +285,8 @@ class Loop:
 
     def fire_callback(self, event: str, *arguments: Any) -> None:
         self.control = getattr(self.callbacks, event)(self.args, self.state, self.control, *arguments)
+        for callback in self._hooks.callbacks if self._hooks else ():
+            getattr(callback, event)(self.args, self.state, self.control)
 
     def epoch(self) -> Iterator[dict[str, float]]:
         """Steps to the end of the data, or until a callback stops it. Yields each step's metrics."""
@@ -285,7 +328,7 @@ class Loop:
         self._resume_point = None
 
     def _rescue(self, error: BaseException) -> None:
-        finite = all(local(weight).isfinite().all() for weight in self.learner.weights)
+        finite = all(local(weight).isfinite().all() for weight in self.policy.parameters() if weight.requires_grad)
         step = None if self._resume_point is None else self.state.global_step
         forced, steps, finites = zip(*distributed.gather((self.interrupts.forced, step, finite)), strict=True)
         if any(forced) or set(steps) == {self.saver.saved_step} != {None}:

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 
 from trunkline import __version__, distributed
@@ -75,7 +73,6 @@ class Tokens:
 
     renderer: Renderer
     data: Corpus[Any] | None
-    encode_again: Callable[[], None]  # brings all of the trainer's rows up to date with the clock
 
     @property
     def items(self) -> int:
@@ -90,7 +87,8 @@ class Tokens:
             "versions": {"trunkline": __version__, "numpy": np.__version__, **library_versions()},
         }
 
-    def restore_clock(self, stored: dict[str, Any] | None) -> None:
+    def restore_clock(self, stored: dict[str, Any] | None, encode_again: Callable[[], None]) -> None:
+        """Sets the clock to the run's own. `encode_again` brings all of the trainer's rows up to date with it."""
         shown = self.renderer.date
         if stored is not None:
             self.renderer.clock.set(stored["clock"])
@@ -98,7 +96,7 @@ class Tokens:
             warn("The chat template writes the date, and the checkpoint does not say when its run began. Using today.")
         if self.renderer.date != shown:
             notice("The chat template writes the date, so the rows are rendered again for the day that the run began.")
-            self.encode_again()
+            encode_again()
 
     def change_since(self, stored: dict[str, Any] | None) -> str | None:
         own = self.state()
@@ -262,25 +260,3 @@ def _differences(before: Provenance, given: Provenance) -> Iterator[str]:
         yield "other values in the columns that the rewards read"
     if before.held_out != given.held_out:
         yield "another evaluation set"
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    """Sampling has generators of its own. These serve dropout, reward functions and callbacks."""
-    state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def seed_per_rank(seed: int) -> None:
-    """Gives each rank dropout of its own, once all have made the same new weights."""
-    if distributed.rank():
-        torch.manual_seed(int(np.random.default_rng([seed, distributed.rank()]).integers(2**63)))
-
-
-def restore_random_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)

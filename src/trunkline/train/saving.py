@@ -15,15 +15,14 @@ from trunkline._util.files import writing
 from trunkline._util.notices import notice, warn
 from trunkline.config.training import TrainingConfig
 from trunkline.engine import folders
-from trunkline.engine.learner import Learner
+from trunkline.engine.engine import Engine
+from trunkline.engine.sealed import manifest
 from trunkline.engine.storage import load_state, save_state
 from trunkline.errors import TrunklineError
 from trunkline.model.architecture import base_of
-from trunkline.model.export import load_weights
-from trunkline.model.heads import load_heads
 from trunkline.model.identity import Identity, outline
 from trunkline.train import migration
-from trunkline.train.checkpoints import AUTO, RUN_STATE, Checkpoints, manifest
+from trunkline.train.checkpoints import AUTO, RUN_STATE, Checkpoints
 from trunkline.train.journal import RECORD, Journal
 from trunkline.train.resume import Provenance, Tokens, check_same_method, check_same_run, why_best_is_void
 
@@ -39,12 +38,23 @@ class Stored:
     rescued: bool
 
 
+class Exporter:
+    """Writes the files of a model folder. A trainer whose folders hold more or other files has a subclass."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def __call__(self, folder: Path, home: Path | None = None, *, resumable: bool = False) -> None:
+        """Takes the arguments of `Engine.export`."""
+        self.engine.export(folder, home, resumable=resumable)
+
+
 @dataclass
 class Saver:
     args: TrainingConfig
     method: str
-    learner: Learner
-    export: Callable[[Path], None]  # writes the model as `load_weights` reads it
+    engine: Engine
+    exporter: Exporter
     fingerprint: str  # of the training data
     tokens: Tokens
     provenance: Provenance
@@ -59,15 +69,15 @@ class Saver:
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.args.output_dir, self.args.save_total_limit, self.reads)
 
-    def open(self, resume: bool | str | Path | None) -> Stored | None:
+    def open(self, resume: bool | str | Path | None, encode_again: Callable[[], None]) -> Stored | None:
         """Makes `output_dir` this run's, and for a resume loads the weights and returns the rest."""
         folder, self.run_id = distributed.run_on_rank0(partial(self._find, resume))
         if distributed.world_size() > 1:
             self.checkpoints.check_shared()
         self.saved_step = None
-        self.identity = Identity.of(self.learner.policy)
-        stored = self._load(folder, self.identity) if folder else None
-        vars(self.learner.policy.model)[_TRAINED_BY] = self.run_id
+        self.identity = Identity.of(self.engine.policy)
+        stored = self._load(folder, self.identity, encode_again) if folder else None
+        vars(self.engine.policy.model)[_TRAINED_BY] = self.run_id
         distributed.barrier()
         return stored
 
@@ -109,13 +119,10 @@ class Saver:
 
     @cached_property
     def _outline(self) -> dict[str, str]:
-        return outline(self.learner.policy.model)
+        return outline(self.engine.policy.model)
 
     def load_weights(self, folder: Path) -> None:
-        policy = self.learner.policy
-        load_heads(policy.heads, folder)
-        load_weights(policy.model, policy.origin, folder, partly=self._lacks_weights)
-        self.learner.engine.weights_written()
+        self.engine.load_weights(folder, partly=self._lacks_weights)
 
     def save(
         self, state: TrainerState, progress: dict[str, Any], callbacks: list[Any], *, rescue: bool = False
@@ -128,15 +135,15 @@ class Saver:
         progress = progress | {"random": first} | ({"other_ranks_random": others} if others else {})
 
         def fill(folder: Path) -> None:
-            self.export(folder)
+            self.exporter(folder, self.checkpoints.path(state.global_step), resumable=True)
             if distributed.rank() == 0:
                 state.save_to_json(str(folder / TRAINER_STATE))
             if rescue or not self.args.save_only_model:
-                run = {"options": self.args.to_dict(), "data": self.fingerprint, "budget": self.learner.policy.budget}
+                run = {"options": self.args.to_dict(), "data": self.fingerprint, "budget": self.engine.policy.budget}
                 run |= {"model": self._outline, "method": self.method, "rescued": rescue}
                 run |= {"provenance": asdict(self.provenance), "tokens": self.tokens.state()}
                 run |= {"identity": self.identity and vars(self.identity)}
-                save_state(run | {"learner": self.learner.state(), "progress": progress}, folder / RUN_STATE)
+                save_state(run | {"learner": self.engine.learner.state(), "progress": progress}, folder / RUN_STATE)
 
         folder = self.checkpoints.write(state.global_step, self.run_id, fill)
         if not rescue:
@@ -148,16 +155,16 @@ class Saver:
         latest = self.checkpoints.path(state.global_step)
         self.checkpoints.rotate(latest, Path(state.best_model_checkpoint or latest))
 
-    def _load(self, folder: Path, given: Identity) -> Stored:
-        run, policy = load_state(folder / RUN_STATE), self.learner.policy
+    def _load(self, folder: Path, given: Identity, encode_again: Callable[[], None]) -> Stored:
+        run, policy = load_state(folder / RUN_STATE), self.engine.policy
         state = TrainerState.load_from_json(str(folder / TRAINER_STATE))
         check_same_method(self.args, self.method, run)
         self._check_same_model(folder, given, run)
-        self.tokens.restore_clock(run.get("tokens"))
+        self.tokens.restore_clock(run.get("tokens"), encode_again)
         self.provenance = replace(self.provenance, items=self.tokens.items)
         check_same_run(self.args, self.fingerprint, self.tokens, self.provenance, run)
         self._lacks_weights = not run.get("identity") and bool(migration.migrate(run, policy, folder))
-        self.learner.check_state(run["learner"])
+        self.engine.learner.check_state(run["learner"])
         self.load_weights(folder)
         _carry_best(state, folder, why_best_is_void(self.args, self.provenance, run))
         # The budget decides the order of additions, so keeping it makes a resume equal to the last bit.
@@ -174,7 +181,7 @@ class Saver:
             changed = given.differences(began, folder, from_this_run=self._is_from_this_run())
             self.identity = began
         else:
-            changed = [f"its {name}" for name in migration.differences(self.learner.policy, run)]
+            changed = [f"its {name}" for name in migration.differences(self.engine.policy, run)]
         if changed:
             raise TrunklineError(
                 f"{folder} was written for another model or adapter. This one differs in {'; in '.join(changed)}. "
@@ -183,7 +190,7 @@ class Saver:
 
     def _is_from_this_run(self) -> bool:
         """Tells whether the model was trained in memory by this run, or was loaded from a folder that it wrote."""
-        model = self.learner.policy.model
+        model = self.engine.policy.model
         if _TRAINED_BY in vars(model):
             return bool(vars(model)[_TRAINED_BY] == self.run_id)
         name = base_of(model).name_or_path

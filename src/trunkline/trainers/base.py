@@ -2,15 +2,15 @@
 
 import json
 import os
-import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from transformers import DefaultFlowCallback, TrainerControl, TrainerState, set_seed
+from transformers import DefaultFlowCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
@@ -23,33 +23,31 @@ from trunkline.config.training import TrainingConfig
 from trunkline.data.corpus import Corpus
 from trunkline.data.render import Chat
 from trunkline.data.rows import Data, Kind, open_evals
-from trunkline.engine.generation import Generator
-from trunkline.engine.learner import Learner
-from trunkline.engine.loading import add_heads, fit_memory, load_model, note_limits
+from trunkline.engine.engine import Engine
+from trunkline.engine.loading import Requirements
 from trunkline.engine.setup import Setup
 from trunkline.engine.strategies.choose import start_strategy
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import Method, Update
-from trunkline.model import export
-from trunkline.model.heads import save_heads
-from trunkline.model.memory import room_for
 from trunkline.model.policy import Policy
-from trunkline.model.precision import keep_fp32_masters, match_frozen
-from trunkline.model.probe import build_policy, freeze_trunk
+from trunkline.model.probe import build_policy
 from trunkline.rollout.task import Task
+from trunkline.sampling.vllm.backend import Backend
 from trunkline.sharing.card import load_instructions
 from trunkline.sharing.trackers import failure_reported, open_trackers
 from trunkline.sharing.uploads import Hub
 from trunkline.train.evaluation import EvalSets
-from trunkline.train.loop import Loop
-from trunkline.train.resume import Provenance, Tokens, method_name, seed_per_rank, set_clock
-from trunkline.train.saving import TRAINER_STATE, Saver
+from trunkline.train.interrupts import Interrupts
+from trunkline.train.loop import Hooks, Loop
+from trunkline.train.resume import Provenance, Tokens, method_name, set_clock
+from trunkline.train.saving import TRAINER_STATE, Exporter, Saver
 from trunkline.trainers.description import describe
+from trunkline.trainers.generation import Generator
 from trunkline.trainers.guards import AsBuilt, refuse_assignment, refuse_hooks
 from trunkline.trainers.idle import IdleOptions
+from trunkline.trainers.planning import demand_of, taught_tokens
 from trunkline.trainers.rank_view import RankView
 from trunkline.trainers.saving import Saving, Uploads, folders_of
-from trunkline.trainers.weak import weakly
 
 
 class Trainer(Saving):
@@ -79,7 +77,7 @@ class Trainer(Saving):
         self._check_before_training()
         resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         self._idle.name(self, resumes=bool(resume))
-        with failure_reported(self._trackers):
+        with failure_reported(self._trackers), self._driving():
             output = self._loop.train(Path(resume) if isinstance(resume, os.PathLike) else resume, self._description())
         if self._data and self._data.survey.data.streaming:
             self._data.announce_stream()
@@ -101,11 +99,12 @@ class Trainer(Saving):
     def _evaluate(self, sets: EvalSets, metric_key_prefix: str) -> dict[str, float]:
         if not sets:
             raise TrunklineError("evaluate needs an eval_dataset.")
-        return self._loop.evaluate({metric_key_prefix + prefix[4:]: updates for prefix, updates in sets.items()})
+        with self._driving():
+            return self._loop.evaluate({metric_key_prefix + prefix[4:]: updates for prefix, updates in sets.items()})
 
     def generate(self, prompts: Sequence[str | Chat], num_return_sequences: int = 1, **options: Any) -> list[str]:
         """Replies from the current weights, prompt by prompt. `options` are those of `generation_kwargs`."""
-        return self._generator(prompts, num_return_sequences, self.state.global_step, options)
+        return self._generator(prompts, num_return_sequences, options)
 
     def save_state(self) -> None:
         if self.args.should_save:
@@ -145,16 +144,16 @@ class Trainer(Saving):
 
     @property
     def is_fsdp_enabled(self) -> bool:
-        return self._engine.plan.kind == "fsdp"
+        return self._strategy.plan.kind == "fsdp"
 
     @property
     def is_deepspeed_enabled(self) -> bool:
-        return self._engine.plan.kind == "deepspeed"
+        return self._strategy.plan.kind == "deepspeed"
 
     @property
     def model_wrapped(self) -> Any:
-        """The engine's wrapper around the model, its heads and the loss."""
-        return self._engine.wrapped
+        """The strategy's wrapper around the model, its heads and the loss."""
+        return self._strategy.wrapped
 
     @cached_property
     def accelerator(self) -> Any:
@@ -167,7 +166,7 @@ class Trainer(Saving):
 
     @property
     def state(self) -> TrainerState:
-        return self._loop.state
+        return self._state
 
     @property
     def control(self) -> TrainerControl:
@@ -175,11 +174,11 @@ class Trainer(Saving):
 
     @property
     def optimizer(self) -> Any:
-        return self._loop.learner.optimizer
+        return self.engine.optimizer
 
     @property
     def lr_scheduler(self) -> Any:
-        return self._loop.learner.scheduler
+        return self.engine.learner.scheduler
 
     def _check_before_training(self) -> None:
         self._as_built.check(self)
@@ -191,11 +190,9 @@ class Trainer(Saving):
         """Makes every check that needs no weights or data."""
         refuse_hooks(type(self))
         self.args: Any = adopt(args, self.config_class)
-        self._engine = start_strategy(self.args)
-        distributed.barrier(
-            "a trainer's constructor"
-        )  # the first rank may still be writing the model that this one reads
-        self._trackers, self._hub = open_trackers(self.args.report_to, weakly(self._export)), Hub(self.args)
+        self._strategy = start_strategy(self.args)
+        open_trackers(self.args.report_to, lambda folder: None)  # so that one which cannot start is refused now
+        self._hub, self._state, self._interrupts = Hub(self.args), TrainerState(), Interrupts()
         self._setup = Setup(model, self.args, tokenizer, quantization, peft_config)
         set_clock(self._setup.renderer.clock, self.args)
         self.processing_class = self._setup.tokenizer
@@ -208,33 +205,17 @@ class Trainer(Saving):
         """Checks a set that was handed to `evaluate`."""
         raise TrunklineError(f"{type(self).__name__} has no evaluation.")
 
-    @room_for("the model")
-    def _load(self, longest: int = 0, task: Task | None = None) -> Policy:
-        """Loads the weights, and fits the run to the memory that is left.
-
-        A method that makes its samples longer than its rows gives the `longest` that they may be.
-        """
-        args, plan = self.args, self._engine.plan
-        self._check_hub()
-        set_seed(args.seed)
+    def _load(self, longest: int = 0, task: Task | None = None, vllm: Backend | None = None) -> Engine:
+        """Loads the weights into an engine. A method whose samples are longer than its rows gives the `longest`."""
         setup = self._setup
-        self.model = model = load_model(setup, self.kind, to_shard=plan.shards_weights)
-        policy = self._policy(model, dtype := setup.settle_dtype(model))
-        policy.origin, policy.tf32 = setup.source.origin, args.tf32
-        if args.num_layers_unfrozen >= 0:
-            freeze_trunk(policy, args.num_layers_unfrozen)
-            keep_fp32_masters(model)
-        # Frozen weights that are saved keep their type, and a user's own model does not lose digits to bfloat16.
-        if setup.adapter_config and (setup.source.given is None or dtype == torch.float16):
-            match_frozen(model, dtype)
-        add_heads(policy, self._heads(policy), setup.source)
-        policy.sharded = plan.shards_weights
-        cache_tokens = fit_memory(policy, setup, plan, task, longest)
-        note_limits(policy)
-        self._engine.wrap(policy)
-        seed_per_rank(args.seed)
-        self._generator = Generator(self._setup, policy, cache_tokens)
-        return policy
+        self._check_hub()
+        demand = demand_of(setup, task, self.args, distributed.world_size(), longest)
+        requirements = Requirements(demand, taught_tokens(setup, self.kind), self._policy, self._heads)
+        self.engine = Engine.from_setup(
+            setup, self._strategy, requirements, vllm=vllm, waiting=self._interrupts.at_once, skip_nonfinite=True
+        )
+        self.model, self._generator = self.engine.model, Generator(self.engine)
+        return self.engine
 
     def _heads(self, policy: Policy) -> dict[str, nn.Module]:
         return {}
@@ -245,8 +226,8 @@ class Trainer(Saving):
     def _encode_again(self) -> None:
         """Brings the rows up to date after a resume has set the chat template's clock back."""
 
-    def _exported(self, resumable: bool) -> Any:
-        return self.model
+    def _build_exporter(self) -> Exporter:
+        return Exporter(self.engine)
 
     def _assemble(
         self,
@@ -257,42 +238,46 @@ class Trainer(Saving):
         optimizers: Any,
         provenance: Provenance,
     ) -> None:
-        policy, self._data = self._generator.policy, data
-        fingerprint = f"{data.survey.fingerprint}-{self._setup.renderer.fingerprint}" if data else ""
-        learner = Learner(policy, self._engine, self.args, *(optimizers or ()))
+        """Puts the engine and `method` into a loop, with its callbacks and checkpoints."""
+        args, engine, setup = self.args, self.engine, self._setup
+        engine.set_optimizer(*(optimizers or ()))
+        self._data, self._exporter = data, self._build_exporter()
+        self._trackers = open_trackers(args.report_to, self._exporter)
         self.callback_handler = CallbackHandler(
-            [DefaultFlowCallback, *self._trackers, *(callbacks or ()), Uploads(self)],
+            [DefaultFlowCallback, *self._trackers, *(callbacks or ())],
             self.model,
             self.processing_class,
-            learner.optimizer,
-            learner.scheduler,
+            engine.optimizer,
+            engine.learner.scheduler,
         )
-        reads = folders_of([self._setup.source, *self._setup.companions]) + self._setup.data_files
-        tokens = Tokens(self._setup.renderer, data, weakly(self._encode_again))
-        name, export = method_name(self.args, self.config_class, method), partial(weakly(self._export), resumable=True)
-        saver = Saver(self.args, name, learner, export, fingerprint, tokens, provenance, reads)
-        self._loop = Loop(self.args, method, saver, self.callback_handler, eval_sets)
-        self._loop.log, self._as_built = weakly(self.log), AsBuilt(self)  # through `log`, which subclasses extend
-        weakref.finalize(self, self._loop.claim.release)
-        self._idle = IdleOptions(*(optimizers or ()))
+        self._saver = Saver(
+            args,
+            method_name(args, self.config_class, method),
+            engine,
+            self._exporter,
+            f"{data.survey.fingerprint}-{setup.renderer.fingerprint}" if data else "",
+            Tokens(setup.renderer, data),
+            provenance,
+            folders_of([setup.source, *setup.companions]) + setup.data_files,
+        )
+        self._loop = Loop(
+            args, engine, method, self._saver, self.callback_handler, eval_sets, self._state, self._interrupts
+        )
+        self._as_built, self._idle = AsBuilt(self), IdleOptions(*(optimizers or ()))
         self._idle.name(self)
         self._loop.fire_callback("on_init_end")
 
-    def _export(self, folder: Path, home: Path | None = None, *, resumable: bool = False) -> None:
-        """`folder` is a draft if its files will move to another `home`, as a checkpoint's do."""
-        model, setup = self._exported(resumable), self._setup
-        home = self._loop.saver.checkpoints.path(self.state.global_step) if resumable else home or folder
-        origin, stop_ids = setup.source.origin, setup.renderer.stop_ids
-        export.save_model(model, origin, self.processing_class, stop_ids, folder, home, resumable=resumable)
-        save_heads(self._generator.policy.heads, folder)
+    def _driving(self) -> AbstractContextManager[None]:
+        """Lets the loop call back into this trainer, for the length of one call."""
+        return self._loop.calling(Hooks(self.log, self._encode_again, [Uploads(self)]))
 
     def _description(self) -> dict[str, Any]:
         """What `run_config.json` says of this run."""
         return {
             "trainer": type(self).__name__,
-            "method": self._loop.saver.method,
+            "method": self._saver.method,
             "model": self._setup.source.name,
-            **describe(self._loop.policy, self._engine.plan.name, self._data),
-            "eval_checksums": self._loop.saver.provenance.held_out,
+            **describe(self.engine.policy, self._strategy.plan.name, self._data),
+            "eval_checksums": self._saver.provenance.held_out,
             "options": self.args.to_dict(),
         }

@@ -11,18 +11,17 @@ from trunkline.config.preference import DPOConfig, KTOConfig
 from trunkline.data.corpus import varies
 from trunkline.data.pairs import encode_labelled, encode_replies
 from trunkline.data.supervised import Example
-from trunkline.engine.setup import Prepared
+from trunkline.engine.setup import Prepared, Setup
 from trunkline.errors import TrunklineError
 from trunkline.methods.dpo import DPO
 from trunkline.methods.kto import KTO
-from trunkline.methods.offline import PreferenceMethod, ReferenceLogprobs
+from trunkline.methods.offline import PreferenceMethod
 from trunkline.methods.reference_logprobs import build_reference_logprobs
 from trunkline.model.identity import config_settings
 from trunkline.train.resume import Provenance
 from trunkline.trainers.guards import refuse
 from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.offline import EVAL_ROWS, OfflineTrainer, batched
-from trunkline.trainers.weak import weakly
 from trunkline.types import Sample
 
 
@@ -62,13 +61,10 @@ class PreferenceTrainer(OfflineTrainer):
                 "each epoch."
             )
         feed = self._feed(data.train)
-        policy = self._load()
-        self._method = self.method_class(args, policy, feed, ReferenceLogprobs())
-        self._method.context = setup.source.context
-        self._ref_source = given
-        chunks = partial(weakly(self._every_sample), data)
-        self._build_reference_logprobs = partial(build_reference_logprobs, args, policy, setup.source, given, chunks)
-        self._method.reference_logprobs = self._build_reference_logprobs()
+        engine, self._ref_source = self._load(), given
+        chunks = partial(_every_sample, self.method_class, setup, data)
+        self._build_reference = partial(build_reference_logprobs, args, engine, given, chunks)
+        self._method = self.method_class(args, engine, feed, self._build_reference())
         self._start(data, callbacks, optimizers)
 
     def _provenance(self, data: Prepared[Example]) -> Provenance:
@@ -78,14 +74,15 @@ class PreferenceTrainer(OfflineTrainer):
     def _encode_again(self) -> None:
         super()._encode_again()
         if self.args.precompute_ref_log_probs:
-            self._method.reference_logprobs = self._build_reference_logprobs()
+            self._method.reference = self._build_reference()
 
-    def _every_sample(self, data: Prepared[Example]) -> Iterator[Sequence[Sample]]:
-        for corpus, size in [
-            (data.train, self.args.rows_per_update),
-            *((one, EVAL_ROWS) for one in data.eval.values()),
-        ]:
-            yield from map(self._method.reference_samples, batched(corpus, size))
+
+def _every_sample(method: type[PreferenceMethod], setup: Setup, data: Prepared[Example]) -> Iterator[Sequence[Sample]]:
+    """Yields all that the run will ask the reference about, an update at a time."""
+    sizes = [(data.train, setup.args.rows_per_update), *((held_out, EVAL_ROWS) for held_out in data.eval.values())]
+    for corpus, size in sizes:
+        for examples in batched(corpus, size):
+            yield method.reference_samples(setup.args, setup.source.context, examples)
 
 
 class DPOTrainer(PreferenceTrainer):

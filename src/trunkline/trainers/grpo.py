@@ -1,6 +1,6 @@
 """`GRPOTrainer` and `RLOOTrainer`, with TRL's constructor."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from trunkline._util.notices import notice
 from trunkline.config.grpo import GRPOConfig, RLOOConfig
@@ -20,6 +20,7 @@ class GRPOTrainer(OnlineTrainer):
     """
 
     config_class = GRPOConfig
+    method_class: ClassVar[type[GRPO]] = GRPO
     args: GRPOConfig
 
     @takes_older_names
@@ -51,8 +52,8 @@ class GRPOTrainer(OnlineTrainer):
         if args.loss_type == "cispo" and args.epsilon_high is not None and args.epsilon_high < 1:
             notice(f"For cispo, epsilon_high={args.epsilon_high} is the cap itself, and below 1 it caps every token.")
         replay = self._replay(*args.rollout_shape())
-        policy, collector = self._load_for_sampling()
-        self._start(GRPO(args, policy, collector, replay), callbacks, optimizers)
+        engine, collector = self._load_for_sampling()
+        self._start(self.method_class(args, engine, collector, replay), callbacks, optimizers)
 
 
 class RLOOTrainer(GRPOTrainer):

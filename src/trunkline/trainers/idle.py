@@ -27,20 +27,20 @@ class IdleOptions:
         idle = args.idle_options(replace(self._facts(trainer), resumes=resumes))
         if held_out is not None and args.eval_strategy == "no" and not args.eval_on_start:
             idle["eval_dataset"] = "eval_strategy is 'no', so only a call of trainer.evaluate() reads it"
-        if (args.model_init_kwargs or {}).get("attn_implementation") and not trainer._loop.policy.fallback:
+        if (args.model_init_kwargs or {}).get("attn_implementation") and not trainer.engine.policy.fallback:
             idle["attn_implementation"] = "the model trains on the prefix tree, which has an attention of its own"
         warn_idle({name: reason for name, reason in idle.items() if name not in self._named})
         self._named.update(idle)
 
     def _facts(self, trainer: Any) -> RunFacts:
-        plan, loop = trainer._engine.plan, trainer._loop
+        plan = trainer.engine.strategy.plan
         sources = getattr(trainer, "train_dataset", None), getattr(trainer, "eval_dataset", None)
         callbacks = [one for one in trainer.callback_handler.callbacks if one not in trainer._trackers]
         return replace(
             facts_before_loading(trainer._setup, trainer._data, *sources, getattr(trainer, "_task", None)),
             distributed=plan.kind != "single",
             shards_weights=plan.shards_weights,
-            checkpoints_activations=is_checkpointing(loop.policy.model),
+            checkpoints_activations=is_checkpointing(trainer.model),
             counts_epochs=trainer._data is not None,
             not_in_optimizer=_not_in(self._optimizer, trainer.args),
             has_scheduler=self._has_scheduler,

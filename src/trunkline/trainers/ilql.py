@@ -17,6 +17,7 @@ from trunkline.data.render import Chat
 from trunkline.data.rewarded import Rewarded
 from trunkline.data.rows import Data, open_splits
 from trunkline.data.survey import Survey
+from trunkline.engine.engine import Engine
 from trunkline.engine.setup import Prepared, Setup
 from trunkline.errors import TrunklineError
 from trunkline.methods import ilql_guidance
@@ -26,8 +27,9 @@ from trunkline.model.heads import guided_scores, ilql_heads
 from trunkline.model.loading import ModelSource
 from trunkline.model.policy import Policy
 from trunkline.train.resume import Provenance
+from trunkline.train.saving import Exporter
 from trunkline.trainers.legacy_kwargs import takes_older_names
-from trunkline.trainers.offline import OfflineTrainer, recipe_of
+from trunkline.trainers.offline import OfflineTrainer, held_out_updates, recipe_of
 
 
 class ILQLTrainer(OfflineTrainer):
@@ -74,8 +76,7 @@ class ILQLTrainer(OfflineTrainer):
             raise TrunklineError("ILQLTrainer needs a train_dataset, or as its model a folder that it has saved.")
 
         feed = self._feed(train) if train else ListFeed[Rewarded]([], None)
-        policy = self._load()
-        self._method = ILQL(self.args, policy, feed, scale)
+        self._method = ILQL(self.args, self._load(), feed, scale)
         provenance = Provenance.of(train, held_out)
         self._assemble(self._method, train, self._eval_sets(held_out), callbacks, optimizers, provenance)
 
@@ -86,8 +87,8 @@ class ILQLTrainer(OfflineTrainer):
         args = self.args
         beta = GuidanceOptions(advantage_beta=options.pop("advantage_beta", args.advantage_beta)).advantage_beta
         own = {"top_k": args.top_k, "temperature": args.temperature, "max_new_tokens": args.max_completion_length}
-        hook = partial(guided_scores, self._generator.policy.inference_policy.heads, beta)
-        return self._generator(prompts, num_return_sequences, self.state.global_step, own | options, hook)
+        hook = partial(guided_scores, self.engine.policy.inference_policy.heads, beta)
+        return self._generator(prompts, num_return_sequences, own | options, hook)
 
     def _heads(self, policy: Policy) -> dict[str, nn.Module]:
         return ilql_heads(policy, self.args.two_qs)
@@ -98,7 +99,7 @@ class ILQLTrainer(OfflineTrainer):
             self._method.scale = _scale(np.array([row.reward for row in self._data.items]))
 
     def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
-        return partial(self._updates, self._rewarded(data))
+        return partial(held_out_updates, self._method, self._rewarded(data))
 
     def _rewarded(self, data: Data) -> Corpus[Rewarded]:
         [corpus] = self._setup.corpora([data], partial(_corpus, self._setup, {}), rewarded.TRAINED)
@@ -110,10 +111,21 @@ class ILQLTrainer(OfflineTrainer):
             raise TrunklineError("This trainer was built without a train_dataset, so it only generates and evaluates.")
         super()._check_before_training()
 
-    def _export(self, folder: Path, home: Path | None = None, *, resumable: bool = False) -> None:
-        super()._export(folder, home, resumable=resumable)
-        if self.args.should_save:
-            ilql_guidance.save(folder, self.args, self._method.scale)
+    def _build_exporter(self) -> Exporter:
+        return _GuidanceExporter(self.engine, self._method)
+
+
+class _GuidanceExporter(Exporter):
+    """Also writes the options and the reward scale that guided sampling needs."""
+
+    def __init__(self, engine: Engine, method: ILQL) -> None:
+        super().__init__(engine)
+        self._method = method
+
+    def __call__(self, folder: Path, home: Path | None = None, *, resumable: bool = False) -> None:
+        super().__call__(folder, home, resumable=resumable)
+        if self._method.config.should_save:
+            ilql_guidance.save(folder, self._method.config, self._method.scale)
 
 
 def prepare(setup: Setup, train_dataset: Any, eval_dataset: Any = None) -> tuple[Prepared[Rewarded], RewardScale]:

@@ -21,8 +21,8 @@ from trunkline.data.rows import open_data
 from trunkline.data.store import example_bytes
 from trunkline.data.supervised import Example
 from trunkline.data.survey import Outcome, Survey, Tally, losses, report
+from trunkline.engine.engine import Engine
 from trunkline.engine.optim import check_optimizer
-from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
 from trunkline.methods.sft import SFT
 from trunkline.train.journal import summarise
@@ -40,9 +40,9 @@ class _Handed(SFT):
     _tokens: str | None = None  # and one of its tokens
     _resumed = False
 
-    def __init__(self, setup: Setup, args: IterativeSFTConfig) -> None:
-        super().__init__(ListFeed([], None), args.rows_per_update, args.loss_type)
-        self._setup, self._rendering = setup, dict[str, Any]()
+    def __init__(self, args: IterativeSFTConfig, engine: Engine) -> None:
+        super().__init__(args, engine, ListFeed([], None))
+        self._setup, self._rendering = engine.setup, dict[str, Any]()
         self._note_rendering()
 
     def hand(self, examples: list[Example], checksum: str, seed: int | None) -> None:
@@ -124,8 +124,7 @@ class IterativeSFTTrainer(OfflineTrainer):
         setup.check_evaluation(eval_dataset is not None)
         sources = {} if eval_dataset is None else self._open_eval(eval_dataset)
         held_out = {prefix: self._held_out(data) for prefix, data in sources.items()}
-        self._method = _Handed(setup, args)
-        self._load()
+        self._method = _Handed(args, self._load())
         eval_sets = self._eval_sets(held_out)
         self._assemble(self._method, None, eval_sets, callbacks, optimizers, Provenance.of(None, held_out))
         self._begun = self._warned = False
@@ -170,16 +169,15 @@ class IterativeSFTTrainer(OfflineTrainer):
         with self._running():
             self._method.hand(examples, checksum, args.order_seed if args.train_sampling_strategy == "random" else None)
             steps = list(self._loop.epoch())
-        if args.max_steps > 0 and self.state.global_step > args.max_steps and not steps[-1]["learning_rate"]:
-            warn(f"The learning rate is 0, as its schedule ended at max_steps={args.max_steps}. Raise or unset that.")
         return summarise(steps) | counts | {"step": self.state.global_step}
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
         """Also brings the log and the report up to date, since this run has no end to do so."""
-        self._loop.log_remaining()
-        if self._begun and self._loop.claim.held:
+        with self._driving():
+            self._loop.log_remaining()
+        if self._begun and self._loop.lock.held:
             self._loop.reporter.finish()
-        with self._loop.claim.kept():  # more steps may follow
+        with self._loop.lock.kept():  # more steps may follow
             super().save_model(output_dir, _internal_call)
 
     def train(self, resume_from_checkpoint: Any = None) -> NoReturn:
@@ -188,7 +186,7 @@ class IterativeSFTTrainer(OfflineTrainer):
     @contextmanager
     def _running(self) -> Iterator[None]:
         loop = self._loop
-        with watched(), loop.claim.training(Path(self.args.output_dir), going_on=self._begun):
+        with self._driving(), watched(), loop.lock.training(Path(self.args.output_dir), going_on=self._begun):
             if not self._begun:
                 self._check_before_training()
                 self._idle.name(self, resumes=bool(self.args.resume_from_checkpoint))

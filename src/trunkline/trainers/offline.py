@@ -19,7 +19,6 @@ from trunkline.methods.method import Update
 from trunkline.train.evaluation import EvalSets
 from trunkline.train.resume import Provenance
 from trunkline.trainers.base import Trainer
-from trunkline.trainers.weak import weakly
 
 EVAL_ROWS = 256  # laid out at once
 
@@ -48,11 +47,14 @@ class OfflineTrainer(Trainer):
         return data
 
     def _feed(self, corpus: Corpus[Any]) -> Feed[Any]:
-        return feed_by_epoch(corpus, partial(weakly(self._feed_of), corpus))
+        return feed_by_epoch(corpus, partial(self._feed_of, self._setup, corpus))
 
-    def _feed_of(self, corpus: Corpus[Any], examples: Any) -> Feed[Any]:
+    @staticmethod
+    def _feed_of(setup: Setup, corpus: Corpus[Any], examples: Any) -> Feed[Any]:
+        """Returns the feed over one epoch's `examples`."""
+        args: Any = setup.args
         items = corpus.in_epoch if corpus.survey.data.streaming else examples
-        return self._setup.feed(items, self.args.rows_per_update, self.args.train_sampling_strategy == "random")
+        return setup.feed(items, args.rows_per_update, args.train_sampling_strategy == "random")
 
     def _longest(self, data: Prepared[Example]) -> int:
         """Returns the tokens of the longest row, as it is trained on."""
@@ -82,18 +84,19 @@ class OfflineTrainer(Trainer):
 
     def _eval_sets(self, held_out: Mapping[str, Corpus[Any]]) -> EvalSets:
         self._eval_corpora = list(held_out.values())
-        return {prefix: partial(weakly(self._updates), corpus) for prefix, corpus in held_out.items()}
+        return {prefix: partial(held_out_updates, self._method, corpus) for prefix, corpus in held_out.items()}
 
     def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
-        return partial(self._updates, self._held_out(data))
+        return partial(held_out_updates, self._method, self._held_out(data))
 
     def _held_out(self, data: Data) -> Corpus[Example]:
         [corpus] = self._setup.corpora([data], partial(self._corpus, self._setup))
         announce(corpus)
         return corpus
 
-    def _updates(self, corpus: Corpus[Any], step: int) -> Iterator[Update]:
-        return map(self._method.update, batched(corpus, EVAL_ROWS))
+
+def held_out_updates(method: Any, corpus: Corpus[Any], step: int) -> Iterator[Update]:
+    return map(method.update, batched(corpus, EVAL_ROWS))
 
 
 def batched(corpus: Corpus[Example], size: int) -> Iterator[list[Example]]:

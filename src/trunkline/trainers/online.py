@@ -1,7 +1,6 @@
 """What the trainers that sample and score share."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,18 +10,16 @@ from trunkline.data.corpus import Corpus, announce, feed_by_epoch, token_bytes
 from trunkline.data.feed import ListFeed, StreamFeed
 from trunkline.data.prompts import Prompt
 from trunkline.data.rows import Data
+from trunkline.engine.engine import Engine
+from trunkline.engine.sampling import connect_vllm
 from trunkline.engine.setup import Setup
-from trunkline.engine.vllm import WeightWatcher, connect
 from trunkline.methods.method import Update
 from trunkline.methods.online import Replay
-from trunkline.model.policy import Policy
 from trunkline.model.reward_model import RewardModel
 from trunkline.rollout.collector import RolloutCollector
 from trunkline.rollout.task import Task
-from trunkline.sampling.vllm.sampler import VllmSampler
 from trunkline.train.resume import Provenance
 from trunkline.trainers.base import Trainer
-from trunkline.trainers.weak import weakly
 
 
 class OnlineTrainer(Trainer):
@@ -32,7 +29,7 @@ class OnlineTrainer(Trainer):
 
     def _open(self, model: Any, args: Any, tokenizer: Any, quantization: Any = None, peft_config: Any = None) -> Setup:
         setup = super()._open(model, args, tokenizer, quantization, peft_config)
-        self._vllm = connect(setup, self.args) if self.args.use_vllm else None
+        self._vllm = connect_vllm(setup)
         return setup
 
     def _read(self, task: Task, train_dataset: Any, eval_dataset: Any) -> Corpus[Prompt]:
@@ -56,38 +53,28 @@ class OnlineTrainer(Trainer):
         spares = feed_by_epoch(prompts, lambda items: ListFeed[Prompt](items, args.order_seed + 1))
         return Replay(feed_by_epoch(prompts, feed_of), shape, spares, seed)
 
-    def _load_for_sampling(self) -> tuple[Policy, RolloutCollector]:
-        policy = self._load(task=self._task)
-        if self._vllm:
-            decode, max_gap = partial(self._setup.renderer.text, special=True), self.args.vllm_max_logprob_gap
-            self._generator.sampler = VllmSampler(self._vllm, policy, decode, max_gap, weakly(self._waiting))
-        return policy, self._task.collector(self._generator.sampler, weakly(self._waiting))
-
-    def _waiting(self) -> AbstractContextManager[None]:
-        return self._loop.interrupts.at_once()
+    def _load_for_sampling(self) -> tuple[Engine, RolloutCollector]:
+        engine = self._load(task=self._task, vllm=self._vllm)
+        collector = self._task.collector(engine.sampler, self._state, self._interrupts.at_once, lambda: engine.version)
+        return engine, collector
 
     def _start(self, method: Any, callbacks: Any, optimizers: Any) -> None:
         """`method` is a `Method` that also has `evaluation(prompts, step)`."""
-        self._method, rewards = method, self._task.rewards
+        self._method, rewards = method, self._task.rewards.functions
         eval_sets = {prefix: self._updates(corpus) for prefix, corpus in self._prepared.eval.items()}
-        if isinstance(sampler := self._generator.sampler, VllmSampler):
-            callbacks = [WeightWatcher(sampler), *(callbacks or ())]  # first, since a user's callback may sample
-        for model in (one for one in rewards.functions.values() if isinstance(one, RewardModel)):
-            self._setup.companions.append(model.source)
-            model.clock = self._setup.renderer.clock
-        provenance = Provenance.of(self._prepared.train, self._prepared.eval, rewards.functions)
+        self._setup.companions += [one.source for one in rewards.values() if isinstance(one, RewardModel)]
+        provenance = Provenance.of(self._prepared.train, self._prepared.eval, rewards)
         provenance = provenance.with_tools(self._task.environments.code)
         self._assemble(method, self._prepared.train, eval_sets, callbacks, optimizers, provenance)
-        rewards.trainer_state = self.state
 
     def _encode_again(self) -> None:
         for corpus in (self._prepared.train, *self._prepared.eval.values()):
             corpus.encode_again()
 
     def _description(self) -> dict[str, Any]:
-        own: dict[str, Any] = {"sampler": self._generator.sampler.name, "rewards": list(self._task.rewards.functions)}
+        own: dict[str, Any] = {"sampler": self.engine.sampler.name, "rewards": list(self._task.rewards.functions)}
         own["tools"] = [schema["function"]["name"] for schema in self._task.environments.schemas or ()]
-        return own | {"reward_checksums": self._loop.saver.provenance.rewards} | super()._description()
+        return own | {"reward_checksums": self._saver.provenance.rewards} | super()._description()
 
     def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
         corpus = self._task.held_out(data)

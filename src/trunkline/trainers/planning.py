@@ -1,8 +1,9 @@
-"""Turns a run's options and data into a memory plan. A trainer and `trunkline check` both come through here."""
+"""Works out from a run's options and data what it will ask of the model, for the engine and `trunkline check`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,73 +11,36 @@ import numpy as np
 from trunkline.config.online import OnlineConfig
 from trunkline.config.preference import PreferenceConfig, ReferencedConfig
 from trunkline.config.sft import SupervisedConfig
-from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.data.corpus import Corpus
+from trunkline.data.rows import Kind
 from trunkline.data.store import Examples
-from trunkline.engine.optim import parse_optim_args
+from trunkline.engine.planning import PLANNED_LENGTH, Demand
 from trunkline.engine.setup import Setup
-from trunkline.model.footprint import Footprint, value_models
-from trunkline.model.loading import ModelSource
-from trunkline.model.memory import Hardware
-from trunkline.model.memory_plan import MemoryPlan, OptimizerSize, RolloutSize, Step, Workload
-from trunkline.model.policy import Policy
-from trunkline.model.precision import HALF
+from trunkline.model.memory_plan import RolloutSize, Step, Workload
 from trunkline.model.reward_model import RewardModel
-from trunkline.model.sharding.shards import size_of
-from trunkline.model.skeletons import skeleton_of, weights_dtype
 from trunkline.rollout.task import Task
 
-PLANNED_LENGTH = 1024  # of rows that are not known beforehand, unless max_length says otherwise
 SAMPLED_STEPS = 32  # that are laid out to find the largest micro-batch
 
-# Each moment takes one byte, and a scale for 256 of them. Those of embeddings stay in 32 bits.
-_ADAMW_8BIT = OptimizerSize(0.51, more_for_embeddings=2 - 0.51)
-# Only "adamw_torch", "adagrad" and "rmsprop" use torch's operations on lists of tensors, and only on CUDA.
-OPTIMIZERS = {
-    "adamw_torch_fused": OptimizerSize(2),
-    "adamw_torch": OptimizerSize(2, 1, 2),
-    "adamw_8bit": _ADAMW_8BIT,
-    "adamw_bnb_8bit": _ADAMW_8BIT,
-    "paged_adamw_8bit": _ADAMW_8BIT,
-    "paged_adamw_32bit": OptimizerSize(2),
-    "adafactor": OptimizerSize(0, 0, 3),
-    "sgd": OptimizerSize(0),
-    "adagrad": OptimizerSize(1, 2, 1),
-    "rmsprop": OptimizerSize(1, 1, 1),
-}
 
-
-def plan_memory(
-    policy: Policy, setup: Setup, task: Task | None, args: Any, hardware: Hardware, engine: StrategyPlan, ranks: int
-) -> MemoryPlan:
-    """`policy` is loaded or a skeleton. `args` are those of `setup`, or a copy with changes that are to be tried."""
+def demand_of(setup: Setup, task: Task | None, args: Any, ranks: int, longest: int = 0) -> Demand:
+    """`args` are those of `setup`, or a copy with changes to try. A method's samples may be up to `longest` tokens."""
     workload = workload_of(setup, task, args, ranks)
-    trained = [policy, *value_models(policy)]
-    rewards = _reward_sources(task)
-    # With precompute_ref_log_probs a ref_model is gone before the first update.
-    references = [] if getattr(args, "precompute_ref_log_probs", False) else _reference_sources(setup)
-    uses_vllm, half = getattr(args, "use_vllm", False), policy.dtype in HALF
-    return MemoryPlan(
-        hardware,
-        [Footprint(one, hardware.kind, workload.length, workload.dropout) for one in trained],
-        workload,
-        _optimizer_size(args),
-        engine,
-        ranks,
-        reference_model=sum(_frozen_size(source, half and not args.sync_ref_model) for source in references),
-        reward_models=sum(_frozen_size(source, half, classifier=True) for source in rewards),
-        vllm_share=args.vllm_gpu_memory_utilization if uses_vllm and args.vllm_mode == "colocate" else 0.0,
-        vllm_sleeps=uses_vllm and args.vllm_enable_sleep_mode and hardware.kind == "cuda",
-        samples_itself=not uses_vllm,
-        gathers=args.ds3_gather_for_generation,
-        given_budget=args.max_tokens_per_microbatch,
-        given_checkpointing=args.gradient_checkpointing,
-        given_cache_tokens=getattr(args, "max_cache_tokens", None),
-    )
+    if longest > workload.length:
+        workload = replace(workload, length=longest, steps=None)
+    references = setup.companions if isinstance(setup.args, ReferencedConfig) else []
+    rewards = task.rewards.functions.values() if task else ()
+    return Demand(workload, list(references), [one.source for one in rewards if isinstance(one, RewardModel)])
 
 
-def frozen_sources(setup: Setup, task: Task | None) -> list[ModelSource]:
-    return _reference_sources(setup) + _reward_sources(task)
+def taught_tokens(setup: Setup, kind: Kind | None) -> Collection[int]:
+    """Returns the added tokens and stop ids that an adapter must learn. Of sampled replies, only the end is known."""
+    stop_ids = setup.renderer.stop_ids
+    if setup.training_rows is None or kind == "prompt" or not setup.adapter_config:
+        return stop_ids
+    examples = (getattr(item, "samples", item) for item in setup.training_rows.items)  # ILQL's come with a reward
+    targets = set(chain.from_iterable(sample.target_ids for example in examples for sample in example))
+    return targets & {*setup.tokenizer.added_tokens_decoder, *stop_ids}
 
 
 def workload_of(setup: Setup, task: Task | None, args: Any, ranks: int) -> Workload:
@@ -133,24 +97,3 @@ def _steps(corpus: Corpus[Any], rows: int, shuffled: bool) -> Iterator[Step]:
     largest = np.argsort(lengths)[-rows:] if shuffled else order[first : first + rows]
     for chosen in [largest, *(order[at : at + rows] for at in random.permutation(starts)[:SAMPLED_STEPS])]:
         yield [getattr(item, "samples", item) for item in map(items.__getitem__, chosen.tolist())]  # ILQL's have more
-
-
-def _optimizer_size(args: Any) -> OptimizerSize:
-    size, extra = OPTIMIZERS[args.optim], parse_optim_args(args.optim_args)
-    more = sum(bool(extra.get(name)) for name in ("momentum", "centered", "amsgrad", "beta1"))
-    return replace(size, state=size.state + more)
-
-
-def _reference_sources(setup: Setup) -> list[ModelSource]:
-    return list(setup.companions) if isinstance(setup.args, ReferencedConfig) else []
-
-
-def _reward_sources(task: Task | None) -> list[ModelSource]:
-    functions = task.rewards.functions.values() if task else ()
-    return [function.source for function in functions if isinstance(function, RewardModel)]
-
-
-def _frozen_size(source: ModelSource, half: bool, classifier: bool = False) -> int:
-    if source.given is not None:
-        return size_of(source.given.parameters())
-    return size_of(skeleton_of(source, weights_dtype(source, half=half), classifier=classifier).parameters())

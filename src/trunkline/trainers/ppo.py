@@ -50,18 +50,17 @@ class PPOTrainer(OnlineTrainer):
         setup = self._open(model, args, processing_class, quantization_config, peft_config)
         args, self._critic = self.args, setup.companion("value_model", value_model)
         task = Task(setup, reward_funcs, reward_processing_classes, tools, environment_factory)
-        task.rewards.per_token = True
         self._read(task, train_dataset, eval_dataset)
         replay = self._replay(*args.rollout_shape(), shuffle_passes=True)
-        policy, collector = self._load_for_sampling()
-        self._start(PPO(args, policy, collector, replay), callbacks, optimizers)
+        engine, collector = self._load_for_sampling()
+        self._start(PPO(args, engine, collector, replay), callbacks, optimizers)
 
     def _heads(self, policy: Policy) -> dict[str, nn.Module]:
         return {"value": self._value_model(self._critic, policy) if self._critic else ValueHead(policy.width)}
 
     def _value_model(self, source: ModelSource, policy: Policy) -> nn.Module:
         source.loader = transformers.AutoModelForSequenceClassification if source.is_classifier else None
-        self.value_model = model = source.load(policy.device, to_shard=self._engine.plan.shards_weights)
+        self.value_model = model = source.load(policy.device, to_shard=self._strategy.plan.shards_weights)
         backbone = Classifier(model, policy.dtype) if source.is_classifier else build_policy(model, policy.dtype)
         if backbone.head.layer is None or (source.is_classifier and model.config.num_labels != 1):
             raise TrunklineError("value_model must be a language model, or a causal classifier with one label.")

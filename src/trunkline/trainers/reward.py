@@ -1,6 +1,7 @@
 """`RewardTrainer`, with TRL's constructor."""
 
 import copy
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +19,7 @@ from trunkline.model.export import merged
 from trunkline.model.policy import Policy
 from trunkline.model.precision import fp32_copy
 from trunkline.model.reward_model import Classifier
+from trunkline.train.saving import Exporter
 from trunkline.trainers.guards import refuse
 from trunkline.trainers.legacy_kwargs import takes_older_names
 from trunkline.trainers.offline import OfflineTrainer
@@ -60,7 +62,7 @@ class RewardTrainer(OfflineTrainer):
         self._open(model, args, copy.deepcopy(processing_class), quantization_config, peft_config)
         data = self._read(train_dataset, eval_dataset)
         args, feed = self.args, self._feed(data.train)
-        policy = self._load()
+        policy = self._load().policy
         self._method = BradleyTerry(feed, args.rows_per_update, args.center_rewards_coefficient, policy.rounding)
         config = base_of(self.model).config
         config.get_text_config().pad_token_id = self.processing_class.pad_token_id
@@ -96,18 +98,28 @@ class RewardTrainer(OfflineTrainer):
     def _policy(self, model: Any, dtype: torch.dtype) -> Policy:
         return Classifier(model, dtype)
 
-    def _exported(self, resumable: bool) -> Any:
-        """An adapter has no config to say which id pads, so the finished model is saved with it folded in."""
-        if resumable or not is_peft(self.model):
-            return self.model
-        if getattr(base_of(self.model), "is_quantized", False) or self._loop.policy.gathered_model:
+    def _build_exporter(self) -> Exporter:
+        return _MergingExporter(self.engine)
+
+
+class _MergingExporter(Exporter):
+    """An adapter has no config to say which id pads, so the finished model is saved with its adapter folded in."""
+
+    def __call__(self, folder: Path, home: Path | None = None, *, resumable: bool = False) -> None:
+        self.engine.export(folder, home, resumable=resumable, model=None if resumable else self._merged())
+
+    def _merged(self) -> Any:
+        model = self.engine.model
+        if not is_peft(model):
+            return model
+        if getattr(base_of(model), "is_quantized", False) or self.engine.policy.sharded:
             notice("The adapter is saved alone. For plain transformers to score with it, run trunkline merge on it.")
-            return self.model
+            return model
         try:
-            return merged(fp32_copy(self.model))  # in half precision, folding the adapter in would round it away
+            return merged(fp32_copy(model))  # in half precision, folding the adapter in would round it away
         except TrunklineError as error:
             notice(f"{error} It is saved as an adapter.")
-            return self.model
+            return model
 
 
 def _choose_pad(setup: Setup) -> None:

@@ -1,8 +1,6 @@
 """A trainer's ways out for its model: a folder, a card and the Hub."""
 
 import os
-import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from functools import partial
@@ -15,17 +13,18 @@ from trunkline import distributed
 from trunkline._util.files import writing
 from trunkline._util.notices import notice, warn
 from trunkline.data.sources.locate import hub_name
+from trunkline.engine.engine import Engine
 from trunkline.engine.folders import write_model
+from trunkline.engine.sealed import MANIFEST, manifest
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError, first_line, suggest
 from trunkline.model.loading import ModelSource
 from trunkline.sharing import card
 from trunkline.sharing.card import load_instructions
 from trunkline.sharing.uploads import Hub, HubRepository
-from trunkline.train.checkpoints import MANIFEST, manifest
 from trunkline.train.journal import summarise
 from trunkline.train.loop import Loop
-from trunkline.train.saving import RUN_STATE, TRAINER_STATE
+from trunkline.train.saving import RUN_STATE, TRAINER_STATE, Exporter, Saver
 
 
 def folders_of(sources: Iterable[ModelSource]) -> list[Path]:
@@ -34,12 +33,15 @@ def folders_of(sources: Iterable[ModelSource]) -> list[Path]:
     return [Path(name) for name in names if name and os.path.isdir(name)]
 
 
-class Saving(ABC):
+class Saving:
     """The part of `Trainer` that saves and uploads. With sharded weights, call these on every rank."""
 
     args: Any
     model: Any
+    engine: Engine
     _setup: Setup
+    _saver: Saver
+    _exporter: Exporter
     _loop: Loop
     _hub: Hub
     _details = card.Details()
@@ -94,9 +96,6 @@ class Saving(ABC):
         """With its owner, once the first rank has reached the Hub."""
         return self._hub.repository.id if self._hub.repository else self.args.hub_model_id
 
-    @abstractmethod
-    def _export(self, folder: Path, home: Path | None = None, *, resumable: bool = False) -> None: ...
-
     def _check_hub(self) -> None:
         if self.args.push_to_hub:
             distributed.run_on_rank0(self.init_hf_repo)
@@ -112,26 +111,20 @@ class Saving(ABC):
 
     def _write_model(self, folder: Path) -> list[str]:
         """The first rank gets the names of the model's files."""
-
         self._check_companions_survive(folder)
-
-        def fill(draft: Path) -> None:
-            self._export(draft, folder)
-            if distributed.rank() == 0:
-                (draft / card.README).unlink(missing_ok=True)  # PEFT's blank form
-
-        saver, sharded = self._loop.saver, self._loop.policy.gathered_model is not None
+        saver, fill = self._saver, partial(self._exporter, home=folder)
+        sharded = self.engine.policy.sharded
         names = write_model(folder, fill, self._base, sharded=sharded, replace=saver.may_replace(folder))
         saver.exported_to.add(folder.resolve())
         self._on_first(partial(self._write_card, folder))
-        self._loop.claim.release()
+        self._loop.lock.release()
         notice(load_instructions(self.model, self._setup.source.origin, folder))
         return names
 
     def _on_first(self, work: Callable[[], Any]) -> Any:
         """Only with sharded weights are the other ranks sure to be here, to hear of a failure."""
         results = []
-        if self._loop.policy.gathered_model is not None:
+        if self.engine.policy.sharded:
             distributed.run_on_rank0(lambda: results.append(work()))
         elif distributed.rank() == 0:
             results.append(work())
@@ -190,7 +183,7 @@ class Uploads(TrainerCallback):
     """Sends checkpoints to the Hub beside training, as `hub_strategy` says."""
 
     def __init__(self, trainer: Saving) -> None:
-        self._trainer, self._hub = weakref.proxy(trainer), trainer._hub
+        self._trainer, self._hub = trainer, trainer._hub
         self._skipped: Path | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -201,7 +194,7 @@ class Uploads(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not (args.push_to_hub and args.should_save) or args.hub_strategy == "end":
             return
-        checkpoint = self._trainer._loop.saver.checkpoints.path(state.global_step)
+        checkpoint = self._trainer._saver.checkpoints.path(state.global_step)
         if self._hub.busy and not args.hub_always_push and args.hub_strategy != "all_checkpoints":
             notice(f"{checkpoint.name} is not uploaded now, because the last upload is still running.")
             self._skipped = checkpoint

@@ -1,7 +1,7 @@
 """`SFTTrainer`, with TRL's constructor."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from trunkline.data.feed import Feed, ListFeed, shuffled
 from trunkline.data.packing import Packs, pack_stream
 from trunkline.data.store import Examples
 from trunkline.data.supervised import Example
+from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError, counted
 from trunkline.methods.sft import SFT
 from trunkline.trainers.guards import refuse
@@ -29,6 +30,7 @@ class SFTTrainer(OfflineTrainer):
     """
 
     config_class, kind = SFTConfig, "sft"
+    method_class: ClassVar[type[SFT]] = SFT
     args: SFTConfig
 
     @takes_older_names
@@ -60,13 +62,13 @@ class SFTTrainer(OfflineTrainer):
         self._open(model, args, processing_class, quantization_config, peft_config)
         self._transform = formatted(formatting_func, self.args.dataset_text_field or "text")
         data = self._read(train_dataset, eval_dataset)
-        self._method = SFT(self._feed(data.train), self.args.rows_per_update, self.args.loss_type)
-        self._method.unit = "packs" if self.args.packing else "rows"
-        self._load(self._longest(data))
+        feed = self._feed(data.train)
+        self._method = self.method_class(self.args, self._load(self._longest(data)), feed)
         self._start(data, callbacks, optimizers, optimizer_cls_and_kwargs)
 
-    def _feed_of(self, corpus: Corpus[Example], examples: Sequence[Example]) -> Feed[Example]:
-        args = self.args
+    @staticmethod
+    def _feed_of(setup: Setup, corpus: Corpus[Example], examples: Sequence[Example]) -> Feed[Example]:
+        args: Any = setup.args
         limit, in_order = args.max_length or 0, args.packing_strategy == "wrapped"
         items: Sequence[Example] | Callable[[int], Iterator[Example]] = examples
         if not isinstance(examples, Examples):
@@ -84,7 +86,7 @@ class SFTTrainer(OfflineTrainer):
             items = Packs(examples, order, limit, in_order)
             notice(f"Packed into {counted(len(items), 'pack')} of max_length={limit}.")
         shuffle = args.train_sampling_strategy != "sequential" or (args.shuffle_dataset and not args.packing)
-        feed = self._setup.feed(items, args.rows_per_update, shuffle)
+        feed = setup.feed(items, args.rows_per_update, shuffle)
         if args.train_sampling_strategy == "group_by_length":
             if not (isinstance(feed, ListFeed) and isinstance(items, Examples)):
                 raise TrunklineError("group_by_length orders rows, so it does not go with packing or a stream.")

@@ -18,7 +18,7 @@ PLAIN = SamplingSpec(12)
 
 
 def draw(trainer, spec=PLAIN, count=4, key=0):
-    return trainer._generator.sampler.sample([Request(IDS, count, (key,))], spec)[0]
+    return trainer.engine.sampler.sample([Request(IDS, count, (key,))], spec)[0]
 
 
 def test_logprobs_agree_before_and_after_an_update_on_a_cached_prompt(server):
@@ -113,7 +113,7 @@ def test_the_importance_correction_gives_the_gradient_worked_row_by_row(plain, m
     options = {"vllm_importance_sampling_mode": mode} if mode else {"vllm_importance_sampling_correction": False}
     options |= {"vllm_importance_sampling_clip_min": low, "vllm_importance_sampling_clip_max": high}
     trainer = grpo(plain, rewards=reward, max_steps=1, scale_rewards="none", prompts_per_step=4, **options)
-    sampler, samples = trainer._generator.sampler, []
+    sampler, samples = trainer.engine.sampler, []
     settle = sampler.settle
     sampler.settle = lambda drawn, *rest: samples.extend(drawn) or settle(drawn, *rest)
     gradient, stock, loss, outside = runs.first_gradient(trainer), model(), 0, []

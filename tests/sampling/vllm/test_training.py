@@ -197,8 +197,8 @@ def test_async_samples_during_the_update_from_the_version_before(proxy, options)
 
     proxy.upset = lambda path, body: asked.release() if path == "/v1/completions" and body["stop_token_ids"] else None
     trainer = grpo(proxy, async_generate=True, max_steps=3, callbacks=[Watch], **options)
-    settle = trainer._generator.sampler.settle
-    trainer._generator.sampler.settle = lambda *given: rollouts.append(settle(*given)) or rollouts[-1]
+    settle = trainer.engine.sampler.settle
+    trainer.engine.sampler.settle = lambda *given: rollouts.append(settle(*given)) or rollouts[-1]
     trainer.train()
     stock = model()
     for step, (samples, _) in enumerate(rollouts):

@@ -16,12 +16,12 @@ from trunkline.compat.trlx.data.configs import TrainConfig
 from trunkline.compat.trlx.generation import continue_ids
 from trunkline.compat.trlx.rows import Prompts, Texts, call, check_callable, total
 from trunkline.compat.trlx.trainer_classes import journal_of
+from trunkline.engine.process import random_state, restore_random_state
+from trunkline.engine.sampling import EVALUATING
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import timed
 from trunkline.rewards.calling import untensored
-from trunkline.rollout.collector import EVALUATING
 from trunkline.train.checkpoints import Checkpoints
-from trunkline.train.resume import random_state, restore_random_state
 
 SHOWN = 3  # samples printed at each evaluation
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from trunkline import distributed
-from trunkline.compat.trlx.trainer_classes import generator_of
 from trunkline.data.supervised import check_vocabulary
-from trunkline.engine.generation import generation_spec
+from trunkline.engine.inputs import sampling_spec
 from trunkline.errors import TrunklineError
 from trunkline.model.heads import guided_scores
 from trunkline.sampling.sampler import Request
+from trunkline.trainers.generation import sample_ids
 from trunkline.types import SamplingSpec
 
 # What trlX samples with where `gen_kwargs` are silent. A top_k of 50 is the default of transformers 4.
@@ -62,7 +62,7 @@ def sampling(method: str, gen_kwargs: Mapping[str, Any], source: str) -> tuple[S
     if method == "ILQL" and not isinstance(beta, int | float):
         raise TrunklineError(f"{source}: beta must be a number, and is {beta!r}.")
     try:
-        return generation_spec(options), beta
+        return sampling_spec(options), beta
     except TrunklineError as error:
         raise TrunklineError(str(error).replace("generation_kwargs", source)) from None
 
@@ -82,8 +82,8 @@ def continue_ids(
     With `dealt`, every rank is here with the same prompts, and samples a share of them.
     """
     spec, beta = sampling(method, setting, "generate")
-    generator, step = generator_of(native), native.state.global_step
-    source, renderer = generator.setup.source, generator.setup.renderer
+    engine = native.engine
+    source, renderer = engine.setup.source, engine.setup.renderer
     longest = max(map(len, prompts), default=0) + (spec.max_new_tokens if renderer.decoder_start is None else 0)
     if source.context and longest > source.context:
         raise TrunklineError(
@@ -95,13 +95,13 @@ def continue_ids(
         spec, stop_ids=(*renderer.stop_ids, *spec.stop_ids), stop_strings=(*stop_sequences, *spec.stop_strings)
     )
     requests = [Request(tuple(ids), 1, (native.args.seed, *key, at)) for at, ids in enumerate(prompts)]
-    hook = None if beta is None else partial(guided_scores, generator.policy.inference_policy.heads, beta)
+    hook = None if beta is None else partial(guided_scores, engine.policy.inference_policy.heads, beta)
     if not dealt:
-        return generator.sample(requests, spec, step, hook)
+        return sample_ids(engine, requests, spec, hook)
     count = distributed.world_size()
     mine = requests[distributed.rank() :: count]
     shares = distributed.run_and_gather(
-        lambda: [one.target_ids for (one,) in generator.sampler.sample(mine, spec, step, hook)]
+        lambda: [one.target_ids for (one,) in engine.sampler.sample(mine, spec, engine.version, hook)]
     )
     return [shares[at % count][at // count] for at in range(len(requests))]
 

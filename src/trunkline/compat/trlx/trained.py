@@ -16,10 +16,11 @@ from trunkline.compat.trlx.data.configs import TrainConfig, TRLConfig
 from trunkline.compat.trlx.eval_callback import Evaluation
 from trunkline.compat.trlx.generation import continue_ids, padded, unpadded
 from trunkline.compat.trlx.options import rollout_kwargs
+from trunkline.engine.sampling import GENERATING
+from trunkline.engine.sealed import MANIFEST, manifest
 from trunkline.errors import TrunklineError
 from trunkline.model.sharding.shards import is_sharded
-from trunkline.rollout.collector import GENERATING
-from trunkline.train.checkpoints import MANIFEST, Checkpoints, manifest
+from trunkline.train.checkpoints import Checkpoints
 
 BEST, MODEL = "best_checkpoint", "hf_model"
 

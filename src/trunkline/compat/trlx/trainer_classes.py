@@ -14,7 +14,6 @@ from trunkline.compat.trlx.data.configs import ModelConfig, TokenizerConfig
 from trunkline.config.grpo import RolloutShape
 from trunkline.data.feed import ListFeed
 from trunkline.data.prompts import Prompt
-from trunkline.engine.generation import Generator
 from trunkline.errors import TrunklineError
 from trunkline.methods.online import Replay
 from trunkline.model.loading import ModelSource
@@ -93,11 +92,6 @@ class AcceleratePPOTrainer(PPOTrainer):
 def classes(method: str) -> tuple[Any, Any]:
     trainer = AcceleratePPOTrainer if method == "PPO" else getattr(trunkline, f"{method}Trainer")
     return trainer, getattr(trunkline, f"{method}Config")
-
-
-def generator_of(native: Trainer) -> Generator:
-    """Its sampler, policy and renderer. trlX samples from token ids, and `Trainer.generate` takes text."""
-    return native._generator
 
 
 def journal_of(native: Trainer) -> Journal:

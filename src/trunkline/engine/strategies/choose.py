@@ -20,4 +20,5 @@ def start_strategy(args: TrainingConfig) -> Strategy:
         # With these on, `from_pretrained` leaves the weights empty on all ranks but the first, or shards them itself.
         os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
         unset_hf_deepspeed_config()
+    distributed.barrier("a trainer's constructor")  # rank 0 may still be writing the model that this rank will read
     return engine

@@ -16,6 +16,8 @@ from trunkline.model.sharding.shards import STORED
 
 
 class DDP(Strategy):
+    can_stop_in_a_pass = False
+
     def wrap(self, policy: Policy) -> None:
         super().wrap(policy)
         make_equal(policy)

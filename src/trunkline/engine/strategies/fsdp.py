@@ -17,6 +17,7 @@ from trunkline.model.sharding.shards import fill, local
 
 class FSDP(Strategy):
     needs_lockstep = True
+    can_stop_in_a_pass = False
 
     def wrap(self, policy: Policy) -> None:
         from torch.distributed.device_mesh import init_device_mesh

@@ -16,6 +16,8 @@ from trunkline.config.training import TrainingConfig
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.shards import local
 
+DummyPass = Callable[..., None]  # see `Gradient.dummy_pass`
+
 INITIAL, SMALLEST = 2.0**16, 2.0**-8  # all scales are powers of two, so scaling itself rounds nothing
 BACKOFF = 4
 GROWTH_INTERVAL = 2000  # updates without an overflow, after which the scale doubles
@@ -71,6 +73,8 @@ class LossModule(nn.Module):
 
 class Strategy:
     needs_lockstep = False  # whether every rank must make the same number of passes
+    reduces_once = False  # whether the gradient can be reduced over the ranks only once for each step
+    can_stop_in_a_pass = True  # whether an error in a pass leaves no hook half run and no other rank waiting
 
     def __init__(self, plan: StrategyPlan, args: TrainingConfig) -> None:
         self.plan, self.args = plan, args
@@ -106,6 +110,9 @@ class Strategy:
     def discard_gradient(self) -> None:
         self.optimizer.zero_grad()
 
+    def prepare(self, dummy_pass: DummyPass) -> None:
+        """Is called on every rank before a gradient is added to."""
+
     def weights_written(self) -> None:
         """After anything but the optimizer has changed them."""
 
@@ -113,8 +120,8 @@ class Strategy:
         """As torch's `state_dict`, with anything that `engine.storage` takes in place of a tensor."""
         return self.optimizer.state_dict()
 
-    def load_optimizer_state(self, stored: dict[str, Any], idle_pass: Callable[[], None]) -> None:
-        """`stored` is that with whole tensors. `idle_pass` leaves a gradient of zero."""
+    def load_optimizer_state(self, stored: dict[str, Any], dummy_pass: DummyPass) -> None:
+        """Loads what `optimizer_state` gave, with whole tensors."""
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         state = {
             index: {name: self._own(weights[index], value) for name, value in entries.items()}

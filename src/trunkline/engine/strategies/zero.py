@@ -18,7 +18,7 @@ from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.config.training import TrainingConfig
 from trunkline.engine.storage import Gathered
 from trunkline.engine.strategies.ddp import make_equal
-from trunkline.engine.strategies.single import Strategy
+from trunkline.engine.strategies.single import DummyPass, Strategy
 from trunkline.errors import TrunklineError, require
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.blocks import blocks_of, outside, read_in
@@ -27,7 +27,8 @@ from trunkline.model.sharding.shards import shape_of, shard_of
 
 
 class ZeRO(Strategy):
-    needs_lockstep = True
+    needs_lockstep = reduces_once = True
+    can_stop_in_a_pass = False
 
     def __init__(self, plan: StrategyPlan, args: TrainingConfig) -> None:
         super().__init__(plan, args)
@@ -40,7 +41,9 @@ class ZeRO(Strategy):
         # On a CPU it would compile this at start, and only inference uses it.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self._deepspeed = deepspeed
-        self._pending = self._stale = False  # whether DeepSpeed holds a gradient, and whether that was given up
+        self._pending = False  # whether DeepSpeed holds a gradient
+        self._discarded = False  # whether that gradient must not be applied
+        self._cut_short = False  # whether a pass ended halfway
 
     def wrap(self, policy: Policy) -> None:
         super().wrap(policy)
@@ -74,14 +77,15 @@ class ZeRO(Strategy):
             raise TrunklineError(f"{self.plan.name} was asked for, and DeepSpeed gave stage {stage} on {count} ranks.")
 
     def backward(self, loss: Callable[[], Tensor], last: bool) -> None:
-        if self._stale:
+        if self._cut_short:
             raise TrunklineError(
                 "An update was cut short, and DeepSpeed cannot drop its gradient. Go on with resume_from_checkpoint, "
                 "or build a new trainer."
             )
-        self._pending = True
+        self._pending = self._cut_short = True
         self.wrapped.set_gradient_accumulation_boundary(last)
         self.wrapped.backward(self.wrapped(loss))
+        self._cut_short = False
 
     def step(self, weights: Sequence[Tensor], before: Callable[[], None]) -> tuple[float, bool]:
         self._zero.clip_grad = self.args.max_grad_norm or 0.0
@@ -92,7 +96,15 @@ class ZeRO(Strategy):
         return (math.inf, False) if self._zero.overflow else (float(self.wrapped.get_global_grad_norm()), True)
 
     def discard_gradient(self) -> None:
-        self._stale |= self._pending
+        self._discarded |= self._pending
+
+    def prepare(self, dummy_pass: DummyPass) -> None:
+        """DeepSpeed has no call that drops a gradient. It does drop one that is not finite, in place of a step."""
+        if self._discarded:
+            dummy_pass(value=math.nan)
+            self.wrapped.step()
+            self._pending = self._discarded = False
+            self._release()
 
     def weights_written(self) -> None:
         self._release()
@@ -128,15 +140,16 @@ class ZeRO(Strategy):
         ]
         return {"state": state, "param_groups": groups}
 
-    def load_optimizer_state(self, stored: dict[str, Any], idle_pass: Callable[[], None]) -> None:
+    def load_optimizer_state(self, stored: dict[str, Any], dummy_pass: DummyPass) -> None:
         if [len(group["params"]) for group in stored["param_groups"]] != list(map(len, self._groups)):
             raise ValueError("its groups of weights differ")
         if stored["state"]:
             # DeepSpeed makes room for the moments in its first step, so it gets one that moves nothing.
             for group in self.optimizer.param_groups:
                 group["lr"] = 0.0
-            self._stale = False
-            idle_pass()
+            self._cut_short = False
+            self.prepare(dummy_pass)
+            dummy_pass()
             self.wrapped.step()
             self._pending = False
             self._link_state()

@@ -184,7 +184,7 @@ class VllmSampler(Sampler):
 
     def settle(self, samples: list[Sample], spec: SamplingSpec, version: int) -> tuple[list[Sample], dict[str, float]]:
         """The methods measure the gap on a whole rollout. Where that would not show vLLM's own, the check's stands."""
-        metrics, samples = {f"{GAP}/limit": self._limit}, list(samples)
+        metrics, samples = {f"{GAP}/limit": self.max_gap}, list(samples)
         behind = [sample.policy_version != version for sample in samples]
         if any(behind) or not self._gives_logprobs(spec):
             metrics |= {f"{GAP}/mean": float(self._gaps.mean()), f"{GAP}/max": float(self._gaps.max())}
@@ -211,14 +211,14 @@ class VllmSampler(Sampler):
         sent = self.engine.refresh(self.policy, self._changed)
         self._changed = False
         name = self._check()
-        if self._gaps.mean() > self._limit and not sent:  # the caller has changed the weights
+        if self._gaps.mean() > self.max_gap and not sent:  # the caller has changed the weights
             self.engine.refresh(self.policy, changed=True)
             name = self._check()
-        if not self._gaps.mean() <= self._limit:
+        if not self._gaps.mean() <= self.max_gap:
             self._changed = True
             raise TrunklineError(
                 f"The log-probs of {name} differ from the trainer's by {self._gaps.mean():.2g} on average, just after "
-                f"a sync, and rounding explains at most {self._limit:g}. It holds another model or config, or stale "
+                f"a sync, and rounding explains at most {self.max_gap:g}. It holds another model or config, or stale "
                 f"weights or cache. If it is quantised on purpose, raise vllm_max_logprob_gap. {self._coarser}".rstrip()
             )
 
@@ -254,7 +254,8 @@ class VllmSampler(Sampler):
         return facts.name, rows
 
     @property
-    def _limit(self) -> float:
+    def max_gap(self) -> float:
+        """The largest mean gap to the trainer's log-probs that is allowed."""
         dtypes = self.policy.rounding, *(facts.dtype for facts in self.engine.facts)
         return self._max_gap or max(MAX_GAP[dtype] for dtype in dtypes)
 

@@ -1,0 +1,308 @@
+"""Accumulates the gradient of a loss over micro-batches, ranks and calls.
+
+A backward pass that fails halfway leaves a partial gradient, which cannot be taken out of the sum again. So each call
+also records the gradient of its loss with respect to the model's outputs, which is one number for each target. After a
+failure the whole gradient is discarded, and the earlier calls are replayed from those records. That needs no second
+copy of the gradient, and it never calls an earlier loss function again, whose variables may have changed since.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from trunkline import distributed
+from trunkline.engine.loss import LossFunction, LossResult, call_loss, gap_stats
+from trunkline.engine.process import random_state, restore_random_state
+from trunkline.engine.strategies.single import Strategy
+from trunkline.engine.timing import DeviceTimer
+from trunkline.errors import TrunklineError
+from trunkline.maths.stats import Stat, Stats, merge, on_host
+from trunkline.model.memory import is_out_of_memory, within_memory
+from trunkline.model.modes import repeating_dropout, training_mode
+from trunkline.model.policy import Policy, Swap
+from trunkline.model.probe import probe_samples
+from trunkline.model.scores import Scores
+from trunkline.tree.batch import Batch
+from trunkline.types import Sample
+
+_TOTAL = "summed loss"  # the name of the loss among the statistics
+
+
+@dataclass(frozen=True)
+class Call:
+    """The checked arguments of one `forward` or `forward_backward`."""
+
+    samples: Sequence[Sample]
+    loss_fn: LossFunction
+    count: float  # divides the summed loss
+    together: int | Sequence[int]
+    temperature: float
+    reference: Swap | None
+    fresh: Sequence[bool]  # for each sample, whether its sampler-trainer gap is measured
+    dropout: bool = False
+    last: bool = False  # whether the optimizer's step comes next
+
+
+@dataclass
+class _Record:
+    """What one attempt at a call produced on this rank."""
+
+    timer: DeviceTimer
+    batches: Sequence[Batch] = ()
+    stats: list[Stats] = field(default_factory=list)  # one for each micro-batch, still on the device
+    # The sample ids of a micro-batch, the name of an output, and the loss's gradient with respect to that output.
+    output_gradients: list[tuple[list[int], str, Tensor]] = field(default_factory=list)
+    error: Exception | None = None  # of the loss function, kept until all ranks can raise it together
+
+
+class Gradient:
+    """The gradient of the next optimizer step. Every rank is given the same samples, and computes a share of them."""
+
+    def __init__(self, policy: Policy, strategy: Strategy) -> None:
+        self.policy, self.strategy = policy, strategy
+        self.is_finite = True  # whether every loss that it holds was finite
+        self._replays: list[tuple[Call, dict[str, Any]]] = []  # each accepted call, and the random state that it saw
+        self._spoilt = False  # whether the weights hold anything but the sum of those calls
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._replays
+
+    @property
+    def is_closed(self) -> bool:
+        return any(call.last for call, _ in self._replays)
+
+    @contextmanager
+    def adding(self, call: Call) -> Iterator[LossResult]:
+        """Adds the gradient of `call`, and yields its result. If the block raises, the call is taken back."""
+        random = random_state(self.policy.device)
+
+        def attempt(batches: list[Batch]) -> _Record:
+            self._repair()
+            self._spoilt = True
+            return self._backward(call, batches)
+
+        def undo() -> None:
+            self._check_can_retry()
+            restore_random_state(random, self.policy.device)
+
+        record = within_memory(self.policy, partial(self._plan, call), attempt, undo)
+        result, has_gradient = self._summarise(call, record)
+        if call.samples and not has_gradient:
+            raise TrunklineError(
+                "The loss has no gradient. Compute it from batch.logprobs with torch operations, without .detach(), "
+                ".item(), NumPy or torch.no_grad()."
+            )
+        yield result
+        linear = _LinearLoss(self.policy, call.samples, record, self.strategy.scaler.value)
+        replay = replace(call, loss_fn=linear, count=distributed.world_size(), reference=None, fresh=())
+        self._replays.append((replay, random))
+        self._spoilt, self.is_finite = False, self.is_finite and math.isfinite(result.loss)
+
+    def measure(self, call: Call) -> LossResult:
+        """Computes the loss of `call` without a gradient."""
+
+        def attempt(batches: list[Batch]) -> _Record:
+            record = _Record(DeviceTimer(self.policy.device), batches)
+            self.policy.read(batches, partial(self._loss, call, record), call.temperature, call.reference)
+            return record
+
+        record = within_memory(self.policy, partial(self._plan, call), attempt)
+        agree_on(call.samples)
+        return self._summarise(call, record)[0]
+
+    def finish(self) -> None:
+        """Leaves the complete gradient on the weights, reduced over the ranks."""
+        self._repair()
+        if self.strategy.reduces_once and not self.is_closed:
+            self.dummy_pass()
+
+    def recompute(self) -> None:
+        """Makes the next `finish` compute the gradient again, as a lower loss scale needs."""
+        self._spoilt = True
+
+    def clear(self) -> None:
+        self._replays, self._spoilt, self.is_finite = [], False, True
+        self.strategy.discard_gradient()
+        self.policy.zero_grad()  # an optimizer from the caller may hold only some of the weights
+
+    def dummy_pass(self, last: bool = True, value: float = 0.0) -> None:
+        """Adds `value` times a gradient. With 0, it keeps a rank that has no work in step with the others."""
+        policy = self.policy
+        [batch] = policy.batches(probe_samples(policy.inference_policy)[-1:])
+        with torch.enable_grad(), training_mode(policy, True, dropout=False), policy.running(batch):
+            self.strategy.backward(lambda: value * _sum_of_outputs(policy(batch)), last)
+
+    def _repair(self) -> None:
+        """Rebuilds the gradient of the accepted calls, if a failed one has added to it."""
+
+        def replay(_: list[Batch]) -> None:
+            self.strategy.discard_gradient()
+            self.policy.zero_grad()
+            self.strategy.prepare(self.dummy_pass)
+            for call, random in self._replays:
+                restore_random_state(random, self.policy.device)
+                self._backward(call, self._plan(call))
+
+        def plan() -> list[Batch]:
+            return [batch for call, _ in self._replays for batch in self._plan(call)]
+
+        if not self._spoilt:
+            self.strategy.prepare(self.dummy_pass)
+            return
+        random = random_state(self.policy.device)
+        within_memory(self.policy, plan, replay, self._check_can_retry)
+        restore_random_state(random, self.policy.device)
+        self._spoilt = False
+
+    def _check_can_retry(self) -> None:
+        if not self.strategy.can_stop_in_a_pass:
+            raise TrunklineError(
+                "Out of memory in an update, which cannot be repeated under DDP, FSDP or DeepSpeed. Resume with "
+                f"max_tokens_per_microbatch={max(self.policy.budget // 2, 1)}, or gradient_checkpointing=True."
+            )
+
+    def _plan(self, call: Call) -> list[Batch]:
+        return self.policy.batches(call.samples, call.together, mine=True)
+
+    def _backward(self, call: Call, batches: list[Batch]) -> _Record:
+        policy, strategy, record = self.policy, self.strategy, _Record(DeviceTimer(self.policy.device), batches)
+        reference = _timed(call.reference, record.timer)
+        ahead = self._reference_ahead(reference, batches, call.temperature)
+        most = agree_on(call.samples, len(batches))
+        passes = max(most if strategy.needs_lockstep else len(batches), 1)
+        last = passes if call.last or not strategy.reduces_once else None  # the pass that reduces over the ranks
+
+        def loss(batch: Batch, known: Tensor | None) -> Tensor:
+            scores = policy(batch, call.temperature, reference if known is None else None)
+            scores = scores if known is None else replace(scores, reference=known)
+            total = self._loss(call, record, scores)
+            if total is None or not total.requires_grad:
+                return 0 * _sum_of_outputs(scores)
+            return total * (distributed.world_size() / call.count)  # the strategies average over the ranks
+
+        with torch.enable_grad(), training_mode(policy, True, dropout=call.dropout), policy.use_fast_layers():
+            for number, (batch, known) in enumerate(zip(batches, ahead, strict=True), 1):
+                with policy.running(batch), repeating_dropout(policy.device):
+                    strategy.backward(partial(loss, batch, known), number == last)
+        for number in range(len(batches) + 1, passes + 1):
+            self.dummy_pass(number == last)
+        return record
+
+    def _loss(self, call: Call, record: _Record, scores: Scores) -> Tensor | None:
+        """Calls the loss function on one micro-batch. Returns None if it fails in a pass that must be finished."""
+        gap = gap_stats(scores, call.samples, call.fresh) if call.fresh else {}
+        hooks = [
+            output.register_hook(partial(_keep_gradient, record.output_gradients, scores.sample_ids, name))
+            for name, output in _outputs(scores).items()
+            if output.requires_grad
+        ]
+        total = None
+        try:
+            total, stats = call_loss(call.loss_fn, replace(scores, total_samples=len(call.samples)))
+            record.stats.append({_TOTAL: Stat("sum", total.detach()), **stats, **gap})
+        except Exception as error:
+            if self.strategy.can_stop_in_a_pass or is_out_of_memory(error):
+                raise
+            record.error = record.error or error
+        if total is None or not total.requires_grad:
+            for hook in hooks:
+                hook.remove()
+        return total
+
+    def _reference_ahead(self, reference: Swap | None, batches: list[Batch], temperature: float) -> list[Tensor | None]:
+        """Scores the reference before the passes if the weights are sharded, as those cannot be swapped inside one."""
+        if not (reference and self.policy.gathered_model):
+            return [None] * len(batches)
+        with reference():
+            return self.policy.read(batches, lambda scores: scores.logprobs, temperature)
+
+    def _summarise(self, call: Call, record: _Record) -> tuple[LossResult, bool]:
+        """Returns the result over all ranks, and whether the loss had a gradient on any of them."""
+
+        def read() -> tuple[list[Stats], bool]:
+            if record.error:
+                raise record.error
+            return on_host(record.stats), bool(record.output_gradients)
+
+        shares, has_gradient = zip(*distributed.run_and_gather(read), strict=True)
+        stats = merge(part for share in shares for part in share)
+        total = float(stats.pop(_TOTAL).value) if _TOTAL in stats else 0.0
+        samples = [call.samples[index] for batch in record.batches for index in batch.sample_ids]
+        unshared = sum(len(self.policy.fed_ids(sample)) for sample in samples)
+        computed = sum(batch.size for batch in record.batches)
+        return LossResult(total / call.count, stats, computed, unshared, record.timer.seconds()), any(has_gradient)
+
+
+class _LinearLoss:
+    """A loss that is linear in the model's outputs, and has the gradient that a call's own loss had."""
+
+    def __init__(self, policy: Policy, samples: Sequence[Sample], record: _Record, loss_scale: float) -> None:
+        self._recorded, self._loss_scale = record.output_gradients, loss_scale
+        self._sizes = [1 if policy.reads_whole else len(sample.targets) for sample in samples]
+
+    def __call__(self, scores: Scores) -> Tensor:
+        outputs = _outputs(scores)
+        total = scores.logprobs.new_zeros(())
+        for name, gradients in self._by_sample.items():
+            zeros = outputs[name].new_zeros(()).expand_as(outputs[name])
+            blanks = zeros.split([self._sizes[index] for index in scores.sample_ids])
+            parts = [gradients.get(index, blank) for index, blank in zip(scores.sample_ids, blanks, strict=True)]
+            total = total + (outputs[name] * torch.cat(parts)).sum()
+        return total / self._loss_scale
+
+    @cached_property
+    def _by_sample(self) -> dict[str, dict[int, Tensor]]:
+        """A replay may be cut into other micro-batches, so the gradients are looked up for each sample."""
+        found: dict[str, dict[int, Tensor]] = {}
+        for sample_ids, name, gradient in self._recorded:
+            parts = gradient.split([self._sizes[index] for index in sample_ids])
+            found.setdefault(name, {}).update(zip(sample_ids, parts, strict=True))
+        return found
+
+
+def _outputs(scores: Scores) -> dict[str, Tensor]:
+    heads = {f"heads.{name}": output for name, output in scores.heads.items()}
+    return {"logprobs": scores.logprobs, "entropy": scores.entropy, **heads}
+
+
+def _sum_of_outputs(scores: Scores) -> Tensor:
+    return sum((output.sum() for output in scores.heads.values()), scores.logprobs.sum())
+
+
+def _keep_gradient(kept: list[Any], sample_ids: list[int], name: str, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        kept.append((sample_ids, name, gradient))
+
+
+def _timed(reference: Swap | None, timer: DeviceTimer) -> Swap | None:
+    if reference is None:
+        return None
+
+    @contextmanager
+    def swap() -> Iterator[None]:
+        with timer.span(), reference():
+            yield
+
+    return swap
+
+
+def agree_on(samples: Sequence[Sample], passes: int = 0) -> int:
+    """Checks that all ranks hold the same samples, and returns the most `passes` that any of them has to make."""
+    digest = xxhash.xxh3_64()
+    for sample in samples if distributed.world_size() > 1 else ():
+        digest.update(sample.ids.tobytes())
+    everyone = distributed.gather((digest.intdigest(), passes))
+    if len({checksum for checksum, _ in everyone}) > 1:
+        raise TrunklineError(
+            "The ranks hold different rows for one update. Give every rank the same whole data set, in the same order. "
+            "trunkline splits the rows across the ranks itself."
+        )
+    return max(passes for _, passes in everyone)

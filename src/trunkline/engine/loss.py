@@ -1,0 +1,98 @@
+"""What a loss function returns, what the engine reports of it, and the checks on both."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline.errors import TrunklineError
+from trunkline.maths.stats import Stat, Stats, largest, mean, resolve
+from trunkline.model.scores import Scores
+from trunkline.types import GAP, Floats, Sample
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A micro-batch's loss, with values to log.
+
+    `total` is a sum over the micro-batch, and never a mean. Each tensor in `stats` is reported as the mean of its
+    entries over all micro-batches and ranks.
+    """
+
+    total: Tensor
+    stats: Mapping[str, Tensor | Stat] = field(default_factory=dict)
+
+
+LossFunction = Callable[[Scores], Tensor | Loss]
+
+
+@dataclass(frozen=True)
+class LossResult:
+    """The result of one `forward` or `forward_backward`, over all micro-batches and ranks."""
+
+    loss: float
+    stats: Stats = field(repr=False)  # in a form that merges exactly with those of other calls
+    tokens_computed: int = 0  # by this rank, padding included
+    tokens_unshared: int = 0  # that this rank would have computed if no prefix were shared
+    reference_seconds: float = 0.0
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The loss, the loss function's own statistics, and the sampler-trainer gap if the samples were fresh."""
+        return {"loss": self.loss, **resolve(self.stats)}
+
+
+def call_loss(loss_fn: LossFunction, batch: Scores) -> tuple[Tensor, Stats]:
+    """Returns the checked total and the statistics of one micro-batch."""
+    result = loss_fn(batch)
+    total, given = (result.total, result.stats) if isinstance(result, Loss) else (result, {})
+    if not isinstance(total, Tensor):
+        raise TrunklineError(
+            f"loss_fn must return a scalar tensor or a trunkline.Loss, and it returned a {type(total).__name__}."
+        )
+    if total.ndim:
+        raise TrunklineError(
+            f"loss_fn must return a scalar, and it returned a tensor of shape {list(total.shape)}. Add .sum()."
+        )
+    stats = Stats()
+    for name, value in given.items():
+        if not isinstance(value, Tensor | Stat):
+            raise TrunklineError(f"Loss.stats[{name!r}] must be a tensor, and it is a {type(value).__name__}.")
+        stats[name] = mean(value) if isinstance(value, Tensor) else value
+    return total, stats
+
+
+def is_fresh(sample: Sample, version: int, temperature: float) -> bool:
+    """Tells whether the trainer should give `sample` the same log-probs as the sampler gave it."""
+    return (
+        sample.policy_version == version
+        and sample.temperature == temperature
+        and sample.sampler_logprobs is not None
+        and len(sample.sampler_logprobs) == len(sample.targets)
+    )
+
+
+def gap_metrics(samples: Sequence[Sample], logprobs: Sequence[Floats]) -> dict[str, float]:
+    """Compares the trainer's `logprobs` of the samples with the sampler's."""
+    gaps = [np.abs(ours - sample.sampler_logprobs) for sample, ours in zip(samples, logprobs, strict=True)]
+    if not sum(map(len, gaps)):
+        return {}
+    return {f"{GAP}/mean": float(np.concatenate(gaps).mean()), f"{GAP}/max": float(np.concatenate(gaps).max())}
+
+
+def gap_stats(batch: Scores, samples: Sequence[Sample], fresh: Sequence[bool]) -> Stats:
+    """Measures the difference between the trainer's and the sampler's log-probs on the `fresh` samples."""
+    present = [samples[index] for index in batch.sample_ids]
+    wanted = [fresh[index] for index in batch.sample_ids]
+    if not any(wanted):
+        return {}
+    logprobs = batch.logprobs.detach()
+    if not all(wanted):
+        logprobs = logprobs[batch.where(np.repeat(wanted, [len(sample.targets) for sample in present]))]
+    sampled = [
+        np.asarray(sample.sampler_logprobs, np.float32) for sample, on in zip(present, wanted, strict=True) if on
+    ]
+    gap = torch.abs(logprobs - batch.tensor(np.concatenate(sampled)))
+    return {f"{GAP}/mean": mean(gap), f"{GAP}/max": largest(gap)}
