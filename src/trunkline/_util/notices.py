@@ -1,4 +1,4 @@
-"""Tells the user things through the `trunkline` logger, and keeps other libraries' output out of the way."""
+"""Sends messages to the user through the `trunkline` logger, and silences other libraries' output."""
 
 import logging
 import re
@@ -15,12 +15,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that data cannot drive the terminal."""
+    """Escapes the control characters in `text`, so that data cannot send commands to the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class _Stderr(logging.Handler):
-    """Prints a message unless the program has a handler of its own that gets it, so that it appears exactly once."""
+    """Prints a message only if none of the program's own handlers gets it, so that it appears exactly once."""
 
     def emit(self, record: logging.LogRecord) -> None:
         handlers = _logger.handlers + (logging.getLogger().handlers if _logger.propagate else [])
@@ -36,18 +36,24 @@ if _logger.level == logging.NOTSET:
 
 
 def notice(message: str) -> None:
+    """Logs an informational message, on rank 0 only, with secrets redacted."""
     if distributed.rank() == 0:
         _logger.info(printable(scrubbed(message)))
 
 
 def warn(message: str) -> None:
-    """What every rank finds, the first alone says."""
+    """Logs a warning, with secrets redacted.
+
+    Outside a local section every rank finds the same problem, so only rank 0 reports it.
+    """
     if distributed.rank() == 0 or distributed.in_local_section():
-        _logger.warning(printable(f"rank {distributed.rank()}: " * (distributed.rank() > 0) + scrubbed(message)))
+        prefix = f"rank {distributed.rank()}: " if distributed.rank() > 0 else ""
+        _logger.warning(printable(prefix + scrubbed(message)))
 
 
 @contextmanager
 def no_bars() -> Iterator[None]:
+    """Hides transformers' progress bars."""
     earlier = set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     try:
         yield
@@ -57,7 +63,7 @@ def no_bars() -> Iterator[None]:
 
 @contextmanager
 def no_load_report() -> Iterator[None]:
-    """For a caller that says itself which weights the files lacked."""
+    """Hides transformers' load report, for a caller that reports missing weights itself."""
 
     def keeps(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in record.getMessage()

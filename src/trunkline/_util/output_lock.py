@@ -1,4 +1,4 @@
-"""Keeps two runs out of one `output_dir`, with a lock that the system drops when its process dies."""
+"""Stops two runs from sharing an `output_dir`, with a lock that the system releases when its process dies."""
 
 import errno
 import os
@@ -18,30 +18,32 @@ from trunkline._util.notices import warn
 from trunkline.errors import TrunklineError
 
 LOCK = ".lock"
-_PROBE_SECONDS = 0.2  # that a run waits for the lock, since `is_claimed` holds it for an instant
+_PROBE_SECONDS = 0.2  # how long a run waits for the lock, since `is_claimed` holds it for an instant
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 _holders: "WeakValueDictionary[Path, OutputLock]" = WeakValueDictionary()  # in this process
 
-if hasattr(os, "register_at_fork"):  # a child is another process, and must not give up its parent's lock
+if hasattr(os, "register_at_fork"):  # a forked child must not release its parent's lock
     os.register_at_fork(after_in_child=_holders.clear)
 
 
 class OutputLock:
-    """The first rank holds it, from `take` until `release` or until it is dropped.
+    """The lock on an output folder. Rank 0 holds it from `take` until `release` or garbage collection.
 
-    Within one process a new run takes over from an idle one, as when a notebook's cell is run again.
+    Within one process, a new run takes the lock over from an idle run, as when a notebook cell is run again.
     """
 
     def __init__(self) -> None:
         self._lock = ExitStack()
-        self._folder, self._busy = Path(), False
+        self._folder = Path()
+        self._busy = False
 
     @property
     def held(self) -> bool:
         return _holders.get(self._folder) is self
 
     def take(self, folder: Path) -> None:
+        """Creates and locks `folder`. Raises an error if another run is using it."""
         if holder := _holders.get(folder.resolve()):
             holder.release()
             if holder.held:
@@ -52,25 +54,29 @@ class OutputLock:
             if _has_locks(folder):
                 self._lock.enter_context(_locked(folder))
             else:
-                warn(f"The file system of {folder} has no locks. Nothing keeps a second run out of it.")
+                warn(f"The file system of {folder} has no locks, so a second run could write to the same folder.")
         self._folder = folder.resolve()
         _holders[self._folder] = self
 
     def release(self) -> None:
-        """Does nothing while it is `kept`."""
+        """Releases the lock, except inside a `kept` block."""
         if self.held and not self._busy:
             self._lock.close()
             del _holders[self._folder]
 
     @contextmanager
     def training(self, folder: Path, *, going_on: bool = False) -> Iterator[None]:
-        """Every rank must be here. A run that is `going_on` took the folder earlier."""
+        """Takes the lock and keeps it for the block. Every rank must call this.
+
+        With `going_on`, the run took the lock earlier, and this only checks that it still holds it.
+        """
         distributed.run_on_rank0(partial(self._check_held if going_on else self.take, folder))
         with self.kept():
             yield
 
     @contextmanager
     def kept(self) -> Iterator[None]:
+        """Prevents the lock from being released or taken over during the block."""
         before, self._busy = self._busy, True
         try:
             yield
@@ -80,13 +86,16 @@ class OutputLock:
     def _check_held(self, folder: Path) -> None:
         if not self.held:
             raise TrunklineError(
-                f"Another trainer has started in output_dir {folder} since this one's last step. Give each its own. "
-                "save_model can still write this one's weights to another folder."
+                f"Another trainer has started in output_dir {folder} since this one's last step. Give each trainer "
+                "its own output_dir. save_model can still write this trainer's weights to another folder."
             )
 
 
 def check_free(folder: Path) -> None:
-    """Refuses a folder that is read-only or in use. It creates nothing, since a new folder could hide a Hub name."""
+    """Raises an error if `folder` is read-only or in use by another run.
+
+    It does not create the folder, because a new local folder could shadow a Hub repository of the same name.
+    """
     with writing(f"to output_dir {folder}"):
         _has_locks(next(path for path in (folder, *folder.absolute().parents) if path.exists()))
         with visiting(folder):
@@ -94,13 +103,13 @@ def check_free(folder: Path) -> None:
 
 
 def visiting(folder: Path) -> AbstractContextManager[object]:
-    """For writing a model to any folder. It is refused if another process trains there."""
+    """Guards the saving of a model to `folder`. Raises an error if another process is training there."""
     guarded = folder.resolve() not in _holders and (folder / LOCK).exists() and _has_locks(folder)
     return _locked(folder) if guarded else nullcontext()
 
 
 def is_claimed(folder: Path) -> bool | None:
-    """Tells whether a living process holds the folder, or returns None where no lock can tell. It writes nothing."""
+    """Returns whether a running process holds the folder's lock, or None if that is unknown. Writes nothing."""
     if sys.platform == "win32":
         return None
     import fcntl
@@ -116,9 +125,10 @@ def is_claimed(folder: Path) -> bool | None:
 
 
 def _has_locks(folder: Path) -> bool:
-    """Raises if the folder is read-only, where an old lock file would still open.
+    """Returns whether the file system of `folder` supports locks.
 
-    filelock is not asked, because it may leave a marker in a lock's place, which outlives a killed job.
+    Raises OSError if the folder is read-only, where an old lock file would still open. The test does not use filelock,
+    which may fall back to a marker file that outlives a killed job.
     """
     with tempfile.TemporaryFile(dir=folder) as probe:
         if sys.platform != "win32":

@@ -1,7 +1,7 @@
-"""Keeps secrets out of whatever is stored or shown.
+"""Keeps secrets out of everything that is stored or shown.
 
-A secret is known by the name that it was given under, or by its place in an address. Its value is then hidden wherever
-else it turns up, such as in another library's exception.
+A secret is recognised by the name of its option or variable, or by its position in a URL. Its value is then redacted
+wherever else it appears, such as in another library's exception.
 """
 
 import os
@@ -15,8 +15,10 @@ from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "<hidden>"
-SHORTEST = 8  # a shorter value is hidden under its own name only, since it may be a word of any message
-FRAGMENT = 6  # in a server's answer, a word that shares this many characters in a row with its key is hidden
+# A shorter value is redacted only under its own name, since it may be an ordinary word of a message.
+MIN_SECRET_LENGTH = 8
+# In a server's reply, a word is redacted if it shares this many consecutive characters with the API key.
+KEY_FRAGMENT_LENGTH = 6
 
 _KINDS = r"token|(?:api|access|secret|private|subscription)[_-]?key|password|passwd|secret|credentials?|authorization"
 _NAME = re.compile(rf"(?:^|[_.-])(?:{_KINDS}|auth|cookie|headers)$", re.IGNORECASE)
@@ -36,13 +38,16 @@ _known: set[str] = set()
 
 
 def redact(value: Any, name: str = "") -> Any:
-    """The option `name` as a JSON value without its secrets."""
+    """Returns the value of the option `name` in JSON types, with its secrets redacted."""
     remember(value, name)
     return _redact({name: value}, False, cache(_secrets))[name]
 
 
 def unredacted(value: Any) -> Any:
-    """The same JSON value with its secrets. It is for comparing, since what is masked varies with what is known."""
+    """Converts `value` to JSON types as `redact` does, but keeps its secrets.
+
+    Use this for comparisons, because what `redact` hides depends on which secrets are known at the time.
+    """
     if isinstance(value, Mapping):
         return {str(key): unredacted(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -51,7 +56,7 @@ def unredacted(value: Any) -> Any:
 
 
 def matches_redacted(stored: Any, value: Any) -> bool:
-    """Whether `stored` is `value` with some parts hidden, or none."""
+    """Returns whether `stored` equals `value`, apart from any parts of `stored` that were redacted."""
     if isinstance(stored, dict) and isinstance(value, dict):
         return stored.keys() == value.keys() and all(matches_redacted(stored[key], value[key]) for key in value)
     if isinstance(stored, list) and isinstance(value, list):
@@ -62,43 +67,47 @@ def matches_redacted(stored: Any, value: Any) -> bool:
 
 
 def redacted_repr(config: Any) -> str:
-    """For a dataclass of options."""
+    """Returns the repr of a dataclass of options, with its secrets redacted."""
     shown = redact({field.name: getattr(config, field.name) for field in fields(config) if field.repr})
     return f"{type(config).__qualname__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
 def scrubbed(text: str) -> str:
-    """`text` without any secret that is known, that the environment holds, or that looks like one."""
+    """Redacts from `text` the known secrets, those in the environment, and anything that looks like a secret."""
     return _scrubbed(text, _secrets())
 
 
 def without_echo(text: str, key: str | None) -> str:
-    """A server's words, which may repeat the `key` that it was sent, whole or in part."""
+    """Redacts a server's reply, which may repeat all or part of the API `key` that it was sent."""
     key = key or ""
-    parts = {key[at : at + FRAGMENT] for at in range(max(len(key) - FRAGMENT, 0) + 1)} - {""}
+    starts = range(max(len(key) - KEY_FRAGMENT_LENGTH, 0) + 1)
+    parts = {key[at : at + KEY_FRAGMENT_LENGTH] for at in starts} - {""}
     return " ".join(HIDDEN if any(part in word for part in parts) else word for word in scrubbed(text).split())
 
 
 def scrub_error(error: BaseException) -> None:
-    """In place, with its causes, since a traceback prints them all."""
-    waiting, seen = [error], set()
+    """Redacts secrets in place from `error` and from its causes, since a traceback prints them all."""
+    waiting = [error]
+    seen = set()
     while waiting:
-        seen.add(id(one := waiting.pop()))
-        parts = tuple(scrubbed(part) if isinstance(part, str) else part for part in one.args)
+        current = waiting.pop()
+        seen.add(id(current))
+        parts = tuple(scrubbed(part) if isinstance(part, str) else part for part in current.args)
         with suppress(AttributeError):
-            object.__setattr__(one, "args", parts)  # a frozen dataclass refuses setattr
-        for name in ("strerror", "filename", "msg", "message", "url"):  # which some classes print in place of args
-            if isinstance(text := getattr(one, name, None), str):
+            object.__setattr__(current, "args", parts)  # a frozen dataclass refuses setattr
+        for name in ("strerror", "filename", "msg", "message", "url"):  # some classes print these instead of args
+            if isinstance(text := getattr(current, name, None), str):
                 with suppress(AttributeError):
-                    object.__setattr__(one, name, scrubbed(text))
-        linked = (one.__cause__, one.__context__, *one.args)
+                    object.__setattr__(current, name, scrubbed(text))
+        linked = (current.__cause__, current.__context__, *current.args)
         waiting += [other for other in linked if isinstance(other, BaseException) and id(other) not in seen]
 
 
 def remember(value: Any, name: str = "") -> None:
-    """Notes the secrets in the option `name`, at any depth."""
+    """Records the secrets in the option `name`, at any depth, so that they are redacted from later messages."""
     if isinstance(value, Mapping) and name == _RENAMES:
-        _known.difference_update(map(str, value.values()))  # which looked like secrets before they were parsed
+        # Column names may have looked like secrets before the option was parsed.
+        _known.difference_update(map(str, value.values()))
     elif isinstance(value, Mapping):
         for key, item in value.items():
             remember(item, str(key))
@@ -112,11 +121,12 @@ def remember(value: Any, name: str = "") -> None:
 
 
 def remember_text(text: str) -> None:
-    """The same for options that are not parsed yet, and that an error may quote because they cannot be."""
+    """Records the secrets in unparsed options, whose text an error may quote if parsing fails."""
     _add(value.strip("!&*%@`[]{},:") for name, value in _ASSIGNED.findall(text) if _is_secret(name))
 
 
 def remember_flags(words: list[str]) -> None:
+    """Records the secrets among the words of a command line."""
     for flag, word in pairwise(["", *words]):
         remember_text(word)
         remember(word, flag if flag.startswith("--") and not word.startswith("--") else "")
@@ -131,9 +141,12 @@ def _add(values: Iterable[str]) -> None:
 
 
 def _secrets() -> list[str]:
-    """The longest first, since one may hold another. A path to a key is no secret, and nor is a special token."""
+    """Returns the values to redact, longest first, since one may contain another.
+
+    The path of a key file is not a secret, and nor is a special token such as `<eos>`.
+    """
     given = {os.environ[name].strip() for name in os.environ if _VARIABLE.search(name)}
-    values = {value for value in given | _known if len(value) >= SHORTEST and value[0] != "<"}
+    values = {value for value in given | _known if len(value) >= MIN_SECRET_LENGTH and value[0] != "<"}
     values -= {value for value in given if os.path.isabs(value) and os.path.exists(value)}
     values |= {in_url(value, errors="replace") for value in values for in_url in (quote, quote_plus)}
     return sorted(values, key=len, reverse=True)

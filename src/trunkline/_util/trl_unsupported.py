@@ -1,12 +1,12 @@
-"""Names that programs import from TRL and that trunkline lacks, each with what to use in its place."""
+"""Lists the TRL names that trunkline does not provide, each with advice on what to use instead."""
 
 _TEMPLATES = "Set chat_template_path to a Jinja file or to a tokenizer's name, and the template's tokens are added"
 _LAYOUTS = "Pass the rows as they are: the trainers recognise their layout, and apply the chat template"
 _PPO = "PPOTrainer takes a plain model, reward_funcs and prompts, and adds the value head itself"
-_MASKS = "Give rows with a prompt and a completion, or chats with assistant_only_loss=True"
+_MASKS = "Use rows with a prompt and a completion, or chats with assistant_only_loss=True"
 _INSTEAD = {
     ("ORPOConfig", "ORPOTrainer"): "Use DPOTrainer with DPOConfig(loss_type='orpo')",
-    ("CPOConfig", "CPOTrainer"): "Of its losses, SimPO's is here: use DPOTrainer with DPOConfig(loss_type='simpo')",
+    ("CPOConfig", "CPOTrainer"): "Only its SimPO loss is supported: use DPOTrainer with DPOConfig(loss_type='simpo')",
     ("BCOConfig", "BCOTrainer"): "Use KTOTrainer, or for pairs DPOTrainer with DPOConfig(loss_type='bco_pair')",
     ("PPOv2Config", "PPOv2Trainer"): _PPO,
     ("AutoModelForCausalLMWithValueHead", "AutoModelForSeq2SeqLMWithValueHead", "PreTrainedModelWrapper"): _PPO,
@@ -25,11 +25,11 @@ _INSTEAD = {
     ("apply_chat_template", "maybe_apply_chat_template", "is_conversational", "is_conversational_from_value"): _LAYOUTS,
     ("maybe_convert_to_chatml", "extract_prompt", "maybe_extract_prompt"): _LAYOUTS,
     ("unpair_preference_dataset", "maybe_unpair_preference_dataset"): "KTOTrainer takes pairs as they are",
-    ("prepare_multimodal_messages",): "It trains on text only",
-    ("create_reference_model",): "Leave ref_model out, and the reference is the policy as training starts",
+    ("prepare_multimodal_messages",): "trunkline trains on text only",
+    ("create_reference_model",): "Leave ref_model out, and the initial policy is used as the reference",
     ("SyncRefModelCallback",): "Set sync_ref_model=True",
     ("LogCompletionsCallback",): "Set log_completions=True, or call trainer.generate from a callback",
-    ("RichProgressCallback", "init_zero_verbose"): "Leave it out: a terminal shows progress by itself",
+    ("RichProgressCallback", "init_zero_verbose"): "Leave it out: progress is shown in a terminal by default",
     ("WeaveCallback",): "Set report_to='wandb'. Every completion is in completions.jsonl",
     ("BEMACallback", "MergeModelCallback"): "Average the weights in a TrainerCallback of your own",
     ("WinRateCallback", "PairRMJudge", "HfPairwiseJudge", "OpenAIPairwiseJudge", "BasePairwiseJudge"): (
