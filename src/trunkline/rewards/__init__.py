@@ -1,4 +1,12 @@
-"""The built-in rewards. Each takes completions as strings or chat messages, and returns one score for each."""
+"""The built-in reward functions.
+
+Pass one in a trainer's `reward_funcs`, by name or as the function itself, and it takes its options from the config.
+Called directly, it takes the same options as keywords, and ignores keywords that it does not know.
+
+Each function takes a list of completions and returns one score for each. A completion is a string, or a list of chat
+messages of which the last assistant message is scored. That message's `reasoning_content` is read as a leading
+`<think>` block. A score of None means that the reward does not apply to the row, and NaN means that scoring failed.
+"""
 
 from trunkline.rewards.correctness import accuracy, exact_match
 from trunkline.rewards.judging import Judge

@@ -1,7 +1,7 @@
-"""Calls the reward functions as TRL does, and combines what they return.
+"""Calls the reward functions as TRL does, and combines their results.
 
-A function has three outcomes for a completion. A number is a score. None means that the function does not
-apply, and it adds nothing. NaN or infinity is a failure, and the completion gets no total at all.
+A function returns one of three things for each completion. A number is a score. None means that the function does not
+apply, and adds nothing to the total. NaN or infinity means that it failed, and the completion gets no total.
 """
 
 import copy
@@ -28,18 +28,20 @@ from trunkline.types import Floats
 
 RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 MAX_ROWS_RETRIED = 256
-_POLL_SECONDS = 0.1  # off the main thread, nothing can interrupt a wait
+_POLL_SECONDS = 0.1  # waits are short, since a wait cannot be interrupted outside the main thread
 _LOGGED_BY_TRAINING = ("step", "epoch", "loss", "grad_norm", "learning_rate", "entropy", "kl", "reward", "reward_std")
 _PACKAGE = str(Path(__file__).parent.parent)
 
 
 @dataclass(frozen=True)
 class Completion:
+    """One completion to score, with its prompt and the other columns of its data row."""
+
     prompt: Any  # text or messages
-    reply: Any  # the same kind
+    reply: Any  # text or messages, like the prompt
     ids: list[int]
     columns: dict[str, Any]
-    where: str
+    where: str  # the location of the data row, for error messages
     group: int = 0
     finish_reason: str | None = None
     turn_ids: list[list[int]] = field(default_factory=list)
@@ -48,87 +50,110 @@ class Completion:
     infos: dict[str, Any] = field(default_factory=dict)
 
 
+class _Log:
+    """Collects what the reward functions log while they score a batch of `size` completions."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.metrics: dict[str, list[float]] = {}
+        self.extras: dict[str, list[Any]] = {}
+
+    def keywords(self) -> dict[str, Callable[..., None]]:
+        """Returns `log_metric` and `log_extra` as closures, so that a deep copy of them still logs to this object."""
+
+        def log_metric(name: str, value: float) -> None:
+            self.metrics.setdefault(f"logged/{name}" if name in _LOGGED_BY_TRAINING else name, []).append(float(value))
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            if len(values) != self._size:
+                got, wanted = counted(len(values), "value"), counted(self._size, "completion")
+                raise ValueError(f"log_extra({column!r}) got {got} for {wanted}")
+            self.extras[column] = list(values)
+
+        return {"log_metric": log_metric, "log_extra": log_extra}
+
+
 class Rewards:
+    """A weighted set of reward functions. Calling it scores a batch of completions, and returns a `RewardTable`.
+
+    `timeout` is the number of seconds that one call of one function may take, or None for no limit.
+    """
+
     def __init__(self, functions: Any, weights: Sequence[float] | None = None, timeout: float | None = None) -> None:
         functions = list(functions) if isinstance(functions, list | tuple) else [functions]
         if not functions or functions == [None]:
-            raise TrunklineError("reward_funcs is empty. Give at least one function.")
+            raise TrunklineError("reward_funcs is empty. Pass at least one function.")
         for function in functions:
             if not callable(function):
                 raise TrunklineError(
-                    f"reward_funcs must hold functions, names or reward models, and holds {function!r:.80}."
+                    f"reward_funcs must hold functions, names or reward models, but holds {function!r:.80}."
                 )
         if weights is not None and len(weights) != len(functions):
             entries = counted(len(weights), "entry", "entries")
             raise TrunklineError(f"reward_weights has {entries} for {len(functions)} reward_funcs.")
         self.functions: dict[str, Function] = dict(zip(names_of(functions), functions, strict=True))
         self.weights = np.ones(len(functions)) if weights is None else np.array(weights, dtype=np.float64)
-        self.timeout, self._limits = timeout, defaultdict[str, TimeLimit](lambda: TimeLimit(timeout))
+        self.timeout = timeout
+        self._limits: dict[str, TimeLimit] = defaultdict(lambda: TimeLimit(timeout))
         self.trainer_state: Any = None
         self.offers_environments = False
         self.per_token = False  # whether a completion's score may be a list, with an entry for each sampled token
         self.around_calls: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def check_signatures(self, columns: Sequence[str]) -> None:
-        """Refuses a function that needs a keyword which it will not get."""
+        """Raises an error if a function requires a keyword that is neither a standard one nor in `columns`."""
         for name, function in self.functions.items():
-            if why := cannot_take(function, [*RESERVED, *self._optional(function, []), *columns]):
+            if why := cannot_take(function, [*RESERVED, *self._optional_keywords(function, []), *columns]):
                 raise TrunklineError(f"Reward function {name!r} cannot be called: {why}")
 
     def __call__(self, completions: Sequence[Completion]) -> RewardTable:
-        logged: dict[str, list[float]] = {}
-        extras: dict[str, list[Any]] = {}
+        log = _Log(len(completions))
         with self.around_calls():
-            outputs = self._outputs(completions, logged, extras)
-        lists: dict[tuple[int, int], Floats] = {}
+            outputs = self._outputs(completions, log)
+        by_position: dict[tuple[int, int], Floats] = {}
         if self.per_token:
-            outputs = {
-                name: _summed(at, name, out, completions, lists) for at, (name, out) in enumerate(outputs.items())
-            }
+            for index, name in enumerate(self.functions):
+                outputs[name], lists = _sum_token_rewards(name, outputs[name], completions)
+                by_position |= {(index, row): rewards for row, rewards in lists.items()}
         values, applies = zip(*(_scores(name, output, completions) for name, output in outputs.items()), strict=True)
-        return RewardTable(
-            list(self.functions), self.weights, np.stack(values), np.stack(applies), logged, extras, lists
-        )
+        table, applied = np.stack(values), np.stack(applies)
+        return RewardTable(list(self.functions), self.weights, table, applied, log.metrics, log.extras, by_position)
 
-    def _outputs(
-        self, completions: Sequence[Completion], logged: dict[str, list[float]], extras: dict[str, list[Any]]
-    ) -> dict[str, Any]:
-        """Plain functions run in turn, and then the coroutines together."""
+    def _outputs(self, completions: Sequence[Completion], log: _Log) -> dict[str, Any]:
+        """Returns each function's raw output. Plain functions run one by one, and then async ones concurrently."""
         outputs: dict[str, Any] = {}
         for name in self.functions:
             try:
-                outputs[name] = self._called(name, completions, logged, extras)
-            except TimeUp as late:
-                raise self._too_late(late) from None
+                outputs[name] = self._call_one(name, completions, log)
+            except TimeUp as time_up:
+                raise self._timeout_error(time_up) from None
             except Exception as error:
-                raise self._blame(name, error, completions) from error
+                raise self._locate_error(name, error, completions) from error
         pending = {name: output for name, output in outputs.items() if inspect.isawaitable(output)}
         try:
-            results = self._awaited(pending, completions)
-        except TimeUp as late:
-            raise self._too_late(late) from None
+            results = self._await_all(pending, completions)
+        except TimeUp as time_up:
+            raise self._timeout_error(time_up) from None
         for name, result in results.items():
             if isinstance(result, BaseException):
-                raise self._blame(name, result, completions) from result
+                raise self._locate_error(name, result, completions) from result
             outputs[name] = result
         return outputs
 
-    def _called(
-        self, name: str, completions: Sequence[Completion], logged: dict[str, list[float]], extras: dict[str, list[Any]]
-    ) -> Any:
+    def _call_one(self, name: str, completions: Sequence[Completion], log: _Log) -> Any:
         function = self.functions[name]
-        keywords = self._keywords(function, completions, logged, extras)
+        keywords = self._keywords(function, completions, log)
 
         def describe(frame: FrameType | None) -> str:
-            # The walk goes out to the limit's own frame, since the call may be inside a signal handler just now.
+            # The walk goes all the way out to TimeLimit.run, since the innermost frames may be a signal handler's.
             stack = takewhile(lambda step: step[0].f_code is not TimeLimit.run.__code__, traceback.walk_stack(frame))
-            line = _users_line(traceback.StackSummary.extract(stack, lookup_lines=False)[::-1])
-            return f"the reward function {name!r}{line} on {_batch(completions)}"
+            line = _user_code_location(traceback.StackSummary.extract(stack, lookup_lines=False)[::-1])
+            return f"the reward function {name!r}{line} on {_describe_rows(completions)}"
 
         return self._limits[name].run(lambda: function(**keywords), describe)
 
-    def _awaited(self, awaitables: dict[str, Awaitable[Any]], completions: Sequence[Completion]) -> dict[str, Any]:
-        """Runs them together, and returns each result or the exception that took its place."""
+    def _await_all(self, awaitables: dict[str, Awaitable[Any]], completions: Sequence[Completion]) -> dict[str, Any]:
+        """Runs the awaitables concurrently, and returns the result or the exception of each."""
         results: dict[str, Any] = {}
         if not awaitables:
             return results
@@ -141,7 +166,7 @@ class Rewards:
 
         def describe(frame: FrameType | None) -> str:
             names = " and ".join(repr(name) for name in awaitables if name not in results)
-            return f"the async reward function {names} on {_batch(completions)}"
+            return f"the async reward function {names} on {_describe_rows(completions)}"
 
         futures = [start_on("rewards", settle(name)) for name in awaitables]
         try:
@@ -151,28 +176,14 @@ class Rewards:
                 future.cancel()
         return {name: results[name] for name in awaitables}
 
-    def _too_late(self, late: TimeUp) -> RewardError:
+    def _timeout_error(self, time_up: TimeUp) -> RewardError:
         return RewardError(
-            f"Gave up after reward_timeout={self.timeout:g} seconds of waiting for {late}. If it only needs longer, "
+            f"Gave up after reward_timeout={self.timeout:g} seconds of waiting for {time_up}. If it only needs longer, "
             "raise reward_timeout or set it to None."
         )
 
-    def _keywords(
-        self,
-        function: Function,
-        completions: Sequence[Completion],
-        logged: dict[str, list[float]],
-        extras: dict[str, list[Any]],
-    ) -> dict[str, Any]:
-        def log_metric(name: str, value: float) -> None:
-            logged.setdefault(f"logged/{name}" if name in _LOGGED_BY_TRAINING else name, []).append(float(value))
-
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            if len(values) != len(completions):
-                got, wanted = counted(len(values), "value"), counted(len(completions), "completion")
-                raise ValueError(f"log_extra({column!r}) got {got} for {wanted}")
-            extras[column] = list(values)
-
+    def _keywords(self, function: Function, completions: Sequence[Completion], log: _Log) -> dict[str, Any]:
+        """Returns the keyword arguments to call `function` with."""
         keywords: dict[str, Any] = {name: [c.columns.get(name) for c in completions] for name in completions[0].columns}
         keywords |= {
             # Copies, so that a function which edits its messages changes nothing for the data or the next function.
@@ -180,22 +191,21 @@ class Rewards:
             "completions": [copy.deepcopy(c.reply) for c in completions],
             "completion_ids": [list(c.ids) for c in completions],
             "trainer_state": self.trainer_state,
-            "log_metric": log_metric,
-            "log_extra": log_extra,
+            **log.keywords(),
         }
-        return accepted(function, keywords | self._optional(function, completions))
+        return accepted(function, keywords | self._optional_keywords(function, completions))
 
-    def _optional(self, function: Function, completions: Sequence[Completion]) -> dict[str, Any]:
+    def _optional_keywords(self, function: Function, completions: Sequence[Completion]) -> dict[str, Any]:
         keywords: dict[str, Any] = {"details": completions} if takes_details(function) else {}
         return keywords | ({"environments": [c.environment for c in completions]} if self.offers_environments else {})
 
-    def _blame(self, name: str, error: BaseException, completions: Sequence[Completion]) -> RewardError:
-        """Finds the row at fault, by calling the function on one completion at a time until the error recurs."""
-        where = _batch(completions)
+    def _locate_error(self, name: str, error: BaseException, completions: Sequence[Completion]) -> RewardError:
+        """Returns an error that names the failing row, found by calling the function on one completion at a time."""
+        where = _describe_rows(completions)
         for completion in completions[:MAX_ROWS_RETRIED]:
             try:
-                output = self._called(name, [completion], {}, {})
-                again = self._awaited({name: output}, [completion])[name] if inspect.isawaitable(output) else None
+                output = self._call_one(name, [completion], _Log(1))
+                again = self._await_all({name: output}, [completion])[name] if inspect.isawaitable(output) else None
             except TimeUp:
                 break
             except Exception as raised:
@@ -203,22 +213,21 @@ class Rewards:
             if isinstance(again, BaseException) and type(again) is type(error):
                 error, where = again, f"{completion.where} (completion {completion.reply!r:.200})"
                 break
-        line = _users_line(traceback.extract_tb(error.__traceback__))
+        line = _user_code_location(traceback.extract_tb(error.__traceback__))
         return RewardError(f"Reward function {name!r} raised {first_line(error)}{line} on {where}.")
 
 
 def untensored(value: Any) -> Any:
-    """An array or a tensor as Python's lists and numbers."""
+    """Converts an array or a tensor to Python lists and numbers. Returns any other value unchanged."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _summed(
-    function: int, name: str, output: Any, completions: Sequence[Completion], lists: dict[tuple[int, int], Floats]
-) -> Any:
-    """`output` with each list of per-token rewards moved to `lists`, and its sum in its place."""
+def _sum_token_rewards(name: str, output: Any, completions: Sequence[Completion]) -> tuple[Any, dict[int, Floats]]:
+    """Returns `output` with each list of per-token rewards replaced by its sum, and those lists by completion."""
     output = untensored(output)
     if not isinstance(output, list | tuple) or len(output) != len(completions):
-        return output
+        return output, {}
+    lists: dict[int, Floats] = {}
     sums = list(map(untensored, output))
     for row, (value, completion) in enumerate(zip(sums, completions, strict=True)):
         if isinstance(value, list | tuple):
@@ -228,23 +237,23 @@ def _summed(
                     f"Reward function {name!r} returned {value!r:.80} for {completion.where}. Per-token rewards are "
                     f"numbers, at most one for each of its {tokens} sampled tokens."
                 )
-            lists[function, row] = np.array([float(entry) for entry in value])
-            sums[row] = lists[function, row].sum()
-    return sums
+            lists[row] = np.array([float(entry) for entry in value])
+            sums[row] = lists[row].sum()
+    return sums, lists
 
 
 def _scores(name: str, output: Any, completions: Sequence[Completion]) -> tuple[Floats, np.ndarray]:
-    """The scores, NaN where there is none, and where the function applied."""
+    """Validates a function's output. Returns the scores, with NaN where there is none, and where it applied."""
     output = untensored(output)
     if not isinstance(output, Sequence) or isinstance(output, str | bytes | Mapping):
         raise RewardError(
-            f"Reward function {name!r} returned {output!r:.80} on {_batch(completions)}. It must return a list with "
-            "a number or None for each completion."
+            f"Reward function {name!r} returned {output!r:.80} on {_describe_rows(completions)}. It must return a "
+            "list with a number or None for each completion."
         )
     if len(output) != len(completions):
         raise RewardError(
             f"Reward function {name!r} returned {counted(len(output), 'score')} for the "
-            f"{counted(len(completions), 'completion')} of {_batch(completions)}. It must return one for each."
+            f"{counted(len(completions), 'completion')} of {_describe_rows(completions)}. It must return one for each."
         )
     values = np.full(len(output), np.nan)
     for index, (value, completion) in enumerate(zip(output, completions, strict=True)):
@@ -259,7 +268,7 @@ def _scores(name: str, output: Any, completions: Sequence[Completion]) -> tuple[
     return values, np.array([value is not None for value in output])
 
 
-def _batch(completions: Sequence[Completion]) -> str:
+def _describe_rows(completions: Sequence[Completion]) -> str:
     rows = list(dict.fromkeys(completion.where for completion in completions))
     return "; ".join(rows[:4]) + (f" and {counted(len(rows) - 4, 'more row')}" if len(rows) > 4 else "")
 
@@ -270,7 +279,7 @@ def _wait_for(futures: Sequence[Future[None]]) -> None:
         pending = wait(pending, _POLL_SECONDS).not_done
 
 
-def _users_line(stack: Sequence[traceback.FrameSummary]) -> str:
-    """Where the user's function is, given the frames from the outermost on."""
+def _user_code_location(stack: Sequence[traceback.FrameSummary]) -> str:
+    """Returns the file and line of the outermost frame that is not trunkline's. `stack` is outermost first."""
     frame = next((frame for frame in stack if not frame.filename.startswith(_PACKAGE)), None)
     return f" at {Path(frame.filename).name}, line {frame.lineno}," if frame else ""

@@ -13,6 +13,7 @@ from trunkline.rewards.traits import marked
 
 
 def check_solution(row: Mapping[str, Any]) -> str | None:
+    """Returns why `accuracy` cannot read the row's solution, or None if it can."""
     try:
         read_gold(gold_texts(row.get("solution")))
     except Unreadable as reason:
@@ -21,6 +22,7 @@ def check_solution(row: Mapping[str, Any]) -> str | None:
 
 
 def check_solution_text(row: Mapping[str, Any]) -> str | None:
+    """Returns why the row's solution is empty or has the wrong type, or None if it is usable as text."""
     try:
         gold_texts(row.get("solution"))
     except Unreadable as reason:
@@ -37,7 +39,24 @@ def accuracy(
     log_metric: Callable[[str, float], None] | None = None,
     **kwargs: Any,
 ) -> list[float | None]:
-    """1 if the one final answer is the solution's, else 0. None for an unreadable solution, NaN for a time-out."""
+    r"""Scores 1 if the completion's final answer means the same as the solution, and 0 otherwise.
+
+    Thinking is ignored. The final answer is taken from the first of these that the text has: an `<answer>` block, the
+    last `\boxed{}`, a `####` line, a JSON "answer" field, "the answer is", or the closing sentence. Numbers are
+    compared exactly, words without regard to case, and expressions with sympy. A completion that offers several
+    answers, such as "41 or 42", scores 0. docs/rewards.md gives the full rules.
+
+    Args:
+        completions: The completions, as strings or lists of chat messages.
+        solution: The gold answer for each completion: a number, an expression, a few words or a worked solution. A list
+            holds the parts of one answer, which must all be given, in any order.
+        accuracy_timeout: The seconds of symbolic work that are allowed for one completion.
+        log_metric: A function that receives the number of timeouts, as `rewards/accuracy/timeouts`. A trainer passes
+            it.
+
+    Returns:
+        One score for each completion. It is None if the solution cannot be read, and NaN after a timeout.
+    """
 
     def score(completion: Reply, gold: Any) -> float | None:
         try:
@@ -55,7 +74,15 @@ def accuracy(
 
 @marked(check_row=check_solution_text)
 def exact_match(completions: Sequence[Reply], solution: Sequence[Any], **kwargs: Any) -> list[float | None]:
-    """1 if what follows the thinking, or its answer block, is the solution to the letter, outer whitespace aside."""
+    """Scores 1 if the text after the thinking is exactly the solution, and 0 otherwise.
+
+    If the completion or the solution has an `<answer>` block, only the block's content is compared. Case matters, but
+    leading and trailing whitespace does not. The score is None if the solution is empty or has the wrong type.
+
+    Args:
+        completions: The completions, as strings or lists of chat messages.
+        solution: The expected text for each completion. The members of a list are joined with ", ".
+    """
 
     def answers(text: str) -> set[str]:
         return set(tagged_answers(text) or [text])
@@ -71,5 +98,7 @@ def exact_match(completions: Sequence[Reply], solution: Sequence[Any], **kwargs:
 
 def paired(completions: Sequence[Reply], solution: Sequence[Any]) -> list[tuple[Reply, Any]]:
     if isinstance(completions, str) or isinstance(solution, str) or len(completions) != len(solution):
-        raise TrunklineError("completions and solution must be lists of the same length, with one entry a completion.")
+        raise TrunklineError(
+            "completions and solution must be lists of the same length, with one entry for each completion."
+        )
     return list(zip(completions, solution, strict=True))

@@ -1,4 +1,7 @@
-"""One request to an OpenAI-compatible chat endpoint, bounded in time and size. Only this file touches the key."""
+"""Sends requests to an OpenAI-compatible chat endpoint, with limits on time and size.
+
+This is the only module that handles the judge's API key.
+"""
 
 import asyncio
 import ipaddress
@@ -21,52 +24,57 @@ if TYPE_CHECKING:
     import httpx
 
 MAX_REPLY_BYTES = 1 << 20
-# Setting one of these fields to 0 makes replies repeatable, the best first. Reasoning models refuse a temperature.
+# Setting one of these fields to 0 makes replies repeatable. They are tried in this order, because reasoning models
+# reject a temperature. None means that neither field is sent.
 REPEATABLE = ("temperature", "seed", None)
 
 
 class Failure(Exception):
-    """A request that gave no score. Its message is safe to show."""
+    """A request gave no score. The message holds no secrets, so it is safe to show."""
 
     def __init__(self, message: str, status: int | None = None, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.status, self.retry_after = status, retry_after
 
     @property
-    def may_pass(self) -> bool:
+    def is_retryable(self) -> bool:
         return self.status is None or self.status >= 500 or self.status in (408, 409, 425, 429)
 
 
 class HTTPFailure(Failure):
-    """No connection, no reply in time, or a status other than 200."""
+    """A request could not connect, timed out, or got a status other than 200."""
 
 
 class Endpoint:
-    """Holds the name of the key's variable and never the key, so that no repr or pickle can show it."""
+    """The judge's chat endpoint.
+
+    It stores the name of the key's environment variable and never the key, so that no repr or pickle can reveal it.
+    """
 
     def __init__(self, options: RewardOptions) -> None:
         assert options.judge_base_url
         self.url = options.judge_base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._options = options
-        # The first reply leaves only the field that the server took, so that no later row can change how it is asked.
-        chosen = "temperature" in (options.judge_request_kwargs or {})
-        self._repeatable: tuple[str | None, ...] = (None,) if chosen else REPEATABLE
-        self._key()  # a missing one is reported before weights load
+        # After the first reply, only the field that the server accepted is kept, so that every row is asked the same
+        # way.
+        sets_temperature = "temperature" in (options.judge_request_kwargs or {})
+        self._repeatable: tuple[str | None, ...] = (None,) if sets_temperature else REPEATABLE
+        self._key()  # reports a missing key before the weights are loaded
 
     def client(self) -> "httpx.AsyncClient":
         import httpx
 
         key = self._key()
         return httpx.AsyncClient(
-            # Uncompressed, so that the bound on a reply is a bound on memory.
+            # Replies are uncompressed, so that the limit on their size also limits memory.
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-            timeout=None,  # httpx times each read, and a reply that trickles would never run out
+            timeout=None,  # httpx times each read separately, so a slow trickle would never time out
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=self._options.judge_concurrency),
             trust_env=not _is_loopback(urlsplit(self.url).hostname or ""),
         )
 
     async def ask(self, client: "httpx.AsyncClient", question: str) -> str:
-        """The text of the reply, or a `Failure`."""
+        """Sends `question` as a user message, and returns the text of the reply. Raises `Failure` if there is none."""
         given = self._options.judge_request_kwargs or {}
         message = {"role": "user", "content": question.encode(errors="replace").decode()}
         for field in self._repeatable:
@@ -75,8 +83,8 @@ class Endpoint:
             if not (field and response.status_code in (400, 422) and field.encode() in data.lower()):
                 break
         if (status := response.status_code) != 200:
-            said = "" if status in (401, 403) else f": {self.quote(data.decode(errors='replace'))}"
-            raise HTTPFailure(f"HTTP {status}{said}", status, _retry_after(response.headers.get("Retry-After")))
+            detail = "" if status in (401, 403) else f": {self.quote(data.decode(errors='replace'))}"
+            raise HTTPFailure(f"HTTP {status}{detail}", status, _retry_after(response.headers.get("Retry-After")))
         if field != self._repeatable[0]:
             warn(
                 f"The judge {self._options.judge_model!r} refuses temperature=0, so it samples at its own temperature, "
@@ -91,14 +99,14 @@ class Endpoint:
         seconds = self._options.judge_timeout
         try:
             async with asyncio.timeout(seconds), client.stream("POST", self.url, json=body) as response:
-                return response, await _bounded(response)
+                return response, await _read_bounded(response)
         except TimeoutError:
             raise HTTPFailure(f"no reply within judge_timeout={seconds:g} s") from None
         except httpx.HTTPError as error:
             raise HTTPFailure(f"{type(error).__name__}: {self.quote(str(error))}") from None
 
     def quote(self, text: str) -> str:
-        """The server's words, short and without the key, which some servers repeat whole or in part."""
+        """Quotes text from the server, shortened and without the API key, which some servers repeat."""
         return repr(without_echo(text[:2000], self._key())[:200])
 
     def _content(self, data: bytes) -> str:
@@ -108,8 +116,8 @@ class Endpoint:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise Failure(f"not a chat completion: {self.quote(data.decode(errors='replace'))}") from None
         if reason == "length":
-            older = (self._options.judge_request_kwargs or {}).get("max_tokens")
-            limit = "max_tokens" if older else "max_completion_tokens"
+            uses_max_tokens = (self._options.judge_request_kwargs or {}).get("max_tokens")
+            limit = "max_tokens" if uses_max_tokens else "max_completion_tokens"
             raise Failure(f"the reply was cut off; raise {limit} in judge_request_kwargs")
         return text
 
@@ -120,12 +128,14 @@ class Endpoint:
         if not key:
             raise TrunklineError("The environment variable that judge_api_key_env names is not set. Export the key.")
         if not re.fullmatch(r"[!-~]+", key):
-            raise TrunklineError("The variable that judge_api_key_env names holds characters that no key has.")
+            raise TrunklineError(
+                "The variable that judge_api_key_env names holds characters that are not valid in a key."
+            )
         remember(key, "api_key")
         return key
 
 
-async def _bounded(response: "httpx.Response") -> bytes:
+async def _read_bounded(response: "httpx.Response") -> bytes:
     data = bytearray()
     async for chunk in response.aiter_raw():
         data += chunk
@@ -135,7 +145,7 @@ async def _bounded(response: "httpx.Response") -> bytes:
 
 
 def _retry_after(header: str | None) -> float | None:
-    """Seconds to wait, from a number or an HTTP date."""
+    """Returns the seconds to wait, from a Retry-After header that holds a number or an HTTP date."""
     if header and re.fullmatch(r"\d+(\.\d+)?", header):
         return float(header)
     try:

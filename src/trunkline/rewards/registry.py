@@ -1,4 +1,4 @@
-"""The built-in rewards by name, bound to a config's options."""
+"""Looks up the built-in rewards by name, and binds them to a config's options."""
 
 from collections.abc import Iterable
 
@@ -27,6 +27,7 @@ NAMES = tuple(_BUILT_INS)
 
 
 def by_name(name: str, options: RewardOptions, max_completion_length: int) -> Function:
+    """Returns the built-in reward `name` with its options filled in. Raises an error if one is missing or invalid."""
     if name not in _BUILT_INS:
         raise TrunklineError(
             f"There is no built-in reward {name!r}.{suggest(name, NAMES)} There are: {', '.join(NAMES)}."
@@ -41,7 +42,7 @@ def by_name(name: str, options: RewardOptions, max_completion_length: int) -> Fu
         elif value is None:
             raise TrunklineError(f"The reward {name!r} needs the option {option}, which is not set.")
     bound = marked(options=wanted)(named(name, function, **settings))
-    if name in ("soft_overlong", "regex", "json_schema"):  # a call on nothing checks their options
+    if name in ("soft_overlong", "regex", "json_schema"):  # a call with no completions checks their options
         bound(completions=[], completion_ids=[])
     return bound
 
@@ -51,7 +52,7 @@ def options_of(name: str) -> list[str]:
 
 
 def idle_options(options: RewardOptions, functions: Iterable[Function]) -> dict[str, str]:
-    """The options that none of `functions` was built from, each with the first built-in to take it."""
+    """Returns the reward options that none of `functions` uses, each with the first built-in that would use it."""
     read = {option for function in functions for option in options_read(function)}
     owners = {option: name for name in reversed(NAMES) for option in options_of(name)}
     return {option: owner for option, owner in owners.items() if option not in read}

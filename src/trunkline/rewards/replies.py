@@ -1,4 +1,4 @@
-"""The text of a completion, whether it comes as a string or as messages, and which part of it is thinking."""
+"""Extracts the text of a completion, given as a string or as messages, and separates the thinking from the rest."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.I | re.S)
 
 
 def whole_text(reply: Reply) -> str:
-    """What the model wrote in its last message, with reasoning that was parsed out put back in its tags."""
+    """Returns the text of the last assistant message, with any `reasoning_content` put back in `<think>` tags."""
     if isinstance(reply, str):
         return reply
     messages = [reply] if isinstance(reply, Mapping) else reply
@@ -23,7 +23,10 @@ def whole_text(reply: Reply) -> str:
 
 
 def spoken_text(reply: Reply) -> str:
-    """What follows the thinking. A chat template may open the thought, so a closing tag alone also ends one."""
+    """Returns the text after the thinking, up to any thinking block that is never closed.
+
+    The chat template may have opened the block in the prompt, so a closing tag alone also ends the thinking.
+    """
     after = _CLOSES.split(whole_text(reply))[-1]
     return _OPENS.split(after, maxsplit=1)[0].strip()
 
@@ -34,10 +37,10 @@ def content_text(message: Mapping[str, Any]) -> str:
 
 
 def tagged_answers(text: str) -> list[str]:
-    """The contents of each closed `<answer>` block."""
+    """Returns the content of each closed `<answer>` block."""
     return [block.strip() for block in re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.I | re.S)]
 
 
 def unfenced(text: str) -> str:
-    """What is inside, if all of `text` is one JSON code fence."""
+    """Returns the content of the fence if all of `text` is one JSON code fence, and otherwise `text` itself."""
     return fenced[1] if (fenced := _FENCED.fullmatch(text)) else text

@@ -1,4 +1,4 @@
-"""JSON Schema validation whose patterns have a time limit. jsonschema itself matches them with `re`, which has none."""
+"""Validates against a JSON Schema with a time limit on its patterns. jsonschema uses `re`, which has none."""
 
 import json
 import re
@@ -21,12 +21,12 @@ class TimedValidator:
         self._timed = validators.extend(kind, {"pattern": self._pattern})
 
     def __call__(self, value: Any) -> bool:
-        """Raises `TimeoutError` if a search passes the limit."""
+        """Returns whether `value` is valid. Raises `TimeoutError` if a pattern search exceeds the time limit."""
         schema = json.loads(self._text)
         keys = sorted(set(_keys_in(value)))
         for part in list(_subschemas(DRAFT202012.detect(schema).create_resource(schema))):
             if validators.validator_for(part, self._kind) is self._kind:
-                part.pop("$schema", None)  # on reaching it, jsonschema would go back to its own class
+                part.pop("$schema", None)  # jsonschema would switch back to its own validator class on seeing this key
             if "patternProperties" in part:
                 part["patternProperties"] = _MatchedKeys(part["patternProperties"], keys, self._search)
         registry: Registry[Any] = Registry()  # empty, so that no $ref is ever fetched
@@ -38,9 +38,9 @@ class TimedValidator:
 
 
 class _MatchedKeys(dict[str, Any]):
-    """`patternProperties` with each pattern replaced by the list of the value's keys that it matches.
+    """A `patternProperties` in which each pattern is replaced by a literal list of the keys that it matches.
 
-    Three keywords read these patterns, and a list of keys cannot backtrack in any of them.
+    Three schema keywords read these patterns, and a literal list cannot backtrack in any of them.
     """
 
     def __init__(self, patterns: dict[str, Any], keys: list[str], search: Callable[[str, str], Any]) -> None:
@@ -50,12 +50,12 @@ class _MatchedKeys(dict[str, Any]):
             self[rf"\A(?:{'|'.join(matched) if matched else '(?!)'})\Z(?#{number})"] = schema
 
     def __missing__(self, pattern: str) -> Any:
-        """A $ref may point through the pattern as it was written."""
+        """Looks up an original pattern, since a $ref may contain it in its path."""
         return self._patterns[pattern]
 
 
 def _subschemas(resource: Any) -> Iterator[dict[str, Any]]:
-    """Leaves out objects that only look like schemas, such as `properties` itself and the value of a `const`."""
+    """Yields a schema and all its subschemas, but not look-alikes such as `properties` or the value of a `const`."""
     if isinstance(resource.contents, dict):
         yield resource.contents
     for part in resource.subresources():
@@ -65,5 +65,7 @@ def _subschemas(resource: Any) -> Iterator[dict[str, Any]]:
 def _keys_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         yield from value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _keys_in(item)
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _keys_in(item)

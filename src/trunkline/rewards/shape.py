@@ -1,4 +1,4 @@
-"""Rewards for the shape of a completion: tags, a pattern, a JSON Schema."""
+"""Rewards that check the format of a completion: its tags, a regular expression or a JSON Schema."""
 
 import functools
 import json
@@ -14,7 +14,14 @@ PATTERN_SECONDS = 1.0
 
 
 def format(completions: Sequence[Reply], **kwargs: Any) -> list[float]:
-    """1 for a `<think>` block, then an `<answer>` block, with nothing before or after them."""
+    """Scores 1 for a `<think>` block followed by an `<answer>` block, and 0 otherwise.
+
+    Whitespace may separate the two blocks, but nothing may come before or after them, not even a newline. Only the
+    completion is checked, so use `regex` if the chat template writes the opening `<think>` into the prompt.
+
+    Args:
+        completions: The completions, as strings or lists of chat messages.
+    """
 
     def score(text: str) -> float:
         is_framed = text.startswith("<think>") and text.endswith("</answer>")
@@ -24,7 +31,14 @@ def format(completions: Sequence[Reply], **kwargs: Any) -> list[float]:
 
 
 def regex(completions: Sequence[Reply], *, regex_pattern: str, **kwargs: Any) -> list[float]:
-    """1 if the pattern occurs anywhere, thinking included. NaN if the search backtracks past its time limit."""
+    r"""Scores 1 if `regex_pattern` occurs anywhere in the completion, thinking included, and 0 otherwise.
+
+    A search that takes more than a second scores NaN.
+
+    Args:
+        completions: The completions, as strings or lists of chat messages.
+        regex_pattern: The regular expression. Anchor it with `\A` and `\Z` to match the whole completion.
+    """
     pattern = _compiled(regex_pattern)
 
     def score(text: str) -> float:
@@ -37,14 +51,22 @@ def regex(completions: Sequence[Reply], *, regex_pattern: str, **kwargs: Any) ->
 
 
 def json_schema(completions: Sequence[Reply], *, json_schema: Mapping[str, Any] | str, **kwargs: Any) -> list[float]:
-    """1 if what follows the thinking is one valid JSON value, bare, in a code fence or in answer tags.
+    """Scores 1 if the text after the thinking is one JSON value that satisfies the schema, and 0 otherwise.
 
-    NaN if one of the schema's patterns backtracks past its time limit.
+    The value may be bare, in a code fence or in `<answer>` tags. `format` keywords are checked. A repeated key or a
+    number that is not finite scores 0. The score is NaN if validation cannot finish, as when one of the schema's
+    patterns takes more than a second.
+
+    Args:
+        completions: The completions, as strings or lists of chat messages.
+        json_schema: The schema, as a mapping or as JSON text. Every `$ref` must point inside the schema.
     """
     is_valid = _validator(json_schema if isinstance(json_schema, str) else json.dumps(json_schema))
 
     def score(text: str) -> float:
-        text = blocks[0] if len(blocks := tagged_answers(text)) == 1 else text
+        blocks = tagged_answers(text)
+        if len(blocks) == 1:
+            text = blocks[0]
         try:
             value = json.loads(unfenced(text), parse_constant=_finite, parse_float=_finite, object_pairs_hook=_unique)
         except (ValueError, RecursionError):
@@ -84,7 +106,7 @@ def _validator(text: str) -> Callable[[Any], bool]:
         _follow_references(root, registry.resolver_with_root(root))
     except Unresolvable as error:
         raise TrunklineError(
-            f"json_schema refers to {error.ref!r}, which it does not hold. Add it to $defs."
+            f"json_schema refers to {error.ref!r}, which it does not contain. Add it to $defs."
         ) from error
     except (ValueError, TypeError, SchemaError) as error:
         raise TrunklineError(f"json_schema is not a JSON Schema: {first_line(error)}.") from error
@@ -92,7 +114,7 @@ def _validator(text: str) -> Callable[[Any], bool]:
 
 
 def _follow_references(resource: Any, resolver: Any) -> None:
-    """Finds a broken $ref now, and not when some completion first reaches it."""
+    """Resolves every $ref, so that a broken one is reported now and not when a completion first reaches it."""
     if isinstance(resource.contents, dict) and "$ref" in resource.contents:
         resolver.lookup(resource.contents["$ref"])
     for part in resource.subresources():

@@ -1,4 +1,4 @@
-"""What the reward functions said of some completions, and the totals and metrics that follow."""
+"""Holds the scores that the reward functions gave to a batch, and derives totals and metrics from them."""
 
 import functools
 from collections.abc import Sequence
@@ -13,32 +13,49 @@ from trunkline.types import Floats, Ints
 
 @dataclass(frozen=True)
 class RewardTable:
+    """The score of each reward function for each completion, with everything that the functions logged."""
+
     names: list[str]
     weights: Floats  # [functions]
     table: Floats  # [functions, completions], NaN where a function gave no score
-    applied: np.ndarray  # the same shape; false where it gave None
-    logged: dict[str, list[float]]  # through `log_metric`
-    extras: dict[str, list[Any]]  # through `log_extra`, each [completions]
-    by_position: dict[tuple[int, int], Floats] = field(default_factory=dict)  # (function, completion) -> a list given
+    applied: np.ndarray  # [functions, completions], False where a function returned None
+    logged: dict[str, list[float]]  # the values passed to `log_metric`
+    extras: dict[str, list[Any]]  # the columns passed to `log_extra`, each [completions]
+    # (function, completion) -> per-token rewards, where the function returned a list
+    by_position: dict[tuple[int, int], Floats] = field(default_factory=dict)
 
     @classmethod
     def join(cls, parts: Sequence["RewardTable"]) -> "RewardTable":
-        logged = {name: [v for p in parts for v in p.logged.get(name, ())] for part in parts for name in part.logged}
-        names = dict.fromkeys(name for part in parts for name in part.extras)
-        extras = {name: [v for p in parts for v in p.extras.get(name, [None] * len(p.totals))] for name in names}
-        table, applied = np.hstack([part.table for part in parts]), np.hstack([part.applied for part in parts])
-        starts = np.cumsum([0, *(len(part.totals) for part in parts)]).tolist()
-        lists = {(f, starts[at] + row): v for at, part in enumerate(parts) for (f, row), v in part.by_position.items()}
-        return cls(parts[0].names, parts[0].weights, table, applied, logged, extras, lists)
+        """Concatenates tables that have the same reward functions and different completions."""
+        logged: dict[str, list[float]] = {}
+        extras: dict[str, list[Any]] = {name: [] for part in parts for name in part.extras}
+        by_position = {}
+        start = 0
+        for part in parts:
+            size = len(part.totals)
+            for name, numbers in part.logged.items():
+                logged.setdefault(name, []).extend(numbers)
+            for name, column in extras.items():
+                column.extend(part.extras.get(name, [None] * size))
+            for (function, row), values in part.by_position.items():
+                by_position[function, start + row] = values
+            start += size
+        table = np.hstack([part.table for part in parts])
+        applied = np.hstack([part.applied for part in parts])
+        return cls(parts[0].names, parts[0].weights, table, applied, logged, extras, by_position)
 
     def take(self, rows: Ints) -> "RewardTable":
+        """Returns the table of the completions at the indices `rows`."""
         extras = {name: [column[row] for row in rows] for name, column in self.extras.items()}
         places = {int(row): at for at, row in enumerate(rows)}
         lists = {(f, places[row]): values for (f, row), values in self.by_position.items() if row in places}
         return replace(self, table=self.table[:, rows], applied=self.applied[:, rows], extras=extras, by_position=lists)
 
     def by_token(self, lengths: Sequence[int]) -> list[Floats]:
-        """Each completion's [targets] rewards. A single score falls on the last token, and no total makes all NaN."""
+        """Returns each completion's weighted per-token rewards, of shape [targets].
+
+        A single score is put on the last token. A completion that has no total gets NaN on every token.
+        """
         rewards = [np.full(length, total * 0.0) for length, total in zip(lengths, self.totals, strict=True)]
         for (function, row), score in np.ndenumerate(self.table):
             if (values := self.by_position.get((function, row))) is not None:
@@ -49,9 +66,15 @@ class RewardTable:
 
     @functools.cached_property
     def totals(self) -> Floats:
-        """[completions], NaN where a function failed or none applied."""
-        counted, totals = self.weights != 0, self.weights @ np.nan_to_num(self.table)
-        totals[(self.applied & np.isnan(self.table))[counted].any(0) | ~self.applied[counted].any(0)] = np.nan
+        """Returns the weighted sums, [completions]. A total is NaN if a function failed or if none applied.
+
+        Functions with a weight of 0 are ignored.
+        """
+        counted = self.weights != 0
+        any_failed = (self.applied & np.isnan(self.table))[counted].any(0)
+        none_applied = ~self.applied[counted].any(0)
+        totals = self.weights @ np.nan_to_num(self.table)
+        totals[any_failed | none_applied] = np.nan
         return totals
 
     @property

@@ -1,6 +1,7 @@
-"""Names a reward function that takes long, and interrupts one that passes its limit, on the thread that runs it.
+"""Warns about a slow reward function, and interrupts one that exceeds its time limit.
 
-The function is not moved to another thread, since many need the main one. SIGALRM is left to them as well.
+The function runs on the calling thread, because many reward functions need the main thread. SIGALRM is not used, so
+that they can use it themselves.
 """
 
 import contextvars
@@ -18,25 +19,31 @@ from trunkline._util.notices import warn
 
 T = TypeVar("T")
 FIRST_WARNING_SECONDS = 60.0
-_RETRY_SECONDS = 0.5  # between interruptions, for code that catches one or waits again while it cleans up
+_RETRY_SECONDS = 0.5  # the pause between interruptions, for code that catches one or blocks again while it cleans up
 
-_watched: list["_Call"] = []  # on the main thread, the innermost last
+_watched: list["_WatchedCall"] = []  # the calls in progress on the main thread, innermost last
 
 
 class TimeUp(BaseException):
-    """Is raised inside a call that has passed its limit. It is no `Exception`, which rewards often catch."""
+    """Interrupts a call that has exceeded its limit. It is not an `Exception`, since rewards often catch those."""
 
 
 class TimeLimit:
-    """Warns after a minute, and again each time that a call takes twice as long as the last warning said."""
+    """The time limit of one reward function.
+
+    It warns when a call has taken a minute, and again whenever a call takes twice as long as the last warning said.
+    """
 
     def __init__(self, seconds: float | None) -> None:
         self.seconds = seconds or math.inf
-        self.patience = FIRST_WARNING_SECONDS
+        self.warn_after = FIRST_WARNING_SECONDS
 
     def run(self, work: Callable[[], T], describe: Callable[[FrameType | None], str]) -> T:
-        """Raises `TimeUp`, with a description of the call. `describe` is given the frame that the call has reached."""
-        call = _Call(self, describe)
+        """Returns the result of `work`, or raises `TimeUp` with a description of the call.
+
+        `describe` writes that description, from the stack frame that the call has reached.
+        """
+        call = _WatchedCall(self, describe)
         try:
             try:
                 call.start()
@@ -44,7 +51,7 @@ class TimeLimit:
             finally:
                 call.stop()
         except (TimeUp, Exception):  # the function may have turned the interruption into an error of its own
-            call.stop()  # again, in case the interruption landed there
+            call.stop()  # the interruption may have landed inside the first stop()
             if call.expired is None:
                 raise
         if call.expired is not None:
@@ -52,15 +59,21 @@ class TimeLimit:
         return result
 
 
-class _Call:
-    """A thread watches the clock, and wakes a call that waits. A timer of CPU time reaches one that holds the GIL."""
+class _WatchedCall:
+    """One call under a time limit.
+
+    A watcher thread checks the clock and interrupts a call that is blocked. A CPU-time timer interrupts a call that
+    holds the GIL, where that thread cannot run.
+    """
 
     def __init__(self, limit: TimeLimit, describe: Callable[[FrameType | None], str]) -> None:
         self.expired: str | None = None  # the description of the call when its time ran out
         self._limit, self._describe = limit, describe
-        self._started, self._thread = time.monotonic(), threading.get_ident()
-        self._ended, self._by_signal = threading.Event(), _claim_signal()
-        in_context = contextvars.copy_context().run  # which says whether this rank may warn
+        self._started = time.monotonic()
+        self._thread = threading.get_ident()
+        self._ended = threading.Event()
+        self._by_signal = _claim_signal()
+        in_context = contextvars.copy_context().run  # the context says whether this rank may warn
         self._watcher = threading.Thread(target=in_context, args=(self._watch,), name="trunkline-limit", daemon=True)
 
     def start(self) -> None:
@@ -92,23 +105,27 @@ class _Call:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(TimeUp))
 
     def _until_due(self) -> float:
-        due = self._started + min(self._limit.patience, self._limit.seconds)
+        due = self._started + min(self._limit.warn_after, self._limit.seconds)
         return max(due - time.monotonic(), 0.001)
 
     def _is_over(self, frame: FrameType | None) -> bool:
-        """Gives any warning that is due on the way."""
-        limit, elapsed = self._limit, time.monotonic() - self._started
+        """Returns whether the time limit has passed, and logs a warning if one is due."""
+        limit = self._limit
+        elapsed = time.monotonic() - self._started
         if elapsed >= limit.seconds:
             self.expired = self.expired or self._describe(frame)
-        elif elapsed >= limit.patience:
-            limit.patience = 2 * elapsed
-            end = f"reward_timeout stops the run at {limit.seconds:g}." if limit.seconds < math.inf else ""
+        elif elapsed >= limit.warn_after:
+            limit.warn_after = 2 * elapsed
+            end = f"reward_timeout stops the run at {limit.seconds:g} seconds." if limit.seconds < math.inf else ""
             warn(f"After {elapsed:,.0f} seconds, still waiting for {self._describe(frame)}. {end}".rstrip())
         return self.expired is not None
 
 
 def _claim_signal() -> bool:
-    """The handler stays for good, because a signal that came late would otherwise end the process."""
+    """Installs the SIGVTALRM handler if that is possible, and returns whether it is in place.
+
+    The handler is never removed, because a late signal would then end the process.
+    """
     if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGVTALRM"):
         return False
     if signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL:

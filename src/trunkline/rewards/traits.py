@@ -1,4 +1,4 @@
-"""What a reward function says of itself: its name, the keywords that it takes, and the marks that our own carry."""
+"""Inspects a reward function: its name, the keywords that it accepts, and the marks that built-in rewards carry."""
 
 import functools
 import inspect
@@ -7,14 +7,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 Function = Callable[..., Any]
-RowCheck = Callable[[Mapping[str, Any]], str | None]  # says why a row can never be scored
+RowCheck = Callable[[Mapping[str, Any]], str | None]  # returns why a row can never be scored, or None
 F = TypeVar("F", bound=Function)
 
 
 def marked(
     *, check_row: RowCheck | None = None, details: bool = False, options: Collection[str] = ()
 ) -> Callable[[F], F]:
-    """Attaches what the three functions below read. A class may set the same attributes itself."""
+    """Returns a decorator that sets the marks which `row_check`, `takes_details` and `options_read` read.
+
+    A class may define the same attributes itself.
+    """
 
     def attach(function: F) -> F:
         marks = {"_check_row": check_row, "_takes_details": details, "_options_read": options}
@@ -25,27 +28,29 @@ def marked(
 
 
 def row_check(function: Function) -> RowCheck | None:
+    """Returns the function's check for data rows that it can never score, if it has one."""
     return _mark(function, "_check_row")
 
 
 def takes_details(function: Function) -> bool:
-    """Whether it is given each whole `Completion`, as `details`."""
+    """Returns whether the function is passed the `Completion` objects, as the keyword `details`."""
     return bool(_mark(function, "_takes_details"))
 
 
 def options_read(function: Function) -> Collection[str]:
-    """The options of the config that it was built from."""
+    """Returns the names of the config options that the function was built from."""
     return _mark(function, "_options_read") or ()
 
 
 def named(name: str, function: Function, /, *args: Any, **keywords: Any) -> Function:
-    """A partial that is logged as `name`, and keeps the function's marks."""
+    """Returns a partial of `function` that is logged as `name` and keeps the function's marks."""
     bound = functools.partial(function, *args, **keywords)
     vars(bound).update(vars(function), __name__=name)
     return bound
 
 
 def names_of(functions: Sequence[Function]) -> list[str]:
+    """Returns the name to log for each function. A repeated name gets a suffix, as in "accuracy#2"."""
     seen: Counter[str] = Counter()
     names = []
     for function in functions:
@@ -58,7 +63,7 @@ def names_of(functions: Sequence[Function]) -> list[str]:
 
 
 def accepted(function: Function, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """A function without `**kwargs` gets only the keywords that it names."""
+    """Returns the `keywords` that `function` accepts: all if it has `**kwargs`, and otherwise those that it names."""
     parameters = _signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return dict(keywords)
@@ -66,7 +71,7 @@ def accepted(function: Function, keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def cannot_take(function: Function, offered: Sequence[str]) -> str | None:
-    """Why a call with the `offered` keywords would fail, if it would."""
+    """Returns why a call with the `offered` keywords would fail, or None if it would work."""
     try:
         _signature(function).bind(**accepted(function, dict.fromkeys(offered)))
     except TypeError as error:

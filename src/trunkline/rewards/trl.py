@@ -1,4 +1,4 @@
-"""TRL's built-in rewards, under its names and with its formulas. Its factories give partials, which pickle."""
+"""TRL's built-in rewards, with its names and formulas. The factories return partials, which can be pickled."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +24,21 @@ def accuracy_reward(
     accuracy_timeout: float = 5.0,
     **kwargs: Any,
 ) -> list[float | None]:
-    """1 if math-verify finds a boxed or announced LaTeX answer that equals the solution."""
+    """Scores 1 if math-verify finds an answer that equals the solution, and 0 otherwise, as in TRL.
+
+    Only LaTeX that is boxed or announced as the answer is read, thinking included, so a plain `#### 42` scores 0.
+    `accuracy` reads more kinds of answer.
+
+    Args:
+        completions: The completions, as strings or lists of chat messages.
+        solution: The gold answer for each completion.
+        log_extra: A function that receives the columns `solution`, `gold_parsed` and `answer_parsed`. A trainer passes
+            it.
+        accuracy_timeout: The seconds that are allowed for one comparison.
+
+    Returns:
+        One score for each completion. It is None if the solution cannot be parsed, and NaN after a timeout.
+    """
     readings = [_verify(whole_text(reply), gold, accuracy_timeout) for reply, gold in paired(completions, solution)]
     return _logged(readings, solution, log_extra)
 
@@ -39,7 +53,16 @@ def reasoning_accuracy_reward(
     accuracy_timeout: float = 5.0,
     **kwargs: Any,
 ) -> list[float | None]:
-    """`accuracy_reward` on what follows the reasoning, and 0 if the reasoning never ends."""
+    """Applies `accuracy_reward` to the text after the reasoning. Scores 0 if the reasoning never ends.
+
+    Args:
+        completions: The completions, as strings or lists of chat messages.
+        solution: The gold answer for each completion.
+        reasoning_delimiters: The strings that can end the reasoning, by default `["</think>"]`. The first one in the
+            list that occurs is used, and the answer is read after its last occurrence.
+        log_extra: A function that receives how each side was parsed, as for `accuracy_reward`.
+        accuracy_timeout: The seconds that are allowed for one comparison.
+    """
     delimiters = ["</think>"] if reasoning_delimiters is None else reasoning_delimiters
 
     def read(text: str, gold: Any) -> _Reading:
@@ -52,7 +75,13 @@ def reasoning_accuracy_reward(
 
 
 def think_format_reward(completions: Sequence[Reply], **kwargs: Any) -> list[float]:
-    """1 if the text opens with its only `<think>`, and closes it."""
+    """Scores 1 if the completion starts with its only `<think>` tag and closes it, and 0 otherwise.
+
+    Unlike `format`, this needs no `<answer>` tags.
+
+    Args:
+        completions: The completions, as strings or lists of chat messages.
+    """
     return [float(text.rfind("<think>") == 0 and "</think>" in text) for text in map(whole_text, completions)]
 
 
@@ -63,21 +92,45 @@ def get_cosine_scaled_reward(
     min_value_correct: float = 0.5,
     max_value_correct: float = 1.0,
 ) -> Callable[..., Any]:
-    """`accuracy_reward` on a cosine of the length: a correct answer falls to its minimum, and a wrong one rises."""
+    """Returns a reward function that scales `accuracy_reward` by length, along half a cosine wave.
+
+    As the length grows, a correct answer's score falls and a wrong answer's score rises. The function needs a
+    `solution` column. Where `accuracy_reward` gives None or NaN, so does the function.
+
+    Args:
+        max_len: The length in tokens at which the curve ends. The score stays level beyond it.
+        min_value_wrong: The score of a wrong answer of length 0.
+        max_value_wrong: The score of a wrong answer of length `max_len`.
+        min_value_correct: The score of a correct answer of length `max_len`.
+        max_value_correct: The score of a correct answer of length 0.
+    """
     require_positive(max_len=max_len)
     correct, wrong = (max_value_correct, min_value_correct), (min_value_wrong, max_value_wrong)
     return named("cosine_scaled_reward", _cosine_scaled, max_len, correct, wrong)
 
 
 def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> Callable[..., Any]:
-    """The penalty times the share of token n-grams that are repeats."""
+    """Returns a reward function that scores `max_penalty` times the share of token n-grams that are repeats.
+
+    Args:
+        ngram_size: The number of token ids in an n-gram.
+        max_penalty: The score that a completely repetitive completion approaches. It must be 0 or less.
+    """
     require_positive(ngram_size=ngram_size)
     require_penalty(max_penalty=max_penalty)
     return named("repetition_penalty_reward", _repetition_penalty, ngram_size, max_penalty)
 
 
 def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> Callable[..., Any]:
-    """0 until `soft_punish_cache` before the limit, then a line to -1 at the limit, and -1 beyond it."""
+    """Returns a reward function that penalises completions that come close to the length limit.
+
+    The score is 0 up to `max_completion_len - soft_punish_cache` tokens. It then falls linearly to -1 at
+    `max_completion_len`, and stays at -1 beyond it.
+
+    Args:
+        max_completion_len: The length in tokens that scores -1.
+        soft_punish_cache: How many tokens before `max_completion_len` the penalty starts.
+    """
     return named("soft_overlong_punishment_reward", _soft_overlong, max_completion_len, soft_punish_cache)
 
 
@@ -100,7 +153,13 @@ def _repetition_penalty(_n: int, _penalty: float, completion_ids: Ids, **kwargs:
 
 def _soft_overlong(_limit: int, _cache: int, completion_ids: Ids, **kwargs: Any) -> list[float]:
     free = _limit - _cache
-    return [0.0 if n <= free else (free - n) / _cache if n <= _limit else -1.0 for n in token_counts(completion_ids)]
+
+    def score(length: int) -> float:
+        if length <= free:
+            return 0.0
+        return (free - length) / _cache if length <= _limit else -1.0
+
+    return [score(length) for length in token_counts(completion_ids)]
 
 
 def _verify(text: str, gold: Any, seconds: float) -> _Reading:

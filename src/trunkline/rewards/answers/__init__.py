@@ -1,1 +1,1 @@
-"""How `accuracy` finds an answer, reads it and compares it."""
+"""Finds, parses and compares answers for the `accuracy` reward. The *gold* answer is the one in the data."""

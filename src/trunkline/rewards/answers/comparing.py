@@ -1,9 +1,9 @@
-"""Whether a text's final answer is the gold one: exactly where that can decide, and symbolically otherwise."""
+"""Decides whether a text's final answer is the gold answer: exactly where possible, and otherwise symbolically."""
 
 import functools
 import re
 
-from trunkline.rewards.answers.direction_words import contradicts, senses
+from trunkline.rewards.answers.direction_words import contradicts, directions
 from trunkline.rewards.answers.equivalence import Comparison, folded
 from trunkline.rewards.answers.finding import boxed_parts, final_answers, with_words_after_box
 from trunkline.rewards.answers.gold import MAX_CHARACTERS, Gold, Symbolic, Words, right_side
@@ -14,7 +14,10 @@ from trunkline.rewards.answers.structure import Collection, Conditional, NamedVa
 
 
 def is_correct(text: str, gold: Gold, seconds: float) -> bool:
-    """Raises `verifier.Undecided` if a symbolic comparison gives no verdict."""
+    """Returns whether the final answer of `text` matches `gold`.
+
+    Raises `verifier.Undecided` if the symbolic comparisons do not finish within `seconds`.
+    """
     has_parts = isinstance(gold, Symbolic) and isinstance(read_structure(gold.text), Collection | NamedValues)
     answers = (has_parts and boxed_parts(text)) or final_answers(text)
     if not answers or sum(map(len, answers)) > MAX_CHARACTERS:
@@ -24,12 +27,12 @@ def is_correct(text: str, gold: Gold, seconds: float) -> bool:
     answers = [with_words_after_box(answer, text) for answer in answers]
     comparison = Comparison(seconds)
     if isinstance(gold, Symbolic):
-        if any(contradicts(answer, senses(gold.text)) for answer in answers):
+        if any(contradicts(answer, directions(gold.text)) for answer in answers):
             return False
         same = functools.partial(comparison.same, gold.text)
         return any(same(", ".join(reading)) or all(map(same, reading)) for reading in _readings(answers))
     values = [stated_value(answer) or "" for answer in answers]
-    if not all(values) or any(contradicts(answer, gold.senses) for answer in answers):
+    if not all(values) or any(contradicts(answer, gold.directions) for answer in answers):
         return False
     members = [part for value in values for part in ([value] if read_quantity(value) else listed(value))]
     verdicts = (any(comparison.same_number(gold, result) for result in _results(member)) for member in members)
@@ -38,7 +41,7 @@ def is_correct(text: str, gold: Gold, seconds: float) -> bool:
 
 
 def _readings(answers: list[str]) -> list[list[str]]:
-    """Gives the answers as they stand, without the words that lead to them, and as what their sentences assert."""
+    """Returns the ways to read the answers: as written, without their lead-in, and as what they assert."""
     texts = [plain(answer) for answer in answers]
     statements = [without_lead_in(text) for text in texts]
     readings = [texts, statements]
@@ -47,16 +50,18 @@ def _readings(answers: list[str]) -> list[list[str]]:
         for text in statements
     )
     is_phrase = any(re.match(r"[a-z]{3}", text) and is_prose(text.split()[0]) for text in statements)
-    if not (is_limited or is_phrase):  # every word of a mere phrase counts, as in "perfect n > 4"
+    if not (is_limited or is_phrase):  # every word of a bare phrase counts, as in "perfect n > 4"
         readings.append([stated_value(answer) or "" for answer in answers])
-    readings.append([phrase if is_prose(phrase := stated_words(answer)[-1]) else "" for answer in answers])
+    phrases = [stated_words(answer)[-1] for answer in answers]
+    readings.append([phrase if is_prose(phrase) else "" for phrase in phrases])
     return [reading for reading in readings if all(reading)]
 
 
 def _results(value: str) -> list[str]:
-    """The last side of a calculation. "1/3 ≈ 0.33" also gives the fraction, as the decimal is that fraction rounded."""
+    """Returns the last side of a calculation, and also the exact value if that side rounds it, as in "1/3 ≈ 0.33"."""
     exact, last = plain(right_side(value.rpartition("≈")[0])), plain(right_side(value))
-    fraction, decimal, places = read_quantity(exact), read_quantity(last), re.search(r"\.(\d+)", last)
+    fraction, decimal = read_quantity(exact), read_quantity(last)
+    places = re.search(r"\.(\d+)", last)
     is_rounded = fraction and decimal and places and round(fraction.value, len(places[1])) == decimal.value
     return [last, exact] if is_rounded else [last]
 

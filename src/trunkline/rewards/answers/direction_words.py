@@ -1,8 +1,11 @@
-"""Words that say which way a number points. An answer may leave them out, but may not change them."""
+"""Finds words that give a number its direction, such as "increase" or "north".
+
+An answer may leave these words out, but may not change them.
+"""
 
 import re
 
-Senses = frozenset[tuple[str, str]]  # of a scale, and a place on it
+Directions = frozenset[tuple[str, str]]  # pairs of a scale and a place on it, such as ("change", "up")
 
 _MONTHS = "January February March April May June July August September October November December"
 _DAYS = "monday tuesday wednesday thursday friday saturday sunday"
@@ -30,13 +33,14 @@ _PLACES = {
 }
 
 
-def senses(text: str) -> Senses:
+def directions(text: str) -> Directions:
     if not re.search(r"[A-Za-z]", text):
         return frozenset()
     return frozenset(place for place, pattern in _PLACES.items() if pattern.search(text))
 
 
-def contradicts(text: str, expected: Senses) -> bool:
-    given = senses(text) if expected else frozenset()
+def contradicts(text: str, expected: Directions) -> bool:
+    """Returns whether `text` and `expected` name different places on a scale that both of them use."""
+    given = directions(text) if expected else frozenset()
     shared = {scale for scale, _ in given} & {scale for scale, _ in expected}
     return any(scale in shared for scale, _ in given ^ expected)

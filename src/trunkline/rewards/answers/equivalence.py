@@ -1,4 +1,4 @@
-"""Decides whether two mathematical answers are the same, structure by structure and down to single values."""
+"""Decides whether two mathematical answers are equivalent, by comparing their structures down to single values."""
 
 import functools
 import itertools
@@ -12,9 +12,9 @@ from trunkline.rewards.answers.families import (
     Constraint,
     changes_of_parameter,
     letters,
+    pi_multiplier,
     read_condition,
     substituted,
-    turns,
 )
 from trunkline.rewards.answers.notation import MAX_NESTING, as_latex, masked, nesting
 from trunkline.rewards.answers.prose import is_prose
@@ -39,14 +39,14 @@ from trunkline.rewards.answers.verifier import Budget
 MAX_PARAMETERS = 3
 
 _T = TypeVar("_T")
-# Work left undone. Accepting it would reward copying "123 * 456" from the question.
+# Matches arithmetic that is left undone. Accepting it would reward copying "123 * 456" from the question.
 _UNFINISHED = re.compile(r"[\w)}!]\s*[-+*]|\d\s*x\s*\d|\\(?:times|cdot|div|int|sum|prod|lim|binom|[bp]?mod)(?![a-z])")
 _FUNCTION = re.compile(r"([A-Za-z]) ?\(((?:[a-z], ?)*[a-z])\)")
 _VECTORS = {"row", "column", "<>"}
 
 
 def folded(text: str) -> str:
-    """Words without their case, spacing and opening article. A unit's symbol keeps its case."""
+    """Normalises words by removing case, spacing and a leading article. A unit's symbol keeps its case."""
     if text in UNITS and len(text) in (2, 3) and not text.istitle():
         return text
     text = unicodedata.normalize("NFKC", text).casefold()
@@ -82,7 +82,10 @@ class Comparison:
         return self._equal(number + ("°" if gold.label.unit == "°" else ""), value)
 
     def is_false_chain(self, text: str) -> bool:
-        """Whether some step of a calculation differs from its result. A step with a letter of its own is a name."""
+        """Returns whether a step of a calculation differs from its result.
+
+        A step with a letter that the result lacks is taken for a name, and is not checked.
+        """
         chain = read_structure(text)
         if not isinstance(chain, Equation) or re.search(r"[≈%°$]|dots", text) or literals(text):
             return False
@@ -101,7 +104,7 @@ class Comparison:
             return False
         if isinstance(expected, Conditional) or isinstance(given, Conditional):
             return self._same_families(*_with_condition(expected, gold), *_with_condition(given, answer))
-        if (letter := turns(gold)) and (other := turns(answer)) and letter != other:
+        if (letter := pi_multiplier(gold)) and (other := pi_multiplier(answer)) and letter != other:
             return self.same(gold, substituted(answer, {other: letter}))
         match expected, given:
             case Value(), Value():
@@ -123,8 +126,8 @@ class Comparison:
             case NamedValues(), NamedValues():
                 return _paired_off(_assignments(expected), _assignments(given), self._same_assignment)
             case NamedValues() | Ordered() | Collection(), NamedValues() | Ordered() | Collection():
-                needs_lockstep = _have_one_order(expected, given) and len(expected.members) == len(given.members)
-                return needs_lockstep and all(map(self.same, expected.members, given.members))
+                is_aligned = _have_one_order(expected, given) and len(expected.members) == len(given.members)
+                return is_aligned and all(map(self.same, expected.members, given.members))
         return "matrix}" in gold and "matrix}" in answer and self._equal(gold, answer)  # one has a factor before it
 
     def _same_values(self, gold: str, answer: str) -> bool:
@@ -148,15 +151,15 @@ class Comparison:
         return literals(gold) == literals(answer) and bool(self._ask("equal", as_latex(gold), as_latex(answer)))
 
     def _gives_value(self, equation: Equation) -> bool:
-        """Whether the last side is a result, as it is not in "x = 2x - 1", "a = b = c" and "0 = x + 1"."""
+        """Returns whether the last side is a result. It is not in "x = 2x - 1", "a = b = c" or "0 = x + 1"."""
         first, last = equation.sides[0], equation.sides[-1]
         if not equation.names:
             return self._equal(first, last)
-        is_unsolved = first in letters(re.sub("[A-Za-z]_", "", last))  # the v of "v = 2v_0" is another one
+        is_unsolved = first in letters(re.sub("[A-Za-z]_", "", last))  # v_0 in "v = 2v_0" is not v
         return not is_unsolved and not (len(equation.names) > 1 and last.isalpha())
 
     def _same_assignment(self, gold: tuple[str, str], answer: tuple[str, str]) -> bool:
-        """Among several names, a word stands only for the symbol that is its initial."""
+        """Compares two (name, value) pairs. A name that is a word matches a symbol only if that is its initial."""
         is_other_name = is_prose(gold[0]) != is_prose(answer[0]) and gold[0][0].lower() != answer[0][0].lower()
         return not is_other_name and self.same(*(f"{name} = {{{value}}}" for name, value in (gold, answer)))
 
@@ -178,19 +181,19 @@ class Comparison:
         return sign > 0 or (sign < 0 and gold[0] == r"\ne")
 
     def _proportion(self, gold: Sequence[str], answer: Sequence[str]) -> int:
-        """The sign of the constant that turns one difference of two sides into the other, or 0 if there is none."""
+        """Returns the sign of the constant ratio between two relations' (left - right), or 0 if it is not constant."""
         if any(map(is_prose, (*gold, *answer))):
             return 0
         return int(self._ask("proportion", *(as_latex(f"{left}-({right})") for left, right in (gold, answer))))
 
     def _same_families(self, gold: str, expected: Constraint, answer: str, given: Constraint) -> bool:
-        """Whether some renaming or shift of the answer's parameters gives the gold's value and limits."""
+        """Returns whether renaming or shifting the answer's parameters gives the gold's value and conditions."""
         arguments = {letter for text in (gold, answer) for _, found in _FUNCTION.findall(text) for letter in found}
         gold_letters, answer_letters = _free_letters(gold) - arguments, _free_letters(answer) - arguments
         if any(len({expected.domains.get(name), given.domains.get(name)} - {None, ""}) > 1 for name in arguments):
             return False
         mine, theirs = gold_letters & set(expected.domains), answer_letters & set(given.domains)
-        unsaid = "R" if "(x)" in gold else ""  # the constant in a function of x is real
+        default_domain = "R" if "(x)" in gold else ""  # the constant in a function of x is real
         if mine and not theirs:  # a side that declares nothing may still use a letter of its own
             theirs = answer_letters - (gold_letters - mine)
         elif theirs and not mine:
@@ -200,7 +203,9 @@ class Comparison:
         for targets in itertools.permutations(sorted(mine)):
             options = [
                 list(
-                    changes_of_parameter(target, expected.domains.get(target) or unsaid, given.domains.get(letter, ""))
+                    changes_of_parameter(
+                        target, expected.domains.get(target) or default_domain, given.domains.get(letter, "")
+                    )
                 )
                 for letter, target in zip(sorted(theirs), targets, strict=True)
             ]
@@ -239,11 +244,11 @@ class Comparison:
         return gold.brackets == answer.brackets and all(map(self._same_bound, *ends))
 
     def _same_bound(self, gold: str, answer: str) -> bool:
-        """A word after a bound, as in "n > 4 even", limits the variable, so it cannot be left out as a noun can."""
+        """Compares two bounds. A word after a bound, as in "n > 4 even", is a condition and may not be left out."""
         return labelled(gold)[1].nouns == labelled(answer)[1].nouns and self.same(gold, answer)
 
     def _ranking(self, bounds: list[str]) -> dict[str, int] | None:
-        """Each bound's place on the real line, which equal bounds share. None unless all are real numbers."""
+        """Returns each bound's rank on the real line, or None unless all are real. Equal bounds share a rank."""
 
         def order(one: str, other: str) -> int:
             return int(self._ask("order", as_latex(one), as_latex(other)) or 0)
@@ -260,7 +265,7 @@ def _compact(text: str) -> str:
 
 
 def _paired_off(expected: Sequence[_T], given: Sequence[_T], same: Callable[[_T, _T], bool]) -> bool:
-    """Whether each member has a partner of its own."""
+    """Returns whether the members of `expected` and `given` can be matched one to one, in any order."""
     if len(expected) != len(given):
         return False
     left = list(given)
@@ -273,7 +278,7 @@ def _paired_off(expected: Sequence[_T], given: Sequence[_T], same: Callable[[_T,
 
 
 def _have_no_order(gold: Collection | NamedValues, answer: Collection | NamedValues) -> bool:
-    """Whether members correspond in any order. Roots may be numbered at will, and a bare list names no unknown."""
+    """Returns whether the members may match in any order, as numbered roots and those of a bare list may."""
     names = [name for structure in (gold, answer) if isinstance(structure, NamedValues) for name in structure.names]
     root = r"[a-z]_\{?\d\}?" if isinstance(gold, Collection) else r"x_\{?\d\}?"
     if all(re.fullmatch(root, name) for name in names):
@@ -282,7 +287,7 @@ def _have_no_order(gold: Collection | NamedValues, answer: Collection | NamedVal
 
 
 def _have_one_order(gold: NamedValues | Ordered | Collection, answer: NamedValues | Ordered | Collection) -> bool:
-    """Whether the members of two structures of different kinds correspond place by place."""
+    """Returns whether the members of two structures, which may be of different kinds, match by position."""
     match gold, answer:
         case Ordered(), Ordered():
             kinds = {gold.kind, answer.kind}
@@ -297,7 +302,7 @@ def _have_one_order(gold: NamedValues | Ordered | Collection, answer: NamedValue
 
 
 def _same_names(gold: Sequence[str], answer: Sequence[str]) -> bool:
-    """Whether two equations give a value to the same thing. A function may be called y, and a symbol spelled out."""
+    """Returns whether two equations define the same thing. A function may be called y, and a symbol spelled out."""
 
     def key(name: str) -> str:
         return call[1] if (call := _FUNCTION.fullmatch(name)) else re.sub(r"[{} ]", "", name)
@@ -310,7 +315,7 @@ def _same_names(gold: Sequence[str], answer: Sequence[str]) -> bool:
 
 
 def _arguments_and_constant(expected: str, gold: Equation, given: str, answer: Equation) -> dict[str, str] | None:
-    """The renaming that turns "f(t) = t + k" into "f(x) = x + c", or None if two letters would merge."""
+    """Returns the renaming that turns "f(t) = t + k" into "f(x) = x + c", or None if two letters would merge."""
     old, new = re.findall("[a-z]", given), re.findall("[a-z]", expected)
     theirs, mine = letters(answer.sides[-1]) - set(old), letters(gold.sides[-1]) - set(new)
     if len(mine) == len(theirs) == 1 and (mine | theirs) & {"c", "C"} and not (mine | theirs) & {"e", "i"}:
@@ -319,7 +324,7 @@ def _arguments_and_constant(expected: str, gold: Equation, given: str, answer: E
 
 
 def _free_letters(text: str) -> set[str]:
-    """The letters of the values in `text`, without the names that they are given."""
+    """Returns the letters in the values of `text`, without the names that those values are assigned to."""
     match read_structure(text):
         case Equation(sides) as equation if equation.names:
             return letters(sides[-1])
@@ -339,7 +344,7 @@ def _assignments(record: NamedValues) -> list[tuple[str, str]]:
 
 
 def _steps(inequality: Inequality) -> list[tuple[str, str, str]]:
-    """Each link of a chain as its sign, its smaller side and its larger side."""
+    """Returns each link of a chained inequality as (sign, smaller side, larger side)."""
     flipped = {">": "<", r"\ge": r"\le"}
     links = zip(inequality.signs, itertools.pairwise(inequality.sides), strict=True)
     return [(flipped[sign], b, a) if sign in flipped else (sign, a, b) for sign, (a, b) in links]

@@ -26,8 +26,8 @@ _LETTER = re.compile(r"\\(?:begin|end|mathbb)\{\w+\}|\\[A-Za-z]+|[A-Za-z]{4,}|\b
 
 @dataclass(frozen=True)
 class Constraint:
-    domains: Mapping[str, str] = field(default_factory=dict)  # of each parameter, as a key of _DOMAINS
-    limits: tuple[str, ...] = ()  # all else that it demands, such as "c > 0" and "n is even"
+    domains: Mapping[str, str] = field(default_factory=dict)  # parameter -> its domain, a key of _DOMAINS
+    limits: tuple[str, ...] = ()  # the other conditions, such as "c > 0" and "n is even"
 
 
 def read_condition(text: str) -> Constraint:
@@ -44,8 +44,8 @@ def read_condition(text: str) -> Constraint:
     return Constraint(domains, tuple(reversed(limits)))
 
 
-def turns(text: str) -> str | None:
-    """The k of "kπ", if it is the only letter in `text`. It is any integer, even where that goes unsaid."""
+def pi_multiplier(text: str) -> str | None:
+    """Returns the k of "kπ" if it is the only letter in `text` apart from x. Such a k stands for any integer."""
     found = set(re.findall(r"(?<![a-z])([kmn]) ?\\pi|\\pi ?([kmn])(?![a-z^_])", as_latex(text)))
     names = {before or after for before, after in found}
     return names.pop() if len(names) == 1 and letters(text) - {"x"} == names else None
@@ -60,7 +60,7 @@ def substituted(text: str, values: Mapping[str, str]) -> str:
 
 
 def changes_of_parameter(letter: str, gold_domain: str, answer_domain: str) -> Iterator[str]:
-    """Expressions in the gold's parameter, each of which runs through the whole domain of the answer's."""
+    """Yields expressions in the gold's parameter `letter` that each cover the domain of the answer's parameter."""
     if {gold_domain, answer_domain} == {"from 0", "from 1"}:
         yield f"{{({letter}{'+' if gold_domain == 'from 0' else '-'}1)}}"
     elif gold_domain in (answer_domain, "") or (not answer_domain and gold_domain in ("Z", "R")):
@@ -70,7 +70,7 @@ def changes_of_parameter(letter: str, gold_domain: str, answer_domain: str) -> I
 
 
 def _declaration(clause: str) -> tuple[str, str] | None:
-    """The letter and the domain of "k \\in Z", "any integer k" or "c is a constant"."""
+    """Returns the letter and the domain of a clause such as "k ∈ Z", "any integer k" or "c is a constant"."""
     words = re.sub(_FILLER, " ", re.sub(r"\\mathbb|[{}]", "", re.sub(r"\\in(?![a-z])", " ", clause)))
     words = " ".join(re.sub(r" ?([_^>]|\\ge) ?", r"\1", words).split())
     for pattern in (r"(?P<letter>[A-Za-z])(?: (?P<domain>.*))?", r"(?P<domain>.*) (?P<letter>[A-Za-z])"):

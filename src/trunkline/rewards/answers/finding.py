@@ -1,4 +1,4 @@
-"""Finds the stretch of a text that gives its final answer. It never sees the gold answer, so it cannot favour it."""
+"""Finds the part of a text that gives its final answer. It never sees the gold answer, so it cannot favour it."""
 
 import re
 from collections.abc import Iterator
@@ -58,20 +58,22 @@ _SENTENCE_END = re.compile(
 
 
 class _Mark(NamedTuple):
+    """An explicitly flagged answer, such as a box, and its position in the text."""
+
     start: int
     end: int
     text: str
 
 
 def final_answers(text: str) -> list[str]:
-    """The final answer. There are several where the text offers several side by side, and none where it has none."""
+    """Returns the final answer as a list, which has several entries if the text offers several, and may be empty."""
     blocks = [block for block in tagged_answers(text) if not _PLACEHOLDER.fullmatch(block)]
     answers = [answer for part in blocks or [text] for answer in _untagged(part[-TAIL_CHARACTERS:])]
     return list(dict.fromkeys(answers))
 
 
 def with_words_after_box(answer: str, text: str) -> str:
-    """`answer` with the nouns or the magnitude that follow its box, as in "$\\boxed{5}$ million"."""
+    r"""Returns `answer` with the nouns or the magnitude that follow its box, as in "$\boxed{5}$ million"."""
     _, box, after = text.rpartition(f"\\boxed{{{answer}}}")
     words = re.match(r"(?: ?(?:\$|\\\)))? ([A-Za-z(][A-Za-z )]{0,80})", after) if box else None
     if not words or not read_quantity(number := plain(answer)):
@@ -80,7 +82,7 @@ def with_words_after_box(answer: str, text: str) -> str:
 
 
 def boxed_parts(text: str) -> list[str]:
-    """The boxes of a text that answers parts (a), (b) and so on with one box each. Otherwise there are none."""
+    """Returns the boxes of a text that answers parts (a), (b) and so on with one box each, and otherwise []."""
     text = text[-TAIL_CHARACTERS:]
     marks = list(_boxes(text))
     leads = [text[start : mark.start] for start, mark in zip([0, *(mark.end for mark in marks)], marks, strict=False)]
@@ -89,9 +91,10 @@ def boxed_parts(text: str) -> list[str]:
 
 
 def _untagged(text: str) -> list[str]:
+    """Returns the final answers of a text without regard to `<answer>` tags."""
     text = _END_TOKEN.sub(" ", _CALCULATOR.sub("", text)).strip()
     if marks := list(_boxes(text)) or list(_hash_lines(text)) or list(_json_fields(text)):
-        return _marked(text, marks[-MAX_STATEMENTS:])
+        return _resolve_marks(text, marks[-MAX_STATEMENTS:])
     text = _ALIGNMENT.sub("", text).strip()
     for block in (_ENVIRONMENT, _DISPLAY):
         text = block.sub(lambda match: " " + " ".join(match[1].split()), text)
@@ -99,7 +102,7 @@ def _untagged(text: str) -> list[str]:
     text = _MARKER.sub("", text) if "\n" in text else text
     marks = list(_statements(text))
     if marks and not _SECOND_THOUGHT.search(text, marks[-1].end - 1):
-        return _last_run(text, marks)
+        return _last_with_alternatives(text, marks)
     text = _without_remarks(text)
     line = text.rpartition("\n")[2]
     is_cut_off = ends_in_marker or (_BROKEN_OFF.search(line) and _has_number(line) and is_prose(line))
@@ -107,17 +110,17 @@ def _untagged(text: str) -> list[str]:
 
 
 def _ends_in_marker(text: str) -> bool:
-    """Whether the text was cut off after the number of a step. A last line "2." is one only after a line "1."."""
+    """Returns whether the text was cut off after a step's number. A last line "2." counts only after a line "1."."""
     if not (marker := _LAST_MARKER.search(text)):
         return False
     return not marker["number"] or bool(re.search(rf"^[ \t*#]*{int(marker['number']) - 1}\.\D", text, re.M))
 
 
-def _marked(text: str, marks: list[_Mark]) -> list[str]:
-    """What the boxes, or other such marks, come to once the words around them are heard."""
+def _resolve_marks(text: str, marks: list[_Mark]) -> list[str]:
+    """Returns the answers that `marks` give, allowing for denials, retractions and later corrections."""
     standing: list[_Mark] = []
     for mark in marks:
-        if hedging.is_denied(_before(text, mark), text[mark.end : mark.end + hedging.REACH]):
+        if hedging.is_denied(_before(text, mark), text[mark.end : mark.end + hedging.CONTEXT_CHARACTERS]):
             standing = [other for other in standing if other.text != mark.text]
         else:
             standing.append(mark)
@@ -128,12 +131,12 @@ def _marked(text: str, marks: list[_Mark]) -> list[str]:
         return _untagged(after)
     later = list(_statements(after))
     if later and _replaces(after, later[-1], standing[-1]):
-        return _last_run(after, later)
-    return _last_run(text, standing)
+        return _last_with_alternatives(after, later)
+    return _last_with_alternatives(text, standing)
 
 
 def _replaces(after: str, statement: _Mark, mark: _Mark) -> bool:
-    """Whether a later "the answer is" gives a new answer, and does not merely describe or round the marked one."""
+    """Returns whether a later "the answer is" gives a new answer, and does not just describe or round the mark."""
     said, marked = plain(statement.text), plain(mark.text)
     if hedging.rethinks(after[: statement.start]):
         return bool(_has_number(said) or chosen_letter(said) or said.istitle())
@@ -142,9 +145,10 @@ def _replaces(after: str, statement: _Mark, mark: _Mark) -> bool:
     return after[statement.start :].lower().startswith("final") and bool(is_number or is_letter)
 
 
-def _last_run(text: str, marks: list[_Mark]) -> list[str]:
-    """The last mark with all that are offered beside it. With reasoning in between, it replaces the earlier ones."""
-    first, lead = len(marks) - 1, _before(text, marks[0])
+def _last_with_alternatives(text: str, marks: list[_Mark]) -> list[str]:
+    """Returns the last mark and every answer offered with it. Earlier marks are dropped if reasoning follows them."""
+    first = len(marks) - 1
+    lead = _before(text, marks[0])
     while first and hedging.side_by_side(lead, text[marks[first - 1].end : marks[first].start]):
         first -= 1
     after = text[marks[-1].end :]
@@ -154,7 +158,7 @@ def _last_run(text: str, marks: list[_Mark]) -> list[str]:
 
 
 def _before(text: str, mark: _Mark) -> str:
-    return text[max(mark.start - hedging.REACH, 0) : mark.start]
+    return text[max(mark.start - hedging.CONTEXT_CHARACTERS, 0) : mark.start]
 
 
 def _boxes(text: str) -> Iterator[_Mark]:
@@ -169,7 +173,7 @@ def _boxes(text: str) -> Iterator[_Mark]:
 
 
 def _hash_lines(text: str) -> Iterator[_Mark]:
-    """GSM8K's marker, which is also a Markdown heading. Before the last line, only a number can follow it."""
+    """Yields GSM8K's `####` answers. As that is also a Markdown heading, only numbers count before the last line."""
     for match in _HASHES.finditer(text):
         is_last = match.end() == len(text) and not _STATEMENT.search(match[1])
         is_number = not re.match(r"\d+[.)] ", match[1]) and read_quantity(plain(match[1]))
@@ -183,7 +187,7 @@ def _json_fields(text: str) -> Iterator[_Mark]:
 
 
 def _statements(text: str) -> Iterator[_Mark]:
-    """Each "the answer is" or "Answer:", with the rest of its sentence."""
+    """Yields the rest of the sentence after each "the answer is" or "Answer:"."""
     for match in list(_STATEMENT.finditer(text))[-MAX_STATEMENTS:]:
         start = lead.end() if (lead := _LEAD.match(text, match.end())) else match.end()
         stop = _SENTENCE_END.search(text, start)
@@ -203,11 +207,11 @@ def _without_remarks(text: str) -> str:
         head, remark = text[: match.start()].rstrip(), text[match.end() :].strip()
         line = head.rpartition("\n")[2]
         is_paragraph = text[len(head) : match.end()].count("\n") > 1
-        goes_on = ("\n\n" if is_paragraph else "\n") in remark or _CONCLUSION.search(remark)
+        continues = ("\n\n" if is_paragraph else "\n") in remark or _CONCLUSION.search(remark)
         leads_in = line.endswith((":", "?")) or (
             len(line.split()) > 2 and not _has_number(line) and _OPENING.match(line)
         )
-        if goes_on or leads_in or not head or hedging.rethinks(remark):
+        if continues or leads_in or not head or hedging.rethinks(remark):
             break
         text = head
     return text
@@ -218,6 +222,7 @@ def _has_number(text: str) -> bool:
 
 
 def _closing(text: str) -> list[str]:
+    """Returns the closing sentence, apart from courtesies, with any alternatives that directly precede it."""
     sentences = [part.strip() for part in _SENTENCE_END.split(text) if re.search(r"[\w∞∅]", part)]
     while len(sentences) > 1 and _COURTESY.match(sentences[-1]):
         sentences.pop()

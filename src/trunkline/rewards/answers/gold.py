@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from trunkline.rewards.answers.direction_words import senses
+from trunkline.rewards.answers.direction_words import directions
 from trunkline.rewards.answers.finding import boxed_parts, final_answers, with_words_after_box
 from trunkline.rewards.answers.notation import FUNCTIONS, MAX_NESTING, braced, nesting, plain
 from trunkline.rewards.answers.prose import is_prose, stated_value, stated_words, without_lead_in
@@ -18,7 +18,7 @@ from trunkline.rewards.answers.regions import read_region
 from trunkline.rewards.answers.structure import Conditional, Equation, Inequality, NamedValues, Value, read_structure
 from trunkline.rewards.replies import spoken_text
 
-MAX_CHARACTERS = 1000  # of one answer
+MAX_CHARACTERS = 1000  # the longest final answer that is read
 MAX_WORDS = 12
 
 # A time, date, version, range or telephone number.
@@ -35,7 +35,7 @@ _ASSIGNMENT = re.compile(r"\$?(?:\(\w\) [^=]+|[A-Za-z](?:_\w|\(\w\))? ?&?=[^=]+)
 
 
 class Unreadable(Exception):
-    """Says why a gold answer cannot be used."""
+    """A gold answer cannot be used. The message gives the reason, and reads on from the word "solution"."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,14 @@ Gold = Quantity | Words | Symbolic
 
 
 def parts_of(solution: Any) -> list[Any]:
-    """The members of a list, which is how some data sets keep an answer or its parts. A list of messages is a chat."""
+    """Returns the parts of a solution, which some datasets store as a list. A list of messages is a single part."""
     solution = solution.tolist() if getattr(solution, "ndim", 0) else solution
     is_list = isinstance(solution, list | tuple) and not any(isinstance(member, Mapping) for member in solution)
     return list(solution) if is_list and solution else [solution]
 
 
 def gold_texts(solution: Any) -> tuple[str, ...]:
-    """The text of each part of a cell of the `solution` column, which may be text, a number or messages."""
+    """Returns the text of each part of a `solution` value, which may be text, a number or messages."""
     return tuple(map(_part_text, parts_of(solution)))
 
 
@@ -76,11 +76,14 @@ def _part_text(solution: Any) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def read_gold(parts: tuple[str, ...]) -> Gold:
+    """Parses the texts of a solution as one gold answer. Raises `Unreadable` if that is not possible."""
     golds = [_read_part(part) for part in parts]
     if len(set(golds)) == 1 and len(set(parts)) == len(parts):  # one answer, perhaps in several spellings
         return golds[0]
     if all(isinstance(gold, Words) for gold in golds):
-        raise Unreadable("is a list of words, which may be the parts of one answer or alternatives. Give one text")
+        raise Unreadable(
+            "is a list of words, which may be the parts of one answer or alternatives. Write it as one string"
+        )
     text = ", ".join(_statement(answer) for part in parts for answer in _answers(part))
     if len(text) > MAX_CHARACTERS:
         raise Unreadable(f"has a final answer of over {MAX_CHARACTERS} characters")
@@ -88,7 +91,7 @@ def read_gold(parts: tuple[str, ...]) -> Gold:
 
 
 def _answers(text: str) -> list[str]:
-    """The final answers of a gold. Lines that each give another unknown or part are one answer together."""
+    """Returns a solution's final answers. Lines that each give a different unknown or part form one answer."""
     lines = [line.strip(" ,;\\") for line in re.sub(r"\\(?:begin|end)\{align\w*\*?\}", "", text).strip().splitlines()]
     names = {re.split(r"&?=| ", line)[0] for line in lines}
     if len(names) == len(lines) > 1 and all(_ASSIGNMENT.fullmatch(line) and not is_prose(line) for line in lines):
@@ -97,7 +100,7 @@ def _answers(text: str) -> list[str]:
 
 
 def _with_magnitude(answer: str, text: str) -> str:
-    """Of the words after a solution's box, only a magnitude is part of the answer, and no noun is."""
+    """Adds the words after a solution's box to `answer` if they change its value, as "million" does."""
     longer = with_words_after_box(answer, text)
     bare, whole = read_quantity(plain(answer)), read_quantity(longer)
     return longer if bare and whole and bare.value != whole.value else answer
@@ -117,20 +120,23 @@ def _read_part(text: str) -> Gold:
         raise Unreadable(f"has brackets more than {MAX_NESTING} deep")
     golds = list(dict.fromkeys(map(_classify, answers)))
     if len(golds) == 1:
-        return replace(golds[0], senses=senses(answers[-1])) if isinstance(golds[0], Quantity) else golds[0]
+        return replace(golds[0], directions=directions(answers[-1])) if isinstance(golds[0], Quantity) else golds[0]
     if "\\boxed" not in text or "<answer>" in text:
         raise Unreadable("has several final answers that differ")
     return Symbolic(", ".join(map(plain, answers)))  # boxes side by side are the parts of one answer
 
 
 def right_side(text: str) -> str:
-    """What an equation comes to: its last side, or the one before where that is a lone variable, as in "20 = x"."""
+    """Returns an equation's result: its last side, or the side before if the last is a variable, as in "20 = x"."""
     sides = [side.strip() for side in re.split(r"(?<![<>!])=|≈", text)]
     return sides[-2] if len(sides) > 1 and re.fullmatch(r"[a-zA-Z]", sides[-1]) else sides[-1]
 
 
 def _statement(answer: str) -> str:
-    """What a gold answer says, in plain notation. Only a whole sentence, or words that announce it, are cut away."""
+    """Returns what a gold answer asserts, in plain notation.
+
+    Words are dropped only if they announce the answer, or if the answer is a whole sentence.
+    """
     text = plain(answer)
     if not is_prose(text) or read_quantity(text):
         return text
@@ -151,7 +157,7 @@ def _statement(answer: str) -> str:
 
 
 def _is_mathematical(text: str) -> bool:
-    """Whether every word of `text` has a part in its structure: as a unit, a name, a link or a condition."""
+    """Returns whether every word of `text` is part of its structure: a unit, a name, a connective or a condition."""
     match structure := read_structure(text):
         case Value():
             return bool(read_quantity(text)) or not is_prose(labelled(text)[0])

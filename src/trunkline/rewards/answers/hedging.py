@@ -1,8 +1,11 @@
-"""Whether a text stands by an answer that it has marked, or denies it, takes it back or offers others beside it."""
+"""Detects whether a text denies an answer that it has marked, retracts it, or offers other answers with it.
+
+A *mark* is an explicitly flagged answer, such as a box or "the answer is".
+"""
 
 import re
 
-REACH = 120  # characters before a mark in which its lead-in is sought
+CONTEXT_CHARACTERS = 120  # how much text next to a mark is searched
 
 _FILLER = (
     r"or|and|else|either|maybe|perhaps|possibly|alternatively|otherwise|also|even|the|final|answer|is|it|could|might"
@@ -10,19 +13,19 @@ _FILLER = (
 )
 _LABEL = r"(?:option|guess|candidate|possibility|choice|answer) \w:"
 _ONLY_FILLER = re.compile(rf"(?:\W|\b{_LABEL}|\b(?:{_FILLER})(?![a-z]))*+", re.I)
-_DRESS = r"[\s$*:,(\[\\]*"  # between a word and the answer that it leads to
+_PUNCTUATION = r"[\s$*:,(\[\\]*"  # what may stand between a word and the answer that it introduces
 _HEDGE = (
     r"\b(?:alternatively|(?:it|this|that|answer|result) (?:could|might|may|can(?= also))(?: also| even| well)? be"
     r"|(?:another|other|alternative) (?:possible )?(?:answer|possibility|guess|candidate)(?: is| would be)?)"
 )
 _SOFTENERS = r"(?:,? (?:else|maybe|perhaps|possibly|even|also|alternatively|it is|it's|the answer is))*"
-_ENDS_IN_HEDGE = re.compile(rf"(?:{_HEDGE}|\b(?:or|maybe|perhaps|possibly)){_SOFTENERS}{_DRESS}$", re.I)
+_ENDS_IN_HEDGE = re.compile(rf"(?:{_HEDGE}|\b(?:or|maybe|perhaps|possibly)){_SOFTENERS}{_PUNCTUATION}$", re.I)
 _GUESSES = re.compile(
     r"\b(?:possible answers|possibilities|candidates|guesses|answer (?:is|could be) (?:either|one of))\b", re.I
 )
 _VERDICT = re.compile(r"\b(?:so|thus|therefore|hence|only|final|correct|actually|wait|answer is)\b", re.I)
 _OFFER = re.compile(
-    rf"(?:(?:\A|[.!?\n])[\s$*,.()\\\]]{{0,12}}(?:or|maybe|perhaps|possibly)\b|{_HEDGE}){_SOFTENERS}{_DRESS}"
+    rf"(?:(?:\A|[.!?\n])[\s$*,.()\\\]]{{0,12}}(?:or|maybe|perhaps|possibly)\b|{_HEDGE}){_SOFTENERS}{_PUNCTUATION}"
     r"(?:(?:boxed\{)?(?P<number>-?\d[\d.,/]*+%?)(?! ?(?:[-+*×÷=^]|[x/] |\\times|\\cdot) ?[\d$(])"
     r"|(?P<name>(?-i:[A-Z][a-z]*))[*$)]*(?:\.|$))",
     re.I | re.M,
@@ -45,28 +48,32 @@ _RETRACTION = re.compile(
 
 
 def side_by_side(before: str, gap: str) -> bool:
-    """Whether two marks are offered together. `before` leads to the first, and `gap` lies between them."""
+    """Returns whether two marks are offered together. `before` precedes the first, and `gap` lies between them."""
     if _ONLY_FILLER.fullmatch(gap):
         return True
     if _RETHINKING.search(gap):
         return False
-    return bool(_ENDS_IN_HEDGE.search(gap[-REACH:]) or (_GUESSES.search(before) and not _VERDICT.search(gap)))
+    return bool(
+        _ENDS_IN_HEDGE.search(gap[-CONTEXT_CHARACTERS:]) or (_GUESSES.search(before) and not _VERDICT.search(gap))
+    )
 
 
 def is_denied(before: str, after: str) -> bool:
+    """Returns whether the text around a mark denies it, as in "not 42" and "42 is wrong"."""
     return bool(_DENIED_BEFORE.search(before) or _DENIED_AFTER.match(after))
 
 
 def other_offers(after: str) -> list[str]:
-    """The unmarked answers that follow a mark, as in "or 43" and "It could also be 43"."""
+    """Returns the unmarked alternatives that follow a mark, as in "or 43" and "It could also be 43"."""
     return [match["number"] or match["name"] for match in _OFFER.finditer(after)]
 
 
 def rethinks(after: str) -> bool:
+    """Returns whether the text has a second thought: a sentence that starts with a word such as "wait"."""
     return bool(_RETHINKING.search(after))
 
 
 def retracts(after: str) -> bool:
-    """A second thought that only checks the answer is no retraction."""
+    """Returns whether the text after a mark retracts it. A second thought that only checks the answer does not."""
     thought = _RETHINKING.search(after)
     return bool(thought and _RETRACTION.search(after, thought.start()))

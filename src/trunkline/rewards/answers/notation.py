@@ -1,4 +1,4 @@
-"""Removes what only dresses an answer (Markdown, LaTeX spacing, Unicode variants), and writes plain maths as LaTeX."""
+"""Strips an answer's formatting (Markdown, LaTeX spacing, Unicode variants), and converts plain maths to LaTeX."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ import re
 import string
 import unicodedata
 
-MAX_NESTING = 20  # brackets that go deeper are not read
+MAX_NESTING = 20  # brackets that are nested more deeply are not parsed
 FUNCTIONS = "sqrt|pi|sin|cos|tan|cot|sec|csc|arcsin|arccos|arctan|sinh|cosh|tanh|log|ln|exp|infty"
 
 _SYMBOLS = str.maketrans(
@@ -66,7 +66,7 @@ _REWRITES = [
 
 @functools.lru_cache(maxsize=256)
 def plain(text: str) -> str:
-    """`text` on one line, without its dressing or the punctuation that closes a sentence."""
+    """Returns `text` in *plain notation*: on one line, without formatting or closing punctuation."""
     if not text.isascii():
         text = re.sub(r"[⁻⁰¹²³⁴-⁹]+", lambda match: f"^{{{match[0]}}}", text)
         text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text.translate(_SYMBOLS))
@@ -83,29 +83,29 @@ def plain(text: str) -> str:
 
 
 def _as_product(word: re.Match[str]) -> str:
-    """Letters that are neighbours in the alphabet, as in "2 abc", are variables and no noun."""
+    """Rewrites a run of alphabetically adjacent letters, as in "2 abc", as a product of variables."""
     is_product = "".join(sorted(word[0])) in string.ascii_lowercase and word[0] not in ("fed", "rust", "ruts")
     return r"\cdot ".join(word[0]) if is_product else word[0]
 
 
 def _is_all_maths(text: str) -> bool:
-    """Whether `text` opens and closes with paired dollar signs, as "$1$,$2$" does, so that none is a price."""
+    """Returns whether `text` starts and ends with paired dollar signs, as "$1$,$2$" does, so that none is a price."""
     return text.startswith("$") and text.rstrip(".").endswith("$") and (text.count("$") - text.count("\\$")) % 2 == 0
 
 
 def as_latex(text: str) -> str:
+    """Converts plain notation, such as "sqrt(2)" and Greek letters, to LaTeX."""
     text = re.sub("[α-ω]", lambda match: f"\\{unicodedata.name(match[0]).split()[-1].lower()} ", text)
     text = text.replace(r"\lamda", r"\lambda")  # Unicode's spelling
     text = re.sub(rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])", r"\\\1", text)
     text = re.sub(r"\\sqrt\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}", text)
     text = re.sub(r"\^\(([^()]*)\)|\^(-\d+)", lambda match: f"^{{{match[1] or match[2]}}}", text)
-    for written, latex in (("$", ""), ("°", "")):
-        text = text.replace(written, latex)
+    text = text.replace("$", "").replace("°", "")
     return re.sub(r"(?<!\\)%", r"\\%", text)
 
 
 def braced(text: str, start: int) -> str | None:
-    """The text from `start` to the brace that closes the one just before it, or None if none does."""
+    """Returns the text from `start`, just after an opening brace, to the matching brace, or None if there is none."""
     depth = 1
     for match in re.compile(r"\\.|[{}]").finditer(text, start):
         depth += {"{": 1, "}": -1}.get(match[0], 0)
@@ -116,7 +116,7 @@ def braced(text: str, start: int) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def masked(text: str) -> str:
-    """`text` with all that is inside brackets or an environment turned into NUL characters."""
+    """Replaces everything inside brackets or a LaTeX environment with NUL characters, keeping the length."""
     pieces, start, depth = [], 0, 0
     for match in _BRACKET.finditer(text):
         if match["opens"]:
@@ -133,12 +133,12 @@ def masked(text: str) -> str:
 
 
 def nesting(text: str) -> int:
-    """How deep the brackets of `text` go."""
+    """Returns the greatest depth of brackets in `text`."""
     return max(itertools.accumulate((1 if match["opens"] else -1 for match in _BRACKET.finditer(text)), initial=0))
 
 
 def enclosed(text: str) -> tuple[str, str] | None:
-    """The two brackets around all of `text`, such as "[)", and what is inside them."""
+    """Returns the two brackets that enclose all of `text`, such as "[)", and their content. None if there are none."""
     match = re.fullmatch(r"(\\langle|\\?\{|[(\[])(\0*)(\\rangle|\\?\}|[)\]])", masked(text))
     if not match:
         return None
@@ -147,14 +147,18 @@ def enclosed(text: str) -> tuple[str, str] | None:
 
 
 def split(text: str, separator: str, limit: int | None = None) -> list[str]:
-    """The pieces between the matches of `separator` that are outside all brackets. Empty ones are left out."""
+    """Splits `text` at the matches of `separator` that are outside all brackets, and drops empty pieces."""
     cuts = [end for match in list(re.finditer(separator, masked(text)))[:limit] for end in match.span()]
     pieces = (text[start:end] for start, end in zip([0, *cuts[1::2]], [*cuts[::2], len(text)], strict=True))
     return [piece.strip(" ,") for piece in pieces if piece.strip(" ,")]
 
 
 def listed(text: str, in_brackets: bool = False) -> list[str]:
-    """The members of "1, 2 or 3". The comma of 1,000 divides only in a list that has no spaces after its commas."""
-    comma, mask = r",(?!\d{3}(?!\d))|(?<!\d),", masked(text)
+    """Splits a list such as "1, 2 or 3" into its members.
+
+    The comma of "1,000" separates members only in a list that has no spaces after its commas.
+    """
+    comma = r",(?!\d{3}(?!\d))|(?<!\d),"
+    mask = masked(text)
     is_tight = re.search(rf"(?:{comma})(?! )", mask) or (in_brackets and ", " not in mask)
     return split(text, rf"{',' if is_tight else comma}|;|\b(?:or|and)\b")

@@ -1,4 +1,4 @@
-"""Picks out the one value, or the words, that a sentence asserts."""
+"""Extracts the single value, or the words, that a sentence asserts."""
 
 import re
 from typing import NamedTuple
@@ -63,13 +63,15 @@ _APPROVAL = re.compile(
 
 
 class _Atom(NamedTuple):
-    before: str  # the words since the atom before
+    """A run of numbers and symbols in a sentence, with the words around it."""
+
+    before: str  # the words since the previous atom
     text: str
     after: str = ""  # the words up to the next atom
 
     @property
     def value(self) -> str:
-        """The text with its unit and nouns, as far as they can be read as such."""
+        """Returns the text with the following words that can be read as its unit and nouns."""
         return with_label(self.text, self.after)
 
 
@@ -78,7 +80,10 @@ def is_prose(text: str) -> bool:
 
 
 def stated_value(sentence: str) -> str | None:
-    """The number or expression that `sentence` gives, in plain notation. Alternatives come back as a list."""
+    """Returns the number or expression that `sentence` gives, in plain notation, or None if it gives no single one.
+
+    Alternatives are returned together, as in "1 or 2".
+    """
     text = plain(sentence)
     if not is_prose(text) or read_quantity(text):
         return text
@@ -90,7 +95,8 @@ def stated_value(sentence: str) -> str | None:
         link = "to" if "to" in links else "or" if any(map(_ALTERNATIVE.search, links)) else "and"
         return f" {link} ".join(atom.value for atom in atoms)
     bold = [plain(part) for part in _BOLD.findall(sentence)]
-    for likelier in (
+    # Each rule, in order of priority, narrows the candidates unless it would leave none.
+    for is_preferred in (
         lambda atom: any(re.search(rf"(?<!\S){re.escape(atom.text)}(?!\S)", part) for part in bold),
         lambda atom: re.search(r"\bround\w*(?: up| down| off)? to$", atom.before),
         lambda atom: not (re.search(r"\b(?:when|if|at)$", atom.before) and re.match(r"[a-z] ?=", atom.text)),
@@ -99,7 +105,7 @@ def stated_value(sentence: str) -> str | None:
         lambda atom: re.search(rf"(?:\b(?:{_COPULA}|total of)|:)$", atom.before),
         lambda atom: _OBLIGATION.search(atom.before),
     ):
-        atoms = [atom for atom in atoms if likelier(atom)] or atoms
+        atoms = [atom for atom in atoms if is_preferred(atom)] or atoms
     atoms = atoms[-1:] if atoms and "=" in atoms[-1].text else atoms  # the last step of a calculation
     if len({atom.text for atom in atoms}) != 1:
         return None
@@ -109,7 +115,7 @@ def stated_value(sentence: str) -> str | None:
 
 
 def without_lead_in(text: str) -> str:
-    """`text` from its first piece of maths on, if the words before only announce it, as "the roots are" does."""
+    """Drops the words before the first piece of maths, if they only announce it, as "the roots are" does."""
     tokens = text.split()
     start = next((index for index in range(len(tokens)) if _is_maths(tokens, index)), 0)
     lead = " ".join(tokens[:start])
@@ -118,7 +124,7 @@ def without_lead_in(text: str) -> str:
 
 
 def with_label(value: str, following: str) -> str:
-    """`value` with the words that say what it counts: "5 red cats", where "red cats in the yard" follows 5."""
+    """Appends the words that say what `value` counts: "5" followed by "red cats in the yard" gives "5 red cats"."""
     phrase = []
     for word in re.split(r"[,.;:!(\n]", following)[0].split()[:5]:
         ends_phrase = word.lower() in FUNCTION_WORDS or word.lower() in _NEW_PHRASE
@@ -134,7 +140,7 @@ def with_label(value: str, following: str) -> str:
 
 
 def stated_words(sentence: str) -> list[str]:
-    """The sentence, and then the shorter phrases that it comes down to."""
+    """Returns the sentence, followed by the shorter phrases that could be its answer."""
     text = plain(sentence)
     phrases = [text]
     if "?" in text or re.search(r"\b(?:or|either|maybe|perhaps)\b", text, re.I):
@@ -152,7 +158,7 @@ def stated_words(sentence: str) -> list[str]:
 
 
 def chosen_letter(phrase: str) -> str | None:
-    """The letter of "B", "(B)", "option B" or "B) Paris", unless another choice follows it."""
+    """Returns the lower-case letter of "B", "(B)", "option B" or "B) Paris", or None if another choice follows."""
     match = _CHOICE.fullmatch(phrase)
     if not match or _NO_ONE_CHOICE.search(match[3] or ""):
         return None
@@ -160,7 +166,7 @@ def chosen_letter(phrase: str) -> str | None:
 
 
 def _are_alternatives(atoms: list[_Atom]) -> bool:
-    """Whether the sentence lists its values. What comes before a separate, closing calculation is only its setting."""
+    """Returns whether the sentence lists alternatives. Values before a separate, final calculation do not count."""
     links = [atom.before.lower() for atom in atoms[1:]]
     if links and "=" in atoms[-1].text and len(links[-1].split()) > 4:
         return False
@@ -168,7 +174,7 @@ def _are_alternatives(atoms: list[_Atom]) -> bool:
 
 
 def _atoms(text: str) -> list[_Atom]:
-    """Each run of numbers and symbols, with any unit or scale that follows it."""
+    """Returns each run of numbers and symbols, with any unit or magnitude that follows it."""
     tokens = re.sub(r"([\u3040-\ud7af]+)", r" \1 ", text).split()
     atoms: list[_Atom] = []
     words: list[str] = []
@@ -191,7 +197,7 @@ def _atoms(text: str) -> list[_Atom]:
 
 
 def _is_value(atom: _Atom) -> bool:
-    """The number of a step or an equation is none, and nor is the rest of a sum that opens with a word."""
+    """Returns False for the number of a step or an equation, and for the rest of a sum that starts with a word."""
     is_reference = re.fullmatch(r"\(\d\d?\)", atom.text) or (_REFERENCE.search(atom.before) and atom.text.isdigit())
     is_fragment = atom.before and re.fullmatch(r"[+*/^] [^=]*", atom.text)
     return bool(re.search(r"\w", atom.text)) and not is_reference and not is_fragment
@@ -215,14 +221,16 @@ def _belongs_to_number(token: str) -> bool:
 
 
 def _ends_clause(atom: _Atom) -> bool:
-    """Whether its comma is that of "after 3 days, 18 remain", and not that of a list."""
+    """Returns whether the atom's comma ends a clause, as in "after 3 days, 18 remain", and is not part of a list."""
     return bool(_SETTING.search(atom.before)) and is_prose(atom.text)
 
 
 def _trim(text: str) -> str:
     text = text.rstrip(",.;:!")
     opened, closed = (sum(map(text.count, brackets)) for brackets in ("([", ")]"))
-    return text.removesuffix(")") if closed > opened else text.removeprefix("(") if opened > closed else text
+    if closed > opened:
+        return text.removesuffix(")")
+    return text.removeprefix("(") if opened > closed else text
 
 
 def _spelled(text: str) -> list[_Atom]:

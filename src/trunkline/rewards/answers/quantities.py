@@ -1,10 +1,10 @@
-"""Reads a number as people write it, into an exact fraction and a unit."""
+"""Parses a number as people write it into an exact fraction and a unit."""
 
 import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from trunkline.rewards.answers.direction_words import Senses
+from trunkline.rewards.answers.direction_words import Directions
 from trunkline.rewards.answers.notation import FUNCTIONS
 from trunkline.rewards.answers.units import Label, read_label
 
@@ -16,14 +16,14 @@ SMALL_NUMBERS |= {name: 10 * value for value, name in enumerate(_TENS_NAMES.spli
 _ILLIONS = "m b tr quadr quint sext sept oct non dec"
 _SCALES = {"hundred": 100, "thousand": 10**3, "lakh": 10**5, "crore": 10**7}
 _SCALES |= {f"{name}illion": 1000**power for power, name in enumerate(_ILLIONS.split(), 2)}
-# These follow digits alone, and are no part of a number that is spelled out.
+# These words may follow digits, but are not part of a number that is spelled out.
 _MAGNITUDES: dict[str, int | Fraction] = {name + plural: n for name, n in _SCALES.items() for plural in ("", "s")}
 _MAGNITUDES |= {name + "th" + plural: Fraction(1, n) for name, n in _SCALES.items() for plural in ("", "s")}
 _MAGNITUDES |= {"tens": 10, "tenth": Fraction(1, 10), "tenths": Fraction(1, 10), "grand": 10**3, "lac": 10**5}
 _MAGNITUDES |= {"lacs": 10**5, "mn": 10**6, "mln": 10**6, "bn": 10**9, "bln": 10**9, "tn": 10**12, "googol": 10**100}
 _MAGNITUDES |= {"百": 100, "千": 10**3, "万": 10**4, "萬": 10**4, "만": 10**4, "亿": 10**8, "億": 10**8, "억": 10**8}
 _MONEY_MAGNITUDES = {"k": 10**3, "m": 10**6, "mm": 10**6, "b": 10**9, "t": 10**12}  # as in $5k
-# A question may ask for the count of these, or for its worth.
+# A question may ask for the count of these units (7 dozen is 7), or for their value (84).
 _MULTIPLES = {"%": Fraction(1, 100), "dozen": Fraction(12), "pair": Fraction(2)}
 _PARTS = {"half": 2, "halves": 2, "third": 3, "thirds": 3, "quarter": 4, "fourth": 4, "fourths": 4, "fifths": 5}
 
@@ -33,7 +33,7 @@ SPELLED = re.compile(
     rf"(?:[ -](?:{'|'.join(_PARTS)}))?\b",
     re.I,
 )
-# On either side of a value, these make another value of it.
+# These words change a value, whether they come before or after it.
 OPERATION = (
     r"half|halved|twice|thrice|(?:doubl|tripl|quadrupl)ed?|negat(?:ive|ed)|minus|inverse|reciprocal|squared|cubed"
     r"|factorial"
@@ -45,12 +45,12 @@ _SIZE = (
 )
 # Even after a box, these closing words are part of the number.
 RESCALING = re.compile(rf"\(?(?:in )?(?:{OPERATION}|{_SIZE}|K)(?: of [a-z]+)?(?:\)|$)")
-# After a number, these change its value or take it back, so they are no unit.
+# After a number, these words change its value or retract it, so they are not a unit.
 MODIFIER = re.compile(
     rf"or|and|not|to|plus|minus|over|half|squared|cubed|root|maybe|perhaps|wrong|incorrect|{FUNCTIONS}|{_NAME}|{_SIZE}",
     re.I,
 )
-# These phrases do the same, or limit the value to some cases, or add others to it.
+# These phrases change or retract a value, limit it to some cases, or add other values to it.
 QUALIFIER = re.compile(
     r"\b(?:(?:if|unless|for|when) (?:all |any )?(?:odd|even|prime|[a-z] (?:is )?(?:odd|even|prime))|otherwise"
     r"|(?:or|and) (?:all|any|every|its|multiples|powers|permutations|cyclic|so on|[b-z] is)|etc|mod|modulo"
@@ -86,10 +86,10 @@ class Quantity:
     value: Fraction
     label: Label
     is_rounded: bool = False  # written to a float's full precision
-    senses: Senses = frozenset()  # of a gold answer
+    directions: Directions = frozenset()  # set only for a gold answer
 
     def equals(self, other: "Quantity") -> bool:
-        """A unit may be left out, but not changed. So 50% is both 50 and 0.5."""
+        """Compares two quantities. A unit may be left out but not changed, so 50% equals both 50 and 0.5."""
         if not self.label.agrees(other.label):
             return False
         mine, theirs = self._readings(other), other._readings(self)
@@ -104,29 +104,33 @@ class Quantity:
 
 
 def read_quantity(text: str) -> Quantity | None:
-    """None unless all of `text`, in plain notation, is one number with its unit."""
+    """Parses `text`, in plain notation, as one number with its unit. Returns None if it holds anything else."""
     if spelled := SPELLED.match(text):
         text = _in_digits(spelled[0]) + text[spelled.end() :]
     match = _QUANTITY.fullmatch(_REPEATING.sub(_as_fraction, text)) if len(text) < 400 else None
-    if not match or not (label := _label(match["rest"], match["currency"] or "")) or (value := _value(match)) is None:
+    if not match:
+        return None
+    label = _label(match["rest"], match["currency"] or "")
+    value = _value(match) if label else None
+    if label is None or value is None:
         return None
     return Quantity(value, label, bool(re.search(r"\.\d{12}", match["decimal"] or "")))
 
 
 def labelled(text: str) -> tuple[str, Label]:
-    """An expression, and the unit or nouns after it. A single letter there is a variable."""
+    """Splits `text` into an expression and the unit or nouns after it. A single letter counts as a variable."""
     match = re.search(r"(?:(?<=[\d})!])|(?<=pi)|(?<=\b[a-z])) (?:[A-Za-zμ]{2}|[%$€£]).*", text)
     label = _label(match[0]) if match else None
     return (text[: match.start()], label) if match and label else (text, Label())
 
 
 def is_term(text: str) -> bool:
-    """Whether `text` may be a number times a variable, as "2m" and "2 s^2" may."""
+    """Returns whether `text` could be a number times a variable, as "2m" and "2 s^2" could."""
     return bool(re.fullmatch(r"[^$€£¥₹°]*[\d}] ?/? ?[A-Za-z](?:\^\S+)?(?: [A-Za-z](?:\^\S+)?)*", text))
 
 
 def _label(rest: str, currency: str = "") -> Label | None:
-    """None if the words after a number change its value or take it back."""
+    """Parses the words after a number. Returns None if they change its value or retract it."""
     if any(map(MODIFIER.fullmatch, re.findall(r"[^\W\d]+", rest))) or QUALIFIER.search(rest):
         return None
     return read_label(rest, currency)
@@ -159,8 +163,10 @@ def _value(match: re.Match[str]) -> Fraction | None:
 
 
 def _in_digits(spelled: str) -> str:
-    """Names that make no one number, as in "one two", are given back as they are."""
-    total, group, previous, sign, parts = 0, 0, 100, "", ""
+    """Converts a spelled-out number to digits. Words that form no single number, like "one two", are unchanged."""
+    total = group = 0
+    previous = 100  # the last small number, or 100 where any may follow
+    sign = parts = ""
     for word in re.split(r"[ -]", spelled.lower()):
         if word in SMALL_NUMBERS:
             if previous < 20 or (previous < 100 and SMALL_NUMBERS[word] >= 10):

@@ -1,4 +1,4 @@
-"""Reads intervals, their unions and inequalities in one variable as the sets of real numbers that they stand for."""
+"""Parses intervals, their unions, and inequalities in one variable as *regions*: sets of real numbers."""
 
 import itertools
 import re
@@ -43,7 +43,7 @@ Region = Interval | Combination
 
 
 def read_region(text: str) -> Region | None:
-    """None unless all of `text` is a set of real numbers. A bare number or list is not taken for one."""
+    """Returns the region that all of `text` describes, or None. A bare number or list is not a region."""
     text = text.strip(" ,.")
     if _EVERYTHING.fullmatch(text):
         return Interval(BELOW, ABOVE)
@@ -80,14 +80,15 @@ def intervals(region: Region) -> Iterator[Interval]:
 
 
 def is_union(region: Region) -> bool:
-    """Whether `region` is just the union of its intervals."""
+    """Returns whether `region` is simply the union of its intervals."""
     return isinstance(region, Interval) or (region.operation == "or" and all(map(is_union, region.parts)))
 
 
 def cells(region: Region, rank: Callable[[str], int]) -> frozenset[int] | None:
-    """The pieces of the line that `region` holds. Piece 2r is the bound of rank r, and 2r + 1 is the gap above it.
+    """Returns the cells of the real line that `region` covers, given the `rank` of each bound in sorted order.
 
-    None for what only looks like a region: the point (3, 1), or the two guesses "x > 0 or x > 1".
+    Cell 2r is the bound of rank r, and cell 2r + 1 is the gap above it. The result is None for text that only looks
+    like a region, such as the point (3, 1) or the two guesses "x > 0 or x > 1".
     """
     if isinstance(region, Interval):
         first = 2 * rank(region.low) + (region.brackets[0] == "(")
@@ -116,7 +117,7 @@ def _combined(operation: str, texts: list[str]) -> Region | None:
 
 
 def _points(text: str) -> Region | None:
-    """Single numbers beside intervals, as in "x < 0 or x = 1" and "(0, 1) ∪ {2, 3}"."""
+    """Parses single numbers that are combined with intervals, as in "x < 0 or x = 1" and "(0, 1) ∪ {2, 3}"."""
     match read_structure(text):
         case Equation((name, value)) if re.fullmatch(VARIABLE, name):
             return Interval(value, value, "[]", name)
@@ -128,7 +129,8 @@ def _points(text: str) -> Region | None:
 
 
 def _solved(sides: tuple[str, ...], signs: tuple[str, ...]) -> Region | None:
-    places = [1] if len(sides) == 3 else [0, 1] if len(sides) == 2 else []
+    """Returns the region of an inequality that is solved for its variable, such as "1 < x < 2", or None."""
+    places = {2: [0, 1], 3: [1]}.get(len(sides), [])  # where the variable may stand
     place = next((place for place in places if re.fullmatch(VARIABLE, sides[place])), None)
     if place is None:
         return None
@@ -138,7 +140,10 @@ def _solved(sides: tuple[str, ...], signs: tuple[str, ...]) -> Region | None:
     for sign, bound in limits:
         below = Interval(BELOW, bound, "(]" if sign == r"\le" else "()", sides[place])
         above = Interval(bound, ABOVE, "[)" if sign == r"\ge" else "()", sides[place])
-        parts.append(Combination("or", (below, above)) if sign == r"\ne" else below if sign in ("<", r"\le") else above)
+        if sign == r"\ne":
+            parts.append(Combination("or", (below, above)))
+        else:
+            parts.append(below if sign in ("<", r"\le") else above)
     match parts:
         case [Interval() as one, Interval() as other] if (one.high == ABOVE) != (other.high == ABOVE):
             above, below = (one, other) if one.high == ABOVE else (other, one)

@@ -1,4 +1,7 @@
-"""Reads the outermost structure of a mathematical answer, and notation that only looks like algebra."""
+"""Parses the outermost structure of a mathematical answer, such as a set, a tuple or an equation.
+
+It also recognises *literals*, which only look like algebra: numerals with a base, and chemical formulas.
+"""
 
 import functools
 import itertools
@@ -8,30 +11,7 @@ from dataclasses import dataclass
 from trunkline.rewards.answers.notation import MAX_NESTING, enclosed, listed, masked, nesting, split
 from trunkline.rewards.answers.quantities import SMALL_NUMBERS
 
-_NUMERAL = r"\(?(?P<digits>\d[\dA-F.]*|[A-F][\dA-F]+)\)?_(?:\{ ?(?P<base>\w+) ?\}|(?P<bare_base>\d+))"
-_COUNT = r"(?:_\{\d+\}|_?\d+)"
-_FORMULA = rf"(?P<formula>(?:[A-Z][a-z]?{_COUNT}?|\((?:[A-Z][a-z]?{_COUNT}?)+\){_COUNT}){{2,}}+)"
-_LITERAL = re.compile(rf"(?<![A-Za-z\\])(?:{_NUMERAL}|{_FORMULA})")
-
-
-def literals(text: str) -> list[str]:
-    """The numerals with a base and the chemical formulas in `text`, each in one spelling."""
-    return sorted(filter(None, map(_spelling, _LITERAL.finditer(text))))
-
-
-def is_literal(text: str) -> bool:
-    match = _LITERAL.fullmatch(text)
-    return bool(match and _spelling(match))
-
-
-def _spelling(match: re.Match[str]) -> str | None:
-    if formula := match["formula"]:  # without a count, it may be a product or a line segment
-        return re.sub(r"[_{}]", "", formula) if re.search(r"\d", formula) else None
-    base = match["base"] or match["bare_base"]
-    return f"{match['digits']}_{SMALL_NUMBERS.get(base, base)}"
-
-
-MAX_SIGNS = 4  # each ± doubles the members
+MAX_SIGNS = 4  # the most ± signs that are expanded, since each doubles the members
 
 GREEK = r"\\(?:var)?(?:alpha|beta|gamma|delta|epsilon|theta|lambda|mu|rho|sigma|tau|phi|psi|omega|ell)(?![a-z])"
 VARIABLE = rf"(?:[A-Za-z]|{GREEK})(?:_ ?(?:\w|\{{[^{{}}]*\}}))?"
@@ -50,6 +30,11 @@ _DECLARATION = re.compile(
 )
 _SEPARATOR = r"[;,](?: ?(?:and|or)\b)?|\b(?:and|or)\b"
 
+_NUMERAL = r"\(?(?P<digits>\d[\dA-F.]*|[A-F][\dA-F]+)\)?_(?:\{ ?(?P<base>\w+) ?\}|(?P<bare_base>\d+))"
+_COUNT = r"(?:_\{\d+\}|_?\d+)"
+_FORMULA = rf"(?P<formula>(?:[A-Z][a-z]?{_COUNT}?|\((?:[A-Z][a-z]?{_COUNT}?)+\){_COUNT}){{2,}}+)"
+_LITERAL = re.compile(rf"(?<![A-Za-z\\])(?:{_NUMERAL}|{_FORMULA})")
+
 
 @dataclass(frozen=True)
 class Value:
@@ -60,7 +45,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Collection:
-    """Members in no order: a set, a list of roots, or the cases of a function."""
+    """An unordered collection: a set, a list of roots, or the cases of a function."""
 
     members: tuple[str, ...]
     is_choice: bool = False  # joined by "or", or written as a set
@@ -80,7 +65,7 @@ class NamedValues:
 
     names: tuple[str, ...]
     members: tuple[str, ...]
-    has_order: bool  # whether the writer chose the order as that of a tuple
+    has_order: bool  # whether the order is meaningful, as in a tuple
 
 
 @dataclass(frozen=True)
@@ -89,7 +74,7 @@ class Equation:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """What it gives a value to: x in "x = 1 + 1 = 2", and nothing in "x + y = 2"."""
+        """Returns the names that are given a value: x in "x = 1 + 1 = 2", and none in "x + y = 2"."""
         return tuple(itertools.takewhile(_NAME.fullmatch, self.sides[:-1]))
 
 
@@ -101,14 +86,14 @@ class Inequality:
 
 @dataclass(frozen=True)
 class Conditional:
-    """A value and what follows its "if", "for" or "where"."""
+    """A value with the condition that follows its "if", "for" or "where"."""
 
     value: str
     condition: str
 
     @property
     def is_about_variable(self) -> bool:
-        """Tells "2n for odd n" from "$18 for a pen"."""
+        """Returns whether the condition restricts a variable, as in "2n for odd n" but not "$18 for a pen"."""
         return bool(re.search(r"(?<![\w'])[b-z]\b|\ba ?[<>=\\]|otherwise|^(?:odd|even)$", self.condition))
 
 
@@ -128,7 +113,10 @@ def read_structure(text: str) -> Structure:
 
 
 def set_builder(text: str) -> tuple[str, str] | None:
-    """The two halves of "{2k | k ∈ Z}". The first is empty if it only names the real variable, as in "{x | x > 0}"."""
+    """Returns the two halves of a set such as "{2k | k ∈ Z}", or None for any other text.
+
+    The first half is empty if it only names a real variable, as in "{x | x > 0}".
+    """
     found = enclosed(text)
     halves = split(found[1], r"\\mid(?![a-z])|\||:", limit=1) if found and found[0] == "{}" else []
     if len(halves) < 2:
@@ -137,19 +125,37 @@ def set_builder(text: str) -> tuple[str, str] | None:
     return "" if is_variable else halves[0], halves[1]
 
 
+def literals(text: str) -> list[str]:
+    """Returns the numerals with a base and the chemical formulas in `text`, sorted and in a canonical spelling."""
+    return sorted(filter(None, map(_spelling, _LITERAL.finditer(text))))
+
+
+def is_literal(text: str) -> bool:
+    match = _LITERAL.fullmatch(text)
+    return bool(match and _spelling(match))
+
+
+def _spelling(match: re.Match[str]) -> str | None:
+    if formula := match["formula"]:  # without a count, it may be a product or a line segment
+        return re.sub(r"[_{}]", "", formula) if re.search(r"\d", formula) else None
+    base = match["base"] or match["bare_base"]
+    return f"{match['digits']}_{SMALL_NUMBERS.get(base, base)}"
+
+
 def _parts(text: str) -> NamedValues | None:
+    """Parses an answer with labelled parts, such as "(a) 1 (b) 2"."""
     labels = list(_PART.finditer(text))
     if len(labels) < 2 or labels[0].start():
         return None
     ends = [label.start() for label in labels[1:]] + [len(text)]
     values = [text[label.end() : end].strip().removesuffix(" and") for label, end in zip(labels, ends, strict=True)]
     names = [label[1] or label[2] for label in labels]
-    places = [f"part {sorted(names).index(name)}" for name in names]  # so that (a) is (1)
+    places = [f"part {sorted(names).index(name)}" for name in names]  # so that (a) matches (1)
     return NamedValues(tuple(places), tuple(values), names == sorted(names))
 
 
 def _conditions(text: str) -> Structure | None:
-    """One value with its condition, or several, as in "1 if n is odd, 2 if n is even"."""
+    """Parses one value with its condition, or several, as in "1 if n is odd, 2 if n is even"."""
     mask = masked(text)
     markers = [marker for marker in re.finditer(CONDITION, mask) if marker.start()]
     if not markers:
@@ -194,7 +200,7 @@ def _record(members: list[str]) -> NamedValues | None:
 
 
 def _with_shared_name(members: list[str]) -> list[str]:
-    """In "x = 1, 2" and "(x, y) = (1, 2), (3, 4)", the name is that of every member."""
+    """Copies the first member's name to the others, as in "x = 1, 2" and "(x, y) = (1, 2), (3, 4)"."""
     name = re.match(rf"(?:{VARIABLE}|\([a-z, ]+\)) ?(?:=|\\ne(?![a-z]))", members[0]) if members else None
     if not name or any(re.search(rf"=|{COMPARISON}", member) for member in members[1:]):
         return members
@@ -207,7 +213,7 @@ def _signs(text: str) -> Collection | None:
 
 
 def _expanded(members: list[str]) -> tuple[str, ...]:
-    """Writes each ± both ways. The signs of one member vary freely, unless a ∓ ties them together."""
+    """Expands each ± into both signs. The signs in one member vary independently, unless a ∓ ties them together."""
     expanded = []
     for member in _with_shared_name(members):
         first, *pieces = re.split(r"\\(pm|mp)(?![a-z]) ?", member)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from trunkline.rewards.answers.direction_words import senses
+from trunkline.rewards.answers.direction_words import directions
 from trunkline.rewards.answers.notation import FUNCTIONS
 
 _NAMES = """
@@ -58,12 +58,14 @@ UNITS = _spellings()
 
 @dataclass(frozen=True)
 class Label:
+    """The words after a value: its unit and its nouns."""
+
     unit: str | None = None  # such as "km/h" or "cm^2"
     nouns: frozenset[str] = frozenset()
-    may_be_product: bool = False  # it has letters that make no word, as "2 mgh" has
+    may_be_product: bool = False  # whether it has letters that form no word, as in "2 mgh"
 
     def agrees(self, gold: "Label") -> bool:
-        """Either may leave words out, but neither may change one."""
+        """Returns whether the labels are compatible. Either may leave words out, but neither may change one."""
         if gold.may_be_product:
             return self.nouns == gold.nouns
         mine, theirs = (label.nouns | {label.unit} - {None} for label in (self, gold))
@@ -75,12 +77,15 @@ class Label:
 
 
 def unit_of(word: str) -> str | None:
-    """Case is ignored only where the word as written is no unit: KM is km, but Mm is not mm."""
+    """Returns the symbol of the unit `word`, or None.
+
+    Case is ignored only if the word as written is not a unit: KM is km, but Mm is not mm.
+    """
     return UNITS.get(word) or (UNITS.get(word.lower()) if len(word) > 1 else None)
 
 
 def read_label(text: str, currency: str = "") -> Label | None:
-    """None if `text`, which follows a value, is algebra or anything else but words."""
+    """Parses the `text` that follows a value. Returns None if it is algebra, or anything else but words."""
     words = [word.rstrip(".") for word in _WORD.findall(text)]
     if _WORD.sub("", text).strip() or len(words) > 8 or any(re.fullmatch(FUNCTIONS, word) for word in words):
         return None
@@ -104,17 +109,17 @@ def read_label(text: str, currency: str = "") -> Label | None:
                 unit = "/" + symbol if is_rate else symbol
             elif unit and not nouns and unit not in _MONEY | {"°", "dozen", "pair", "%"} and symbol not in _PERIODS:
                 unit += ("/" if is_rate else " ") + symbol
-            elif symbol != unit and unit != "°":  # the senses tell °C from °F
+            elif symbol != unit and unit != "°":  # the direction words tell °C from °F
                 nouns.add(symbol)
             power, is_rate = "", False
-        elif name.lower() not in FUNCTION_WORDS and not senses(name):
+        elif name.lower() not in FUNCTION_WORDS and not directions(name):
             nouns.add(_stem(name) + (f"^{exponent}" if exponent else power))
     may_be_product = any(_NO_WORD.fullmatch(word) and not unit_of(word) for word in words)
     return Label(unit, frozenset(nouns - {"", "unit", "unit^2", "unit^3"}), may_be_product)
 
 
 def _opens_label(text: str, words: list[str]) -> bool:
-    """Tells "2 cats" and "2cm" from the products "2x", "2 ab" and "2N"."""
+    """Returns whether `text` starts a label, as in "2 cats" and "2cm", and not a product, as in "2x" and "2N"."""
     first = next((word for word in words if word != "/"), "").partition("^")[0]
     if not first:
         return False
@@ -126,7 +131,7 @@ def _opens_label(text: str, words: list[str]) -> bool:
 
 
 def _stem(noun: str) -> str:
-    """What the singular and the plural have in common."""
+    """Returns the stem that a noun's singular and plural share."""
     if not (noun.isupper() or noun[1:] == noun[1:].lower()):  # a symbol, such as MiB
         return noun
     noun = noun.lower().lstrip(_COUNTERS)

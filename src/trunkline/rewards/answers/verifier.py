@@ -1,4 +1,4 @@
-"""Runs symbolic maths in a worker process, which any thread can ask and which is killed when it takes too long."""
+"""Runs symbolic maths in a worker process, which any thread can use and which is killed if it takes too long."""
 
 import atexit
 import contextlib
@@ -14,11 +14,11 @@ from typing import IO, Any
 
 from trunkline.errors import TrunklineError
 
-START_SECONDS = 120.0  # importing sympy is no part of any comparison's time
+START_SECONDS = 120.0  # the time to import sympy does not count towards any comparison's limit
 
 
 class Undecided(Exception):
-    """The comparison ran out of time or memory, or the worker died of it."""
+    """The comparison ran out of time or memory, or the worker died during it."""
 
 
 class _Died(Undecided):
@@ -26,13 +26,13 @@ class _Died(Undecided):
 
 
 class _Waited(threading.local):
-    """How long this thread has waited for replies. Starting the worker and queueing for it do not count."""
+    """The time that this thread has waited for replies. Starting the worker and queueing for it do not count."""
 
     seconds = 0.0
 
 
 class Budget:
-    """One time limit for a series of requests."""
+    """A time limit that a series of requests share."""
 
     def __init__(self, seconds: float) -> None:
         self._end = _waited.seconds + seconds
@@ -45,7 +45,8 @@ class Budget:
 
 class _Worker:
     def __init__(self) -> None:
-        # By path, so that it imports neither the user's __main__ nor trunkline. Its own session spares it Ctrl-C.
+        # The worker is run by path, so that it imports neither the user's __main__ nor trunkline. It has its own
+        # session, so that Ctrl-C does not reach it.
         self.process = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
             stdin=subprocess.PIPE,
@@ -81,8 +82,10 @@ class _Worker:
         self.process.stdin.close()
 
     def _await_start(self) -> None:
-        if fault := self._receive(START_SECONDS):
-            raise TrunklineError(f"math-verify, which compares symbolic answers, cannot start: {fault}. Reinstall it.")
+        if problem := self._receive(START_SECONDS):
+            raise TrunklineError(
+                f"math-verify, which compares symbolic answers, cannot start: {problem}. Reinstall it."
+            )
         self.is_ready = True
 
     def _receive(self, seconds: float) -> Any:
@@ -102,7 +105,7 @@ class _Worker:
 
 
 class _Verifier:
-    """One worker at a time, started on first use and again after any request that did not end well."""
+    """Manages one worker, which is started on first use and restarted after any failed request."""
 
     def __init__(self) -> None:
         self.forget()
@@ -114,7 +117,7 @@ class _Verifier:
     def ask(self, task: str, gold: str, answer: str, seconds: float) -> Any:
         request = {"task": task, "gold": gold, "answer": answer, "seconds": seconds}
         with self.lock:
-            with contextlib.suppress(_Died):  # something else may have killed it, so a fresh one gets a turn
+            with contextlib.suppress(_Died):  # something else may have killed the worker, so retry once with a new one
                 return self._ask_once(request)
             return self._ask_once(request)
 

@@ -1,6 +1,6 @@
-"""The process that runs sympy: one JSON request a line in, one JSON reply a line out, until its input closes.
+"""The worker process that runs sympy. It answers each line of JSON with a line of JSON, until its input closes.
 
-A model's text reaches only the LaTeX grammar. math-verify's other reader, for plain expressions, ends in `eval`.
+A model's text is passed only to the LaTeX parser, because math-verify's parser for plain expressions calls `eval`.
 """
 
 import contextlib
@@ -15,10 +15,11 @@ from typing import Any
 
 MAX_BYTES = 4 << 30
 GRACE_SECONDS = 2.0
-DIGITS = 12  # a decimal must agree this far to stand for an exact value
-POINTS = 8  # at which two expressions must agree
-STEPPED_POINTS = (*range(1, 25), 63, 64, 100, 101, 719, 1024, 2310, 5041)  # and those with a floor, |x| or the like
-MAX_CONSTANT = 10_000  # beyond which no point is tried, as a factorial there takes too long
+DIGITS = 12  # a decimal must agree to this many digits to count as an exact value
+POINTS = 8  # the number of points at which two expressions must agree
+# The points for expressions that have steps or corners, such as a floor or |x|.
+STEPPED_POINTS = (*range(1, 25), 63, 64, 100, 101, 719, 1024, 2310, 5041)
+MAX_CONSTANT = 10_000  # larger constants add no test points, since a factorial there takes too long
 
 # The grammar misreads these: it drops a prime, takes gcd(a, b) for 1, n!! for (n!)! and the fractional part {x} for x,
 # adds "40 2" up, and multiplies vectors as numbers.
@@ -32,7 +33,7 @@ _FUNCTION = r"\\(?:sin|cos|tan|cot|sec|csc|ln|log)(?![a-z])"
 _SHORT_ARGUMENT = re.compile(
     rf"({_FUNCTION}(?:\^\d)?) ?(\d*(?:[a-z]|\\[a-z]+\b)|\d+)(?= ?(?:\\cdot|\\times|{_FUNCTION}))"
 )
-# It also adds a whole number to any fraction or whole number that follows, so that 2(3) would be 5.
+# The grammar also adds a whole number to any fraction or whole number that follows, so 2(3) would be 5.
 _ADJACENT = re.compile(
     r"(\\(?:begin|operatorname)\{\w+\}|\\[a-z]+ ?(?:[_^] ?(?:\{(?:[^{}]|\{[^{}]*\})*\}|\w))+)"  # these take an argument
     r"|([\d)}!]) ?(?=\(|\\(?:frac|binom|sqrt|log|ln|lfloor|lceil))|([)}]) ?(?=\d)"
@@ -42,7 +43,7 @@ _MIXED_NUMBER = re.compile(r"(?<![\w^_.])(\d+) ?(\\frac ?(?:\{\d+\}|\d) ?(?:\{\d
 
 @functools.lru_cache(maxsize=1024)
 def equal(gold: str, answer: str) -> bool:
-    """Whether two expressions have the same value, at each of a fixed set of exact points if they have variables."""
+    """Returns whether two expressions have the same value. With variables, they must agree at fixed, exact points."""
     expected, given = _parse_whole(gold), _parse_whole(answer)
     if expected.is_Matrix or given.is_Matrix:
         pairs = list(zip(expected, given, strict=True)) if expected.shape == given.shape else []
@@ -53,7 +54,7 @@ def equal(gold: str, answer: str) -> bool:
 
 
 def proportion(gold: str, answer: str) -> int:
-    """The sign of `gold` over `answer` if that is a constant, and 0 otherwise."""
+    """Returns the sign of `gold` divided by `answer` if that ratio is a constant, and 0 otherwise."""
     expected, given = _parse_whole(gold), _parse_whole(answer)
     ratios = [a / b for a, b in _values(expected, given) if not _is_zero(b)]
     is_constant = expected.free_symbols and len(ratios) > 2 and all(_is_zero(ratio - ratios[0]) for ratio in ratios)
@@ -61,7 +62,7 @@ def proportion(gold: str, answer: str) -> int:
 
 
 def order(one: str, other: str) -> int | None:
-    """The sign of the difference of two real numbers, which may be infinite. None for anything else."""
+    """Returns the sign of `one - other`, or None unless both are real numbers. They may be infinite."""
     a, b = _parse_whole(one), _parse_whole(other)
     if not all(side.is_number and side.evalf().is_extended_real for side in (a, b)):
         return None
@@ -70,7 +71,7 @@ def order(one: str, other: str) -> int | None:
 
 @functools.lru_cache(maxsize=1024)
 def _parse_whole(text: str) -> Any:
-    """Unlike `math_verify.parse`, this does not search for some part of the text that it can read."""
+    """Parses all of `text` as one expression. `math_verify.parse` would settle for any part that it can read."""
     import sympy
     from latex2sympy2_extended import NormalizationConfig, latex2sympy
     from latex2sympy2_extended.latex2sympy2 import ConversionConfig
@@ -79,13 +80,13 @@ def _parse_whole(text: str) -> Any:
     tidy = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
     cased = ConversionConfig(lowercase_symbols=False)
     parsed = latex2sympy(_unambiguous(text), normalization_config=tidy, conversion_config=cased)
-    if isinstance(parsed, sympy.FiniteSet) and len(parsed) == 1:  # how the grammar reads braces around it all
+    if isinstance(parsed, sympy.FiniteSet) and len(parsed) == 1:  # the grammar reads enclosing braces as a set
         (parsed,) = parsed
     if not (parsed.is_Matrix or isinstance(parsed, sympy.Expr)):
         raise ValueError(text)
 
     def applied(call: Any) -> Any:
-        """f(x) is some function that has no simple identities, and a(x) is a product."""
+        """Replaces a call such as f(x) with a function that has no simple identities, and a(x) with a product."""
         name = sympy.Symbol(call.name.lstrip("\\"))
         if len(call.args) == 1 and re.fullmatch(r"[a-ei-z]|pi", name.name):
             return (sympy.pi if name.name == "pi" else name) * call.args[0]
@@ -99,7 +100,7 @@ def _parse_whole(text: str) -> Any:
 
 
 def _unambiguous(text: str) -> str:
-    """Rewrites what the grammar would misread into what it reads as people do."""
+    """Rewrites notation that the grammar would misread. Raises ValueError where that is not possible."""
     text = re.sub(r"(\\m(?:ax|in)) ?\\\{(.*?)\\\}", r"\1(\2)", _OLD_FLOOR.sub(r"\\lfloor \1\\rfloor ", text))
     if _MISREAD.search(text):
         raise ValueError(text)
@@ -110,7 +111,8 @@ def _unambiguous(text: str) -> str:
     text = re.sub(r"(\d*)\.(\d+)", lambda m: rf"{{\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}}}}", text)
     if re.search(r"\\int|\\frac\{d[a-z]?\}\{d ?[a-z]\}", text):
         return text
-    return re.sub(r"(\\[a-zA-Z]+|\{[a-z]+matrix\})|d(?![_a-z]*\}?_)", lambda m: m[1] or "{d}", text)  # no differential
+    # Braces stop the grammar from reading the letter d as a differential.
+    return re.sub(r"(\\[a-zA-Z]+|\{[a-z]+matrix\})|d(?![_a-z]*\}?_)", lambda m: m[1] or "{d}", text)
 
 
 def _agree(expected: Any, given: Any, is_rounded: bool) -> bool:
@@ -122,7 +124,7 @@ def _agree(expected: Any, given: Any, is_rounded: bool) -> bool:
     for a, b in _values(expected, given):
         agrees = _is_zero(a - b) or (is_rounded and abs(a - b) <= slack * abs(a))
         if not (is_complex or a.evalf(chop=True).is_real or b.evalf(chop=True).is_real):
-            elsewhere.append(agrees)  # outside the real domain, branch cuts alone may set them apart
+            elsewhere.append(agrees)  # outside the real domain, they may differ only by a branch cut
         elif agrees:
             real_points += 1
         else:
@@ -131,7 +133,7 @@ def _agree(expected: Any, given: Any, is_rounded: bool) -> bool:
 
 
 def _values(expected: Any, given: Any) -> Iterator[tuple[Any, Any]]:
-    """The exact values of both expressions, at each point where both have one."""
+    """Yields the exact values of both expressions, at each test point where both are finite."""
     for point in _points(expected, given):
         values = expected.xreplace(point).doit(), given.xreplace(point).doit()
         if all(value.is_Rational or value.evalf().is_finite for value in values):
@@ -139,7 +141,11 @@ def _values(expected: Any, given: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _points(*expressions: Any) -> Iterator[dict[Any, Any]]:
-    """Always the same points. Where whole numbers matter, as in a floor or (-1)^n, all but x, y, z and t are whole."""
+    """Yields the test points, which are the same on every call.
+
+    Variables are integers where that matters, as in a factorial or (-1)^n. With a floor, a ceiling or a modulus, x, y,
+    z and t still take fractional values.
+    """
     import sympy
 
     symbols = sorted({symbol for expression in expressions for symbol in expression.free_symbols}, key=str)
@@ -171,7 +177,10 @@ def _points(*expressions: Any) -> Iterator[dict[Any, Any]]:
 
 
 def _is_zero(number: Any) -> bool:
-    """What is left of a true zero is rounding noise, which changes with the precision. Any other number stays put."""
+    """Returns whether `number` is zero.
+
+    A true zero evaluates to rounding noise, which changes with the precision. Any other number stays the same.
+    """
     if number.is_Rational:
         return bool(number == 0)
     rough, fine = number.evalf(30, maxn=300), number.evalf(60, maxn=600)
@@ -179,7 +188,9 @@ def _is_zero(number: Any) -> bool:
 
 
 def _sign(number: Any) -> int:
-    return 0 if number.is_finite and _is_zero(number) else 1 if number.evalf(30, maxn=300) > 0 else -1
+    if number.is_finite and _is_zero(number):
+        return 0
+    return 1 if number.evalf(30, maxn=300) > 0 else -1
 
 
 _TASKS: dict[str, Callable[[str, str], Any]] = {"equal": equal, "proportion": proportion, "order": order}
@@ -192,12 +203,12 @@ def _reply(task: str, gold: str, answer: str) -> Any:
         return _TASKS[task](gold, answer)
     except MemoryError:
         raise
-    except Exception:  # how the parser and sympy reject what is not maths
+    except Exception:  # the parser and sympy raise many kinds of exception on text that is not maths
         return None if task == "order" else False
 
 
 def as_trl(gold: str, answer: str) -> tuple[bool | None, str, str]:
-    """The verdict under TRL's settings, and how each side was read."""
+    """Returns math-verify's verdict with TRL's settings, and how the gold and the answer were parsed."""
     from latex2sympy2_extended import NormalizationConfig
     from math_verify import LatexExtractionConfig, parse, verify
 
@@ -211,7 +222,7 @@ def as_trl(gold: str, answer: str) -> tuple[bool | None, str, str]:
 
 
 def _warm_up() -> str | None:
-    """Loads the grammar and sympy's lazy parts. Returns what went wrong, if anything."""
+    """Limits this process's memory, and loads the grammar and sympy. Returns an error message, or None."""
     with contextlib.suppress(ImportError, ValueError, OSError):  # not every system has this limit
         import resource
 
@@ -226,7 +237,7 @@ def _warm_up() -> str | None:
 
 
 def main() -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr  # what a library prints is no reply
+    replies, sys.stdout = sys.stdout, sys.stderr  # a library's output must not be taken for a reply
     print(json.dumps(_warm_up()), file=replies, flush=True)
     for line in sys.stdin:
         request = json.loads(line)
