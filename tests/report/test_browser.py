@@ -186,7 +186,7 @@ def test_it_says_what_it_leaves_out_and_how_to_get_it(show, monkeypatch):
     page = show(made.folder("my run", table(600, columns), lines))
     expect(page.locator("#left-out")).to_have_text(
         "This page holds 8 of the 30 steps that have completions. Of this step's 3 completions, it holds the first 1. "
-        "Very long texts are cut in the middle. To get any step whole: "
+        "Very long texts are cut in the middle. To see any step in full, run: "
         "trunkline report 'my run' --steps 30 --output steps.html"
     )
     expect(page.locator(".omitted")).to_have_text("1,000 characters left out")

@@ -10,7 +10,7 @@ import pytest
 from tests.report import made
 from tests.report.made import GAP, GRPO, PPO, ramp, sampled
 from trunkline import GRPOConfig, PPOConfig, RFTConfig
-from trunkline.report.completions import read_excerpt
+from trunkline.report.completions import select_completions
 from trunkline.report.learning_checks import learning_troubles
 from trunkline.report.records import read_run
 from trunkline.report.rollout_checks import rollout_troubles
@@ -36,15 +36,15 @@ def troubles(columns, steps=N, chat=False, **config):
     prompt = [{"role": "user", "content": "Hi"}] if chat else "Hi"
     lines = [made.completion(1, reward=float(at % 2), prompt=prompt) for at in range(64)]
     run = read_run(made.folder("run", made.table(steps, columns), lines, **config))
-    excerpt = read_excerpt(run)
-    return rollout_troubles(run, excerpt) + learning_troubles(run, excerpt)
+    selection = select_completions(run)
+    return rollout_troubles(run, selection) + learning_troubles(run, selection)
 
 
 TROUBLED = {
     "all wrong": (sampled(np.zeros(N)), {}, "do not tell completions apart", "partial credit"),
     "nearly all wrong": (sampled(np.full(N, 0.004), groups=64), {}, "do not tell completions", "partial credit"),
     "all right": (SOLVED, {}, "Nothing is left to learn", "harder prompts"),
-    "always 1": (sampled(np.ones(N)), {}, "do not tell completions apart", "If that is full marks"),
+    "always 1": (sampled(np.ones(N)), {}, "do not tell completions apart", "If that is the maximum reward"),
     "right or wrong by prompt": (sampled(np.tile([0, 1], (N, 4))), {}, "always or never", "dynamic_sample"),
     "stuck on partial credit": (
         {"reward": ramp(N, 0.1, 0.4, 0.4), "reward_std": ramp(N, 0.2, 0, 0), "frac_reward_zero_std": ramp(N, 0, 1, 1)},
@@ -64,7 +64,7 @@ TROUBLED = {
     "collapse": (FLAT | {"entropy": COLLAPSE}, {}, "Entropy has collapsed", "entropy_coef"),
     "collapse half way up": (PLATEAU | {"entropy": COLLAPSE}, {}, "Entropy has collapsed", "to 0.02 nats"),
     "sudden KL": (LEARNING | {"kl": np.r_[ramp(88, 0, 0.05), [3] * 12]}, {}, "KL has blown up", "beta (now 0.04)"),
-    "KL for nothing": (FLAT | {"kl": ramp(N, 0, 3)}, {}, "KL has blown up", "nats a token"),
+    "KL for nothing": (FLAT | {"kl": ramp(N, 0, 3)}, {}, "KL has blown up", "nats per token"),
     "KL far over target": (UNGROUPED | {"kl": 0.5, "policy/kl": 90}, {"options": PPO}, "KL has", "init_kl_coef"),
     "growing gap": (LEARNING | {GAP: ramp(N, 0.01, 0.02, 0.1), LIMIT: 0.2}, {}, "drifting", "use_vllm"),
     "gap that stopped the run": (LEARNING | {GAP: np.r_[[1e-6] * 99, 0.3]}, {}, "drifting", "0.3 on step 100"),

@@ -202,7 +202,7 @@ def test_only_the_first_rank_reports(store):
     trainer = sft(TEXTS, report_to="tensorboard")
     trainer.state.is_world_process_zero = False
     for event in ("on_train_begin", "on_save", "on_train_end"):
-        trainer._loop.tell(event)
+        trainer._loop.fire_callback(event)
     trainer.log({"loss": 1.0})
     assert not Path("out/runs").exists()
 

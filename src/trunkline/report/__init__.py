@@ -1,1 +1,1 @@
-"""A run folder as one HTML page."""
+"""Builds the HTML report of a run, and diagnoses common training problems."""

@@ -1,4 +1,4 @@
-"""Chooses the completions that fit on the page, reads those alone, and cuts their text to size."""
+"""Selects the completions that fit on the page, reads only those, and shortens their text."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,15 +11,162 @@ from trunkline._util.files import COMPLETIONS
 from trunkline._util.notices import printable
 from trunkline.report.records import Line, Lines, Run
 
+PAGE_BYTES = 3_000_000  # for the completions of all runs together
+STEP_BYTES = 75_000  # the minimum for one step, so a page has up to 40 steps of a large file
+TEXT_CHARACTERS = 6_000  # the limit for one prompt or completion
+LATEST_STEPS = 4
+COUNTED_BYTES = 1_000_000  # omitted lines of a step are counted over this many bytes, and the rest is estimated
 MAX_TURNS = 40
 LABEL_CHARACTERS = 300
 _KNOWN = {"step", "group", "row", "prompt", "completion", "finish_reason", "reward", "rewards", "advantage"}
 
-# What kind of text it is, its heading, and the text, as [whole] or [start, characters left out, end]
+# (kind, heading, text), where the text is [whole text] or [start, number of characters left out, end]
 Turn = tuple[str, str, list[str | int]]
 
 
+@dataclass
+class Step:
+    """The completions of one training step that the page shows."""
+
+    step: int
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    shown: int = 0
+    total: int = 0  # the number of completions in the step, shown or not
+    estimated: bool = False  # whether `total` is an estimate
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The steps of a run whose completions the page shows."""
+
+    steps: list[Step] = field(default_factory=list)
+    every_step: bool = True
+    chats: bool = False  # whether the prompts are chats
+
+    @property
+    def rollout_size(self) -> float | None:
+        return float(np.median([step.total for step in self.steps])) if self.steps else None
+
+    @property
+    def rewards(self) -> list[float]:
+        shown = (one for step in self.steps for group in step.groups for one in group["completions"])
+        return [one["reward"] for one in shown if one["reward"] is not None]
+
+
+def select_completions(run: Run, share: float = 1.0, asked: Sequence[range] = ()) -> Selection:
+    """Selects steps from the whole run that fit in a `share` of the page's size.
+
+    If some steps are `asked` for, it reads those instead, uncut and whatever their size.
+    """
+    path = run.folder / COMPLETIONS
+    room = int(PAGE_BYTES * share)
+    if not path.exists():
+        return Selection()
+    with path.open("rb") as file:
+        lines = Lines(path, file)
+        first = next(lines.starting_at(0), None)
+        if first is None:
+            return Selection()
+        if asked:
+            steps, skipped = _read_spans(lines, sorted(asked, key=lambda span: span.start), None)
+        elif lines.size <= room:
+            steps, skipped = _read_spans(lines, [range(1 << 62)], TEXT_CHARACTERS)
+        else:
+            steps, skipped = _read_evenly(lines, run, first[0]["step"], room)
+    return Selection(steps, not skipped, isinstance(first[0].get("prompt"), list))
+
+
+def _read_spans(lines: Lines, spans: Sequence[range], characters: int | None) -> tuple[list[Step], bool]:
+    """Returns the steps in `spans`, and whether the file has other steps."""
+    steps, offset, skipped = [], 0, False
+    for span in spans:
+        start = lines.find(span.start, offset)
+        skipped = skipped or start > offset
+        offset = start
+        while (step := _step_at(lines, offset)) is not None and step < span.stop:
+            read, offset = _read_step(lines, offset, step, None, characters)
+            steps.append(read)
+    return steps, skipped or _step_at(lines, offset) is not None
+
+
+def _read_evenly(lines: Lines, run: Run, first: int, room: int) -> tuple[list[Step], bool]:
+    """Returns evenly spaced steps and the latest few, and whether the file has other steps."""
+    count = max(room // STEP_BYTES, 2 * LATEST_STEPS)
+    known = run["completions/mean_length"].steps
+    if not len(known):  # no metric lists the steps, so find a bound on the last step by doubling
+        bounds = (first + 2**power for power in range(64))
+        last = next(bound for bound in bounds if _step_at(lines, lines.find(bound)) is None)
+        known = np.unique(np.linspace(first, last, 2 * count).astype(int))
+    if len(known) > count:
+        evenly = np.linspace(0, len(known) - LATEST_STEPS, count - LATEST_STEPS + 1).astype(int)
+        known = np.union1d(known[evenly], known[-LATEST_STEPS:])
+    steps, offset, skipped = [], 0, False
+    for wanted in known.tolist():
+        start = lines.find(wanted, offset)
+        if (step := _step_at(lines, start)) is not None:
+            skipped = skipped or start > offset
+            read, offset = _read_step(lines, start, step, room // len(known), TEXT_CHARACTERS)
+            steps.append(read)
+    return steps, skipped or _step_at(lines, offset) is not None
+
+
+def _step_at(lines: Lines, offset: int) -> int | None:
+    return next((line["step"] for line, _ in lines.starting_at(offset)), None)
+
+
+def _read_step(lines: Lines, start: int, step: int, room: int | None, characters: int | None) -> tuple[Step, int]:
+    """Reads the groups that fit in `room` bytes, or else part of the first. Also returns the step's end offset."""
+    read, end, used = Step(step), start, 0
+    for line, line_end, starts_group in _lines_of(lines, start, step):
+        one = completion(line, characters)
+        group = _group(line, characters) if starts_group else None
+        used += 0 if room is None else len(script_json([group, one]))
+        if room is not None and used > room and read.total:
+            if not starts_group and len(read.groups) > 1:
+                read.groups.pop()
+            elif not starts_group:
+                read.groups[0]["partial"] = True
+            stop = lines.find(step + 1, end)
+            counted = min(stop - end, COUNTED_BYTES) or 1
+            read.total += round(max(lines.count(end, end + counted), 1) * (stop - end) / counted)
+            read.estimated = stop - end > counted
+            end = stop
+            break
+        if group:
+            read.groups.append(group)
+        read.groups[-1]["completions"].append(one)
+        read.total += 1
+        end = line_end
+    read.shown = sum(len(group["completions"]) for group in read.groups)
+    return read, end
+
+
+def _lines_of(lines: Lines, start: int, step: int) -> Iterator[tuple[Line, int, bool]]:
+    """Yields each line of a step, with its end offset and whether it starts a group.
+
+    One step may hold two rollouts with the same group numbers, so the number alone does not identify a group.
+    """
+    before = None
+    for line, end in lines.starting_at(start):
+        if line["step"] != step:
+            return
+        key = line.get("group"), line.get("prompt"), line.get("discarded")
+        yield line, end, key != before
+        before = key
+
+
+def _group(line: Line, characters: int | None) -> dict[str, Any]:
+    return {
+        "group": label(line.get("group")),
+        "row": label(line.get("row")),
+        "prompt": turns(line.get("prompt"), characters),
+        "discarded": bool(line.get("discarded")),
+        "completions": [],
+    }
+
+
 def completion(line: Mapping[str, Any], limit: int | None) -> dict[str, Any]:
+    """Converts a line of `completions.jsonl` to what the page shows, with its text cut to about `limit` characters."""
     rewards, extra = line.get("rewards"), line.get("extra")
     columns = {name: value for name, value in line.items() if name not in _KNOWN | {"extra", "discarded"}}
     columns |= extra if isinstance(extra, dict) else {}
@@ -34,7 +181,7 @@ def completion(line: Mapping[str, Any], limit: int | None) -> dict[str, Any]:
 
 
 def turns(content: Any, limit: int | None) -> list[Turn]:
-    """A text or a chat, in about `limit` characters."""
+    """Converts a text or a chat to turns that have about `limit` characters in total."""
     is_chat = isinstance(content, list) and all(isinstance(message, dict) for message in content)
     found = [part for message in content for part in _parts(message)] if is_chat else [("text", "", _text(content))]
     if limit is None:
@@ -69,11 +216,13 @@ def _content(content: Any) -> str:
 
 
 def _text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _cut(text: str, limit: int | None) -> list[str | int]:
-    """The end stays as well as the start, since that is where an answer is."""
+    """Cuts out the middle of a long text. The end is kept because it usually holds the answer."""
     if limit is None or len(text) <= limit + 40:
         return [printable(text)]
     half = limit // 2
@@ -86,144 +235,12 @@ def label(value: Any) -> str:
 
 
 def number(value: Any) -> float | None:
-    """To six figures, or None for anything but a finite number."""
+    """Rounds to six significant figures. Returns None for anything but a finite number."""
     return float(f"{value:.6g}") if isinstance(value, int | float) and abs(value) < 1e300 else None
 
 
 def script_json(value: Any) -> bytes:
-    """JSON that can stand inside a script element, which only a "<" can end or upset."""
+    """Serialises `value` for a script element. It escapes "<", the only character that could break the element."""
     return (
         json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", r"\u003c").encode()
     )
-
-
-PAGE_BYTES = 3_000_000  # for the completions of all runs together
-STEP_BYTES = 75_000  # the least that a step gets, so a page has up to 40 steps of a large file
-TEXT_CHARACTERS = 6_000  # of one prompt or completion
-LATEST_STEPS = 4
-COUNTED_BYTES = 1_000_000  # of a step's lines that are left out; the number of any more is estimated
-
-
-@dataclass
-class Step:
-    step: int
-    groups: list[dict[str, Any]] = field(default_factory=list)
-    shown: int = 0
-    total: int = 0  # of completions
-    estimated: bool = False  # whether `total` is
-
-
-@dataclass(frozen=True)
-class Selection:
-    steps: list[Step] = field(default_factory=list)
-    every_step: bool = True
-    chats: bool = False  # whether the prompts are
-
-    @property
-    def rollout_size(self) -> float | None:
-        return float(np.median([step.total for step in self.steps])) if self.steps else None
-
-    @property
-    def rewards(self) -> list[float]:
-        shown = (one for step in self.steps for group in step.groups for one in group["completions"])
-        return [one["reward"] for one in shown if one["reward"] is not None]
-
-
-def read_excerpt(run: Run, share: float = 1.0, asked: Sequence[range] = ()) -> Selection:
-    """Steps from start to end, within a `share` of the page. Or the steps `asked` for, whole at any size."""
-    path, room = run.folder / COMPLETIONS, int(PAGE_BYTES * share)
-    if not path.exists():
-        return Selection()
-    with path.open("rb") as file:
-        lines = Lines(path, file)
-        first = next(lines.starting_at(0), None)
-        if first is None:
-            return Selection()
-        if asked:
-            steps, skipped = _within(lines, sorted(asked, key=lambda span: span.start), None)
-        elif lines.size <= room:
-            steps, skipped = _within(lines, [range(1 << 62)], TEXT_CHARACTERS)
-        else:
-            steps, skipped = _spread(lines, run, first[0]["step"], room)
-    return Selection(steps, not skipped, isinstance(first[0].get("prompt"), list))
-
-
-def _within(lines: Lines, spans: Sequence[range], characters: int | None) -> tuple[list[Step], bool]:
-    """The steps in `spans`, and whether the file has others."""
-    steps, offset, skipped = [], 0, False
-    for span in spans:
-        start = lines.find(span.start, offset)
-        skipped, offset = skipped or start > offset, start
-        while (step := _step_at(lines, offset)) is not None and step < span.stop:
-            read, offset = _read_step(lines, offset, step, None, characters)
-            steps.append(read)
-    return steps, skipped or _step_at(lines, offset) is not None
-
-
-def _spread(lines: Lines, run: Run, first: int, room: int) -> tuple[list[Step], bool]:
-    """Evenly spaced steps and the latest few, and whether the file has others."""
-    count, known = max(room // STEP_BYTES, 2 * LATEST_STEPS), run["completions/mean_length"].steps
-    if not len(known):  # with no metrics to name them, the last step is found by doubling
-        last = next(last for power in range(64) if _step_at(lines, lines.find(last := first + 2**power)) is None)
-        known = np.unique(np.linspace(first, last, 2 * count).astype(int))
-    if len(known) > count:
-        evenly = np.linspace(0, len(known) - LATEST_STEPS, count - LATEST_STEPS + 1).astype(int)
-        known = np.union1d(known[evenly], known[-LATEST_STEPS:])
-    steps, offset, skipped = [], 0, False
-    for wanted in known.tolist():
-        start = lines.find(wanted, offset)
-        if (step := _step_at(lines, start)) is not None:
-            skipped = skipped or start > offset
-            read, offset = _read_step(lines, start, step, room // len(known), TEXT_CHARACTERS)
-            steps.append(read)
-    return steps, skipped or _step_at(lines, offset) is not None
-
-
-def _step_at(lines: Lines, offset: int) -> int | None:
-    return next((line["step"] for line, _ in lines.starting_at(offset)), None)
-
-
-def _read_step(lines: Lines, start: int, step: int, room: int | None, characters: int | None) -> tuple[Step, int]:
-    """The whole groups that fit in `room` bytes, or else part of the first, and where the step ends."""
-    read, end, used = Step(step), start, 0
-    for line, line_end, opens in _lines_of(lines, start, step):
-        one = completion(line, characters)
-        group = _group(line, characters) if opens else None
-        used += 0 if room is None else len(script_json([group, one]))
-        if room is not None and used > room and read.total:
-            if not opens and len(read.groups) > 1:
-                read.groups.pop()
-            elif not opens:
-                read.groups[0]["partial"] = True
-            stop = lines.find(step + 1, end)
-            counted = min(stop - end, COUNTED_BYTES) or 1
-            read.total += round(max(lines.count(end, end + counted), 1) * (stop - end) / counted)
-            read.estimated, end = stop - end > counted, stop
-            break
-        if group:
-            read.groups.append(group)
-        read.groups[-1]["completions"].append(one)
-        read.total, end = read.total + 1, line_end
-    read.shown = sum(len(group["completions"]) for group in read.groups)
-    return read, end
-
-
-def _lines_of(lines: Lines, start: int, step: int) -> Iterator[tuple[Line, int, bool]]:
-    """Each with its end, and whether it opens a group. One step may hold two rollouts, whose numbers repeat."""
-    before = None
-    for line, end in lines.starting_at(start):
-        if line["step"] != step:
-            return
-        key = line.get("group"), line.get("prompt"), line.get("discarded")
-        yield line, end, key != before
-        before = key
-
-
-def _group(line: Line, characters: int | None) -> dict[str, Any]:
-    return {
-        "group": label(line.get("group")),
-        "row": label(line.get("row")),
-        "prompt": turns(line.get("prompt"), characters),
-        "discarded": bool(line.get("discarded")),
-        "completions": [],
-    }

@@ -1,4 +1,4 @@
-"""Trouble that shows in how the model changes: its gradient, KL and entropy, and the course of its results."""
+"""Finds problems in how the model changes: in its gradient, KL and entropy, and in the trends of reward and loss."""
 
 from collections.abc import Iterator
 
@@ -24,45 +24,54 @@ from trunkline.report.trouble import (
 )
 
 
-def learning_troubles(run: Run, excerpt: Selection) -> list[Trouble]:
-    own = [*_kl(run), *_entropy(run, excerpt), *_reward_fell(run)] if run.samples else _loss_rose(run)
+def learning_troubles(run: Run, selection: Selection) -> list[Trouble]:
+    own = [*_kl(run), *_entropy(run, selection), *_reward_fell(run)] if run.samples else _loss_rose(run)
     return [*_skipped(run), *own, *_overfit(run)]
 
 
 def _skipped(run: Run) -> Iterator[Trouble]:
     series = run["skipped_steps"]
     at = series.steps[np.diff(series.values, prepend=0) > 0]
-    scaled = run.config.get("dtype") == "float16"
     if len(at):
+        precision = ", set bf16=False in place of float16" if run.config.get("dtype") == "float16" else ""
         yield Trouble(
             "Steps were skipped",
             f"The gradient was not finite on {len(at):,} of {run.step:,} steps, most recently on step {at[-1]:,}. "
             "Those updates were not applied.",
-            f"Lower {with_value(run, 'learning_rate')}{', set bf16=False in place of float16' * scaled}, and look for "
+            f"Lower {with_value(run, 'learning_rate')}{precision}, and look for "
             f"very large {'rewards' if run.samples else 'losses'} around that step.",
         )
 
 
 def _kl(run: Run) -> Iterator[Trouble]:
-    """Medians, since the estimator has lone spikes in any run. `kl` is per token in every method."""
-    series, whole, target = run["kl"], run["policy/kl"], run.options.get("target_kl")
+    """Reports a KL that has blown up. It uses medians, since the estimator has isolated spikes in any run."""
+    series = run["kl"]  # per token, in every method
+    per_completion = run["policy/kl"]
+    target = run.options.get("target_kl")
     if len(series) < 2 * MIN_WINDOW:
         return
     now, size = recent(series), width(series)
     before = window(series, max(len(series) - 3 * size, 0), size)
-    # A short answer that was learned is far from the reference too, but it gets there with the reward, and stays.
+    # A model that has learned a short answer is also far from the reference. But its KL rises together with the reward,
+    # and then stays level.
     sudden = before.first > series.steps[0] and now.median > 10 * before.median
     if now.median > 10 or (now.median > 1 and (sudden or not has_risen(run["reward"]))):
-        evidence = f"is {now.median:.3g} nats a token over {now}"
-        evidence += f", up from {before.median:.3g} over {before}" * (before.median < now.median / 1.5)
-    elif isinstance(target, int | float) and len(whole) >= MIN_TREND and recent(whole).median > 10 * target > 0:
-        evidence = f"is {recent(whole).median:.3g} nats a completion over {now}, and target_kl is {target:g}"
+        evidence = f"is {now.median:.3g} nats per token over {now}"
+        if before.median < now.median / 1.5:
+            evidence += f", up from {before.median:.3g} over {before}"
+    elif (
+        isinstance(target, int | float)
+        and len(per_completion) >= MIN_TREND
+        and recent(per_completion).median > 10 * target > 0
+    ):
+        kl = recent(per_completion).median
+        evidence = f"is {kl:.3g} nats per completion over {now}, and target_kl is {target:g}"
     else:
         return
     yield Trouble(
         "The KL has blown up",
         f"The KL from the reference {evidence}. "
-        "That far from its start, a model often writes nonsense or games the reward.",
+        "A model that has moved this far often writes nonsense or exploits the reward.",
         f"Read the latest completions. Resume from a checkpoint before the rise, with a lower "
         f"{with_value(run, 'learning_rate')} or a higher {_kl_weight(run)}.",
     )
@@ -72,22 +81,23 @@ def _kl_weight(run: Run) -> str:
     return with_value(run, "init_kl_coef" if "init_kl_coef" in run.options else "beta")
 
 
-def _entropy(run: Run, excerpt: Selection) -> Iterator[Trouble]:
+def _entropy(run: Run, selection: Selection) -> Iterator[Trouble]:
     series, reward = run["entropy"], run["reward"]
     if run.is_rft or len(series) < MIN_TREND or len(reward) < 2 * MIN_WINDOW:
         return
-    now, start, level = recent(series), window(series, 0, MIN_WINDOW), recent(reward).mean
+    now, start = recent(series), window(series, 0, MIN_WINDOW)
+    level = recent(reward).mean
     if now.mean > min(0.1, start.mean / 10) or start.mean < 0.1:
         return
     # Entropy falls in any run that is solving its task, or has solved it.
     quarter = max(len(reward) // 4, MIN_WINDOW)
     rising = rise(reward.values[-2 * quarter : -quarter], reward.values[-quarter:], noise(reward.values), 2)
-    if rising or looks_solved(run, excerpt, level):
+    if rising or looks_solved(run, selection, level):
         return
     bonus = "set entropy_coef or use_adaptive_entropy, or raise epsilon_high"
     yield Trouble(
         "Entropy has collapsed",
-        f"It fell from {start.mean:.2g} to {now.mean:.2g} nats a token by {now}, and the reward has stalled at "
+        f"It fell from {start.mean:.2g} to {now.mean:.2g} nats per token by {now}, and the reward has stalled at "
         f"{level:.3g}. The model gives nearly the same answer each time, so it cannot find a better one.",
         f"Resume from a checkpoint before the fall. Lower {with_value(run, 'learning_rate')}, raise {_kl_weight(run)}"
         + (f", {bonus}." if "entropy_coef" in run.options else f", or raise {with_value(run, 'temperature')}."),
@@ -127,9 +137,11 @@ def _overfit(run: Run) -> Iterator[Trouble]:
     metric, sign = ("reward", 1) if run.samples else ("loss", -1)
     for name in evaluated.get(metric, {}).values():
         spread = run[f"{name}_std"] if len(run[f"{name}_std"]) else run["reward_std"]
-        if not (turn := _turned(run[name], sign, spread.values.mean() if len(spread) else None)):
+        windows = _best_and_worse(run[name], sign, spread.values.mean() if len(spread) else None)
+        if not windows:
             continue
-        (top, now), train = turn, run[metric]
+        top, now = windows
+        train = run[metric]
         reach = max((now.last - top.last) / 3, 1)
         before, after = train.between(top.last - reach, top.last + reach), train.between(now.last - reach, now.last)
         if not rise(sign * before, sign * after, noise(train.values), 2):
@@ -151,8 +163,11 @@ def _overfit(run: Run) -> Iterator[Trouble]:
         )
 
 
-def _turned(series: Series, sign: int, spread: float | None) -> tuple[Window, Window] | None:
-    """An evaluation's best stretch and its latest, if that is clearly worse. Only a reward has a `spread`."""
+def _best_and_worse(series: Series, sign: int, spread: float | None) -> tuple[Window, Window] | None:
+    """Returns an evaluation's best window and its latest one, if the latest is clearly worse.
+
+    `spread` is the standard deviation of a reward, and None for a loss.
+    """
     if len(series) < 3:
         return None
     size = min(max(len(series) // 6, 1), 10)
@@ -161,7 +176,8 @@ def _turned(series: Series, sign: int, spread: float | None) -> tuple[Window, Wi
     worse = sign * (top.mean - series.between(top.last, now.last))
     if len(worse) < 3 or worse[-2] <= floor / 2 or worse[-1] <= floor:
         return None
-    # A few evaluations cannot show their own scatter. A fall then counts if it is unbroken and deep.
+    # A short series has too few points to estimate its noise. A fall then counts if it is steady and large.
     steady = (np.diff(worse) > 0).all() and (spread is None or worse[-1] > (1.5 if len(worse) > 3 else 2.5) * floor)
-    sure = 2 if spread is None else 3 + 6 / (len(series) - 2)
-    return (top, now) if steady or rise(sign * now.values, sign * top.values, noise(series.values), sure) else None
+    standard_errors = 2 if spread is None else 3 + 6 / (len(series) - 2)
+    is_significant = rise(sign * now.values, sign * top.values, noise(series.values), standard_errors)
+    return (top, now) if steady or is_significant else None

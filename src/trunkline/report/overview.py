@@ -1,4 +1,7 @@
-"""What the page and a run's first lines say in words and tables: names, plans, progress, main figures and options."""
+"""Builds the text and tables that summarise a run: its name, plan, progress, main figures and options.
+
+The report page shows all of them. The plan is also printed when training starts.
+"""
 
 import json
 import math
@@ -11,18 +14,53 @@ from typing import Any
 from trunkline.report.records import Run, Series
 
 _PATHS = {"tree": "fast: a prefix tree", "padded": "fallback: padded batches"}
+MAX_FIGURES = 5
+MAX_VALUE_CHARACTERS = 5_000
+ABSENT = "–"
+_ONLINE = {"reward": "Reward", "entropy": "Entropy", "kl": "KL", "completions/mean_length": "Length"}
+_OFFLINE = {
+    "loss": "Loss",
+    "rewards/accuracies": "Accuracy",
+    "accuracy": "Accuracy",
+    "rewards/margins": "Margin",
+    "margin": "Margin",
+    "mean_token_accuracy": "Token accuracy",
+    "entropy": "Entropy",
+}
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One of the main figures at the top of the page, with its latest and its first value."""
+
+    label: str
+    now: str
+    start: str | None
+    steps: str  # the steps that `now` is the mean of
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One row of the page's table of options."""
+
+    name: str
+    values: list[str]  # one for each run
+
+    @property
+    def differs(self) -> bool:
+        return len(set(self.values)) > 1
 
 
 def plan_parts(run: Mapping[str, Any]) -> dict[str, str]:
-    """`run` is what `run_config.json` holds."""
-    share = "all" if run["trained_weights"] == run["weights"] else _round(run["trained_weights"])
+    """Returns the lines of a run's plan, by label. `run` is the content of `run_config.json`."""
+    share = "all" if run["trained_weights"] == run["weights"] else _abbreviate(run["trained_weights"])
     name = f"{run['model']} ({run['architecture']})" if run["model"] else run["architecture"]
-    engine = f", {run['engine']} on {run['ranks']} ranks"
+    strategy = f", {run['engine']} on {run['ranks']} ranks" if run["ranks"] > 1 else ""
+    checkpointing = ", gradient checkpointing" if run["gradient_checkpointing"] else ""
     parts = {
-        "model": f"{name}, {_round(run['weights'])} weights, {share} trained",
-        "device": f"{run['device']}, {run['dtype']}" + engine * (run["ranks"] > 1),
-        "path": f"{_PATHS[run['layout']]}, up to {run['max_tokens_per_microbatch']:,} tokens a pass"
-        + ", gradient checkpointing" * run["gradient_checkpointing"],
+        "model": f"{name}, {_abbreviate(run['weights'])} weights, {share} trained",
+        "device": f"{run['device']}, {run['dtype']}{strategy}",
+        "path": f"{_PATHS[run['layout']]}, up to {run['max_tokens_per_microbatch']:,} tokens a pass{checkpointing}",
         "sampler": run.get("sampler"),
         "rows": run["rows"] and _rows(run["rows"]),
         "update": run["update"],
@@ -41,46 +79,15 @@ def _rows(rows: Mapping[str, Any]) -> str:
     return f"a stream; of its first rows, {counts}" if rows["stream"] else counts
 
 
-def _round(count: int) -> str:
-    size, unit = next(((size, unit) for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "K")) if count >= size), (1, ""))
-    return f"{count / size:,.1f}".removesuffix(".0") + unit
-
-
-MAX_FIGURES = 5
-MAX_VALUE_CHARACTERS = 5_000
-ABSENT = "–"
-_ONLINE = {"reward": "Reward", "entropy": "Entropy", "kl": "KL", "completions/mean_length": "Length"}
-_OFFLINE = {
-    "loss": "Loss",
-    "rewards/accuracies": "Accuracy",
-    "accuracy": "Accuracy",
-    "rewards/margins": "Margin",
-    "margin": "Margin",
-    "mean_token_accuracy": "Token accuracy",
-    "entropy": "Entropy",
-}
-
-
-@dataclass(frozen=True)
-class Figure:
-    label: str
-    now: str
-    start: str | None
-    steps: str  # which of them `now` covers
-
-
-@dataclass(frozen=True)
-class Setting:
-    name: str
-    values: list[str]  # one for each run
-
-    @property
-    def differs(self) -> bool:
-        return len(set(self.values)) > 1
+def _abbreviate(count: int) -> str:
+    for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if count >= size:
+            return f"{count / size:,.1f}".removesuffix(".0") + unit
+    return str(count)
 
 
 def names_of(runs: Sequence[Run]) -> list[str]:
-    """The shortest ends of the runs' paths that tell them apart."""
+    """Names each run by the shortest suffix of its path that no other run shares."""
     paths = [Path(os.path.abspath(run.folder)).parts for run in runs]
 
     def shortest(parts: tuple[str, ...]) -> str:
@@ -93,14 +100,18 @@ def names_of(runs: Sequence[Run]) -> list[str]:
 def plan_of(run: Run) -> dict[str, str]:
     try:
         parts = plan_parts(run.config)
-    except (KeyError, TypeError, ValueError):  # the table of the config still shows what there is
+    except (KeyError, TypeError, ValueError):  # the page's config table still shows whatever the file has
         return {}
     return {label: text for label, text in parts.items() if label not in ("steps", "output")}
 
 
 def progress_of(run: Run, clock: str) -> tuple[list[str], float | None]:
-    """In words, and as a share if the run's length is known. The last part is how it stands at the time `clock`."""
-    total, times = run.config.get("max_steps"), run["step_time"].values
+    """Returns phrases that describe the run's progress, and the fraction done if the run's length is known.
+
+    The last phrase is the run's status at the time `clock`.
+    """
+    total = run.config.get("max_steps")
+    times = run["step_time"].values
     total = total if isinstance(total, int) and total > 0 else None
     parts = [f"Step {run.step:,}" + (f" of {total:,}" if total else "")]
     if len(times):
@@ -125,7 +136,11 @@ def _duration(seconds: float) -> str:
 
 def figures_of(run: Run) -> list[Figure]:
     main, labels = ("reward", _ONLINE) if run.samples else ("loss", _OFFLINE)
-    found = [_figure(label, run[metric], _last(run[metric])) for metric, label in labels.items() if len(run[metric])]
+    found = [
+        _figure(label, run[metric], _averaged_points(run[metric]))
+        for metric, label in labels.items()
+        if len(run[metric])
+    ]
     evaluated = run.evaluated()
     measured = "reward" if "reward" in evaluated else main
     found[1:1] = [
@@ -134,13 +149,14 @@ def figures_of(run: Run) -> list[Figure]:
         if len(run[name])
     ]
     time = run["step_time"]
-    rollout = math.ceil(len(time) / (len(run["completions/mean_length"]) or len(time) or 1))  # its first step is slower
-    size = min(math.ceil(_last(time) / (rollout or 1)) * rollout, len(time))
-    return found[:MAX_FIGURES] + ([_figure("Seconds a step", time, size)] if len(time) else [])
+    # Step times are averaged over whole rollouts, since the first step of each is slower.
+    rollout = math.ceil(len(time) / (len(run["completions/mean_length"]) or len(time) or 1))
+    size = min(math.ceil(_averaged_points(time) / (rollout or 1)) * rollout, len(time))
+    return found[:MAX_FIGURES] + ([_figure("Seconds per step", time, size)] if len(time) else [])
 
 
-def _last(series: Series) -> int:
-    """How many points at an end make a figure steady."""
+def _averaged_points(series: Series) -> int:
+    """Returns how many points at either end of a series are averaged to give a stable figure."""
     return min(max(len(series) // 20, 1), 100)
 
 
@@ -157,7 +173,7 @@ def _short(value: float) -> str:
 
 
 def settings_of(runs: Sequence[Run]) -> list[Setting]:
-    """What each run found of its model, data and machine, and then its options by name."""
+    """Returns the rows of the config table: facts about each run's model, data and machine, and then its options."""
     facts = [{name: value for name, value in run.config.items() if name != "options"} for run in runs]
     options = [run.options for run in runs]
     return [

@@ -1,4 +1,4 @@
-"""Runs as one HTML file that needs no network."""
+"""Renders one or more runs as a single HTML file that needs no network."""
 
 import base64
 import functools
@@ -17,7 +17,7 @@ from trunkline._util.files import COMPLETIONS, replace_file
 from trunkline._util.notices import printable
 from trunkline.errors import TrunklineError
 from trunkline.report import curves, overview
-from trunkline.report.completions import Selection, read_excerpt, script_json
+from trunkline.report.completions import Selection, script_json, select_completions
 from trunkline.report.learning_checks import learning_troubles
 from trunkline.report.records import Run, read_run
 from trunkline.report.rollout_checks import rollout_troubles
@@ -32,21 +32,21 @@ def write_report(
     steps: Sequence[range] = (),
     is_claimed: Callable[[Path], bool | None] = lambda folder: None,
 ) -> list[Trouble]:
-    """Replaces `target` whole or not at all, and returns the runs' troubles.
+    """Writes the report of the runs in `folders` to `target`, atomically, and returns the problems that it found.
 
-    With `steps`, the page has the completions of those steps, whole, in place of its own choice.
-    `is_claimed` tells whether a living process holds a folder, or gives None if it cannot.
+    If `steps` is given, the page holds all completions of those steps, uncut, instead of an automatic selection.
+    `is_claimed` returns whether a running process holds a folder's lock, or None if that is unknown.
     """
     runs = [read_run(folder, is_claimed(folder)) for folder in folders]
     names = overview.names_of(runs)
-    excerpts = [read_excerpt(run, 1 / len(runs), steps) for run in runs]
-    if steps and not any(excerpt.steps for excerpt in excerpts):
-        raise TrunklineError(f"--steps names no step that has completions. {_with_completions(runs[0])}")
+    selections = [select_completions(run, 1 / len(runs), steps) for run in runs]
+    if steps and not any(selection.steps for selection in selections):
+        raise TrunklineError(f"--steps names no step that has completions. {_describe_completion_steps(runs[0])}")
     troubles = [
-        failure(run) + rollout_troubles(run, excerpt) + learning_troubles(run, excerpt)
-        for run, excerpt in zip(runs, excerpts, strict=True)
+        failure(run) + rollout_troubles(run, selection) + learning_troubles(run, selection)
+        for run, selection in zip(runs, selections, strict=True)
     ]
-    replace_file(target, _render(runs, names, excerpts, troubles).encode())
+    replace_file(target, _render(runs, names, selections, troubles).encode())
     if len(runs) == 1:
         return troubles[0]
     return [
@@ -56,7 +56,7 @@ def write_report(
     ]
 
 
-def _with_completions(run: Run) -> str:
+def _describe_completion_steps(run: Run) -> str:
     steps = run["completions/mean_length"].steps
     if not len(steps) or not (run.folder / COMPLETIONS).exists():
         return f"{run.folder} has none."
@@ -64,9 +64,9 @@ def _with_completions(run: Run) -> str:
     return f"{run.folder} has them at steps {', '.join(map(str, listed))}."
 
 
-def _render(runs: list[Run], names: list[str], excerpts: list[Selection], troubles: list[list[Trouble]]) -> str:
+def _render(runs: list[Run], names: list[str], selections: list[Selection], troubles: list[list[Trouble]]) -> str:
     data = curves.charts(runs, names) | curves.points(runs)
-    data["runs"] = [_browsed(*parts) for parts in zip(runs, names, excerpts, strict=True)]
+    data["runs"] = [_browser_data(*parts) for parts in zip(runs, names, selections, strict=True)]
     written = time.strftime("%Y-%m-%d %H:%M %Z")
     shown = [
         {
@@ -74,7 +74,7 @@ def _render(runs: list[Run], names: list[str], excerpts: list[Selection], troubl
             "trainer": str(run.config.get("trainer") or "").removesuffix("Trainer"),
             "plan": overview.plan_of(run),
             "progress": overview.progress_of(run, written),
-            "due": round(time.time() + run.patience) if run.is_live else None,
+            "due": round(time.time() + run.max_silence) if run.is_live else None,
             "figures": overview.figures_of(run),
             "troubles": found,
             "notes": run.notes,
@@ -85,20 +85,23 @@ def _render(runs: list[Run], names: list[str], excerpts: list[Selection], troubl
     return _template().render(
         runs=shown,
         settings=overview.settings_of(runs),
-        has_completions=any(run.samples or excerpt.steps for run, excerpt in zip(runs, excerpts, strict=True)),
+        has_completions=any(run.samples or selection.steps for run, selection in zip(runs, selections, strict=True)),
         data=script_json(data).decode(),
         version=__version__,
         written=written,
     )
 
 
-def _browsed(run: Run, name: str, excerpt: Selection) -> dict[str, Any]:
+def _browser_data(run: Run, name: str, selection: Selection) -> dict[str, Any]:
+    """Returns one run's data for the page's completions browser."""
     folder = str(run.folder)
+    if folder.startswith("-"):  # it would be read as a flag
+        folder = f"./{folder}"
     return {
         "name": printable(name),
-        "command": printable(f"trunkline report {shlex.quote('./' * folder.startswith('-') + folder)}"),
-        "steps": [vars(step) for step in excerpt.steps],
-        "everyStep": excerpt.every_step,
+        "command": printable(f"trunkline report {shlex.quote(folder)}"),
+        "steps": [vars(step) for step in selection.steps],
+        "everyStep": selection.every_step,
         "recorded": len(run["completions/mean_length"]),
         "samples": run.samples,
     }
@@ -109,17 +112,18 @@ def _template() -> jinja2.Template:
     def read(name: str) -> str:
         return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
-    def allowed(source: str) -> str:
+    def csp_hash(source: str) -> str:
         return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
     style, script = read("page.css"), '"use strict";\n' + "\n".join(map(read, _SCRIPTS))
-    policy = f"default-src 'none'; style-src {allowed(style)}; script-src {allowed(script)}; img-src data:"
+    policy = f"default-src 'none'; style-src {csp_hash(style)}; script-src {csp_hash(script)}; img-src data:"
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,  # what is marked safe is a subclass
+        # Text that is marked safe is a subclass of str.
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     own = {"style": style, "script": script, "policy": f"{policy}; base-uri 'none'; form-action 'none'"}
     return environment.from_string(read("page.html"), own)

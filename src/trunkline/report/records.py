@@ -20,21 +20,29 @@ from trunkline.errors import TrunklineError, first_line
 
 Line = dict[str, Any]
 
+MAX_FINITE = 1e100  # a larger value counts as not finite, so that no sum or square overflows
+# A live run writes at least once in QUIET_SECONDS plus the duration of QUIET_STEPS of its slowest steps.
+QUIET_SECONDS = 300.0
+QUIET_STEPS = 5
+_SAVED = re.compile(r"checkpoint[-_]\d+|best_checkpoint|hf_model")
+_VERSION = re.compile(r"v(\d+)-[\d-]+")  # the name of one of ms-swift's version folders
+_EVAL_SET = re.compile(r"(eval(?:_.+)?)_runtime")
+
 
 class Lines:
-    """Lines in the order of their steps, addressed by byte offset. What is appended after opening is not seen."""
+    """Reads a JSON Lines file that is sorted by step, from any byte offset. Lines appended later are ignored."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self._file = path, file
         self.size = file.seek(0, 2)
 
     def starting_at(self, offset: int) -> Iterator[tuple[Line, int]]:
-        """Each line from `offset` on, with the offset of its end."""
+        """Yields each line from `offset` on, with the offset of its end."""
         last = 0
         while offset < self.size:
             self._file.seek(offset)
             raw = self._file.readline(self.size - offset)
-            if not raw:  # a resume has cut the file
+            if not raw:  # a resumed run has truncated the file
                 return
             offset += len(raw)
             try:
@@ -43,14 +51,18 @@ class Lines:
                 line = None
             if isinstance(line, dict) and type(line.get("step")) is int:
                 if line["step"] < last:
-                    raise self.fault(offset, f"step {line['step']} comes after step {last}")
+                    raise self.error_at(offset, f"step {line['step']} comes after step {last}")
                 last = line["step"]
                 yield line, offset
-            elif raw.strip() and raw.endswith(b"\n"):  # with no newline, a writer is at it or was killed
-                raise self.fault(offset, 'this is not a JSON object in UTF-8, with a whole number as its "step"')
+            # A line with no newline is still being written, or its writer was killed.
+            elif raw.strip() and raw.endswith(b"\n"):
+                raise self.error_at(offset, 'this is not a JSON object in UTF-8, with a whole number as its "step"')
 
     def find(self, step: int, low: int = 0) -> int:
-        """Where the first line of `step`, or of a later one, starts. `low` is a line's start, at or before it."""
+        """Returns the offset of the first line whose step is `step` or later, by binary search.
+
+        `low` must be the start of a line at or before that offset.
+        """
         high = self.size
         while high - low > 4096:
             middle = (low + high) // 2
@@ -64,29 +76,22 @@ class Lines:
         return low
 
     def count(self, start: int, end: int) -> int:
-        """The lines that end between two offsets."""
+        """Returns the number of lines that end between two offsets."""
         self._file.seek(start)
         return sum(self._file.read(min(1 << 20, end - at)).count(b"\n") for at in range(start, end, 1 << 20))
 
-    def fault(self, end: int, found: str) -> TrunklineError:
-        """For the line that ends at `end`."""
-        return TrunklineError(f"{self.path}, line {self.count(0, end - 1) + 1}: {found}. Mend or delete the line.")
-
-
-LARGEST = 1e100  # beyond it a value counts as not finite, so that no sum or square overflows
-QUIET_SECONDS, QUIET_STEPS = 300.0, 5  # a living run writes within that time, and that many of its slowest steps
-_SAVED = re.compile(r"checkpoint[-_]\d+|best_checkpoint|hf_model")
-_VERSION = re.compile(r"v(\d+)-[\d-]+")  # ms-swift's
-_EVAL_SET = re.compile(r"(eval(?:_.+)?)_runtime")
+    def error_at(self, end: int, found: str) -> TrunklineError:
+        """Returns an error that names the line which ends at the offset `end`."""
+        return TrunklineError(f"{self.path}, line {self.count(0, end - 1) + 1}: {found}. Fix or delete the line.")
 
 
 @dataclass(frozen=True)
 class Series:
-    """One metric, at the steps that have a finite value of it."""
+    """The finite values of one metric, with their steps."""
 
     steps: np.ndarray
     values: np.ndarray
-    not_finite: np.ndarray  # the steps that have null
+    not_finite: np.ndarray  # the steps at which the value is null or not finite
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -100,13 +105,15 @@ _EMPTY = Series(np.zeros(0, np.int64), np.zeros(0), np.zeros(0, np.int64))
 
 @dataclass(frozen=True)
 class Run:
+    """The config and the metrics that a run folder holds."""
+
     folder: Path
     config: Mapping[str, Any]
     metrics: Mapping[str, Series]
-    step: int  # the last one recorded
-    notes: list[str]  # on what is missing from the folder
-    is_claimed: bool | None = None  # by a living process, if that is known
-    quiet_seconds: float = 0.0  # since its record was last written
+    step: int  # the last step that was recorded
+    notes: list[str]  # sentences that say what is missing from the folder
+    is_claimed: bool | None = None  # whether a running process holds the folder's lock, if that is known
+    quiet_seconds: float = 0.0  # the time since the config or the metrics were last written
 
     def __getitem__(self, metric: str) -> Series:
         return self.metrics.get(metric, _EMPTY)
@@ -117,57 +124,62 @@ class Run:
 
     @property
     def ended(self) -> Mapping[str, Any]:
-        """Empty for a run that is going on, or was killed."""
+        """Returns the record of how the run ended, which is empty if it is still running or was killed."""
         ended = self.config.get("ended")
         step = ended.get("step") if isinstance(ended, dict) else None
         return self.config["ended"] if isinstance(step, int) and step >= self.step else {}
 
     @property
-    def patience(self) -> float:
-        """The seconds for which a living run may write nothing."""
+    def max_silence(self) -> float:
+        """Returns the number of seconds for which a live run may write nothing."""
         evaluations = sum(one.values.max(initial=0) for name, one in self.metrics.items() if _EVAL_SET.fullmatch(name))
         return float(QUIET_SECONDS + QUIET_STEPS * (self["step_time"].values.max(initial=0) + evaluations))
 
     @property
     def is_live(self) -> bool:
-        return not self.ended and (self.quiet_seconds < self.patience if self.is_claimed is None else self.is_claimed)
+        if self.ended:
+            return False
+        return self.quiet_seconds < self.max_silence if self.is_claimed is None else self.is_claimed
 
     @property
     def was_killed(self) -> bool:
-        """A run that its caller drives step by step never records an end, so it counts as stopped and not killed."""
+        """Returns whether the run died without recording its end.
+
+        A run that its caller drives step by step never records an end, so it counts as stopped and not as killed.
+        """
         return bool(self.config) and not (self.ended or self.is_live or self.config.get("open_ended"))
 
     @property
     def samples(self) -> bool:
-        """Whether the method samples completions and scores them."""
+        """Returns whether the run's method samples completions and scores them."""
         return "reward" in self.metrics or "rewards/unscored" in self.metrics
 
     @property
     def is_rft(self) -> bool:
-        """It samples seldom, in large rounds, and learns as SFT does."""
+        """Returns whether the method is RFT, which samples rarely, in large rounds, and trains as SFT does."""
         return "pool_size" in self.metrics or "n_improve_steps" in self.options
 
     def by_function(self, statistic: str) -> dict[str, Series]:
-        """The metric rewards/<name>/<statistic> of each reward function."""
+        """Returns the metric rewards/<name>/<statistic> of each reward function, by name."""
         pattern = re.compile(f"rewards/(.+)/{statistic}", re.DOTALL)
         return {match[1]: one for name, one in self.metrics.items() if (match := pattern.fullmatch(name))}
 
     def evaluated(self) -> dict[str, dict[str, str]]:
-        """Training metric -> the label of each evaluation that measures it -> the name that it has there."""
+        """Maps each training metric to the evaluations that measure it, as {label: name of the evaluation metric}."""
         prefixes = {"eval"} | {match[1] for name in self.metrics if (match := _EVAL_SET.fullmatch(name))}
         found: dict[str, dict[str, str]] = defaultdict(dict)
         for name in self.metrics:
             if prefix := max((p for p in prefixes if name.startswith(f"{p}_")), key=len, default=None):
                 found[name[len(prefix) + 1 :]][prefix.replace("_", " ", 1)] = name
-            elif name.partition("@")[0] == "reward/mean":  # trlX's, with the setting of a sweep
+            elif name.partition("@")[0] == "reward/mean":  # trlX's name, where a sweep's setting may follow the @
                 found["reward"][f"eval {name.partition('@')[2]}".strip()] = name
         return dict(found)
 
 
 def find_run(path: Path) -> Path:
-    """The run that `path` is, is a checkpoint or file of, or holds as its latest version."""
+    """Returns the run folder for `path`: a run, one of its checkpoints or files, or a folder of ms-swift versions."""
     if not path.exists():
-        raise TrunklineError(f"{path} does not exist. Give the output_dir of a run.")
+        raise TrunklineError(f"{path} does not exist. Pass the output_dir of a run.")
     folder = path.parent if path.name in (CONFIG, METRICS, COMPLETIONS, REPORT) else path
     while not _is_run(folder) and _SAVED.fullmatch(Path(os.path.abspath(folder)).name):
         folder = Path(os.path.normpath(folder / ".."))
@@ -176,7 +188,7 @@ def find_run(path: Path) -> Path:
     inside = sorted(child for child in path.iterdir() if _is_run(child)) if path.is_dir() else []
     if versions := [(int(match[1]), child) for child in inside if (match := _VERSION.fullmatch(child.name))]:
         return max(versions)[1]
-    hint = f"It holds runs, such as {inside[0]}: name those." if inside else "Give the output_dir of a run."
+    hint = f"It holds runs, such as {inside[0]}: pass one of those." if inside else "Pass the output_dir of a run."
     raise TrunklineError(f"{path} is not a run: it has no {CONFIG} and no {METRICS}. {hint}")
 
 
@@ -185,7 +197,8 @@ def _is_run(folder: Path) -> bool:
 
 
 def read_run(path: Path, is_claimed: bool | None = None) -> Run:
-    folder, notes = find_run(path), []
+    folder = find_run(path)
+    notes = []
     config: dict[str, Any] = {}
     metrics: dict[str, Series] = {}
     step = 0
@@ -202,7 +215,7 @@ def read_run(path: Path, is_claimed: bool | None = None) -> Run:
 
 
 def _config(path: Path) -> dict[str, Any]:
-    advice = "Mend it, or move it away to get a report without the options."
+    advice = "Fix it, or move it away to get a report without the options."
     try:
         config = json.loads(path.read_bytes())
     except ValueError as error:
@@ -228,10 +241,10 @@ def _metrics(path: Path) -> tuple[dict[str, Series], int]:
                 try:
                     columns[name].extend((step, math.nan if value is None else value))
                 except (TypeError, OverflowError) as error:
-                    raise lines.fault(end, f"{name} is {value!r:.60}, which is not a number") from error
+                    raise lines.error_at(end, f"{name} is {value!r:.60}, which is not a number") from error
     return {name: _series(*np.array(column).reshape(-1, 2).T) for name, column in columns.items()}, step
 
 
 def _series(steps: np.ndarray, values: np.ndarray) -> Series:
-    steps, finite = steps.astype(np.int64), np.abs(values) < LARGEST
+    steps, finite = steps.astype(np.int64), np.abs(values) < MAX_FINITE
     return Series(steps[finite], values[finite], steps[~finite])

@@ -1,4 +1,4 @@
-"""Trouble that shows in the rollouts: their scores, their lengths, and the sampler that drew them."""
+"""Finds problems in the rollouts: in their scores, their lengths, and the sampler that produced them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,38 +11,41 @@ from trunkline.report.trouble import MIN_TREND, MIN_WINDOW, Trouble, early, look
 from trunkline.types import GAP, STOPPING_GAP
 
 
-def rollout_troubles(run: Run, excerpt: Selection) -> list[Trouble]:
-    # Missing scores tie a group too, and are then the thing to mend.
-    return [*(list(_unscored(run, excerpt)) or _no_signal(run, excerpt)), *_cut_off(run, excerpt), *_drift(run)]
+def rollout_troubles(run: Run, selection: Selection) -> list[Trouble]:
+    # Missing scores also make a group tie. They are then the real problem, so the ties are not reported.
+    score_troubles = list(_unscored(run, selection)) or _no_signal(run, selection)
+    return [*score_troubles, *_cut_off(run, selection), *_drift(run)]
 
 
-def _unscored(run: Run, excerpt: Selection) -> Iterator[Trouble]:
+def _unscored(run: Run, selection: Selection) -> Iterator[Trouble]:
     series = run["rewards/unscored"]
     if not len(series):
         return
-    now, size = recent(series), excerpt.rollout_size
+    now, size = recent(series), selection.rollout_size
     share = min(now.mean / size, 1.0) if size else float(not len(run["reward"].between(now.first, now.last)))
     if share >= (0.2 if len(series) >= MIN_WINDOW else 0.5):
         counts = run.by_function("failed").items()
         failing = ", ".join(name for name, one in counts if one.between(now.first, now.last).any())
         cause = f"{failing} failed on them" if failing else "every reward function returned None for them"
+        advice = "Read them in the report, and return a low score, not None or NaN, for an answer that is merely bad."
+        if run.options.get("judge_model"):
+            advice += " If a judge is timing out, raise judge_timeout or lower judge_concurrency."
         yield Trouble(
             "Many completions have no reward",
             f"Over {now}, about {share:.0%} of completions got no score, because {cause}. They teach nothing.",
-            "Read them in the report, and return a low score, not None or NaN, for an answer that is merely bad."
-            + " If a judge is timing out, raise judge_timeout or lower judge_concurrency."
-            * bool(run.options.get("judge_model")),
+            advice,
         )
 
 
-def _no_signal(run: Run, excerpt: Selection) -> Iterator[Trouble]:
+def _no_signal(run: Run, selection: Selection) -> Iterator[Trouble]:
     reward, spread, tied = run["reward"], run["reward_std"], _tied(run)
     if len(tied) < (1 if run.is_rft else MIN_WINDOW) or (now := recent(tied)).mean < 0.9:
         return
     rewards, spreads = reward.between(now.first, now.last), spread.between(now.first, now.last)
     if not (len(rewards) and len(spreads)):
         return
-    level, grouped = float(rewards.mean()), "frac_reward_zero_std" in run.metrics
+    level = float(rewards.mean())
+    grouped = "frac_reward_zero_std" in run.metrics
     ties = f"in {now.mean:.0%} of groups every completion" if grouped else "every completion"
     evidence = f"Over {now}, {ties} got the same reward. The mean was {level:.3g}."
     size = with_value(run, "n_generations_per_prompt" if run.is_rft else "num_generations")
@@ -53,28 +56,33 @@ def _no_signal(run: Run, excerpt: Selection) -> Iterator[Trouble]:
             f"{evidence} Rewards differ between prompts, but not within a group, which is where advantages come from.",
             f"Use prompts that the model solves some of the time, {explore}, or set dynamic_sample.",
         )
-    elif np.ptp(reward.values) and looks_solved(run, excerpt, level):
+    elif np.ptp(reward.values) and looks_solved(run, selection, level):
         if len(tied) >= MIN_TREND and recent(tied, MIN_TREND).mean >= 0.95:  # a good run may well end on a few ties
             unearned = ", ".join(name for name, one in run.by_function("mean").items() if not one.values.any())
+            advice = "Stop here, or continue with harder prompts or a stricter reward."
+            if unearned:
+                advice += f" {unearned} has always been 0, so check that it can be earned."
             yield Trouble(
                 "Nothing is left to learn from these prompts",
                 f"{evidence} That is about the best seen, so the answers seem to be right, and more steps do little.",
-                "Stop here, or go on with harder prompts or a stricter reward."
-                + f" {unearned} has always been 0, so check that it can be earned." * bool(unearned),
+                advice,
             )
     else:
-        unknown = level > 0 and level > 0.99 * max([reward.values.max(), *excerpt.rewards])
+        unknown = level > 0 and level > 0.99 * max([reward.values.max(), *selection.rewards])
         yield Trouble(
             "No signal: the rewards do not tell completions apart",
-            f"{evidence} With nothing to prefer, the model does not learn.",
-            ("If that is full marks, use harder prompts. Otherwise read" if unknown else "Read")
+            f"{evidence} No completion is better than another, so the model does not learn.",
+            ("If that is the maximum reward, use harder prompts. Otherwise read" if unknown else "Read")
             + " some completions, and check that the reward scores them as you would. If all are wrong, give partial "
             f"credit, start with easier prompts or with SFT, or {explore}.",
         )
 
 
 def _tied(run: Run) -> Series:
-    """The share of groups that tie. PPO and RFT compare all completions, also with those of other rollouts."""
+    """Returns the share of groups whose rewards are all equal.
+
+    PPO and RFT have no groups, so a step ties if all its rewards equal each other and those of the previous rollout.
+    """
     reward, spread = run["reward"], run["reward_std"]
     if "frac_reward_zero_std" in run.metrics or len(spread) != len(reward):
         return run["frac_reward_zero_std"]
@@ -82,34 +90,39 @@ def _tied(run: Run) -> Series:
     return replace(spread, values=(same & (spread.values == 0)).astype(float))
 
 
-def _cut_off(run: Run, excerpt: Selection) -> Iterator[Trouble]:
+def _cut_off(run: Run, selection: Selection) -> Iterator[Trouble]:
     series, options = run["completions/clipped_ratio"], run.options
     if len(series) < (1 if run.is_rft else MIN_WINDOW) or (now := recent(series)).mean <= 0.5:
         return
     # Continuing a text for a fixed number of tokens, as trlX's examples do, is meant to reach the limit.
-    continues = "frac_reward_zero_std" not in run.metrics and not excerpt.chats and early(series).mean > 0.5
+    continues = "frac_reward_zero_std" not in run.metrics and not selection.chats and early(series).mean > 0.5
     if continues or (options.get("min_new_tokens") or 0) == options.get("max_completion_length"):
         return
     masked = options.get("mask_truncated_completions") or options.get("overlong_filter")
-    grew = f", up from {early(series).mean:.0%} at the start" * (early(series).mean < now.mean - 0.25)
+    at_start = early(series).mean
+    grew = f", up from {at_start:.0%} at the start" if at_start < now.mean - 0.25 else ""
     yield Trouble(
         "Most completions are cut off",
         f"Over {now}, {now.mean:.0%} of completions reached the length limit{grew}. "
         + ("They are masked, so little is trained on." if masked else "Their rewards are for unfinished answers."),
         f"Raise {with_value(run, 'max_completion_length')}, ask for shorter answers, or add a length reward such as "
-        "soft_overlong. If they run on past a finished answer, set stop_token_ids or stop_strings.",
+        "soft_overlong. If they continue past a finished answer, set stop_token_ids or stop_strings.",
     )
 
 
 def _drift(run: Run) -> Iterator[Trouble]:
-    gap, stated, weight = run[f"{GAP}/mean"], run[f"{GAP}/limit"], run["sampling/importance_sampling_ratio/mean"]
+    gap = run[f"{GAP}/mean"]
+    logged_limit = run[f"{GAP}/limit"]  # only a run with vLLM logs this
+    weight = run["sampling/importance_sampling_ratio/mean"]
     if not len(gap):
         return
-    now, start, evidence = recent(gap), early(gap), None
-    limit = stated.values[-1] if len(stated) else STOPPING_GAP.get(str(run.config.get("dtype")), 0.5)
-    if not len(stated) and (gap.values[:-1] > limit).any():  # it went on, so it has 8-bit layers, which round as bf16
+    now, start = recent(gap), early(gap)
+    evidence = None
+    limit = logged_limit.values[-1] if len(logged_limit) else STOPPING_GAP.get(str(run.config.get("dtype")), 0.5)
+    # A run that continued past this limit must have 8-bit layers, which round like bf16.
+    if not len(logged_limit) and (gap.values[:-1] > limit).any():
         limit = STOPPING_GAP["bfloat16"]
-    if gap.values[-1] > limit and (len(gap) > 1 or len(stated)):
+    if gap.values[-1] > limit and (len(gap) > 1 or len(logged_limit)):
         evidence = (
             f"differed by {gap.values[-1]:.2g} on step {gap.steps[-1]:,}, and rounding explains at most {limit:g}"
         )
@@ -118,15 +131,15 @@ def _drift(run: Run) -> Iterator[Trouble]:
     elif len(weight) >= MIN_WINDOW and (kept := recent(weight)).mean < 0.5:
         evidence = f"differ by {now.median:.2g} over {now}, and the correction keeps {kept.mean:.0%} of the weight"
     if evidence:
-        vllm = (
-            "Check that vLLM serves this model alone and gets every update. With long completions, set "
-            "vllm_importance_sampling_mode to token_truncate. "
-        )
+        advice = "Try a few steps "
+        if len(logged_limit):
+            advice = (
+                "Check that vLLM serves this model alone and gets every update. With long completions, set "
+                "vllm_importance_sampling_mode to token_truncate. Try a few steps without use_vllm, or "
+            )
         yield Trouble(
             "The sampler is drifting from the trainer",
             f"Their log-probs for a token {evidence}. The completions are not quite those of the policy being trained.",
-            vllm
-            * bool(len(stated))
-            + f"Try a few steps {'without use_vllm, or ' * bool(len(stated))}in full precision (bf16 and fp16 off), to "
-            f"see whether rounding is the cause, and lower {with_value(run, 'learning_rate')}.",
+            f"{advice}in full precision (bf16 and fp16 off), to see whether rounding is the cause, and lower "
+            f"{with_value(run, 'learning_rate')}.",
         )

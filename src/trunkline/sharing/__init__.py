@@ -1,1 +1,1 @@
-"""Where a run goes beyond its folder: trackers, the model card and the Hub."""
+"""Publishes a run outside its folder: to experiment trackers, in a model card and on the Hub."""

@@ -1,6 +1,7 @@
-"""Fits transformers' tracker callbacks to our runs, and adds a table of the newest completions.
+"""Adapts transformers' tracker callbacks to trunkline's runs, and logs a table of the latest completions.
 
-Each trainer gets a run of its own, unless the program has opened one. An evaluation after training joins that run.
+Each trainer gets its own tracker run, unless the program has already opened one. An evaluation after training is logged
+to the same run.
 """
 
 import json
@@ -26,14 +27,14 @@ Table = tuple[list[str], list[list[Any]]]  # the names of the columns, and the r
 
 
 class CompletionTables:
-    """Follows `completions.jsonl` from where it now ends."""
+    """Reads the lines that are appended to `completions.jsonl` after this object is created."""
 
     def __init__(self, output_dir: str) -> None:
         self._path = Path(output_dir) / COMPLETIONS
-        self._read = self._path.stat().st_size if self._path.exists() else 0
+        self._offset = self._path.stat().st_size if self._path.exists() else 0
 
     def take(self, unique_prompts: bool) -> Table | None:
-        """The last rollout since the call before, under the columns that TRL logs."""
+        """Returns the latest rollout since the previous call, with the columns that TRL logs, or None."""
         lines = self._last_rollout()
         if unique_prompts:
             lines = list({line["group"]: line for line in lines}.values())
@@ -46,35 +47,38 @@ class CompletionTables:
         if not self._path.exists():
             return lines
         with self._path.open("rb") as file:
-            file.seek(self._read)
+            file.seek(self._offset)
             for line in map(json.loads, file):
                 if lines and line["step"] != lines[0]["step"]:
                     lines.clear()
                 if not line.get("discarded"):
                     lines.append(line)
-            self._read = file.tell()
+            self._offset = file.tell()
         return lines
 
 
 def _row(line: dict[str, Any]) -> dict[str, Any]:
     own = {name: line[name] for name in ("step", "prompt", "completion", "reward", "advantage") if name in line}
     added = line.get("rewards", {}) | line.get("extra", {})
+    # The standard columns come first, and win over an added column of the same name.
     return {name: _cell(value) for name, value in (own | added | own).items()}
 
 
 def _cell(value: Any) -> Any:
-    """A column keeps one type, so a chat becomes text."""
+    """Converts a value to a table cell. A chat becomes JSON text, since a column must keep one type."""
     if isinstance(value, list | dict):
         value = json.dumps(value, ensure_ascii=False)
     return printable(value) if isinstance(value, str) else value
 
 
-class _Forgiving:
+class _Guarded:
+    """Handles a tracker's exceptions: one at start-up is an error, and later ones give a single warning."""
+
     name: ClassVar[str]
     _warned = False
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _warn_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -83,7 +87,7 @@ class _Forgiving:
             self._warned = True
 
     @contextmanager
-    def _starting(self) -> Iterator[None]:
+    def _raise_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -92,36 +96,38 @@ class _Forgiving:
             ) from error
 
 
-class _Tracker(_Forgiving, TrainerCallback, ABC):
-    """One that cannot start is an error. After that, no fault of a tracker stops the run."""
+class _Tracker(_Guarded, TrainerCallback, ABC):
+    """The base of the adapted trackers. A failure to start is an error, but no later failure stops training."""
 
     def __init__(self, export: Callable[[Path], None]) -> None:
         super().__init__()
-        self._export, self._training = export, False
+        self._export = export
+        self._training = False
         self._tables: CompletionTables | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         if not state.is_world_process_zero:
             return
-        self._training, self._tables = True, CompletionTables(args.output_dir)
-        with self._starting():
-            self._join(args, state, model)
+        self._training = True
+        self._tables = CompletionTables(args.output_dir)
+        with self._raise_on_error():
+            self._open_run(args, state, model)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, model: Any = None, **kwargs: Any) -> None:
         if not state.is_world_process_zero:
             return
-        with self._forgiving():
-            self._join(args, state, model)
+        with self._warn_on_error():
+            self._open_run(args, state, model)
             self._write(args, state, control, logs)
             wanted = getattr(args, "log_completions", False)
             if wanted and self._tables and (table := self._tables.take(args.log_unique_prompts)):
                 self._write_table(table, state.global_step)
             if not self._training:
-                self._leave(None)
+                self._close_run(None)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
-            with self._forgiving():
+            with self._warn_on_error():
                 self._store_checkpoint(args, state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -133,15 +139,15 @@ class _Tracker(_Forgiving, TrainerCallback, ABC):
     def _end(self, error: BaseException | None) -> None:
         if self._training:
             self._training = False
-            with self._forgiving():
-                self._leave(error)
+            with self._warn_on_error():
+                self._close_run(error)
 
     @abstractmethod
-    def _join(self, args: Any, state: Any, model: Any) -> None:
-        """Makes this trainer's run the open one, if it is not."""
+    def _open_run(self, args: Any, state: Any, model: Any) -> None:
+        """Makes this trainer's run the tracker's active run, if it is not already."""
 
     @abstractmethod
-    def _leave(self, error: BaseException | None) -> None: ...
+    def _close_run(self, error: BaseException | None) -> None: ...
 
     def _write(self, args: Any, state: Any, control: Any, logs: dict[str, float]) -> None:
         super().on_log(args, state, control, logs=logs)
@@ -158,42 +164,45 @@ class TensorBoard(_Tracker, stock.TensorBoardCallback):
     logging_dir: str | None
     tb_writer: Any
 
-    def _join(self, args: Any, state: Any, model: Any) -> None:
+    def _open_run(self, args: Any, state: Any, model: Any) -> None:
         if self.tb_writer is not None:
             return
         folder = args.logging_dir or self.logging_dir or os.path.join(args.output_dir, stock.default_logdir())
         self.logging_dir = os.path.expanduser(folder)
-        # A resume hides the steps that it will take again.
+        # A resumed run purges the logged steps that it will repeat.
         resumed = self._training and state.global_step
         self.tb_writer = self._SummaryWriter(self.logging_dir, purge_step=state.global_step + 1 if resumed else None)
         if self._training:
             stock.TensorBoardCallback.on_train_begin(self, args, state, None, model=model)
 
-    def _leave(self, error: BaseException | None) -> None:
+    def _close_run(self, error: BaseException | None) -> None:
         stock.TensorBoardCallback.on_train_end(self, None, None, None)
 
 
 class WandB(_Tracker, stock.WandbCallback):
-    """The run stays open after training, for programs that add to it, until another trainer needs one."""
+    """Logs to Weights & Biases.
+
+    The run stays open after training, so that the program can add to it, until another trainer needs a run.
+    """
 
     name = "wandb"
-    _started: ClassVar[Any] = None  # the last run that a trainer opened
+    _last_opened: ClassVar[Any] = None  # the last run that a trainer opened
     _run: Any = None
 
-    def _join(self, args: Any, state: Any, model: Any) -> None:
+    def _open_run(self, args: Any, state: Any, model: Any) -> None:
         wandb = self._wandb
         if wandb.run is not None and wandb.run is self._run:
             return
-        if wandb.run is not None and wandb.run is WandB._started:
+        if wandb.run is not None and wandb.run is WandB._last_opened:
             wandb.finish()
         opens = wandb.run is None
         self.setup(args, state, model)
         self._run = wandb.run
         if opens:
-            WandB._started = wandb.run
+            WandB._last_opened = wandb.run
 
-    def _leave(self, error: BaseException | None) -> None:
-        if error is not None and self._run is not None and self._run is WandB._started:
+    def _close_run(self, error: BaseException | None) -> None:
+        if error is not None and self._run is not None and self._run is WandB._last_opened:
             self._run.finish(exit_code=1)
 
     def _write_table(self, table: Table, step: int) -> None:
@@ -205,7 +214,7 @@ class WandB(_Tracker, stock.WandbCallback):
         super().on_train_end(args, state, control)
 
     def _store_model(self, folder: Path, args: Any) -> None:
-        with self._forgiving():
+        with self._warn_on_error():
             try:
                 distributed.run_and_gather(lambda: self._export(folder))
                 if args.should_save:
@@ -221,14 +230,15 @@ class WandB(_Tracker, stock.WandbCallback):
 
 class MLflow(_Tracker, stock.MLflowCallback):
     name = "mlflow"
-    _started: ClassVar[str | None] = None  # the last run that a trainer opened
+    _last_opened: ClassVar[str | None] = None  # the last run that a trainer opened
     _id: str | None = None
 
-    def _join(self, args: Any, state: Any, model: Any) -> None:
-        mlflow, active = self._ml_flow, self._active()
+    def _open_run(self, args: Any, state: Any, model: Any) -> None:
+        mlflow = self._ml_flow
+        active = self._active()
         if active is not None and active == self._id:
             return
-        if active is not None and active == MLflow._started:
+        if active is not None and active == MLflow._last_opened:
             mlflow.end_run()
         before = self._active()
         try:
@@ -238,14 +248,18 @@ class MLflow(_Tracker, stock.MLflowCallback):
                 self.setup(self._with_stored_params(args), state, model)
         finally:
             if self._active() != before:
-                MLflow._started = self._active()
+                MLflow._last_opened = self._active()
         self._id = self._active()
 
     def _with_stored_params(self, args: Any) -> Any:
-        """A run's params cannot change, and MLflow refuses the whole batch that tries."""
+        """Returns the options to log, with the values that the MLflow run has already stored.
+
+        A run's params cannot change, and MLflow rejects a whole batch that tries to change one.
+        """
         nested = os.getenv("MLFLOW_NESTED_RUN", "").upper() in stock.ENV_VARS_TRUE_VALUES
         joined = os.getenv("MLFLOW_RUN_ID") or (None if nested else self._active())
-        stored, options = self._ml_flow.get_run(joined).data.params if joined else {}, args.to_dict()
+        stored = self._ml_flow.get_run(joined).data.params if joined else {}
+        options = args.to_dict()
         if changed := [name for name, value in options.items() if stored.get(name, str(value)) != str(value)]:
             notice(f"The MLflow run keeps its first values of {', '.join(changed)}.")
         return SimpleNamespace(run_name=args.run_name, to_dict=lambda: options | stored)
@@ -254,16 +268,19 @@ class MLflow(_Tracker, stock.MLflowCallback):
         run = self._ml_flow.active_run()
         return run and run.info.run_id
 
-    def _leave(self, error: BaseException | None) -> None:
+    def _close_run(self, error: BaseException | None) -> None:
         self._ml_flow.flush_async_logging()
-        if self._active() is not None and self._active() == MLflow._started:
-            status = "FINISHED" if error is None else "FAILED" if isinstance(error, Exception) else "KILLED"
-            self._ml_flow.end_run(status)
+        if self._active() is not None and self._active() == MLflow._last_opened:
+            if error is None:
+                self._ml_flow.end_run("FINISHED")
+            else:
+                self._ml_flow.end_run("FAILED" if isinstance(error, Exception) else "KILLED")
 
     def _write_table(self, table: Table, step: int) -> None:
         columns, rows = table
         by_column = {name: [row[at] for row in rows] for at, name in enumerate(columns)}
-        self._ml_flow.log_table(by_column, f"completions/step-{step}.json")  # adding to one file would rewrite it all
+        # Each step gets its own file, since appending to one file would rewrite all of it.
+        self._ml_flow.log_table(by_column, f"completions/step-{step}.json")
 
     def _store_checkpoint(self, args: Any, state: Any, control: Any) -> None:
         if self._log_artifacts:
@@ -271,14 +288,14 @@ class MLflow(_Tracker, stock.MLflowCallback):
             self._ml_flow.log_artifacts(os.path.join(args.output_dir, name), name)
 
     def __del__(self) -> None:
-        """transformers' would end whichever run is open when this is collected, even another trainer's."""
+        """Does nothing. transformers' version would end whichever run is active, even another trainer's."""
 
 
 class Trackio(_Tracker, stock.TrackioCallback):
     name = "trackio"
     _run: Any = None
 
-    def _join(self, args: Any, state: Any, model: Any) -> None:
+    def _open_run(self, args: Any, state: Any, model: Any) -> None:
         current = self._trackio.context_vars.current_run
         if self._run is None or current.get() is not self._run:
             name = self._run.name if self._run else args.run_name
@@ -286,7 +303,7 @@ class Trackio(_Tracker, stock.TrackioCallback):
             self.setup(SimpleNamespace(run_name=name, **{key: getattr(args, key) for key in wanted}), state, model)
             self._run = current.get()
 
-    def _leave(self, error: BaseException | None) -> None:
+    def _close_run(self, error: BaseException | None) -> None:
         if self._run is not None and self._trackio.context_vars.current_run.get() is self._run:
             self._trackio.finish()
 
@@ -297,32 +314,37 @@ class Trackio(_Tracker, stock.TrackioCallback):
         self._run.log({"completions": self._trackio.Table(*table)}, step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        with self._forgiving():
-            stock.TrackioCallback.on_train_end(self, args, state, control, model)  # which also freezes a Space
+        with self._warn_on_error():
+            stock.TrackioCallback.on_train_end(self, args, state, control, model)  # this also freezes a Space
         self._training = False
 
     def on_push_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """transformers' would publish the local logs, completions included, as a Space."""
+        """Does nothing. transformers' version would publish the local logs, with the completions, as a Space."""
 
 
 def guarded(name: str, callback: Any) -> Any:
-    """Builds another of transformers' callbacks, so that it sees no secret and cannot stop a run that has begun."""
+    """Builds any other of transformers' callbacks, so that it sees no secrets and cannot stop a started run."""
 
     def handler(event: str) -> Callable[..., None]:
-        def handle(self: _Forgiving, args: Any, *more: Any, **keywords: Any) -> None:
-            with self._starting() if event in ("on_init_end", "on_train_begin") else self._forgiving():
+        def handle(self: _Guarded, args: Any, *more: Any, **keywords: Any) -> None:
+            is_starting = event in ("on_init_end", "on_train_begin")
+            with self._raise_on_error() if is_starting else self._warn_on_error():
                 getattr(callback, event)(self, _without_secrets(args), *more, **keywords)
 
         return handle
 
     events = [event for event in vars(TrainerCallback) if event.startswith("on_")]
-    own = [event for event in events if getattr(callback, event) is not getattr(TrainerCallback, event)]
-    return type(callback.__name__, (_Forgiving, callback), {"name": name} | {event: handler(event) for event in own})()
+    overridden = [event for event in events if getattr(callback, event) is not getattr(TrainerCallback, event)]
+    handlers = {event: handler(event) for event in overridden}
+    guarded_class = type(callback.__name__, (_Guarded, callback), {"name": name} | handlers)
+    return guarded_class()
 
 
 def _without_secrets(args: Any) -> Any:
-    """ClearML's callback reads the fields themselves, and not `to_dict`."""
-    shown, plain, args = args.to_dict(), args.with_secrets(), copy(args)
+    """Returns a copy of `args` with redacted fields, since ClearML's callback reads them without `to_dict`."""
+    shown = args.to_dict()
+    plain = args.with_secrets()
+    args = copy(args)
     vars(args).update({name: value for name, value in shown.items() if value != plain[name]})
     return args
 

@@ -1,4 +1,4 @@
-"""`report_to`, as callbacks. A tracker's own library is imported only when it is asked for."""
+"""Builds the callbacks for `report_to`. A tracker's library is imported only when that tracker is requested."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from trunkline.errors import TrunklineError, first_line, suggest
 
 
 def open_trackers(report_to: Sequence[str] | None, export: Callable[[Path], None]) -> list[Any]:
-    """`export` writes the model, for a tracker that stores it."""
+    """Returns a callback for each tracker in `report_to`. `export` saves the model, for trackers that store it."""
     names = [name for name in report_to or () if name != "none"]
     if not names:
         return []
@@ -32,13 +32,16 @@ def open_trackers(report_to: Sequence[str] | None, export: Callable[[Path], None
             own = CALLBACKS.get(name)
             trackers.append(own(export) if own else guarded(name, INTEGRATION_TO_CALLBACK[name]))
         except (ValueError, RuntimeError, ImportError) as error:
-            raise TrunklineError(f"report_to={name!r} cannot be honoured ({first_line(error)}).") from error
+            raise TrunklineError(f"report_to={name!r} cannot be used ({first_line(error)}).") from error
     return trackers
 
 
 @contextmanager
 def failure_reported(trackers: Sequence[Any]) -> Iterator[None]:
-    """Callbacks hear nothing of a run that fails, and would leave it open or call it finished."""
+    """Tells the trackers about an exception in the block.
+
+    Callbacks get no event when training fails, so they would leave their run open or mark it as finished.
+    """
     try:
         yield
     except BaseException as error:

@@ -1,4 +1,4 @@
-// One chart: lines for training, marks for evaluations, and the values under the pointer.
+// Draws one chart: lines for training, marks for evaluations, and the values under the pointer.
 
 const HEIGHT = 172;
 const MARGIN = { left: 46, right: 14, top: 8, bottom: 22 };
@@ -18,7 +18,8 @@ function tickLabel(value) {
   return Math.abs(value) >= 1e12 ? figure(value, 2) : figure(value / size, 5) + unit;
 }
 
-// A centred mean over `steps` to each side, so that the curve does not lag. It narrows at the ends, to keep their trend.
+// Returns a moving average over `steps` on each side. It is centred so that the curve does not lag, and it narrows
+// at both ends to keep their trend.
 function smoothed({ mean: values, steps: places }, steps) {
   const reach = Math.ceil((steps * (values.length - 1)) / (places.at(-1) - places[0] || 1) - 0.05);
   return values.map((_, at) => {
@@ -29,7 +30,7 @@ function smoothed({ mean: values, steps: places }, steps) {
 }
 
 class Chart {
-  // `view` is shared by all charts: the series, the range of steps, the smoothing, and what opens a step.
+  // `view` is shared by all charts: the series, the range of steps, the smoothing, and the function that opens a step.
   constructor(spec, view) {
     Object.assign(this, { spec, view, log: false, index: null });
     this.lines = spec.lines.map((line) => {
@@ -42,7 +43,7 @@ class Chart {
     this.tip.role = "status";
     this.canvas = svg("svg", { height: HEIGHT, "aria-hidden": true });
     this.plot = html("div", "plot", this.canvas, this.tip);
-    Object.assign(this.plot, { tabIndex: 0, role: "group", ariaLabel: `${spec.title}. Arrow keys read its values.` });
+    Object.assign(this.plot, { tabIndex: 0, role: "group", ariaLabel: `${spec.title}. Use the arrow keys to read its values.` });
     this.element = html("figure", "chart", this.caption(), this.plot, this.legend());
     this.listen();
     new ResizeObserver(([entry]) => {
@@ -142,7 +143,7 @@ class Chart {
     return this.badSteps().map((step) => svg("path", { class: "fault", d: `M${this.x(step) - 3} ${MARGIN.top}l6 6m0-6l-6 6` }));
   }
 
-  // Shows the values at one of `stops`, or with null at none.
+  // Shows the values at one of `stops`, or hides them if `index` is null.
   point(index) {
     this.index = this.stops?.length ? index : null;
     this.tip.hidden = this.index === null;

@@ -1,4 +1,4 @@
-// The browser of completions: one step at a time, each group side by side.
+// Shows the completions of one step at a time, with those of each group side by side.
 
 const GROUPS_AT_ONCE = 4;
 
@@ -73,7 +73,7 @@ function leftOut(run, step) {
     (texts.some((text) => text[1]) || turns.some(([kind]) => kind === "gap")) && "Very long texts are cut in the middle.",
   ].filter(Boolean);
   if (!sentences.length) return [`${plural(step.total, "completion")} in ${plural(step.groups.length, "group")}.`];
-  return [`${sentences.join(" ")} To get any step whole: `, html("code", "", `${run.command} --steps ${step.step} --output steps.html`)];
+  return [`${sentences.join(" ")} To see any step in full, run: `, html("code", "", `${run.command} --steps ${step.step} --output steps.html`)];
 }
 
 // Returns a function that goes to the step nearest to a given one.
@@ -88,7 +88,7 @@ function showCompletions() {
     const batch = waiting.splice(0, Math.max(size, byId("groups").childElementCount));
     const cards = batch.map((group) => groupCard(group, byId("best-first").checked));
     byId("groups").append(...cards);
-    // Prompts begin alike, and the question comes last.
+    // Prompts often begin alike and end with the question, so scroll each one to its end.
     for (const prompt of cards.map((card) => card.querySelector(".prompt .turns"))) prompt.scrollTop = prompt.scrollHeight;
     more.hidden = !waiting.length;
     more.textContent = `Show more (${plural(waiting.length, "group")} left)`;

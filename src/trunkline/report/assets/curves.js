@@ -1,4 +1,4 @@
-// The grid of charts, with its smoothing and its filter.
+// Builds the grid of charts, with its smoothing slider and its filter.
 
 function showCurves(open) {
   const series = DATA.series.map((metrics) => new Map(metrics));
