@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrai
 
 from tests import tiny
 from tests.device.simulated import simulated
-from trunkline.cli import grpo, ilql, preference, sft
+from trunkline.cli import training
 from trunkline.cli.forecast import Forecast
 from trunkline.cli.main import main
 from trunkline.cpu import linear
@@ -233,8 +233,7 @@ def test_a_run_loads_and_chooses_what_check_has_planned(monkeypatch, capsys, fam
     plans, trainers, plan = [], [], Forecast.plan
     monkeypatch.setattr(Hardware, "of", lambda *_: Hardware("cpu", free * 10**6, 0, free * 10**6))
     monkeypatch.setattr(Forecast, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
-    for module in (grpo, ilql, preference, sft):
-        monkeypatch.setattr(module, "train_and_save", trainers.append)
+    monkeypatch.setattr(training, "train_and_save", trainers.append)
     words = words_of(command, "model", "short")
     assert main(["check", *words]) == 0 and main(words) == 0, capsys.readouterr().err
 
@@ -266,8 +265,8 @@ def test_on_a_simulated_gpu_the_run_takes_the_planned_budget_and_memory(monkeypa
     plans, plan = [], Forecast.plan
     monkeypatch.setattr(Forecast, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
     monkeypatch.setitem(SLACK, "cuda", 0)
-    for module in (preference, sft):  # the probe's FlexAttention is dense here, and larger than this model
-        monkeypatch.setattr(module, "train_and_save", lambda one: torch.cuda.reset_peak_memory_stats() or one.train())
+    # The peak is reset after the probe, whose FlexAttention is dense here, and larger than this model.
+    monkeypatch.setattr(training, "train_and_save", lambda one: torch.cuda.reset_peak_memory_stats() or one.train())
     words = words_of(f"{command} --max_length 120 --max_steps 2", "model", "short")
     with simulated(memory=17 * 10**8) as device:
         assert main(["check", *words]) == 0 and main(words) == 0

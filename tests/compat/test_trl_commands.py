@@ -14,7 +14,8 @@ from tests import tiny
 from tests.runs import PAIRS, ROWS, lines
 from trunkline import DatasetMixtureConfig, SFTConfig, get_dataset
 from trunkline.cli.flags import parse
-from trunkline.cli.inputs import PRESETS, Inputs
+from trunkline.cli.inputs import Inputs
+from trunkline.cli.launch import PRESETS
 from trunkline.cli.main import main
 
 CHATS = [

@@ -3,24 +3,17 @@
 import argparse
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
-import trunkline
 from trunkline._util.notices import printable
+from trunkline.cli.commands import TRAINING_COMMANDS, Family, TrainingCommand
 from trunkline.cli.flags import parse
-from trunkline.cli.grpo import RewardInputs
-from trunkline.cli.inputs import Inputs
-from trunkline.cli.sft import SFTInputs
-from trunkline.config.grpo import GRPOConfig, RLOOConfig
+from trunkline.cli.inputs import Inputs, RewardInputs, SFTInputs
+from trunkline.cli.training import option_classes
 from trunkline.config.idle import if_config, warn_idle
-from trunkline.config.ilql import ILQLConfig
 from trunkline.config.options import Count, Natural, Options, Positive, option
 from trunkline.config.ppo import PPOConfig
-from trunkline.config.preference import DPOConfig, KTOConfig, RewardConfig
-from trunkline.config.rft import RFTConfig
-from trunkline.config.sft import SFTConfig
 from trunkline.errors import TrunklineError, suggest
 
 if TYPE_CHECKING:
@@ -32,6 +25,7 @@ if TYPE_CHECKING:
 Sources = tuple[Any, Any]  # for training and for evaluation
 Checked = tuple["Prepared[Any]", Iterator[str], "Task | None"]  # the data, its examples as text, and any task
 
+OPEN, CLOSE = "⟦", "⟧"
 BINS, BAR = 8, 40
 LONGEST_RUN = 600  # characters shown of one stretch of trained or untrained text
 
@@ -57,14 +51,14 @@ def run(argv: Sequence[str], summary: str) -> None:
         description=summary,
         epilog="trunkline check METHOD --help lists the options.",
     )
-    parser.add_argument("METHOD", help=f"One of: {', '.join(METHODS)}.")
+    parser.add_argument("METHOD", help=f"One of: {', '.join(TRAINING_COMMANDS)}.")
     if argv and argv[0] in ("-h", "--help"):
         parser.parse_args(argv[:1])
-    if not argv or argv[0] not in METHODS:
-        near = suggest(argv[0], METHODS) if argv else ""
-        raise TrunklineError(f"check needs a method first, one of {', '.join(METHODS)}.{near}")
-    classes, check = METHODS[argv[0]]
-    options, inputs, config = parse(argv[1:], f"check {argv[0]}", summary, [CheckOptions, *classes])
+    if not argv or argv[0] not in TRAINING_COMMANDS:
+        near = suggest(argv[0], TRAINING_COMMANDS) if argv else ""
+        raise TrunklineError(f"check needs a method first, one of {', '.join(TRAINING_COMMANDS)}.{near}")
+    command = TRAINING_COMMANDS[argv[0]]
+    options, inputs, config = parse(argv[1:], f"check {argv[0]}", summary, [CheckOptions, *option_classes(command)])
 
     from trunkline.cli.forecast import Forecast, Scenario, memory_report
     from trunkline.engine.setup import Setup
@@ -75,7 +69,7 @@ def run(argv: Sequence[str], summary: str) -> None:
     for name in ("ref_model", "value_model"):
         if hasattr(config, name):
             setup.companion(name, None)
-    data, shown, task = check(setup, inputs, sources)
+    data, shown, task = _PREPARE[command.family](command, setup, inputs, sources)
     facts = facts_before_loading(setup, data.train, sources[0], sources[1], task)
     on_cuda = facts.on_cuda or bool(options.gpu_memory)
     facts = replace(facts, resumes=bool(config.resume_from_checkpoint), on_cuda=on_cuda)
@@ -88,7 +82,7 @@ def run(argv: Sequence[str], summary: str) -> None:
     print("", *memory_report(forecast, Scenario(config, setup.adapter_config, bits, options.num_ranks)), sep="\n")
 
 
-def _sft(setup: "Setup", inputs: SFTInputs, sources: Sources) -> Checked:
+def _sft(command: TrainingCommand, setup: "Setup", inputs: SFTInputs, sources: Sources) -> Checked:
     from trunkline.trainers.sft import SFTTrainer, formatted
 
     transform = formatted(inputs.formatter(), setup.args.dataset_text_field or "text")
@@ -96,7 +90,7 @@ def _sft(setup: "Setup", inputs: SFTInputs, sources: Sources) -> Checked:
     return data, (_example(example, setup.renderer) for example in data.train.items), None
 
 
-def _ilql(setup: "Setup", inputs: Inputs, sources: Sources) -> Checked:
+def _ilql(command: TrainingCommand, setup: "Setup", inputs: Inputs, sources: Sources) -> Checked:
     from trunkline.trainers.ilql import prepare
 
     data, scale = prepare(setup, *sources)
@@ -107,9 +101,9 @@ def _ilql(setup: "Setup", inputs: Inputs, sources: Sources) -> Checked:
     return data, shown, None
 
 
-def _preferences(method: str, setup: "Setup", inputs: Inputs, sources: Sources) -> Checked:
-    data = getattr(trunkline, f"{method}Trainer").prepare(setup, *sources)
-    names = ("undesirable", "desirable") if method == "KTO" else ("rejected", "chosen")
+def _preferences(command: TrainingCommand, setup: "Setup", inputs: Inputs, sources: Sources) -> Checked:
+    data = command.trainer_class().prepare(setup, *sources)
+    names = ("undesirable", "desirable") if command.method == "KTO" else ("rejected", "chosen")
     shown = (
         "\n".join(f"- {names[sample.preferred]} -\n{_marked(sample, setup.renderer)}" for sample in example)
         for example in data.train.items
@@ -117,7 +111,7 @@ def _preferences(method: str, setup: "Setup", inputs: Inputs, sources: Sources) 
     return data, shown, None
 
 
-def _grpo(setup: "Setup", inputs: RewardInputs, sources: Sources) -> Checked:
+def _online(command: TrainingCommand, setup: "Setup", inputs: RewardInputs, sources: Sources) -> Checked:
     from transformers import TrainerState
 
     from trunkline.rollout.task import Task
@@ -138,17 +132,11 @@ def _grpo(setup: "Setup", inputs: RewardInputs, sources: Sources) -> Checked:
     return data, shown, task
 
 
-OPEN, CLOSE = "⟦", "⟧"
-METHODS: dict[str, tuple[list[type[Options]], Callable[..., Checked]]] = {
-    "sft": ([SFTInputs, SFTConfig], _sft),
-    "grpo": ([RewardInputs, GRPOConfig], _grpo),
-    "dpo": ([Inputs, DPOConfig], partial(_preferences, "DPO")),
-    "kto": ([Inputs, KTOConfig], partial(_preferences, "KTO")),
-    "reward": ([Inputs, RewardConfig], partial(_preferences, "Reward")),
-    "ppo": ([RewardInputs, PPOConfig], _grpo),
-    "rft": ([RewardInputs, RFTConfig], _grpo),
-    "ilql": ([Inputs, ILQLConfig], _ilql),
-    "rloo": ([RewardInputs, RLOOConfig], _grpo),
+_PREPARE: dict[Family, Callable[..., Checked]] = {
+    "sft": _sft,
+    "online": _online,
+    "ilql": _ilql,
+    "preference": _preferences,
 }
 
 

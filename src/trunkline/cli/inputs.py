@@ -1,89 +1,25 @@
-"""The flags that a training command takes beside its config: the model, the data, an adapter and the launcher's."""
+"""The flags that a training command takes beside its config: the model, the data, an adapter and the rewards."""
 
-import json
+import inspect
 import os
 import re
-import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from glob import has_magic
-from pathlib import Path
 from typing import Any, ClassVar
 
-from trunkline._util.redact import redact
-from trunkline.cli.flags import parse, read_options, typed
+from trunkline.cli.launch import LAUNCH
 from trunkline.config.idle import RunFacts, warn_idle
 from trunkline.config.model import AdapterOptions, LoadingOptions
 from trunkline.config.options import OneOrMore, Options, PathText, UnsupportedOption, option
 from trunkline.config.preference import RewardConfig
-from trunkline.config.script import SCRIPT, DatasetMixtureConfig
+from trunkline.config.script import SCRIPT, DatasetMixtureConfig, load_function
 from trunkline.config.sft import SFTConfig
 from trunkline.config.training import TrainingConfig
 from trunkline.config.unsupported_options import ONE_PASS, no_effect, refused
 from trunkline.errors import TrunklineError
 
-_WHY = "a command starts no ranks; the error gives the torchrun or accelerate launch line that does"
-LAUNCH = {
-    **refused(_WHY, num_processes=1, num_machines=1, accelerate_config=None, config_file=None, mixed_precision="no"),
-    **refused(_WHY, multi_gpu=False, use_deepspeed=False, use_fsdp=False, same_network=False, gpu_ids="all"),
-    **refused(_WHY, machine_rank=None, main_process_ip=None, main_process_port=None, rdzv_backend=None, rdzv_conf=None),
-    **refused(_WHY, max_restarts=None, monitor_interval=None, num_cpu_threads_per_process=None, zero_stage=None),
-    **refused(_WHY, gradient_clipping=None, cpu=False),
-}
-_OF_AN_ENGINE = re.compile(r"(fsdp|deepspeed|zero3|offload|dynamo)_\w+")
-# TRL's named Accelerate configs, as options of trunkline's own. All ask for bf16, and all but the first for 8 ranks.
-PRESETS: dict[str, dict[str, Any]] = {
-    "single_gpu": {},
-    "multi_gpu": {},
-    "fsdp1": {"fsdp": "full_shard"},
-    "fsdp2": {"fsdp": "full_shard"},
-    **{f"zero{stage}": {"deepspeed": {"zero_optimization": {"stage": stage}}} for stage in (1, 2, 3)},
-}
-
-
-def refuse_launch(argv: Sequence[str], command: str, own: Sequence[str]) -> None:
-    """`own` are the names of the command's options."""
-    file, in_file, flags = "", dict[str, Any](), dict[str, Any]()
-    with suppress(TrunklineError):  # which the parser then reports
-        file, flags = typed(argv)
-        in_file = read_options(Path(file)) if file else {}
-    asked = {
-        name: value
-        for name, value in (in_file | flags).items()
-        if (not LAUNCH[name].accepts(value) if name in LAUNCH else name not in own and _OF_AN_ENGINE.fullmatch(name))
-    }
-    if not asked:
-        return
-    rest = {name: redact(value, name) for name, value in flags.items() if name not in asked}
-    listed = ", ".join(name for name in asked if name in in_file)
-    raise TrunklineError(
-        f"{', '.join(asked)} cannot be honoured: trunkline {command} starts no ranks itself. "
-        + (f"Take {listed} out of {file}, and run:" if listed else "Run:")
-        + f"\n  {_line(asked, command, ({'config': file} if file else {}) | rest)}"
-    )
-
-
-def _line(asked: dict[str, Any], command: str, options: dict[str, Any]) -> str:
-    launch = dict(asked)
-    if (name := str(launch.pop("accelerate_config", ""))) in PRESETS and not Path(name).is_file():
-        options = {"bf16": True, **PRESETS[name]} | options
-        launch = launch if name == "single_gpu" else {"num_processes": 8} | launch
-    elif name:
-        launch = {"config_file": name} | launch
-    if launch.keys() - {"num_processes"}:
-        start = ["accelerate", "launch", *_words(launch), "-m"]
-    else:
-        start = ["torchrun", "--nproc-per-node", str(launch["num_processes"]), "-m"] if launch else []
-    return shlex.join([*start, "trunkline", command, *_words(options)])
-
-
-def _words(options: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in options.items():
-        values = [] if value is True else value if isinstance(value, list) else [value]
-        words += [f"--{name}", *(one if isinstance(one, str) else json.dumps(one) for one in values)]
-    return words
+TRL_OVERLONG = 1280, 256  # the lengths that TRL's command gives get_soft_overlong_punishment
 
 
 # Keys of the alignment handbook's and open-r1's recipes, which their own scripts read.
@@ -161,6 +97,10 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
         config.dataset_test_split = config.dataset_test_split or "test"  # or a folder with none would be read whole
         return self.dataset, names
 
+    def user_functions(self, config: TrainingConfig) -> dict[str, Any]:
+        """Loads the user's code that the flags name, and returns it as keyword arguments of the trainer."""
+        return {}
+
     def trainer_arguments(self, config: TrainingConfig) -> dict[str, Any]:
         self.apply_to(config)
         model = {"peft_config": self.peft_config(), "quantization_config": self.quantization_config()}
@@ -179,7 +119,79 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
         return splits["train"], splits.get("test", self.eval_dataset)
 
 
-def parse_run(argv: Sequence[str], command: str, summary: str, *classes: type[Options]) -> list[Any]:
-    """As `parse`, for a command that `trl` would start ranks for."""
-    refuse_launch(argv, command, [name for cls in classes for name in cls.names()])
-    return parse(argv, command, summary, classes)
+@dataclass(kw_only=True)
+class SFTInputs(Inputs):
+    """Formatting"""
+
+    formatting_func: str | None = option(None, "Turns a row into a text or a chat, as file.py:function.")
+
+    def formatter(self) -> Callable[..., Any] | None:
+        return load_function(self.formatting_func, "--formatting_func") if self.formatting_func else None
+
+    def user_functions(self, config: TrainingConfig) -> dict[str, Any]:
+        return {"formatting_func": self.formatter()}
+
+
+@dataclass(kw_only=True)
+class RewardFlags(Options):
+    """Rewards and tools"""
+
+    logs_class_names: ClassVar[bool] = False  # of the built-ins, as ms-swift does
+
+    reward_funcs: OneOrMore[str] | None = option(
+        None, "Each is a built-in's name, a name in a plugin's orms, file.py:function, or a reward model."
+    )
+    reward_model_name_or_path: PathText | None = option(None, "A reward model, which comes first in the weights.")
+    external_plugins: OneOrMore[PathText] | None = option(None, "Files that fill ms-swift's orms and multi_turns.")
+    reward_model: OneOrMore[PathText] | None = option(None, "Reward models, which follow reward_funcs in the weights.")
+    reward_model_plugin: OneOrMore[str] | None = option(None, "For each of them, default: read its one logit.")
+    tools: OneOrMore[str] | None = option(None, "Functions that the model may call, each as file.py:function.")
+    environment_factory: str | None = option(None, "The class of an episode's environment, as file.py:Class.")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        plugins, models = self.reward_model_plugin or [], self.reward_model or []
+        if plugins and len(plugins) != len(models):
+            yield f"--reward_model_plugin has {len(plugins)} entries for {len(models)} of --reward_model."
+        for name in sorted(set(plugins) - {"default"}):
+            yield (
+                f"--reward_model_plugin {name} cannot be honoured: only default is. For a model that writes its "
+                "verdict, serve it and use --reward_funcs judge. For any other, load it in an ORM."
+            )
+
+    def rewards(self, config: Any) -> list[Any]:
+        """As the trainer's `reward_funcs`. Runs the plugins."""
+        from trunkline.compat.swift.plugins import check_default_rm, load_plugins, resolve
+        from trunkline.rewards import get_soft_overlong_punishment
+
+        load_plugins(self.external_plugins or ())
+        if self.reward_model:
+            check_default_rm()
+        functions = [
+            get_soft_overlong_punishment(*TRL_OVERLONG)
+            if name == "get_soft_overlong_punishment"
+            else resolve(name, config, wrap_built_ins=self.logs_class_names)
+            for name in (name.removeprefix("trl.rewards.") for name in self.reward_funcs or ())
+        ]
+        return [*filter(None, [self.reward_model_name_or_path]), *functions, *(self.reward_model or ())]
+
+    def required_rewards(self, config: Any) -> list[Any]:
+        if not (rewards := self.rewards(config)) and not self.environment_factory:
+            raise TrunklineError("--reward_funcs is required.")
+        return rewards
+
+    def turns(self) -> dict[str, Any]:
+        """The trainer's `tools` and `environment_factory`."""
+        tools = [load_function(spec, "--tools") for spec in self.tools or ()]
+        factory = load_function(self.environment_factory, "--environment_factory") if self.environment_factory else None
+        if factory is not None and not inspect.isroutine(factory):
+            factory = type(factory)  # a class is loaded as an instance
+        return {"tools": tools or None, "environment_factory": factory}
+
+
+@dataclass(kw_only=True)
+class RewardInputs(RewardFlags, Inputs):
+    """All that an online method takes beside its config"""
+
+    def user_functions(self, config: TrainingConfig) -> dict[str, Any]:
+        return {"reward_funcs": self.required_rewards(config), **self.turns()}

@@ -11,29 +11,9 @@ from importlib import import_module
 from trunkline import __version__, distributed
 from trunkline._util.notices import printable
 from trunkline._util.redact import remember_flags, scrub_error
+from trunkline.cli.commands import COMMANDS, TRAINING_COMMANDS
 from trunkline.errors import TrunklineError, suggest
 
-COMMANDS = {
-    "demo": "Teach a small model to answer in JSON with GRPO, in a few minutes.",
-    "grpo": "Train a model against reward functions with GRPO.",
-    "rloo": "The same with RLOO.",
-    "ppo": "The same with PPO and a value model.",
-    "rft": "Sample, keep the best by reward, fine-tune on those, and repeat.",
-    "ilql": "Learn from texts or chats and their rewards, offline, with ILQL.",
-    "rlhf": "Run an ms-swift GRPO command line.",
-    "sft": "Fine-tune a model on texts, chats, or prompts with their completions.",
-    "dpo": "Train a model on preference pairs with DPO, ORPO, SimPO or their like.",
-    "kto": "Train a model on replies labelled good or bad.",
-    "reward": "Train a reward model on preference pairs.",
-    "chat": "Talk to a model, or to the result of a run.",
-    "report": "Rebuild a run's report.html, or compare runs.",
-    "merge": "Fold an adapter into a plain model folder.",
-    "eval": "Score a model with reward functions, or compare two.",
-    "sample": "Write completions, or the best of n, as JSON Lines.",
-    "check": "Show what a training command would train on and the memory it needs, without loading weights.",
-    "convert": "Print a data source as JSON Lines in TRL's layout.",
-    "cache": "List or clear the token cache.",
-}
 ONE_PROCESS = ("chat", "report", "merge", "eval", "sample", "check", "convert", "cache")
 PATIENCE_SECONDS = 10  # that a rank with an error gives the first to report it
 
@@ -65,7 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         if distributed.rank() or not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        import_module(f"trunkline.cli.{argv[0]}").run(argv[1:], COMMANDS[argv[0]])
+        if argv[0] in TRAINING_COMMANDS:
+            import_module("trunkline.cli.training").run(argv[0], argv[1:])
+        else:
+            import_module(f"trunkline.cli.{argv[0]}").run(argv[1:], COMMANDS[argv[0]])
     except TrunklineError as error:
         _report(error)
         return 2

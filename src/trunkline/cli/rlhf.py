@@ -7,7 +7,7 @@ from typing import ClassVar
 import trunkline
 from trunkline import distributed
 from trunkline.cli.flags import given, hints_of, parse
-from trunkline.cli.grpo import RewardFlags
+from trunkline.cli.inputs import RewardFlags
 from trunkline.cli.training import check_output_dir, train_and_save
 from trunkline.compat.swift import options as flags
 from trunkline.compat.swift.command import METHODS, trainer_arguments, translate

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 
 from trunkline._util.notices import notice
 from trunkline.cli.flags import given
-from trunkline.cli.grpo import RewardFlags
-from trunkline.cli.inputs import AdapterInputs, Inputs
+from trunkline.cli.inputs import AdapterInputs, Inputs, RewardFlags
 from trunkline.compat.swift.options import read_system
 from trunkline.config.idle import if_config, warn_idle
 from trunkline.config.model import LoadingOptions

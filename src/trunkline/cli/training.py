@@ -1,11 +1,35 @@
-"""What every training command does before and after it builds its trainer."""
+"""The training commands, `trunkline sft`, `grpo`, `dpo` and the others in `commands.TRAINING_COMMANDS`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from trunkline import distributed
+from trunkline.cli.commands import TRAINING_COMMANDS, Family, TrainingCommand
+from trunkline.cli.flags import parse
+from trunkline.cli.inputs import Inputs, RewardInputs, SFTInputs
+from trunkline.cli.launch import refuse_launch
+from trunkline.config.options import Options
 from trunkline.config.training import TrainingConfig
 from trunkline.errors import TrunklineError
+
+_INPUTS: dict[Family, type[Inputs]] = {"sft": SFTInputs, "online": RewardInputs, "ilql": Inputs, "preference": Inputs}
+
+
+def run(name: str, argv: Sequence[str]) -> None:
+    command = TRAINING_COMMANDS[name]
+    classes = option_classes(command)
+    refuse_launch(argv, name, [option for cls in classes for option in cls.names()])
+    inputs, config = parse(argv, name, command.summary, classes)
+    functions = inputs.user_functions(config)
+    check_output_dir(config, inputs.model)
+    trainer_class = command.trainer_class()
+    train_and_save(trainer_class(**functions, **inputs.trainer_arguments(config)))
+
+
+def option_classes(command: TrainingCommand) -> list[type[Options]]:
+    """Returns the two classes whose fields are the command's flags: its inputs and its config."""
+    return [_INPUTS[command.family], command.config_class()]
 
 
 def check_output_dir(config: TrainingConfig, model: str) -> None:

@@ -1,7 +1,0 @@
-"""`trunkline kto`"""
-
-from functools import partial
-
-from trunkline.cli import preference
-
-run = partial(preference.run, method="KTO")

@@ -1,7 +1,0 @@
-"""`trunkline ppo`"""
-
-from functools import partial
-
-from trunkline.cli import grpo
-
-run = partial(grpo.run, method="PPO")
