@@ -92,7 +92,7 @@ def test_plain_text_is_continued_line_by_line(chat, said, family, template, flag
     model = saved(family, template)
     assert chat("model", b"Rain is\nCount:", *flags) == screen(generated(model, "Rain is"), generated(model, "Count:"))
     assert "continued as plain text" in said()
-    assert "--system has no place" in chat("model", b"", "--system", "Be brief.", *flags, code=2)
+    assert "--system cannot be used" in chat("model", b"", "--system", "Be brief.", *flags, code=2)
 
 
 def test_sampling_follows_the_seed_and_the_flags(chat, model_folder):

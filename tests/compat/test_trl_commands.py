@@ -159,7 +159,7 @@ def test_trls_rewards_by_name_by_path_and_as_a_model(command, model_folder):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("env: [A]", "env must hold one variable a line"),
+        ("env: [A]", "env must hold one variable per line"),
         ("dataset: x\ndatasets: [{path: y}]", "dataset and datasets are both given"),
         ("datasets: [{pth: y}]", "Did you mean 'path'"),
         ("datasets: [y]", "write each entry as"),
@@ -170,7 +170,7 @@ def test_trls_rewards_by_name_by_path_and_as_a_model(command, model_folder):
         ("dataset: x\ndataset_mixer: {a: 1.0}", "write the mixture as datasets"),
         (
             "dataset: x\ndtype: float16\nmodel_init_kwargs: {dtype: auto}",
-            "dtype is 'float16', and in model_init_kwargs",
+            "dtype is 'float16', but model_init_kwargs sets it",
         ),
         ("dataset: x\nmax_length: 5\nmax_seq_length: 6", "another name for max_length"),
         ("dataset: x\nuse_dora: true", "use_dora is set, but use_peft is not"),

@@ -1,4 +1,4 @@
-"""`trunkline cache`"""
+"""`trunkline cache` lists or removes the entries of the token cache."""
 
 import argparse
 from collections.abc import Sequence
@@ -10,9 +10,20 @@ from trunkline.errors import TrunklineError, counted, first_line
 
 def run(argv: Sequence[str], summary: str) -> None:
     parser = argparse.ArgumentParser(prog="trunkline cache", description=summary)
-    parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list", help="By default, list.")
-    parser.add_argument("key", nargs="?", default="", help="Only the entries whose key starts with this.")
-    parser.add_argument("--token_cache_dir", "--token-cache-dir", metavar="FOLDER", help="As in training.")
+    parser.add_argument(
+        "action",
+        nargs="?",
+        choices=["list", "clear"],
+        default="list",
+        help="Whether to list or remove entries. The default is list.",
+    )
+    parser.add_argument("key", nargs="?", default="", help="Act only on the entries whose key starts with this text.")
+    parser.add_argument(
+        "--token_cache_dir",
+        "--token-cache-dir",
+        metavar="FOLDER",
+        help="The cache folder that training used. The default is $TRUNKLINE_CACHE, or else the user's cache folder.",
+    )
     options = parser.parse_args(argv)
     cache = TokenCache(options.token_cache_dir)
     entries = [entry for entry in cache.entries() if entry.key.startswith(options.key)]

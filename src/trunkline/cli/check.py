@@ -1,6 +1,7 @@
-"""`trunkline check METHOD`: what that command would train on and the memory it would need, with no weights loaded."""
+"""`trunkline check METHOD` shows a training command's data and memory needs, without loading weights."""
 
 import argparse
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
@@ -23,25 +24,28 @@ if TYPE_CHECKING:
     from trunkline.types import Sample
 
 Sources = tuple[Any, Any]  # for training and for evaluation
-Checked = tuple["Prepared[Any]", Iterator[str], "Task | None"]  # the data, its examples as text, and any task
+Checked = tuple["Prepared[Any]", Iterator[str], "Task | None"]  # the data, its rows as text, an online method's task
 
-OPEN, CLOSE = "⟦", "⟧"
-BINS, BAR = 8, 40
-LONGEST_RUN = 600  # characters shown of one stretch of trained or untrained text
+OPEN, CLOSE = "⟦", "⟧"  # around the tokens that are trained
+HISTOGRAM_BINS = 8
+HISTOGRAM_WIDTH = 40  # characters in the longest bar
+MAX_SHOWN = 600  # characters shown of one stretch of trained or untrained text
 
 
 @dataclass(kw_only=True)
 class CheckOptions(Options):
     """Checking"""
 
-    show: Natural = option(3, "How many rows to show.")
-    gpu_memory: Positive | None = option(None, "Plan memory for a CUDA card of so many GB, and not for this machine.")
+    show: Natural = option(3, "How many rows of the training data to show.")
+    gpu_memory: Positive | None = option(
+        None, "Plan memory for a CUDA GPU with this many GB, instead of for this machine."
+    )
     gpu_bf16: bool = option(
         True,
-        "Whether that card has bfloat16. A T4 or a V100 has not.",
-        when=if_config(lambda c: c.gpu_memory, "there is no gpu_memory"),
+        "Whether the GPU that gpu_memory describes supports bfloat16. A T4 or a V100 does not.",
+        when=if_config(lambda c: c.gpu_memory, "gpu_memory is not set"),
     )
-    num_ranks: Count = option(1, "Plan memory for one of so many ranks, each with a device of its own.")
+    num_ranks: Count = option(1, "Plan the memory of one rank in a run with this many ranks, each on its own device.")
 
 
 def run(argv: Sequence[str], summary: str) -> None:
@@ -51,12 +55,13 @@ def run(argv: Sequence[str], summary: str) -> None:
         description=summary,
         epilog="trunkline check METHOD --help lists the options.",
     )
-    parser.add_argument("METHOD", help=f"One of: {', '.join(TRAINING_COMMANDS)}.")
+    parser.add_argument("METHOD", help=f"The training command to check. One of: {', '.join(TRAINING_COMMANDS)}.")
     if argv and argv[0] in ("-h", "--help"):
         parser.parse_args(argv[:1])
     if not argv or argv[0] not in TRAINING_COMMANDS:
+        names = ", ".join(TRAINING_COMMANDS)
         near = suggest(argv[0], TRAINING_COMMANDS) if argv else ""
-        raise TrunklineError(f"check needs a method first, one of {', '.join(TRAINING_COMMANDS)}.{near}")
+        raise TrunklineError(f"trunkline check needs a training command as its first argument, one of {names}.{near}")
     command = TRAINING_COMMANDS[argv[0]]
     options, inputs, config = parse(argv[1:], f"check {argv[0]}", summary, [CheckOptions, *option_classes(command)])
 
@@ -65,7 +70,8 @@ def run(argv: Sequence[str], summary: str) -> None:
     from trunkline.trainers.idle import facts_before_loading
 
     inputs.apply_to(config)
-    setup, sources = Setup(inputs.model, config, peft_config=inputs.peft_config()), inputs.sources(config)
+    setup = Setup(inputs.model, config, peft_config=inputs.peft_config())
+    sources = inputs.sources(config)
     for name in ("ref_model", "value_model"):
         if hasattr(config, name):
             setup.companion(name, None)
@@ -117,13 +123,15 @@ def _online(command: TrainingCommand, setup: "Setup", inputs: RewardInputs, sour
     from trunkline.rollout.task import Task
 
     rewards = inputs.rewards(setup.args)
-    task = Task(setup, rewards or (lambda completions: [None] * len(completions)), **inputs.turns())
+    task = Task(setup, rewards or (lambda completions: [None] * len(completions)), **inputs.tool_arguments())
     task.rewards.per_token = isinstance(setup.args, PPOConfig)
     data = task.prepare(*sources)
     if rewards:
-        task.rewards.trainer_state, first = TrainerState(max_steps=max(setup.args.max_steps, 1)), data.train.items[0]
+        task.rewards.trainer_state = TrainerState(max_steps=max(setup.args.max_steps, 1))
+        first = data.train.items[0]
         results = [f"    {name}: {result}" for name, result in task.rehearse(first).items()]
-        data.train.notes += [f"  Each reward, on {first.where} with its solution or a stand-in as the reply:", *results]
+        heading = f"  Each reward, on {first.where} with its solution or a placeholder as the reply:"
+        data.train.notes += [heading, *results]
     shown = (
         f"{_short(setup.renderer.text(prompt.ids, special=True))}{OPEN}the sampled completion{CLOSE}\n"
         f"rewards also get: {_short(repr(prompt.columns))}"
@@ -146,17 +154,20 @@ def _example(samples: Sequence["Sample"], renderer: "Renderer") -> str:
 
 
 def _marked(sample: "Sample", renderer: "Renderer") -> str:
-    parts = (
-        [] if sample.source_ids is None else [_short(renderer.text(sample.source_ids.tolist(), special=True)), " -> "]
-    )
+    """Returns the text of a sample, with its trained tokens in brackets and any weight other than 1 after them."""
+    parts = []
+    if sample.source_ids is not None:
+        parts += [_short(renderer.text(sample.source_ids.tolist(), special=True)), " -> "]
     for weight, run in groupby(zip(sample.weights.tolist(), sample.ids.tolist(), strict=True), lambda pair: pair[0]):
         text = _short(renderer.text([token for _, token in run], special=True))
-        parts.append(f"{OPEN}{text}{CLOSE}{'' if weight == 1 else f'×{weight:g}'}" if weight else text)
+        factor = "" if weight == 1 else f"×{weight:g}"
+        parts.append(f"{OPEN}{text}{CLOSE}{factor}" if weight else text)
     return "".join(parts)
 
 
 def _short(text: str) -> str:
-    half, hidden = LONGEST_RUN // 2, len(text) - LONGEST_RUN
+    half = MAX_SHOWN // 2
+    hidden = len(text) - MAX_SHOWN
     return text if hidden < 50 else f"{text[:half]} [... {hidden:,} characters ...] {text[-half:]}"
 
 
@@ -164,9 +175,10 @@ def _histogram(lengths: Sequence[int]) -> Iterator[str]:
     import numpy as np
 
     values = np.array([length for length in lengths if length])
-    width = (values.max() - values.min()) // BINS + 1
+    width = (values.max() - values.min()) // HISTOGRAM_BINS + 1
     counts = np.bincount((values - values.min()) // width)
     for number, count in enumerate(counts.tolist()):
         low = values.min() + number * width
-        yield f"  {low:>7,} to {low + width - 1:<7,} {count:>8,} {'#' * -(-count * BAR // counts.max())}".rstrip()
+        bar = "#" * math.ceil(count * HISTOGRAM_WIDTH / counts.max())
+        yield f"  {low:>7,} to {low + width - 1:<7,} {count:>8,} {bar}".rstrip()
     yield f"  median {np.median(values):,.0f}, longest {values.max():,}, all together {values.sum():,}"

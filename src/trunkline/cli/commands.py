@@ -28,28 +28,34 @@ class TrainingCommand:
 TRAINING_COMMANDS = {
     "sft": TrainingCommand("SFT", "sft", "Fine-tune a model on texts, chats, or prompts with their completions."),
     "grpo": TrainingCommand("GRPO", "online", "Train a model against reward functions with GRPO."),
-    "rloo": TrainingCommand("RLOO", "online", "The same with RLOO."),
-    "ppo": TrainingCommand("PPO", "online", "The same with PPO and a value model."),
-    "rft": TrainingCommand("RFT", "online", "Sample, keep the best by reward, fine-tune on those, and repeat."),
-    "ilql": TrainingCommand("ILQL", "ilql", "Learn from texts or chats and their rewards, offline, with ILQL."),
-    "dpo": TrainingCommand(
-        "DPO", "preference", "Train a model on preference pairs with DPO, ORPO, SimPO or their like."
+    "rloo": TrainingCommand(
+        "RLOO", "online", "Train a model against reward functions with RLOO (REINFORCE leave-one-out)."
     ),
-    "kto": TrainingCommand("KTO", "preference", "Train a model on replies labelled good or bad."),
+    "ppo": TrainingCommand("PPO", "online", "Train a model against reward functions with PPO and a value model."),
+    "rft": TrainingCommand(
+        "RFT", "online", "Sample completions, fine-tune on those with the best rewards, and repeat (RFT)."
+    ),
+    "ilql": TrainingCommand(
+        "ILQL", "ilql", "Train a model offline with ILQL, on texts or chats that each have a reward."
+    ),
+    "dpo": TrainingCommand(
+        "DPO", "preference", "Train a model on preference pairs with DPO, ORPO, SimPO or a related loss."
+    ),
+    "kto": TrainingCommand("KTO", "preference", "Train a model with KTO, on replies that are labelled good or bad."),
     "reward": TrainingCommand("Reward", "preference", "Train a reward model on preference pairs."),
 }
 
-# The summary of every command. One that is not a training command is the function `run` in the module of its name.
+# Every command and its summary. Apart from the training commands, each is `run` in the module of the same name.
 COMMANDS = {
     "demo": "Teach a small model to answer in JSON with GRPO, in a few minutes.",
     **{name: command.summary for name, command in TRAINING_COMMANDS.items()},
-    "rlhf": "Run an ms-swift GRPO command line.",
-    "chat": "Talk to a model, or to the result of a run.",
-    "report": "Rebuild a run's report.html, or compare runs.",
-    "merge": "Fold an adapter into a plain model folder.",
-    "eval": "Score a model with reward functions, or compare two.",
-    "sample": "Write completions, or the best of n, as JSON Lines.",
+    "rlhf": "Train a model with GRPO, from the flags of ms-swift's command swift rlhf.",
+    "chat": "Chat with a model, an adapter or a checkpoint in the terminal.",
+    "report": "Rebuild a run's report.html, or compare several runs on one page.",
+    "merge": "Merge an adapter into its base model, and save the result as a plain model.",
+    "eval": "Score a model with reward functions, or compare two models.",
+    "sample": "Sample completions for a data set's prompts, and write all or the best as JSON Lines.",
     "check": "Show what a training command would train on and the memory it needs, without loading weights.",
     "convert": "Print a data source as JSON Lines in TRL's layout.",
-    "cache": "List or clear the token cache.",
+    "cache": "List or clear the token cache, which holds tokenised data sets.",
 }

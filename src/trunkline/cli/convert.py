@@ -1,4 +1,4 @@
-"""`trunkline convert`"""
+"""`trunkline convert` prints the rows of a data source as JSON Lines in TRL's layout."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,8 +23,13 @@ class ConvertOptions(DataOptions):
 
     aliases: ClassVar[dict[str, str]] = DataOptions.aliases | {"dataset_name": "dataset"}
 
-    dataset: OneOrMore[PathText] | None = option(None, "Files, folders, patterns or Hub names. The flag is optional.")
-    kind: Kind | None = option(None, "Give the rows as this kind of training reads them, not in their own layout.")
+    dataset: OneOrMore[PathText] | None = option(
+        None,
+        "The data to convert: files, folders, glob patterns or Hub names. They may also be given without this flag.",
+    )
+    kind: Kind | None = option(
+        None, "Print the rows as this kind of training reads them, instead of in their own layout."
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -35,12 +40,13 @@ class ConvertOptions(DataOptions):
 def run(argv: Sequence[str], summary: str) -> None:
     (options,) = parse(_with_dataset_flag(argv), "convert", summary, [ConvertOptions])
     data, held_out = open_splits(options.dataset, None, options, options.kind)
-    kinds, formats, is_sft = set(source_kinds(options.dataset)), file_formats(data.files), options.kind in ("sft", None)
-    warn_idle(
-        options.idle_options(
-            RunFacts(train_sources=kinds, eval_sources=(), file_formats=formats, reads_plain_text=is_sft)
-        )
+    facts = RunFacts(
+        train_sources=set(source_kinds(options.dataset)),
+        eval_sources=(),
+        file_formats=file_formats(data.files),
+        reads_plain_text=options.kind in ("sft", None),
     )
+    warn_idle(options.idle_options(facts))
     with Output().open() as write:
         for row in data:
             write(to_json(row.values))
@@ -50,26 +56,27 @@ def run(argv: Sequence[str], summary: str) -> None:
 
 
 def _with_dataset_flag(argv: Sequence[str]) -> list[str]:
-    """Sources need no flag before the options, or after one that has its value."""
+    """Moves bare sources behind `--dataset`. They may come before the options, or after an option and its value."""
     sources = list(takewhile(lambda word: not word.startswith("-"), argv))
     flags: list[str] = []
     for word in argv[len(sources) :]:
         last = flags[-1].replace("-", "_") if flags else ""
-        is_switch = last in ("__skip_bad_rows", "__dataset_streaming")
-        wants_value = last.startswith("__") and "=" not in last
-        is_value = word.lower() in ("true", "false", "yes", "no", "1", "0") if is_switch else wants_value
-        (flags if word.startswith("-") or is_value else sources).append(word)
-    return [*flags, *(["--dataset", *sources] if sources else [])]
+        if last in ("__skip_bad_rows", "__dataset_streaming"):  # switches, whose value is optional
+            is_value = word.lower() in ("true", "false", "yes", "no", "1", "0")
+        else:
+            is_value = last.startswith("__") and "=" not in last
+        if is_value or word.startswith("-"):
+            flags.append(word)
+        else:
+            sources.append(word)
+    return [*flags, "--dataset", *sources] if sources else flags
 
 
 def _report(data: Data) -> None:
     for layout, count in data.layouts.items():
         notice(f"{counted(count, 'row')}: {layout}")
     if data.skipped:
-        more = data.skipped - len(data.skipped_examples)
-        lines = [
-            f"{counted(data.skipped, 'row')} skipped:",
-            *data.skipped_examples,
-            *([f"and {more:,} more"] if more else []),
-        ]
+        lines = [f"{counted(data.skipped, 'row')} skipped:", *data.skipped_examples]
+        if more := data.skipped - len(data.skipped_examples):
+            lines.append(f"and {more:,} more")
         warn("\n  ".join(lines))

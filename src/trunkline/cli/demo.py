@@ -1,4 +1,4 @@
-"""`trunkline demo`: real GRPO on generated data, with the held-out score before and after."""
+"""`trunkline demo` trains a model with GRPO on generated data, and prints the held-out score before and after."""
 
 import json
 from collections.abc import Sequence
@@ -33,7 +33,10 @@ DEFAULTS = {
 class DemoInputs(AdapterInputs):
     """Model"""
 
-    model: PathText = option("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name or a folder, with a chat template.")
+    model: PathText = option(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "The model to train, as a Hub name or a folder. It needs a chat template.",
+    )
 
 
 def run(argv: Sequence[str], summary: str) -> None:
@@ -66,7 +69,7 @@ def run(argv: Sequence[str], summary: str) -> None:
 
 
 def _score(trainer: Any, rows: list[dict[str, Any]]) -> tuple[float, str]:
-    """The share of exact replies, sampled as in training, and the first reply."""
+    """Samples a reply to each row as training does, and returns the share of exact replies and the first reply."""
     notice(f"Scoring {len(rows)} held-out prompts.")
     replies = trainer.generate([row["prompt"] for row in rows])
     return sum(is_exact(reply, row["person"]) for reply, row in zip(replies, rows, strict=True)) / len(rows), replies[0]

@@ -18,12 +18,11 @@ REQUEST = 'Reply with only a JSON object with the keys "name", "age" and "city".
 
 
 def people(train: int, held_out: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Two sets of rows with no person in common, the same on every call."""
+    """Returns training rows and held-out rows that have no person in common. Every call returns the same rows."""
     generator = random.Random(0)
+    everyone = list(product(NAMES.split(), range(18, 80), CITIES.split()))
     rows = []
-    for name, age, city in generator.sample(
-        list(product(NAMES.split(), range(18, 80), CITIES.split())), train + held_out
-    ):
+    for name, age, city in generator.sample(everyone, train + held_out):
         person = {"name": name, "age": age, "city": city}
         sentence = generator.choice(SENTENCES).format(**person)
         rows.append({"prompt": [{"role": "user", "content": REQUEST + sentence}], "person": person})
@@ -31,12 +30,12 @@ def people(train: int, held_out: int) -> tuple[list[dict[str, Any]], list[dict[s
 
 
 def is_exact(reply: str, person: dict[str, Any]) -> bool:
-    """Whether the whole reply parses to the person."""
+    """Tells whether the whole reply is the JSON object of `person`."""
     return _parse(reply) == person
 
 
 def json_reward(completions: list[list[dict[str, str]]], person: list[dict[str, Any]]) -> list[float]:
-    """1 for an exact reply. An object among other text, or with some fields right, earns up to half."""
+    """Scores 1 for an exact reply, and up to 0.5 for an object among other text or with only some fields right."""
     return [_credit(chat[-1]["content"], wanted) for chat, wanted in zip(completions, person, strict=True)]
 
 
@@ -47,7 +46,9 @@ def _credit(reply: str, person: dict[str, Any]) -> float:
     found = _parse(braces[0]) if braces else None
     if not isinstance(found, dict):
         return 0.0
-    return 0.1 + 0.1 * sum(found.get(key) == value for key, value in person.items()) + 0.1 * (_parse(reply) == found)
+    right_fields = sum(found.get(key) == value for key, value in person.items())
+    no_other_text = _parse(reply) == found
+    return 0.1 + 0.1 * right_fields + (0.1 if no_other_text else 0.0)
 
 
 def _parse(text: str) -> Any:

@@ -1,4 +1,4 @@
-"""`trunkline eval`"""
+"""`trunkline eval` scores a model with reward functions, or compares two models on the same prompts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from trunkline._util.files import to_json
 from trunkline._util.notices import printable
 from trunkline.cli.flags import parse
-from trunkline.cli.scoring import Output, ScoringInputs, layers
+from trunkline.cli.scoring import Output, ScoringInputs, option_layers
 from trunkline.config.options import PathText, option
 from trunkline.config.scoring import EvalConfig
 from trunkline.errors import TrunklineError
@@ -25,7 +25,9 @@ class EvalInputs(ScoringInputs):
 
     evaluates: ClassVar[bool] = True
 
-    baseline: PathText | None = option(None, "A second model, for the paired difference model - baseline.")
+    baseline: PathText | None = option(
+        None, "A second model to compare with. The results then include model minus baseline, paired by prompt."
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -34,7 +36,8 @@ class EvalInputs(ScoringInputs):
 
 
 def run(argv: Sequence[str], summary: str) -> None:
-    if "num_generations" in layers(argv)[1]:  # the flag outranks the file's count for evaluation
+    _, flags = option_layers(argv)
+    if "num_generations" in flags:  # the flag overrides a num_generations_eval in the file
         argv = ["--num_generations_eval=None", *argv]
     inputs, config = parse(argv, "eval", summary, [EvalInputs, EvalConfig])
     output = Output(config.output, config.overwrite)
@@ -47,14 +50,16 @@ def run(argv: Sequence[str], summary: str) -> None:
 
 
 def _scores(argv: Sequence[str], inputs: EvalInputs, config: EvalConfig) -> list["ScoreTables"]:
-    """Checks both models and all the data, and then loads one model at a time."""
+    """Checks both models and all the data, and then loads and scores one model at a time."""
     rewards = inputs.required_rewards(config.online())
 
     from trunkline.cli.scorer import check_pass_reward, score, shared_rows
     from trunkline.data.corpus import announce
     from trunkline.model.memory import release_memory
 
-    models = [(str(inputs.model), inputs.model_revision), *([(inputs.baseline, None)] if inputs.baseline else [])]
+    models = [(str(inputs.model), inputs.model_revision)]
+    if inputs.baseline:
+        models.append((inputs.baseline, None))
     scorers = [inputs.scorer(name, revision, config, rewards) for name, revision in models]
     if not scorers[0].has_rewards:
         raise TrunklineError("--reward_funcs is required, since the environment has no get_reward.")
@@ -64,7 +69,8 @@ def _scores(argv: Sequence[str], inputs: EvalInputs, config: EvalConfig) -> list
     if corpora[-1].tally.outcomes != corpora[0].tally.outcomes:  # the baseline cuts or drops other rows
         announce(corpora[-1])
     source = inputs.eval_dataset or inputs.dataset
-    inputs.name_idle(argv, config, scorers[0].task, corpora[0], None if inputs.eval_dataset else source, source)
+    train_source = None if inputs.eval_dataset else source
+    inputs.warn_idle_options(argv, config, scorers[0].task, corpora[0], train_source, source)
     scores = []
     for corpus, items in zip(corpora, shared_rows(corpora), strict=True):
         scores.append(score(scorers.pop(0), corpus, items[: config.max_rows]))
@@ -73,7 +79,7 @@ def _scores(argv: Sequence[str], inputs: EvalInputs, config: EvalConfig) -> list
 
 
 def _data(inputs: EvalInputs, config: EvalConfig) -> "Data":
-    """The rows that a training run with these options evaluates on, or else those of `dataset`."""
+    """Returns the rows that a training run with these options would evaluate on, or else the rows of `dataset`."""
     from trunkline.data.rows import open_data, open_splits
 
     options = config.online()
@@ -116,7 +122,7 @@ def _summary(results: dict[str, Any]) -> Iterator[str]:
         cells = (_cell(results[name]["metrics"][metric], prompts, name == "difference") for name in columns)
         rows.append([metric, *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield f"Prompts: {prompts:,}. Completions of each: {group}{' (greedy)' if results['greedy'] else ''}.\n"
+    yield f"Prompts: {prompts:,}. Completions per prompt: {group}{' (greedy)' if results['greedy'] else ''}.\n"
     yield from ("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     yield f"\nIn brackets: the {results['confidence'] * 100:g}% bootstrap interval over prompts."
     yield f"A completion passes if {results['pass_reward'] or 'its reward'} is at least {results['pass_threshold']:g}."
@@ -125,7 +131,7 @@ def _summary(results: dict[str, Any]) -> Iterator[str]:
         yield f"{role}: {one['name']}. {one['truncated']:,} of {prompts * group:,} completions hit the length limit."
         for metric, count in one["unscored"].items():
             if count:
-                yield f"  {count:,} have no score for {metric}, and are left out of it."
+                yield f"  {count:,} have no score for {metric}, and are left out of that metric."
 
 
 def _cell(estimate: dict[str, Any], prompts: int, signed: bool) -> str:

@@ -22,13 +22,15 @@ from trunkline.errors import TrunklineError
 TRL_OVERLONG = 1280, 256  # the lengths that TRL's command gives get_soft_overlong_punishment
 
 
-# Keys of the alignment handbook's and open-r1's recipes, which their own scripts read.
+# Keys in the recipes of the alignment handbook and open-r1, which only the scripts of those projects read.
 _RECIPES = {
     **refused("write the mixture as datasets, with a path for each", dataset_mixer=None, dataset_mixture=None),
-    **refused("use dataset_train_split, dataset_test_split, dataset_config", dataset_splits=None, dataset_configs=None),
+    **refused(
+        "use dataset_train_split, dataset_test_split and dataset_config", dataset_splits=None, dataset_configs=None
+    ),
     **refused("save the template to a file, and name it in chat_template_path", chat_template=None),
-    **refused("put the system message in the rows, or in a column system", system_prompt=None),
-    **refused("rename that column with columns, as in problem=prompt", dataset_prompt_column="prompt"),
+    **refused("put the system message in the rows, or in a column named system", system_prompt=None),
+    **refused("rename the column with the option columns, as in problem=prompt", dataset_prompt_column="prompt"),
     **refused("use attn_implementation", use_flash_attention_2=False),
     **no_effect(ONE_PASS, preprocessing_num_workers=None),
 }
@@ -36,12 +38,13 @@ _RECIPES = {
 
 @dataclass(kw_only=True)
 class AdapterInputs(AdapterOptions):
-    """LoRA, in a command"""
+    """The LoRA options of a command, where setting one without `use_peft` is an error."""
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         for field in fields(AdapterOptions):
-            if self.use_peft is None and getattr(self, field.name) != field.default:  # false turns them off on purpose
+            # An explicit use_peft=false turns these options off on purpose, and is not an error.
+            if self.use_peft is None and getattr(self, field.name) != field.default:
                 yield f"{field.name} is set, but use_peft is not."
 
 
@@ -56,35 +59,53 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
     }
     unsupported: ClassVar[dict[str, UnsupportedOption]] = SCRIPT | LAUNCH | _RECIPES
 
-    model: PathText | None = option(None, "A Hub name or a folder. Required.")
-    dataset: OneOrMore[PathText] | None = option(None, "Files, folders, globs or Hub names, mixed. Required.")
-    eval_dataset: OneOrMore[PathText] | None = option(None, "The same. By default the test split of dataset.")
+    model: PathText | None = option(None, "The model to train, as a Hub name or a folder. Required.")
+    dataset: OneOrMore[PathText] | None = option(
+        None,
+        "The training data: any mix of files, folders, glob patterns and Hub names. Required, unless datasets is set.",
+    )
+    eval_dataset: OneOrMore[PathText] | None = option(
+        None,
+        "The evaluation data: files, folders, glob patterns or Hub names. The default is the test split of dataset.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if not self.model:
             yield "--model is required."
-        if bool(self.dataset) == bool(self.datasets):
-            yield "dataset and datasets are both given. Give one." if self.dataset else "--dataset is required."
+        if self.dataset and self.datasets:
+            yield "dataset and datasets are both given. Set only one of them."
+        if not self.dataset and not self.datasets:
+            yield "--dataset is required."
         if self.test_split_size and self.eval_dataset:
-            yield "test_split_size and eval_dataset are both given. Give one."
+            yield "test_split_size and eval_dataset are both given. Set only one of them."
         if (self.load_in_4bit or self.load_in_8bit) and not self.use_peft:
             yield "A quantised model's own weights cannot be trained. Add --use_peft."
 
     def apply_to(self, config: TrainingConfig) -> None:
+        """Checks these flags against `config`, and sets the options of `config` that follow from them."""
         if self.lora_task_type == "SEQ_CLS" and not isinstance(config, RewardConfig):
             raise TrunklineError("lora_task_type='SEQ_CLS' is for trunkline reward. Leave it out.")
         if (self.eval_dataset or self.test_split_size) and config.as_given("eval_strategy") is None:
             config.eval_strategy = config.held_out_strategy  # in a command, nothing else would read those rows
         warn_idle(self.idle_options(RunFacts(uses_dropout=isinstance(config, SFTConfig))))
-        given = {"dtype": self.dtype, "attn_implementation": self.attn_implementation, "revision": self.model_revision}
-        for name in (name for name, value in given.items() if value):
-            if (other := (config.model_init_kwargs or {}).get(name)) not in (None, given[name]):
-                raise TrunklineError(f"{name} is {given[name]!r}, and in model_init_kwargs {other!r}. Give one.")
-            config.model_init_kwargs = (config.model_init_kwargs or {}) | {name: given[name]}
+        loading = {
+            "dtype": self.dtype,
+            "attn_implementation": self.attn_implementation,
+            "revision": self.model_revision,
+        }
+        for name, value in loading.items():
+            if not value:
+                continue
+            kwargs = config.model_init_kwargs or {}
+            if kwargs.get(name) not in (None, value):
+                raise TrunklineError(
+                    f"{name} is {value!r}, but model_init_kwargs sets it to {kwargs[name]!r}. Set only one of them."
+                )
+            config.model_init_kwargs = kwargs | {name: value}
 
     def sources(self, config: TrainingConfig) -> tuple[Any, Any]:
-        """The trainer's `train_dataset` and `eval_dataset`."""
+        """Returns the trainer's `train_dataset` and `eval_dataset`."""
         if self.datasets:
             return self._mixture(config)
         evaluates = config.eval_strategy != "no" or config.eval_on_start
@@ -94,7 +115,8 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
         paths = map(os.path.expanduser, names)
         if any(has_magic(path) or (os.path.exists(path) and not os.path.isdir(path)) for path in paths):
             return self.dataset, None  # a file has no splits
-        config.dataset_test_split = config.dataset_test_split or "test"  # or a folder with none would be read whole
+        # Without a named split, a folder that has no test split would be read whole.
+        config.dataset_test_split = config.dataset_test_split or "test"
         return self.dataset, names
 
     def user_functions(self, config: TrainingConfig) -> dict[str, Any]:
@@ -102,6 +124,7 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
         return {}
 
     def trainer_arguments(self, config: TrainingConfig) -> dict[str, Any]:
+        """Returns the trainer's keyword arguments for the model and the data. Also updates `config`."""
         self.apply_to(config)
         model = {"peft_config": self.peft_config(), "quantization_config": self.quantization_config()}
         train, held_out = self.sources(config)
@@ -112,8 +135,8 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
 
         if config.dataset_config or config.dataset_streaming or config.dataset_split not in (None, "train"):
             raise TrunklineError(
-                "dataset_config, dataset_train_split and dataset_streaming do not apply to datasets. Use name and "
-                "split in each entry, and streaming."
+                "dataset_config, dataset_train_split and dataset_streaming do not apply to datasets. Set name and "
+                "split in each entry of datasets, and use the option streaming."
             )
         splits = get_dataset(self)
         return splits["train"], splits.get("test", self.eval_dataset)
@@ -123,7 +146,9 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
 class SFTInputs(Inputs):
     """Formatting"""
 
-    formatting_func: str | None = option(None, "Turns a row into a text or a chat, as file.py:function.")
+    formatting_func: str | None = option(
+        None, "A function that turns a row into a text or a chat, given as file.py:function."
+    )
 
     def formatter(self) -> Callable[..., Any] | None:
         return load_function(self.formatting_func, "--formatting_func") if self.formatting_func else None
@@ -136,62 +161,76 @@ class SFTInputs(Inputs):
 class RewardFlags(Options):
     """Rewards and tools"""
 
-    logs_class_names: ClassVar[bool] = False  # of the built-ins, as ms-swift does
+    logs_class_names: ClassVar[bool] = False  # whether built-in rewards are logged under ms-swift's class names
 
     reward_funcs: OneOrMore[str] | None = option(
-        None, "Each is a built-in's name, a name in a plugin's orms, file.py:function, or a reward model."
+        None,
+        "The reward functions. Each is the name of a built-in reward, a name that a plugin adds to orms, "
+        "file.py:function, or a reward model.",
     )
-    reward_model_name_or_path: PathText | None = option(None, "A reward model, which comes first in the weights.")
-    external_plugins: OneOrMore[PathText] | None = option(None, "Files that fill ms-swift's orms and multi_turns.")
-    reward_model: OneOrMore[PathText] | None = option(None, "Reward models, which follow reward_funcs in the weights.")
-    reward_model_plugin: OneOrMore[str] | None = option(None, "For each of them, default: read its one logit.")
+    reward_model_name_or_path: PathText | None = option(
+        None, "A reward model, as a Hub name or a folder. In reward_weights it comes before reward_funcs."
+    )
+    external_plugins: OneOrMore[PathText] | None = option(
+        None, "Python files in ms-swift's plugin format, which add rewards to orms and schedulers to multi_turns."
+    )
+    reward_model: OneOrMore[PathText] | None = option(
+        None, "Reward models, as Hub names or folders. In reward_weights they come after reward_funcs."
+    )
+    reward_model_plugin: OneOrMore[str] | None = option(
+        None, "How each model in reward_model scores. The only choice is default, which reads its single logit."
+    )
     tools: OneOrMore[str] | None = option(None, "Functions that the model may call, each as file.py:function.")
-    environment_factory: str | None = option(None, "The class of an episode's environment, as file.py:Class.")
+    environment_factory: str | None = option(
+        None, "The class that makes the environment of each episode, given as file.py:Class."
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         plugins, models = self.reward_model_plugin or [], self.reward_model or []
         if plugins and len(plugins) != len(models):
-            yield f"--reward_model_plugin has {len(plugins)} entries for {len(models)} of --reward_model."
+            yield f"--reward_model_plugin has {len(plugins)} entries, but --reward_model has {len(models)}."
         for name in sorted(set(plugins) - {"default"}):
             yield (
-                f"--reward_model_plugin {name} cannot be honoured: only default is. For a model that writes its "
-                "verdict, serve it and use --reward_funcs judge. For any other, load it in an ORM."
+                f"--reward_model_plugin {name} is not supported: the only plugin is default. If the model writes its "
+                "verdict as text, serve it and use --reward_funcs judge. Otherwise, load it in an ORM class."
             )
 
     def rewards(self, config: Any) -> list[Any]:
-        """As the trainer's `reward_funcs`. Runs the plugins."""
+        """Runs the plugin files, and returns the trainer's `reward_funcs`."""
         from trunkline.compat.swift.plugins import check_default_rm, load_plugins, resolve
         from trunkline.rewards import get_soft_overlong_punishment
 
         load_plugins(self.external_plugins or ())
         if self.reward_model:
             check_default_rm()
-        functions = [
-            get_soft_overlong_punishment(*TRL_OVERLONG)
-            if name == "get_soft_overlong_punishment"
-            else resolve(name, config, wrap_built_ins=self.logs_class_names)
-            for name in (name.removeprefix("trl.rewards.") for name in self.reward_funcs or ())
-        ]
-        return [*filter(None, [self.reward_model_name_or_path]), *functions, *(self.reward_model or ())]
+        rewards: list[Any] = [self.reward_model_name_or_path] if self.reward_model_name_or_path else []
+        for spec in self.reward_funcs or ():
+            name = spec.removeprefix("trl.rewards.")
+            if name == "get_soft_overlong_punishment":
+                rewards.append(get_soft_overlong_punishment(*TRL_OVERLONG))
+            else:
+                rewards.append(resolve(name, config, wrap_built_ins=self.logs_class_names))
+        return [*rewards, *(self.reward_model or ())]
 
     def required_rewards(self, config: Any) -> list[Any]:
-        if not (rewards := self.rewards(config)) and not self.environment_factory:
+        rewards = self.rewards(config)
+        if not rewards and not self.environment_factory:
             raise TrunklineError("--reward_funcs is required.")
         return rewards
 
-    def turns(self) -> dict[str, Any]:
-        """The trainer's `tools` and `environment_factory`."""
+    def tool_arguments(self) -> dict[str, Any]:
+        """Loads and returns the trainer's `tools` and `environment_factory`."""
         tools = [load_function(spec, "--tools") for spec in self.tools or ()]
         factory = load_function(self.environment_factory, "--environment_factory") if self.environment_factory else None
         if factory is not None and not inspect.isroutine(factory):
-            factory = type(factory)  # a class is loaded as an instance
+            factory = type(factory)  # `load_function` returns an instance of a class
         return {"tools": tools or None, "environment_factory": factory}
 
 
 @dataclass(kw_only=True)
 class RewardInputs(RewardFlags, Inputs):
-    """All that an online method takes beside its config"""
+    """All the flags that an online method takes beside its config."""
 
     def user_functions(self, config: TrainingConfig) -> dict[str, Any]:
-        return {"reward_funcs": self.required_rewards(config), **self.turns()}
+        return {"reward_funcs": self.required_rewards(config), **self.tool_arguments()}

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from trunkline._util.redact import redact
-from trunkline.cli.flags import read_options, typed
+from trunkline.cli.flags import read_options, split_flags
 from trunkline.config.unsupported_options import refused
 from trunkline.errors import TrunklineError
 
-_WHY = "a command starts no ranks; the error gives the torchrun or accelerate launch line that does"
+_WHY = "a command does not start ranks itself; its error shows the torchrun or accelerate launch line to run"
 LAUNCH = {
     **refused(_WHY, num_processes=1, num_machines=1, accelerate_config=None, config_file=None, mixed_precision="no"),
     **refused(_WHY, multi_gpu=False, use_deepspeed=False, use_fsdp=False, same_network=False, gpu_ids="all"),
@@ -21,8 +21,8 @@ LAUNCH = {
     **refused(_WHY, max_restarts=None, monitor_interval=None, num_cpu_threads_per_process=None, zero_stage=None),
     **refused(_WHY, gradient_clipping=None, cpu=False),
 }
-_OF_AN_ENGINE = re.compile(r"(fsdp|deepspeed|zero3|offload|dynamo)_\w+")
-# TRL's named Accelerate configs, as options of trunkline's own. All ask for bf16, and all but the first for 8 ranks.
+_STRATEGY_FLAG = re.compile(r"(fsdp|deepspeed|zero3|offload|dynamo)_\w+")
+# TRL's named Accelerate configs, as trunkline options. All of them use bf16, and all but single_gpu use 8 ranks.
 PRESETS: dict[str, dict[str, Any]] = {
     "single_gpu": {},
     "multi_gpu": {},
@@ -33,44 +33,58 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def refuse_launch(argv: Sequence[str], command: str, own: Sequence[str]) -> None:
-    """`own` are the names of the command's options."""
-    file, in_file, flags = "", dict[str, Any](), dict[str, Any]()
-    with suppress(TrunklineError):  # which the parser then reports
-        file, flags = typed(argv)
+    """Raises an error with the command line to run, if `argv` or its config file sets an option of a launcher.
+
+    `own` holds the names of the command's own options, some of which look like a launcher's.
+    """
+    file = ""
+    flags: dict[str, Any] = {}
+    in_file: dict[str, Any] = {}
+    with suppress(TrunklineError):  # the parser reports it later
+        file, flags = split_flags(argv)
         in_file = read_options(Path(file)) if file else {}
-    asked = {
-        name: value
-        for name, value in (in_file | flags).items()
-        if (not LAUNCH[name].accepts(value) if name in LAUNCH else name not in own and _OF_AN_ENGINE.fullmatch(name))
-    }
-    if not asked:
+    launch = {name: value for name, value in (in_file | flags).items() if _is_for_launcher(name, value, own)}
+    if not launch:
         return
-    rest = {name: redact(value, name) for name, value in flags.items() if name not in asked}
-    listed = ", ".join(name for name in asked if name in in_file)
+    options = {"config": file} if file else {}
+    options |= {name: redact(value, name) for name, value in flags.items() if name not in launch}
+    to_remove = ", ".join(name for name in launch if name in in_file)
+    advice = f"Take {to_remove} out of {file}, and run:" if to_remove else "Run:"
     raise TrunklineError(
-        f"{', '.join(asked)} cannot be honoured: trunkline {command} starts no ranks itself. "
-        + (f"Take {listed} out of {file}, and run:" if listed else "Run:")
-        + f"\n  {_line(asked, command, ({'config': file} if file else {}) | rest)}"
+        f"trunkline {command} does not start ranks itself, so it does not support {', '.join(launch)}. {advice}"
+        f"\n  {_command_line(launch, command, options)}"
     )
 
 
-def _line(asked: dict[str, Any], command: str, options: dict[str, Any]) -> str:
-    launch = dict(asked)
-    if (name := str(launch.pop("accelerate_config", ""))) in PRESETS and not Path(name).is_file():
+def _is_for_launcher(name: str, value: Any, own: Sequence[str]) -> bool:
+    if name in LAUNCH:
+        return not LAUNCH[name].accepts(value)
+    return name not in own and bool(_STRATEGY_FLAG.fullmatch(name))
+
+
+def _command_line(launch: dict[str, Any], command: str, options: dict[str, Any]) -> str:
+    launch = dict(launch)
+    name = str(launch.pop("accelerate_config", ""))
+    if name in PRESETS and not Path(name).is_file():
         options = {"bf16": True, **PRESETS[name]} | options
-        launch = launch if name == "single_gpu" else {"num_processes": 8} | launch
+        if name != "single_gpu":
+            launch = {"num_processes": 8} | launch
     elif name:
         launch = {"config_file": name} | launch
     if launch.keys() - {"num_processes"}:
         start = ["accelerate", "launch", *_words(launch), "-m"]
+    elif launch:
+        start = ["torchrun", "--nproc-per-node", str(launch["num_processes"]), "-m"]
     else:
-        start = ["torchrun", "--nproc-per-node", str(launch["num_processes"]), "-m"] if launch else []
+        start = []
     return shlex.join([*start, "trunkline", command, *_words(options)])
 
 
 def _words(options: dict[str, Any]) -> list[str]:
     words = []
     for name, value in options.items():
-        values = [] if value is True else value if isinstance(value, list) else [value]
-        words += [f"--{name}", *(one if isinstance(one, str) else json.dumps(one) for one in values)]
+        words.append(f"--{name}")
+        if value is not True:
+            values = value if isinstance(value, list) else [value]
+            words += [one if isinstance(one, str) else json.dumps(one) for one in values]
     return words

@@ -1,4 +1,4 @@
-"""The `trunkline` command. A command's module is imported only when it is chosen."""
+"""The entry point of the `trunkline` command. It imports only the module of the command that is chosen."""
 
 import argparse
 import os
@@ -15,11 +15,11 @@ from trunkline.cli.commands import COMMANDS, TRAINING_COMMANDS
 from trunkline.errors import TrunklineError, suggest
 
 ONE_PROCESS = ("chat", "report", "merge", "eval", "sample", "check", "convert", "cache")
-PATIENCE_SECONDS = 10  # that a rank with an error gives the first to report it
+PATIENCE_SECONDS = 10  # how long a rank with an error waits for rank 0 to report it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 2 after a fault that the user can mend, or 130 after Ctrl-C."""
+    """Runs a command, and returns 0 on success, 2 after an error that the user can fix, or 130 after Ctrl-C."""
     argv = list(sys.argv[1:] if argv is None else argv)
     remember_flags(argv)
     parser = argparse.ArgumentParser(
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise TrunklineError(f"There is no command {argv[0]!r}.{suggest(argv[0], COMMANDS)} See trunkline --help.")
         if argv[0] in ONE_PROCESS and distributed.world_size() > 1:
             raise TrunklineError(
-                f"trunkline {argv[0]} runs in one process, and WORLD_SIZE is {distributed.world_size()}. Start it "
+                f"trunkline {argv[0]} runs in one process, but WORLD_SIZE is {distributed.world_size()}. Start it "
                 "without torchrun or accelerate launch."
             )
         if distributed.rank() or not sys.stderr.isatty():
@@ -63,14 +63,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(error: TrunklineError) -> None:
-    """Once, if the first rank knows of it. A launcher ends every rank when one exits, so none leaves before that."""
+    """Prints the error once, on rank 0, or on this rank if it cannot reach rank 0.
+
+    A launcher ends every rank when one exits, so no rank returns before the error is printed.
+    """
     lost = error.__cause__ is not None and distributed.lost_contact(error.__cause__)
     shared = distributed.is_initialized() and not lost and distributed.broadcast_error(error, PATIENCE_SECONDS)
     if distributed.local_rank() and not distributed.is_initialized():
-        time.sleep(PATIENCE_SECONDS)  # a mistake in the flags stops the node's first rank too, and so this one
+        # Local rank 0 reports the same mistake in the flags, and the launcher then ends this rank.
+        time.sleep(PATIENCE_SECONDS)
     if distributed.rank() == 0 or not shared:
         where = f"rank {distributed.rank()}: " if distributed.rank() else ""
         print(f"error: {where}{printable(str(error))}", file=sys.stderr, flush=True)
     if shared:
-        with suppress(RuntimeError):  # a rank that failed with a traceback does not come
+        with suppress(RuntimeError):  # a rank that failed with a traceback never reaches the barrier
             distributed.barrier("report")

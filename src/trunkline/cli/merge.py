@@ -1,4 +1,4 @@
-"""`trunkline merge`"""
+"""`trunkline merge` merges an adapter into its base model, and saves the result as a plain model."""
 
 import argparse
 import shutil
@@ -13,15 +13,30 @@ from trunkline.errors import TrunklineError
 def run(argv: Sequence[str], summary: str) -> None:
     parser = argparse.ArgumentParser(prog="trunkline merge", description=summary, allow_abbrev=False)
     parser.add_argument("adapter", nargs="?", help="The adapter's folder or Hub name.")
-    parser.add_argument("output", nargs="?", help="A new or empty folder for the plain model.")
-    parser.add_argument("--model", "--adapter", help="The first, as a flag.")
-    parser.add_argument("--output_dir", "--output-dir", help="The second, as a flag.")
-    parser.add_argument("--base_model", "--base-model", help="Where its base model is, if that has moved.")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="Of the result.")
-    parser.add_argument("--trust_remote_code", "--trust-remote-code", action="store_true", help="Let it run its code.")
+    parser.add_argument("output", nargs="?", help="A new or empty folder for the merged model.")
+    parser.add_argument("--model", "--adapter", help="The adapter, given as a flag instead of by position.")
+    parser.add_argument(
+        "--output_dir", "--output-dir", help="The output folder, given as a flag instead of by position."
+    )
+    parser.add_argument(
+        "--base_model", "--base-model", help="The adapter's base model, if it has moved since training."
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="The dtype of the merged weights. The default is float32.",
+    )
+    parser.add_argument(
+        "--trust_remote_code",
+        "--trust-remote-code",
+        action="store_true",
+        help="Allow the model to run the Python code that comes with it.",
+    )
     options = parser.parse_args(argv)
-    words = iter([options.adapter, options.output])
-    adapter, output = options.model or next(words), options.output_dir or next(words)
+    positional = iter([options.adapter, options.output])
+    adapter = options.model or next(positional)
+    output = options.output_dir or next(positional)
     if not (adapter and output):
         raise TrunklineError("merge needs an adapter and an output folder: trunkline merge ADAPTER OUTPUT.")
     if Path(output).exists() and (Path(output).is_file() or any(Path(output).iterdir())):

@@ -1,4 +1,4 @@
-"""`trunkline report`"""
+"""`trunkline report` writes the HTML report of one run, or a comparison of several runs."""
 
 import argparse
 import re
@@ -20,15 +20,16 @@ def run(argv: Sequence[str], summary: str) -> None:
         "-o",
         type=Path,
         metavar="FILE",
-        help=f"By default {REPORT} in the run, ./{COMPARISON} for several runs, or ./{STEPS} with --steps.",
+        help=f"The HTML file to write. The default is {REPORT} in the run's folder, ./{COMPARISON} for several runs, "
+        f"or ./{STEPS} with --steps.",
     )
     parser.add_argument(
         "--steps",
         nargs="+",
         default=[],
         metavar="STEP",
-        help="Show every completion of these steps, uncut, as in --steps 40 100-110. By default the page has as many "
-        "steps, from first to last, as fit in a few megabytes.",
+        help="Show every completion of these steps in full, as in --steps 40 100-110. By default the page shows as "
+        "many steps as fit in a few megabytes, spread from the first to the last.",
     )
     options = parser.parse_args(argv)
     steps = [_span(part) for word in options.steps for part in word.split(",") if part]
@@ -40,21 +41,22 @@ def run(argv: Sequence[str], summary: str) -> None:
     try:
         folders = list({folder.resolve(): folder for folder in map(find_run, options.runs)}.values())
         target = _target(options.output or (Path(STEPS) if steps else None), folders)
-        troubles = write_report(folders, target, steps, is_claimed)
+        problems = write_report(folders, target, steps, is_claimed)
     except OSError as error:
         raise TrunklineError(
-            f"Cannot make the report ({first_line(error)}). If the folder cannot be written, --output names another."
+            f"Cannot make the report ({first_line(error)}). If the folder is read-only, choose another with --output."
         ) from error
-    for trouble in troubles:
-        warn(str(trouble))
+    for problem in problems:
+        warn(str(problem))
     notice(f"The report is {target}.")
 
 
 def _span(word: str) -> range:
     match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", word)
-    if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+    span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+    if not span:
         raise TrunklineError(
-            f"--steps takes steps and ranges, as in 40 100-110, and not {word!r}. Name runs before it."
+            f"--steps takes steps and ranges, as in 40 100-110, but got {word!r}. Put the runs before --steps."
         )
     return span
 
@@ -65,7 +67,7 @@ def _target(output: Path | None, folders: Sequence[Path]) -> Path:
         return folders[0] / name if len(folders) == 1 else Path(name)
     if output.is_dir():
         return output / name
-    if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a run's record
+    if output.suffix.lower() not in (".html", ".htm"):  # so that a typo cannot overwrite a run's records
         raise TrunklineError(f"--output {output} is neither a folder nor a name that ends in .html.")
     output.parent.mkdir(parents=True, exist_ok=True)
     return output

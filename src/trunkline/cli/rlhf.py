@@ -1,4 +1,4 @@
-"""`trunkline rlhf`"""
+"""`trunkline rlhf` runs a command line that was written for ms-swift's `swift rlhf`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from trunkline.config.options import Options
 
 @dataclass(kw_only=True)
 class SwiftRewardFlags(RewardFlags):
-    """Rewards, logged under ms-swift's class names"""
+    """The reward flags, with built-in rewards logged under ms-swift's class names."""
 
     logs_class_names: ClassVar[bool] = True
 
@@ -31,23 +31,24 @@ def run(argv: Sequence[str], summary: str) -> None:
     hints |= {old: hints[new] for old, new in flags.RENAMED.items()}
     method, inputs, options, config = translate(given(argv, hints), SwiftRewardFlags)
     rewards = inputs.required_rewards(config)
-    if options.add_version and distributed.world_size() > 1:  # each rank has read its own clock
+    if options.add_version and distributed.world_size() > 1:  # the name holds a time, which may differ between ranks
         from trunkline.engine.strategies.choose import start_strategy
 
         start_strategy(config)
         config.output_dir = distributed.run_on_rank0(lambda: config.output_dir)
     check_output_dir(config, str(options.adapters or options.model))
     trainer_class = getattr(trunkline, method.trainer)
-    train_and_save(trainer_class(reward_funcs=rewards, **inputs.turns(), **trainer_arguments(options, config)))
+    train_and_save(trainer_class(reward_funcs=rewards, **inputs.tool_arguments(), **trainer_arguments(options, config)))
 
 
 def _help(summary: str) -> None:
-    method, rates = METHODS["grpo"], flags.LEARNING_RATES
+    method = METHODS["grpo"]
+    rates = flags.LEARNING_RATES
     names = ", ".join(f"--{old} for --{new}" for old, new in flags.RENAMED.items())
     defaults = method.defaults | {
         "learning_rate": f"{rates['lora']:g}, or {rates['full']:g} with --tuner_type full",
-        "output_dir": "output/ and the model's name",
-        "eval_strategy": "save_strategy, if there is data to evaluate on",
+        "output_dir": "output/ followed by the model's name",
+        "eval_strategy": "the value of save_strategy, if there is data to evaluate on",
     }
     classes: list[type[Options]] = [SwiftOptions, SwiftRewardFlags, method.config]
-    parse(["--help"], "rlhf", f"{summary} It also takes {names}.", classes, defaults)
+    parse(["--help"], "rlhf", f"{summary} The command also accepts {names}.", classes, defaults)

@@ -1,14 +1,14 @@
-"""`trunkline sample`"""
+"""`trunkline sample` writes a model's completions, or the best of several for each prompt, as JSON Lines."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from trunkline._util.files import to_json
 from trunkline._util.notices import notice, warn
 from trunkline.cli.flags import parse
-from trunkline.cli.scoring import Output, ScoringInputs, layers
+from trunkline.cli.scoring import Output, ScoringInputs, option_layers
 from trunkline.config.scoring import SampleConfig
 from trunkline.errors import TrunklineError
 
@@ -16,14 +16,16 @@ if TYPE_CHECKING:
     from trunkline.cli.scorer import Scorer
     from trunkline.data.prompts import Prompt
 
-Record = dict[str, Any]  # of `Rollout.records`
+Record = dict[str, Any]  # one item of `Rollout.records`
 WRITTEN = "written"
-LOST = ("empty", "truncated", "unscored")  # the others are left out by their reward, as was asked
+# Outcomes that get a warning. Other completions are left out for their reward, which the user asked for.
+UNUSABLE = ("empty", "truncated", "unscored")
 
 
 def run(argv: Sequence[str], summary: str) -> None:
-    from_file, flags = layers(argv)
-    if (from_file | flags).get("best_of"):  # a file's num_generations is a group to train on, and no number to keep
+    from_file, flags = option_layers(argv)
+    if (from_file | flags).get("best_of"):
+        # In a file, num_generations is the group size for training, and not the number of completions to keep.
         argv = ["--num_generations=1", *argv]
     inputs, config = parse(argv, "sample", summary, [ScoringInputs, SampleConfig])
     if not inputs.dataset:
@@ -40,32 +42,41 @@ def run(argv: Sequence[str], summary: str) -> None:
                 raise TrunklineError(f"--{name} chooses by reward, so it needs --reward_funcs.")
         corpus = scorer.task.held_out(inputs.with_system(open_splits(inputs.dataset, None, config, "prompt")[0]))
         announce(corpus)
-        inputs.name_idle(argv, config, scorer.task, corpus, inputs.dataset, None)
-        counts, done = Counter({WRITTEN: 0}), 0
+        inputs.warn_idle_options(argv, config, scorer.task, corpus, inputs.dataset, None)
+        counts = Counter({WRITTEN: 0})
+        done = 0
         for prompts, rollout in scorer.chunks(corpus):
-            write("".join(map(to_json, _rows(scorer, config, prompts, rollout.records, counts))))
+            rows, outcomes = _select(scorer, config, prompts, rollout.records)
+            write("".join(map(to_json, rows)))
+            counts.update(outcomes)
             done += len(prompts)
-            notice(f"{done:,} prompts. Completions: {', '.join(f'{n:,} {fate}' for fate, n in counts.items())}.")
+            notice(f"{done:,} prompts. Completions: {', '.join(f'{n:,} {outcome}' for outcome, n in counts.items())}.")
         if corpus.survey.data.streaming:
             corpus.announce_stream()
-        if lost := [f"{counts[fate]:,} {fate}" for fate in LOST if counts[fate]]:
+        if lost := [f"{counts[outcome]:,} {outcome}" for outcome in UNUSABLE if counts[outcome]]:
             warn(f"Completions that were left out: {', '.join(lost)}.")
 
 
-def _rows(
-    scorer: "Scorer", config: SampleConfig, prompts: list["Prompt"], records: list[Record], counts: Counter[str]
-) -> Iterator[dict[str, Any]]:
+def _select(
+    scorer: "Scorer", config: SampleConfig, prompts: list["Prompt"], records: list[Record]
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Returns the rows to write, and what became of each completion."""
+    rows: list[dict[str, Any]] = []
+    outcomes: list[str] = []
     for number, prompt in enumerate(prompts):
-        group = records[number * config.group : (number + 1) * config.group]
-        faults = [_fault(record, config) for record in group]
-        usable = [record for record, fault in zip(group, faults, strict=True) if not fault]
+        usable = []
+        for record in records[number * config.group : (number + 1) * config.group]:
+            if reason := _reason_to_drop(record, config):
+                outcomes.append(reason)
+            else:
+                usable.append(record)
         kept = sorted(usable, key=lambda one: -one["reward"])[: config.num_generations] if config.best_of else usable
-        counts.update([*filter(None, faults), *["not the best"] * (len(usable) - len(kept)), *[WRITTEN] * len(kept)])
-        yield from (_row(scorer, prompt, record) for record in kept)
+        outcomes += ["not the best"] * (len(usable) - len(kept)) + [WRITTEN] * len(kept)
+        rows += [_row(scorer, prompt, record) for record in kept]
+    return rows, outcomes
 
 
-def _fault(record: Record, config: SampleConfig) -> str | None:
-    """Why a completion is not written."""
+def _reason_to_drop(record: Record, config: SampleConfig) -> str | None:
     if isinstance(record["completion"], str) and not record["completion"].strip():
         return "empty"
     if config.drop_truncated and record["finish_reason"] == "length":
@@ -76,7 +87,10 @@ def _fault(record: Record, config: SampleConfig) -> str | None:
 
 
 def _row(scorer: "Scorer", prompt: "Prompt", record: Record) -> dict[str, Any]:
-    """TRL's prompt and completion. The data's own columns are nested, so that none is taken for another layout."""
+    """Returns a row in TRL's prompt-completion layout.
+
+    The data's own columns are nested under `columns`, so that no reader mistakes the row for another layout.
+    """
     reply = record["completion"]
     if isinstance(reply, str) and not isinstance(record["prompt"], str):
         reply = [{"role": "assistant", "content": reply}]
@@ -86,6 +100,6 @@ def _row(scorer: "Scorer", prompt: "Prompt", record: Record) -> dict[str, Any]:
         "extra": record.get("extra"),
         "columns": {name: v for name, v in prompt.columns.items() if name not in ("tools", "chat_template_kwargs")},
     }
-    names = ("finish_reason", *(("reward", "rewards") if scorer.has_rewards else ()), "row")
+    names = ("finish_reason", "reward", "rewards", "row") if scorer.has_rewards else ("finish_reason", "row")
     row = {"prompt": record["prompt"], "completion": reply} | {name: record[name] for name in names}
     return row | {name: value for name, value in optional.items() if value}

@@ -19,55 +19,6 @@ from trunkline.config.scoring import ScoringConfig
 from trunkline.config.unsupported_options import FOR_TRAINING
 from trunkline.errors import TrunklineError
 
-
-class Output:
-    """A file or standard output. The constructor refuses a file that cannot be written, and creates nothing."""
-
-    def __init__(self, path: str | None = None, overwrite: bool = False) -> None:
-        self.path = None if path in (None, "-") else Path(str(path))
-        self._overwrite, self._stdout = overwrite, sys.stdout
-        self._file: BinaryIO | None = None
-        if self.path is None:
-            return
-        if os.path.isdir(self.path):
-            raise TrunklineError(f"--output {self.path} is a folder. Name a file.")
-        if os.path.lexists(self.path) and not self._overwrite:
-            raise TrunklineError(f"--output {self.path} exists. Name another file, or add --overwrite.")
-        if not (os.path.isdir(self.path.parent) and os.access(self.path.parent, os.W_OK)):
-            raise TrunklineError(f"--output {self.path}: {self.path.parent} is not a folder that can be written to.")
-
-    @contextmanager
-    def open(self) -> Iterator[Callable[[str], None]]:
-        """Gives a function that writes UTF-8 at once. The file is opened by the first call, so a run that fails
-        before it has anything to write leaves an earlier file whole. What users' code prints goes to stderr."""
-        try:
-            with redirect_stdout(sys.stderr):
-                yield self._write
-        except _ReaderLeft:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stdout.fileno())
-        finally:
-            if self._file:
-                self._file.close()
-
-    def _write(self, text: str) -> None:
-        try:
-            if self.path and not self._file:
-                self._file = open(self.path, "wb" if self._overwrite else "xb", buffering=0)  # noqa: SIM115
-            stream, data = self._file or self._stdout.buffer, text.encode()
-            while data:
-                data = data[stream.write(data) :]
-            stream.flush()
-        except BrokenPipeError:
-            raise _ReaderLeft from None
-        except OSError as error:
-            place = f"--output {self.path}" if self.path else "Standard output"
-            raise TrunklineError(f"{place} cannot be written ({error.strerror}).") from error
-
-
-class _ReaderLeft(Exception):
-    """It has seen enough, as `head` does."""
-
-
 if TYPE_CHECKING:
     from trunkline.cli.scorer import Scorer
     from trunkline.data.corpus import Corpus
@@ -84,15 +35,17 @@ class ScoringInputs(LoadingOptions, RewardFlags):
     aliases: ClassVar[dict[str, str]] = Inputs.aliases
     unsupported: ClassVar[dict[str, UnsupportedOption]] = {field.name: FOR_TRAINING for field in fields(AdapterInputs)}
 
-    model: PathText | None = option(None, "A Hub name, or the folder of a model, checkpoint or adapter. Required.")
+    model: PathText | None = option(
+        None, "The model to sample from: a Hub name, or the folder of a model, checkpoint or adapter. Required."
+    )
     dataset: OneOrMore[PathText] | None = option(
         None,
-        "Files, folders, globs or Hub names, mixed.",
+        "The prompts: any mix of files, folders, glob patterns and Hub names.",
         when=if_config(lambda c: not (c.evaluates and c.eval_dataset), "eval_dataset takes its place"),
     )
     eval_dataset: OneOrMore[PathText] | None = option(
         None,
-        "The same. eval takes it in place of dataset.",
+        "The evaluation data: files, folders, glob patterns or Hub names. trunkline eval reads it instead of dataset.",
         when=if_config(lambda c: c.evaluates, "only training and eval read it"),
     )
     system: str | None = option(None, "A system message for rows that have none, or a .txt file that holds it.")
@@ -105,7 +58,7 @@ class ScoringInputs(LoadingOptions, RewardFlags):
     def scorer(self, model: str, revision: str | None, config: ScoringConfig, rewards: list[Any]) -> "Scorer":
         from trunkline.cli.scorer import Scorer
 
-        return Scorer(self.setup(model, revision, config), config, rewards, **self.turns())
+        return Scorer(self.setup(model, revision, config), config, rewards, **self.tool_arguments())
 
     def setup(self, model: str, revision: str | None, config: ScoringConfig) -> "Setup":
         from trunkline.engine.setup import Setup
@@ -118,16 +71,21 @@ class ScoringInputs(LoadingOptions, RewardFlags):
     def with_system(self, data: "Data") -> "Data":
         from trunkline.compat.swift.data import WithSystem
 
-        return data if (system := read_system(self.system)) is None else WithSystem(data, system)
+        system = read_system(self.system)
+        return data if system is None else WithSystem(data, system)
 
-    def name_idle(
+    def warn_idle_options(
         self, argv: Sequence[str], config: ScoringConfig, task: "Task", corpus: "Corpus[Any]", train: Any, held_out: Any
     ) -> None:
-        """A training run's file is meant to serve here too, so what it sets in vain is no cause for a warning."""
+        """Warns of options that have no effect.
+
+        A training run's config file is meant to work here too, so the unused options of such a file get only a notice.
+        """
         from trunkline.trainers.idle import facts_before_loading
 
         facts = facts_before_loading(task.setup, corpus, train, held_out, task)
-        idle, (in_file, flags) = self.idle_options(facts) | config.idle_options(facts), layers(argv)
+        idle = self.idle_options(facts) | config.idle_options(facts)
+        in_file, flags = option_layers(argv)
         shared = [name for name in idle if name in in_file and name not in flags]
         if any(idle[name] == FOR_TRAINING.why_idle for name in shared):
             notice(f"These options of --config are for training, and do nothing here: {', '.join(shared)}.")
@@ -135,9 +93,61 @@ class ScoringInputs(LoadingOptions, RewardFlags):
         warn_idle(idle)
 
 
-def layers(argv: Sequence[str]) -> list[dict[str, Any]]:
-    """The options of `--config`, and those of the flags. A line that cannot be read is left for `parse` to report."""
+def option_layers(argv: Sequence[str]) -> list[dict[str, Any]]:
+    """Returns the options in `--config` and those in the flags. It leaves any error for `parse` to report."""
     try:
         return given(argv)
     except TrunklineError:
         return [{}, {}]
+
+
+class Output:
+    """A file or standard output. The constructor refuses a file that cannot be written, but does not create it."""
+
+    def __init__(self, path: str | None = None, overwrite: bool = False) -> None:
+        self.path = None if path in (None, "-") else Path(str(path))
+        self._overwrite = overwrite
+        self._stdout = sys.stdout
+        self._file: BinaryIO | None = None
+        if self.path is None:
+            return
+        if os.path.isdir(self.path):
+            raise TrunklineError(f"--output {self.path} is a folder. Name a file.")
+        if os.path.lexists(self.path) and not self._overwrite:
+            raise TrunklineError(f"--output {self.path} exists. Name another file, or add --overwrite.")
+        if not (os.path.isdir(self.path.parent) and os.access(self.path.parent, os.W_OK)):
+            raise TrunklineError(f"--output {self.path}: {self.path.parent} is not a folder that can be written to.")
+
+    @contextmanager
+    def open(self) -> Iterator[Callable[[str], None]]:
+        """Yields a function that writes text as UTF-8 and flushes it. Meanwhile, `print` goes to stderr.
+
+        The first call opens the file, so a run that fails before it has any output leaves an earlier file intact.
+        """
+        try:
+            with redirect_stdout(sys.stderr):
+                yield self._write
+        except _PipeClosed:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stdout.fileno())
+        finally:
+            if self._file:
+                self._file.close()
+
+    def _write(self, text: str) -> None:
+        try:
+            if self.path and not self._file:
+                self._file = open(self.path, "wb" if self._overwrite else "xb", buffering=0)  # noqa: SIM115
+            stream = self._file or self._stdout.buffer
+            data = text.encode()
+            while data:
+                data = data[stream.write(data) :]
+            stream.flush()
+        except BrokenPipeError:
+            raise _PipeClosed from None
+        except OSError as error:
+            place = f"--output {self.path}" if self.path else "Standard output"
+            raise TrunklineError(f"{place} cannot be written ({error.strerror}).") from error
+
+
+class _PipeClosed(Exception):
+    """The program that reads the output has closed the pipe, as `head` does."""

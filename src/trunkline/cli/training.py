@@ -33,7 +33,10 @@ def option_classes(command: TrainingCommand) -> list[type[Options]]:
 
 
 def check_output_dir(config: TrainingConfig, model: str) -> None:
-    """Refuses a folder that is used, in use or read-only before the weights load. A command knows if it resumes."""
+    """Refuses an output_dir that holds earlier results, is in use or is read-only.
+
+    A command knows from its flags whether it resumes, so it can check this before the weights load.
+    """
     from trunkline._util.output_lock import check_free
     from trunkline.engine.folders import check_no_model
     from trunkline.train.checkpoints import Checkpoints
@@ -51,7 +54,7 @@ def check_output_dir(config: TrainingConfig, model: str) -> None:
 
 
 def train_and_save(trainer: Any) -> dict[str, float]:
-    """Returns the run's totals."""
+    """Trains, saves the model, and returns the summary metrics of the run."""
     try:
         totals = trainer._train(None).metrics  # `train` would end by saying how to save
         trainer.save_model()
