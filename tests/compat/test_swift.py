@@ -239,8 +239,8 @@ def test_one_error_names_every_flag(capsys):
         ("--external_plugins lost.py", "--external_plugins lost.py"),
         ("--external_plugins theirs.py", "line 2, raised ModuleNotFoundError"),
         ("--system lost.txt", "--system lost.txt"),
-        ("--ref_model other", "--ref_model other cannot be honoured"),
-        ("--loss_scale last_round --multi_turn_scheduler again", "--loss_scale cannot be honoured"),
+        ("--ref_model other", "--ref_model other is not supported"),
+        ("--loss_scale last_round --multi_turn_scheduler again", "--loss_scale is not supported"),
         ("--quant_bits 4", "--quant_method bnb"),
     ],
 )

@@ -154,7 +154,7 @@ def test_only_the_first_list_is_swept():
         ({}, "Cannot load model"),  # a sound config gets as far as the weights
     ],
 )
-def test_a_field_that_cannot_be_honoured_is_named_before_weights_load(weightless, changes, message):
+def test_a_field_that_is_not_supported_is_named_before_weights_load(weightless, changes, message):
     with pytest.raises(ValueError, match=message):
         trlx.train(reward_fn=lengths, prompts=["a"], config=without_weights(weightless, changes=changes))
 
@@ -163,7 +163,7 @@ def test_a_field_that_cannot_be_honoured_is_named_before_weights_load(weightless
     ("preset", "arguments", "message"),
     [
         ("ppo", {}, "needs reward_fn"),
-        ("ppo", {"reward_fn": lengths, "samples": ["a"]}, "no use for samples"),
+        ("ppo", {"reward_fn": lengths, "samples": ["a"]}, "does not use samples"),
         ("ppo", {"reward_fn": lengths, "prompts": ["a", {"text": "b"}]}, r"prompts\[1\]"),
         ("ppo", {"reward_fn": lengths, "prompts": "a"}, "prompts must be a list"),
         ("ppo", {"reward_fn": lengths, "stop_sequences": "\n"}, "stop_sequences must be a list"),
@@ -172,7 +172,7 @@ def test_a_field_that_cannot_be_honoured_is_named_before_weights_load(weightless
             {"reward_fn": lambda gold: gold, "prompts": [{"prompt": "a", "gold": 1}], "eval_prompts": ["b"]},
             "gold",
         ),
-        ("sft", {"samples": ["a"], "rewards": [1]}, "no use for rewards"),
+        ("sft", {"samples": ["a"], "rewards": [1]}, "does not use rewards"),
         ("sft", {"samples": ["a", ["b", "c", "d"]]}, r"samples\[1\].*even number"),
         ("sft", {"samples": ["a"], "metric_fn": lambda tokenizer: {}}, "metric_fn cannot be called"),
         ("ilql", {"samples": ["a", "b"], "rewards": [1]}, "2 samples and 1 reward\\."),

@@ -1,3 +1,3 @@
-"""Translators from other libraries' spellings. A module here is public if it has an `__all__`, and only those names."""
+"""The interfaces of other libraries, translated to trunkline. Only the names in a module's `__all__` are public."""
 
 __all__ = ["swift", "trlx"]

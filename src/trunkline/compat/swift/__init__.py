@@ -1,4 +1,4 @@
-"""What an ms-swift plugin imports from `swift.rewards`, `swift.rollout` or `swift.plugin`."""
+"""The names that an ms-swift plugin imports from `swift.rewards`, `swift.rollout` or `swift.plugin`."""
 
 from trunkline.compat.swift.plugins import (
     ORM,

@@ -15,57 +15,13 @@ from trunkline.config.options import Options, means_default
 from trunkline.config.strategies.plan import AUTO, BUCKETS, launched, read_object
 from trunkline.errors import TrunklineError, suggest
 
-_ZERO = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
-
-
-def engine_options(given: dict[str, Any]) -> dict[str, Any]:
-    """The values that replace those in `given`."""
-    return _deepspeed(given.get("deepspeed")) | _fsdp(given.get("fsdp"), given.get("fsdp_config"))
-
-
-def launch_faults() -> Iterator[str]:
-    """`swift` starts torchrun itself when it sees these variables."""
-    for variable in ("NPROC_PER_NODE", "NNODES"):
-        if (count := os.environ.get(variable, "1")) not in ("", "1") and not launched():
-            yield (
-                f"{variable}={count} starts no ranks here. Run torchrun --nproc-per-node "
-                f"{os.environ.get('NPROC_PER_NODE') or 'N'} -m trunkline rlhf with the same flags."
-            )
-
-
-def _deepspeed(name: Any) -> dict[str, Any]:
-    if name not in _ZERO:
-        if isinstance(name, str) and re.fullmatch(r"[\w-]+", name) and not Path(name).exists():
-            raise TrunklineError(
-                f"--deepspeed {name} is neither a file nor one of {', '.join(_ZERO)}.{suggest(name, _ZERO)}"
-            )
-        return {}
-    if (stage := int(name[4])) == 0:
-        return {"deepspeed": None}  # DDP
-    zero: dict[str, Any] = {"stage": stage, "overlap_comm": False}
-    zero |= dict.fromkeys(BUCKETS, AUTO) if stage == 3 else {"reduce_bucket_size": 2e8, "allgather_bucket_size": 2e8}
-    if name.endswith("_offload"):
-        for key in ("offload_optimizer", "offload_param")[: stage - 1]:
-            zero[key] = {"device": "cpu", "pin_memory": True}
-    return {"deepspeed": {"zero_optimization": zero}}
-
-
-def _fsdp(fsdp: Any, own: Any) -> dict[str, Any]:
-    if fsdp == "fsdp2":
-        fsdp = {"fsdp_config": {"activation_checkpointing": True}}
-    if not isinstance(fsdp, dict) and not (isinstance(fsdp, str) and re.search(r"[./{]", fsdp)):
-        return {}  # the words of transformers
-    preset = {key: value for key, value in read_object("--fsdp", fsdp).items() if not key.startswith("_")}
-    if unknown := preset.keys() - {"fsdp", "fsdp_config"}:
-        raise TrunklineError(f'--fsdp has no key {min(unknown)!r}. Its JSON holds "fsdp" and "fsdp_config".')
-    configs = [preset.get("fsdp_config"), own]
-    if not all(isinstance(config, dict | str | None) for config in configs):
-        raise TrunklineError("--fsdp_config must be a JSON object or a file.")
-    merged = read_object("--fsdp", configs[0]) | read_object("--fsdp_config", configs[1])
-    return {"fsdp": preset.get("fsdp", True), "fsdp_config": merged}
-
-
 Values = dict[str, Any]
+_ZERO = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+# Flags that `_apply` turns into options of the config. Such a flag has no effect whenever its option has none.
+_SETS = {
+    "sleep_level": "vllm_enable_sleep_mode",
+    "vllm_server_group_port": "vllm_group_port",
+}
 
 
 @dataclass(frozen=True)
@@ -76,55 +32,50 @@ class SwiftMethod:
 
 
 METHODS = {"grpo": SwiftMethod("GRPOTrainer", GRPOConfig, flags.DEFAULTS | flags.GRPO_DEFAULTS)}
-# Flags that `_apply` turns into options of the config, whose conditions then hold for them.
-_SETS = {
-    "sleep_level": "vllm_enable_sleep_mode",
-    "vllm_server_group_port": "vllm_group_port",
-}
-
-
-def method_of(rlhf_type: Any) -> SwiftMethod:
-    if not isinstance(rlhf_type, str) or rlhf_type not in METHODS:
-        named = "dpo, which is ms-swift's default," if rlhf_type is None else rlhf_type
-        raise TrunklineError(f"--rlhf_type {named} is not available. There is: {', '.join(METHODS)}.")
-    return METHODS[rlhf_type]
 
 
 def translate(layers: Sequence[Values], rewards: type[Options]) -> tuple[SwiftMethod, Any, SwiftOptions, GRPOConfig]:
-    """Later `layers` override earlier ones. One error names every flag that cannot be honoured."""
+    """Returns the method, the reward flags, ms-swift's own options and the config that a command line describes.
+
+    Later `layers` override earlier ones. A single error lists every flag that is wrong or not supported.
+    """
     method = method_of({name: value for layer in layers for name, value in layer.items()}.get("rlhf_type"))
     classes: list[type[Options]] = [rewards, SwiftOptions, method.config]
     renamed = flags.RENAMED | {old: new for cls in classes for old, new in cls.aliases.items()}
     given = {renamed.get(name, name): value for layer in layers for name, value in layer.items()}
+    typed = {renamed.get(name, name): name for layer in layers for name in layer}  # the user's name for each option
     if given.get("loss_scale") == "last_round" and not given.get("multi_turn_scheduler"):
-        del given["loss_scale"]  # the only round
+        del given["loss_scale"]  # with a single round, it is the same as the default
     owners = {field.name: cls for cls in classes for field in fields(cls)}
-    faults = [fault for name, value in given.items() if name not in owners for fault in _faults(name, value, owners)]
-    faults += _missing_rewards(given.get("reward_funcs"), given.get("external_plugins"))
-    faults += launch_faults()
+    errors: list[str] = []
+    for name, value in given.items():
+        if name not in owners:
+            errors += _flag_errors(name, value, owners)
+    errors += _missing_rewards(given.get("reward_funcs"), given.get("external_plugins"))
+    errors += _launch_errors()
     try:
-        given |= engine_options(given)
+        given |= _deepspeed(given.get("deepspeed")) | _fsdp(given.get("fsdp"), given.get("fsdp_config"))
     except TrunklineError as error:
-        faults.append(str(error))
+        errors.append(str(error))
         given |= {"deepspeed": None, "fsdp": None, "fsdp_config": None}
 
     def build(cls: type[Options], values: Values) -> Any:
         try:
             return cls(**{name: value for name, value in values.items() if owners.get(name) is cls})
         except TrunklineError as error:
-            faults.extend(_in_users_names(str(error), renamed, layers))
+            errors.extend(_in_users_names(str(error), typed))
 
-    inputs, options = build(rewards, given), build(SwiftOptions, given)
-    values, dropped = _completed(method, given)
+    inputs = build(rewards, given)
+    options = build(SwiftOptions, given)
+    values, dropped = _with_defaults(method, given)
     config = build(method.config, values)
     if options and config:
-        faults += _conflicts(options, config)
-    if faults:
-        raise TrunklineError("\n  ".join(["This command line cannot be run as it is:", *faults]))
+        errors += _conflicts(options, config)
+    if errors:
+        raise TrunklineError("\n  ".join(["This command line cannot be run as it is:", *errors]))
     _apply(options, config, given)
-    typed = {renamed.get(name, name): name for layer in layers for name in layer}
-    kept = [name for name in typed if name in given and name not in dropped]
-    config.count_as_set({field: typed[name] for name in kept if (field := _SETS.get(name, name)) in vars(config)})
+    kept = {_SETS.get(name, name): typed[name] for name in typed if name in given and name not in dropped}
+    config.count_as_set({field: name for field, name in kept.items() if field in vars(config)})
     if "val_dataset" in dropped:
         options.val_dataset = None
     idle = options.idle_options(RunFacts(uses_dropout=False)) | _without_effect(given, owners) | dropped
@@ -132,34 +83,87 @@ def translate(layers: Sequence[Values], rewards: type[Options]) -> tuple[SwiftMe
     return method, inputs, options, config
 
 
-def _faults(name: str, value: Any, known: Values) -> Iterator[str]:
-    """Of a flag that no config has a field for."""
+def trainer_arguments(options: SwiftOptions, config: GRPOConfig) -> Values:
+    """Returns the trainer's keyword arguments, apart from the rewards and tools. It loads no weights."""
+    from trunkline.compat.swift.data import as_chats
+    from trunkline.model.loading import ModelSource
+
+    lora = options.tuner_type == "lora"
+    loading = {"dtype": options.torch_dtype, "revision": options.model_revision}
+    config.model_init_kwargs = {name: v for name, v in loading.items() if v} | (config.model_init_kwargs or {}) or None
+    model = options.adapters or options.model
+    base = ModelSource(model, config.model_init_kwargs, config.trust_remote_code).adapter_base
+    if options.adapters and not (base and same_model(base, options.model or base)):
+        found = f"it adapts {base}, and --model is {options.model}" if base else "it holds no adapter"
+        raise TrunklineError(f"--adapters {options.adapters} cannot be used: {found}.")
+    if base and not lora:
+        raise TrunklineError(
+            f"--model {model} is an adapter, but --tuner_type full needs a whole model. Run trunkline merge first."
+        )
+    return {
+        "model": model,
+        "peft_config": None if base else options.peft_config(),
+        "quantization_config": options.quantization(options.torch_dtype),
+        **as_chats(options.dataset, options.val_dataset, config, options.system_text()),
+    }
+
+
+def method_of(rlhf_type: Any) -> SwiftMethod:
+    if not isinstance(rlhf_type, str) or rlhf_type not in METHODS:
+        named = "dpo, which is ms-swift's default," if rlhf_type is None else rlhf_type
+        raise TrunklineError(f"--rlhf_type {named} is not available. The choices are: {', '.join(METHODS)}.")
+    return METHODS[rlhf_type]
+
+
+def _flag_errors(name: str, value: Any, known: Values) -> Iterator[str]:
+    """Yields an error for a flag that no config has a field for, unless the flag is accepted without effect."""
     entry = flags.REFUSED.get(name) or GRPOConfig.unsupported.get(name)
     if entry is None:
         if name not in flags.NO_EFFECT and not name.startswith(flags.NO_EFFECT_PREFIXES):
             names = (f"--{other}" for other in (*known, *flags.RENAMED, *flags.NO_EFFECT, *flags.REFUSED))
             yield f"--{name} is not an option that trunkline knows.{suggest(f'--{name}', names)}"
     elif not entry.accepts(value):
-        yield f"--{name} cannot be honoured: {entry.refusal}."
+        yield f"--{name} is not supported: {entry.refusal}."
 
 
 def _missing_rewards(names: Any, plugins: Any) -> Iterator[str]:
-    if plugins:  # which may define them
+    if plugins:  # a plugin may define these rewards
         return
     for name in names if isinstance(names, list) else [names]:
         if reason := flags.MISSING_REWARDS.get(str(name)):
-            yield f"--reward_funcs {name} cannot be honoured: {reason}."
+            yield f"--reward_funcs {name} is not supported: {reason}."
 
 
-def _in_users_names(message: str, renamed: dict[str, str], layers: Sequence[Values]) -> Iterator[str]:
-    typed = {renamed.get(name, name): name for layer in layers for name in layer}
+def _launch_errors() -> Iterator[str]:
+    """Yields an error for each environment variable that would make `swift` start torchrun itself."""
+    for variable in ("NPROC_PER_NODE", "NNODES"):
+        count = os.environ.get(variable, "1")
+        if count not in ("", "1") and not launched():
+            yield (
+                f"{variable}={count} does not make trunkline start ranks. Run torchrun --nproc-per-node "
+                f"{os.environ.get('NPROC_PER_NODE') or 'N'} -m trunkline rlhf with the same flags."
+            )
+
+
+def _conflicts(options: SwiftOptions, config: GRPOConfig) -> Iterator[str]:
+    if options.adapters and config.beta and not options.ref_adapters:
+        yield (
+            f"--adapters without --ref_adapters is not supported: {flags.REFERENCE_IS_START}. Add --ref_adapters "
+            f"{options.adapters}, or --beta 0."
+        )
+    if options.add_version and config.resume_from_checkpoint in (True, "auto"):
+        yield "--add_version starts a new folder, so --resume_from_checkpoint needs the checkpoint's path."
+
+
+def _in_users_names(message: str, typed: dict[str, str]) -> Iterator[str]:
+    """Yields the lines of a config's error, with each option named as the user typed it."""
     for line in message.splitlines():
         name, _, rest = line.partition("=")
         yield f"--{typed[name]}={rest}" if name in typed else line
 
 
 def _without_effect(given: Values, known: Values) -> dict[str, str]:
-    """Returns the reason for each flag that no config has a field for, and that is accepted."""
+    """Finds the accepted flags that no config has a field for, and returns why each has no effect."""
     idle: dict[str, str] = {}
     for name, value in given.items():
         if name in known or name in flags.REFUSED or value is None or value is False:
@@ -171,14 +175,18 @@ def _without_effect(given: Values, known: Values) -> dict[str, str]:
     return idle
 
 
-def _completed(method: SwiftMethod, given: Values) -> tuple[Values, dict[str, str]]:
-    """Adds the defaults, of which some follow from other options. Also says why any flag gave way to another."""
+def _with_defaults(method: SwiftMethod, given: Values) -> tuple[Values, dict[str, str]]:
+    """Returns the options with ms-swift's defaults added, and the reason for each given flag that is left out.
+
+    Some defaults depend on other options, and some options override others.
+    """
     values = method.defaults | {name: value for name, value in given.items() if value is not None}
     values.setdefault("learning_rate", flags.LEARNING_RATES["full" if given.get("tuner_type") == "full" else "lora"])
     if given.get("vllm_server_host") or given.get("vllm_server_base_url"):
         values.setdefault("vllm_mode", "server")
     values.setdefault("vllm_importance_sampling_correction", not means_default(given.get("async_generate"), False))
-    reasons = _complete_evaluation(values)
+    evaluation, reasons = _evaluation_defaults(values)
+    values = evaluation | values
     if values["lr_scheduler_type"] == "constant":
         reasons |= dict.fromkeys(("warmup_ratio", "warmup_steps"), "lr_scheduler_type is 'constant'")
     elif not means_default(values.get("warmup_steps"), 0):
@@ -187,33 +195,27 @@ def _completed(method: SwiftMethod, given: Values) -> tuple[Values, dict[str, st
     return {name: value for name, value in values.items() if name not in reasons}, dropped
 
 
-def _complete_evaluation(values: Values) -> dict[str, str]:
-    """Sets the defaults of evaluation in `values`, and returns the reason for each option that must be left out."""
+def _evaluation_defaults(values: Values) -> tuple[Values, dict[str, str]]:
+    """Returns the defaults of the evaluation options, and the reason for each option that must be left out."""
     if not values.get("val_dataset") and means_default(values.get("eval_fraction"), 0):
-        return {"eval_strategy": "there is no data to evaluate on"}
-    cause = (
-        "eval_strategy is 'no'" if "eval_strategy" in values else "eval_strategy follows save_strategy, which is 'no'"
-    )
+        return {}, {"eval_strategy": "there is no data to evaluate on"}
     saving = values.get("save_strategy", "steps")
-    if values.setdefault("eval_strategy", "steps" if saving == "best" else saving) != "no":
-        values.setdefault("metric_for_best_model", "reward")
-        values.setdefault("eval_steps", values.get("save_steps", GRPOConfig.save_steps))
+    defaults = {"eval_strategy": "steps" if saving == "best" else saving}
+    if values.get("eval_strategy", defaults["eval_strategy"]) != "no":
+        defaults |= {"metric_for_best_model": "reward", "eval_steps": values.get("save_steps", GRPOConfig.save_steps)}
     elif means_default(values.get("eval_on_start"), False):
-        return dict.fromkeys(("val_dataset", "eval_fraction"), cause)
-    return {"eval_fraction": "val_dataset takes precedence"} if values.get("val_dataset") else {}
-
-
-def _conflicts(options: SwiftOptions, config: GRPOConfig) -> Iterator[str]:
-    if options.adapters and config.beta and not options.ref_adapters:
-        yield (
-            "--adapters without --ref_adapters cannot be honoured: the reference is the policy that training starts "
-            f"from. Add --ref_adapters {options.adapters}, or --beta 0."
-        )
-    if options.add_version and config.resume_from_checkpoint in (True, "auto"):
-        yield "--add_version starts a new folder, so --resume_from_checkpoint needs the checkpoint's path."
+        if "eval_strategy" in values:
+            cause = "eval_strategy is 'no'"
+        else:
+            cause = "eval_strategy follows save_strategy, which is 'no'"
+        return defaults, dict.fromkeys(("val_dataset", "eval_fraction"), cause)
+    if values.get("val_dataset"):
+        return defaults, {"eval_fraction": "val_dataset takes precedence"}
+    return defaults, {}
 
 
 def _apply(options: SwiftOptions, config: GRPOConfig, given: Values) -> None:
+    """Sets the options of `config` that ms-swift's own flags stand for."""
     config.output_dir = options.output_folder(given.get("output_dir") and config.output_dir)
     config.vllm_enable_sleep_mode |= options.sleep_level > 0
     if options.vllm_server_group_port:
@@ -223,27 +225,41 @@ def _apply(options: SwiftOptions, config: GRPOConfig, given: Values) -> None:
     if options.enable_thinking is not None:
         config.chat_template_kwargs = {"enable_thinking": options.enable_thinking} | (config.chat_template_kwargs or {})
     if options.torch_dtype and config.bf16 is None and "fp16" not in given:
-        config.bf16, config.fp16 = options.torch_dtype == "bfloat16", options.torch_dtype == "float16"
+        config.bf16 = options.torch_dtype == "bfloat16"
+        config.fp16 = options.torch_dtype == "float16"
 
 
-def trainer_arguments(options: SwiftOptions, config: GRPOConfig) -> Values:
-    """All but the rewards. Reads no weights."""
-    from trunkline.compat.swift.data import as_chats
-    from trunkline.model.loading import ModelSource
+def _deepspeed(name: Any) -> dict[str, Any]:
+    """Returns the option that the name of an ms-swift DeepSpeed preset stands for, or nothing for another value."""
+    if name not in _ZERO:
+        if isinstance(name, str) and re.fullmatch(r"[\w-]+", name) and not Path(name).exists():
+            raise TrunklineError(
+                f"--deepspeed {name} is neither a file nor one of {', '.join(_ZERO)}.{suggest(name, _ZERO)}"
+            )
+        return {}
+    stage = int(name.removeprefix("zero")[0])
+    if stage == 0:
+        return {"deepspeed": None}  # DDP
+    zero: dict[str, Any] = {"stage": stage, "overlap_comm": False}
+    zero |= dict.fromkeys(BUCKETS, AUTO) if stage == 3 else {"reduce_bucket_size": 2e8, "allgather_bucket_size": 2e8}
+    if name.endswith("_offload"):
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
+        if stage == 3:
+            zero["offload_param"] = {"device": "cpu", "pin_memory": True}
+    return {"deepspeed": {"zero_optimization": zero}}
 
-    lora = options.tuner_type == "lora"
-    loading = {"dtype": options.torch_dtype, "revision": options.model_revision}
-    config.model_init_kwargs = {name: v for name, v in loading.items() if v} | (config.model_init_kwargs or {}) or None
-    model = options.adapters or options.model
-    base = ModelSource(model, config.model_init_kwargs, config.trust_remote_code).adapter_base
-    if options.adapters and not (base and same_model(base, options.model or base)):
-        found = f"it adapts {base}, and --model is {options.model}" if base else "it holds no adapter"
-        raise TrunklineError(f"--adapters {options.adapters} cannot be honoured: {found}.")
-    if base and not lora:
-        raise TrunklineError(f"--model {model} is an adapter, and --tuner_type full needs a whole model. Merge it.")
-    return {
-        "model": model,
-        "peft_config": None if base else options.peft_config(),
-        "quantization_config": options.quantization(options.torch_dtype),
-        **as_chats(options.dataset, options.val_dataset, config, options.system_text()),
-    }
+
+def _fsdp(fsdp: Any, own: Any) -> dict[str, Any]:
+    """Returns the options that ms-swift's FSDP preset or JSON stands for. `own`, the user's fsdp_config, wins."""
+    if fsdp == "fsdp2":
+        fsdp = {"fsdp_config": {"activation_checkpointing": True}}
+    if not isinstance(fsdp, dict) and not (isinstance(fsdp, str) and re.search(r"[./{]", fsdp)):
+        return {}  # a value of transformers, such as full_shard, which the config reads itself
+    preset = {key: value for key, value in read_object("--fsdp", fsdp).items() if not key.startswith("_")}
+    if unknown := preset.keys() - {"fsdp", "fsdp_config"}:
+        raise TrunklineError(f'--fsdp has no key {min(unknown)!r}. Its JSON holds "fsdp" and "fsdp_config".')
+    configs = [preset.get("fsdp_config"), own]
+    if not all(isinstance(config, dict | str | None) for config in configs):
+        raise TrunklineError("--fsdp_config must be a JSON object or a file.")
+    merged = read_object("--fsdp", configs[0]) | read_object("--fsdp_config", configs[1])
+    return {"fsdp": preset.get("fsdp", True), "fsdp_config": merged}

@@ -1,4 +1,4 @@
-"""Rows as ms-swift reads them: every prompt is a chat, and `--system` opens those that have no system message."""
+"""Reads rows as ms-swift does: every prompt becomes a chat, and a chat without a system message gets `--system`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,10 @@ from trunkline.data.rows import Data, Row, open_splits
 
 
 class WithSystem(Data):
-    """`data` as chats, under a system message if there is one. Rows keep their places, and `data` keeps the counts."""
+    """A view of `data` whose prompts are chats, each with a system message if the row or `system` gives one.
+
+    Each row keeps its location for error messages, and `data` still does the counting.
+    """
 
     def __init__(self, data: Data, system: str | None) -> None:
         self._data, self._system = data, system
@@ -26,7 +29,7 @@ class WithSystem(Data):
 
 
 def as_chats(train: Any, held_out: Any, config: DataOptions, system: str | None) -> dict[str, Any]:
-    """A trainer's `args`, `train_dataset` and `eval_dataset`."""
+    """Returns a trainer's `args`, `train_dataset` and `eval_dataset`, with every prompt as a chat."""
     data, evals = open_splits(train, held_out, config, "prompt")
     held = WithSystem(evals["eval"], system) if evals else None
     return {"args": config, "train_dataset": WithSystem(data, system), "eval_dataset": held}
@@ -36,6 +39,7 @@ def _chat(row: dict[str, Any], system: str | None) -> list[dict[str, Any]]:
     prompt = row["prompt"]
     chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     own = (value for name, value in row.items() if fold(name) in SYSTEMS and isinstance(value, str) and value.strip())
-    if (text := next(own, system)) and chat[0]["role"] not in ("system", "developer"):
+    text = next(own, system)
+    if text and chat[0]["role"] not in ("system", "developer"):
         return [{"role": "system", "content": text}, *chat]
     return chat

@@ -1,4 +1,4 @@
-"""The flags of `swift rlhf`. A flag that is in no table here means what it does in `trunkline grpo`."""
+"""The flags of `swift rlhf`. A flag that no table here lists has the same meaning as in `trunkline grpo`."""
 
 import re
 import time
@@ -58,7 +58,7 @@ RENAMED = {
     "wandb_log_unique_prompts": "log_unique_prompts",
 }
 
-# These cannot change a result here.
+# Flags that are accepted, since they cannot change a result in trunkline.
 NO_EFFECT = (
     *("offload_model", "offload_optimizer", "move_model_batches", "gc_collect_after_offload"),
     *("enable_flattened_weight_sync", "dataset_num_proc", "load_from_cache_file", "lazy_tokenize", "download_mode"),
@@ -66,7 +66,7 @@ NO_EFFECT = (
     *("log_entropy", "log_rollout_offpolicy_metrics", "val_dataset_shuffle", "acc_strategy", "ignore_args_error"),
     *("model_type", "ref_model_type", "reward_model_type", "model_author", "model_name"),
     *("freeze_vit", "freeze_aligner", "vit_gradient_checkpointing", "vit_lr", "aligner_lr", "max_pixels"),
-    # The colocated engine keeps vLLM's own defaults.
+    # A colocated vLLM keeps vLLM's own defaults.
     *("vllm_enable_prefix_caching", "vllm_enforce_eager", "vllm_max_num_seqs", "vllm_disable_custom_all_reduce"),
     *("vllm_disable_cascade_attn", "vllm_limit_mm_per_prompt", "vllm_mm_processor_cache_gb", "vllm_use_async_engine"),
     *("vllm_enable_lora", "vllm_max_lora_rank", "vllm_server_pass_dataset"),
@@ -74,25 +74,25 @@ NO_EFFECT = (
 NO_EFFECT_PREFIXES = ("lmdeploy_", "swanlab_")
 
 _TEMPLATE = "prompts are rendered by the model's own chat template"
-_SERVE = "give it to vllm serve, and use --vllm_mode server"
-# Each is accepted with the value given here, and with those that mean "off".
+_SERVE = "pass it to vllm serve, and use --vllm_mode server"
+# Each of these flags is accepted only with the value given here, or with a value that means "off".
 REFUSED: dict[str, UnsupportedOption] = {
     **refused(_TEMPLATE, template=None, agent_template=None, reward_template=None, response_prefix=None),
     **refused(_TEMPLATE, template_backend="jinja"),
     **refused("for prompts as plain text, use trunkline grpo", use_chat_template=True),
     **refused("names are looked up on the Hugging Face Hub, never on ModelScope", use_hf=True),
     **refused("sample with the built-in sampler or with vLLM", use_lmdeploy=False),
-    **refused("a grammar is not applied; use a format reward", structured_outputs_regex=None),
+    **refused("sampling cannot follow a grammar; use a format reward", structured_outputs_regex=None),
     **refused(_SERVE, vllm_pipeline_parallel_size=1, vllm_data_parallel_size=1, vllm_enable_expert_parallel=False),
     **refused(_SERVE, vllm_quantization=None, vllm_engine_kwargs=None, vllm_speculative_config=None),
     **refused(_SERVE, vllm_reasoning_parser=None),
-    **refused("completions are sampled", num_beams=1),
-    **refused("only data is parallel", sequence_parallel_size=1, deepspeed_autotp_size=None),
+    **refused("completions are sampled, and there is no beam search", num_beams=1),
+    **refused("only data parallelism is available", sequence_parallel_size=1, deepspeed_autotp_size=None),
     **refused("each rank has one device; shard with --deepspeed zero3 or --fsdp", device_map=None, max_memory=None),
     **refused("weights are sharded over all ranks", zero_hpz_partition_size=None),
-    **refused("ranks are started by torchrun", use_ray=False),
+    **refused("start the ranks with torchrun", use_ray=False),
     **refused("rows are always packed exactly, and a step counts prompts", packing=False, packing_length=None),
-    **refused("exactly the sampled tokens are trained, in every turn", loss_scale="default"),
+    **refused("the loss covers the sampled tokens of every turn, and no others", loss_scale="default"),
     **refused("write a --multi_turn_scheduler", multi_turn_func=None, gym_env=None, use_gym_env=False),
     **refused("write a --multi_turn_scheduler", context_manager=None),
     **refused("adapters come from PEFT", tuner_backend="peft", use_swift_lora=False),
@@ -110,15 +110,15 @@ REFUSED: dict[str, UnsupportedOption] = {
         lisa_activated_layers=0,
     ),
     **refused("use --model_init_kwargs", model_kwargs=None, rope_scaling=None, max_model_len=None),
-    **refused("add them to the model and save it first", new_special_tokens=None),
+    **refused("add the tokens to the model and save it first", new_special_tokens=None),
     **refused("there is no registry of models or data sets", custom_register_path=None, custom_dataset_info=None),
-    **refused("give the rows themselves to --dataset", cached_dataset=None, cached_val_dataset=None),
-    **refused("data sets are joined whole; weight them with name#count", interleave_prob=None),
+    **refused("pass the original data to --dataset", cached_dataset=None, cached_val_dataset=None),
+    **refused("data sets are concatenated; weight them with name#count", interleave_prob=None),
     **refused("choose among columns with --columns", disable_auto_column_mapping=False),
     **refused("name the adapter's folder as the reward model", reward_adapters=None),
-    **refused("download that revision, and name its folder", reward_model_revision=None, ref_model_revision=None),
-    **refused("there is no teacher or supervised term", teacher_model=None, teacher_model_server=None),
-    **refused("there is no teacher or supervised term", chord_sft_dataset=None, sft_alpha=0),
+    **refused("download the revision, and name its folder", reward_model_revision=None, ref_model_revision=None),
+    **refused("the loss has no teacher model", teacher_model=None, teacher_model_server=None),
+    **refused("the loss has no supervised term", chord_sft_dataset=None, sft_alpha=0),
     **refused("use --val_dataset or trunkline eval", eval_use_evalscope=False, predict_with_generate=False),
     **refused("give the checkpoint as --model or --adapters", resume_only_model=False),
     **refused("options are never read from a checkpoint", load_args=False, load_data_args=False),
@@ -128,7 +128,7 @@ REFUSED: dict[str, UnsupportedOption] = {
 }
 
 MISSING_REWARDS = {"math": "use accuracy, which also reads a boxed answer", "toolbench": "write it as a plugin"}
-
+REFERENCE_IS_START = "the reference model is always the policy that training starts from"
 
 Precision = Literal["bfloat16", "float16", "float32"]
 
@@ -144,29 +144,45 @@ class TunerOptions(Options):
 
     aliases: ClassVar[dict[str, str]] = {"train_type": "tuner_type"}
 
-    tuner_type: Literal["lora", "full"] = option("lora", "An adapter or all weights. Also spelt --train_type.")
-    lora_rank: Count = option(8, "The adapter's rank.", when=_NEW_ADAPTER)
+    tuner_type: Literal["lora", "full"] = option(
+        "lora", "Whether to train a LoRA adapter or all weights. Also spelt --train_type."
+    )
+    lora_rank: Count = option(8, "The rank of the LoRA adapter.", when=_NEW_ADAPTER)
     lora_alpha: Positive = option(32, "The adapter is scaled by lora_alpha / lora_rank.", when=_NEW_ADAPTER)
     lora_dropout: Fraction = option(
-        0.05, "Stored with the adapter. Dropout is off in GRPO.", when=_NEW_ADAPTER + DROPOUT
+        0.05,
+        "The dropout rate that is saved with the adapter. Dropout is off during GRPO.",
+        when=_NEW_ADAPTER + DROPOUT,
     )
-    lora_bias: Literal["none", "all", "lora_only"] = option("none", "Which biases are trained too.", when=_NEW_ADAPTER)
+    lora_bias: Literal["none", "all", "lora_only"] = option(
+        "none", "Which biases to train beside the adapter.", when=_NEW_ADAPTER
+    )
     target_modules: OneOrMore[str] | None = option(
         None,
-        "Layers to adapt. By default all-linear.",
+        "The layers that get an adapter. The default is all-linear.",
         when=_NEW_ADAPTER + if_config(lambda c: not c.target_regex, "target_regex takes precedence"),
     )
-    target_regex: str | None = option(None, "The same as a pattern, which takes precedence.", when=_NEW_ADAPTER)
-    modules_to_save: OneOrMore[str] | None = option(
-        None, "Layers to train whole beside the adapter.", when=_NEW_ADAPTER
+    target_regex: str | None = option(
+        None, "A regular expression for the layers that get an adapter. It overrides target_modules.", when=_NEW_ADAPTER
     )
-    use_rslora: bool = option(False, "Scale by the square root of the rank.", when=_NEW_ADAPTER)
-    use_dora: bool = option(False, "Train DoRA's magnitudes too.", when=_NEW_ADAPTER)
+    modules_to_save: OneOrMore[str] | None = option(
+        None, "Layers to train in full and save beside the adapter.", when=_NEW_ADAPTER
+    )
+    use_rslora: bool = option(False, "Scale the adapter by lora_alpha / sqrt(lora_rank) (rsLoRA).", when=_NEW_ADAPTER)
+    use_dora: bool = option(
+        False, "Use DoRA, which also trains the magnitudes of the adapted weights.", when=_NEW_ADAPTER
+    )
     quant_method: Literal["bnb"] | None = option(None, "Quantise the frozen weights with bitsandbytes.")
-    quant_bits: int | None = option(None, "To 4 or 8 bits.")
-    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit format.", when=_4_BITS)
-    bnb_4bit_use_double_quant: bool = option(True, "Also quantise its scales.", when=_4_BITS)
-    bnb_4bit_compute_dtype: Precision | None = option(None, "By default that of the computation.", when=_4_BITS)
+    quant_bits: int | None = option(
+        None, "The number of bits, 4 or 8, to which quant_method quantises the frozen weights."
+    )
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option(
+        "nf4", "The format of weights that are quantised to 4 bits.", when=_4_BITS
+    )
+    bnb_4bit_use_double_quant: bool = option(True, "Also quantise the scales of the 4-bit weights.", when=_4_BITS)
+    bnb_4bit_compute_dtype: Precision | None = option(
+        None, "The dtype in which 4-bit layers compute. The default is torch_dtype, or else float32.", when=_4_BITS
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -177,11 +193,11 @@ class TunerOptions(Options):
         layers = [*(self.target_modules or ()), *(self.modules_to_save or ())]
         for name in layers:
             if name.startswith("all-") and (name != "all-linear" or self.target_modules != [name]):
-                yield f"{name} cannot be honoured here. Name the layers, or give --target_modules all-linear alone."
+                yield f"{name} is not supported here. Name the layers, or give --target_modules all-linear alone."
         try:
             re.compile(self.target_regex or "")
         except re.error as error:
-            yield f"--target_regex is not a pattern ({error})."
+            yield f"--target_regex is not a valid regular expression ({error})."
 
     def peft_config(self) -> Any:
         if self.tuner_type == "full":
@@ -220,21 +236,33 @@ class SwiftOptions(TunerOptions):
 
     aliases: ClassVar[dict[str, str]] = {"eval_dataset": "val_dataset"}
 
-    rlhf_type: str | None = option(None, "The method. Required, and only grpo is available.")
-    model: PathText | None = option(None, "A name on the Hugging Face Hub, or a folder.")
-    model_revision: str | None = option(None, "A branch, tag or commit on the Hub.", when=FROM_HUB)
+    rlhf_type: str | None = option(None, "The training method. Required, and only grpo is available.")
+    model: PathText | None = option(None, "The model to train, as a name on the Hugging Face Hub or a folder.")
+    model_revision: str | None = option(None, "The branch, tag or commit of the model on the Hub.", when=FROM_HUB)
     torch_dtype: Precision | None = option(None, "The precision of frozen weights and of the computation.")
-    adapters: PathText | None = option(None, "An adapter to go on training.")
-    ref_adapters: PathText | None = option(None, "The same adapter, as part of the reference.")
-    ref_model: PathText | None = option(None, "The same as model.")
-    dataset: OneOrMore[PathText] | None = option(None, "Files, folders or Hub names, each as name[:subset][#count].")
-    val_dataset: OneOrMore[PathText] | None = option(None, "The same, to evaluate on.")
+    adapters: PathText | None = option(None, "An existing adapter to continue training.")
+    ref_adapters: PathText | None = option(
+        None, "The adapter of the reference model. It must be the one that adapters names."
+    )
+    ref_model: PathText | None = option(None, "The reference model. It must be the one that model names.")
+    dataset: OneOrMore[PathText] | None = option(
+        None, "The training data: files, folders or Hub names, each as name[:subset][#count]."
+    )
+    val_dataset: OneOrMore[PathText] | None = option(
+        None, "The evaluation data: files, folders or Hub names, each as name[:subset][#count]."
+    )
     system: str | None = option(None, "A system message for rows that have none, or a .txt file that holds it.")
-    enable_thinking: bool | None = option(None, "Passed to the chat template.")
-    strict: bool | None = option(None, "Stop at a bad row. By default such rows are counted and left out.")
+    enable_thinking: bool | None = option(None, "The value of enable_thinking that the chat template receives.")
+    strict: bool | None = option(
+        None, "Stop at the first bad row of the data. By default bad rows are counted and left out."
+    )
     add_version: bool = option(False, "Write to a new folder v<number>-<time> inside output_dir.")
-    sleep_level: Natural = option(0, "Above 0, a colocated vLLM frees its weights and cache between rollouts.")
-    vllm_server_group_port: OneOrMore[Count] | None = option(None, "Consecutive ports for vLLM's native transfer.")
+    sleep_level: Natural = option(
+        0, "If this is above 0, a colocated vLLM frees its weights and cache between rollouts."
+    )
+    vllm_server_group_port: OneOrMore[Count] | None = option(
+        None, "The ports for vLLM's native weight transfer, one for each server. They must be consecutive."
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -244,13 +272,13 @@ class SwiftOptions(TunerOptions):
             yield "--dataset is required."
         if self.adapters and self.tuner_type == "full":
             yield "--adapters needs --tuner_type lora."
-        if (ports := self.vllm_server_group_port) and ports != list(range(ports[0], ports[0] + len(ports))):
+        ports = self.vllm_server_group_port
+        if ports and ports != list(range(ports[0], ports[0] + len(ports))):
             yield "--vllm_server_group_port must be consecutive ports."
-        start = "cannot be honoured: the reference is the policy that training starts from"
         if self.ref_model and not same_model(self.ref_model, self.model):
-            yield f"--ref_model {self.ref_model} {start}."
+            yield f"--ref_model {self.ref_model} is not supported: {REFERENCE_IS_START}."
         if self.ref_adapters and not same_model(self.ref_adapters, self.adapters):
-            yield f"--ref_adapters {self.ref_adapters} {start}."
+            yield f"--ref_adapters {self.ref_adapters} is not supported: {REFERENCE_IS_START}."
 
     def system_text(self) -> str | None:
         return read_system(self.system)
@@ -268,7 +296,7 @@ def same_model(one: str, other: str | None) -> bool:
 
 
 def read_system(system: str | None) -> str | None:
-    """The message that `--system` gives, as text or as the name of a .txt file."""
+    """Returns the message that `--system` gives, either directly or as the name of a .txt file."""
     if system is None or not system.endswith(".txt"):
         return system and system.replace("\\n", "\n")
     try:

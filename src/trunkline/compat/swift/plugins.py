@@ -9,6 +9,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from inspect import Parameter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,9 +28,20 @@ from trunkline.rewards.traits import marked, options_read, row_check
 
 Scores = list[float | None]
 
+_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
+# The keywords that ms-swift passes to an ORM beside the columns of the data.
+_SUPPLIED = (
+    *("completions", "messages", "response_token_ids", "finish_reason", "is_truncated"),
+    *("prompt_id", "request_id", "rollout_infos", "trajectory_inputs"),
+)
+
 
 class ORM:
-    """Subclass it, define `__call__(self, completions, ..., **kwargs)`, and put the class in `orms`."""
+    """The base class of ms-swift's reward functions (outcome reward models).
+
+    Subclass it, define `__call__(self, completions, ..., **kwargs)`, and put the subclass in `orms`.
+    """
 
     def __init__(self, args: Any = None, **kwargs: Any) -> None:
         self.args = args
@@ -39,17 +51,17 @@ class ORM:
 
 
 class AsyncORM(ORM):
-    """The same with `async def __call__`. Those of a run are awaited together."""
+    """An ORM that defines `async def __call__`. All the async rewards of a run are awaited together."""
 
     async def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define __call__")
 
 
 class _BuiltIn(ORM):
-    """Takes its options from `args`, from keywords of the same names, or else from the defaults."""
+    """A built-in reward as an ORM. Its options come from keywords, then from `args`, then from the defaults."""
 
     _built_in: ClassVar[str]
-    _overrides: Mapping[str, Any] = {}  # also for a subclass that skips this constructor
+    _overrides: Mapping[str, Any] = {}  # the default for a subclass that skips this constructor
 
     def __init__(self, args: Any = None, **kwargs: Any) -> None:
         super().__init__(args)
@@ -65,7 +77,8 @@ class _BuiltIn(ORM):
 
     @cached_property
     def _settings(self) -> OnlineConfig:
-        args, names = getattr(self, "args", None), (*self._options_read, "max_completion_length")
+        args = getattr(self, "args", None)
+        names = (*self._options_read, "max_completion_length")
         given = {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
         return OnlineConfig(**{**given, **self._overrides})
 
@@ -87,7 +100,8 @@ class Format(_BuiltIn):
 
 
 class CosineReward(MathAccuracy):
-    _built_in, _takes_details = "cosine", True
+    _built_in = "cosine"
+    _takes_details = True
     accuracy_orm: Any = None
 
     def __init__(self, args: Any = None, accuracy_orm: Any = None, **kwargs: Any) -> None:
@@ -97,7 +111,8 @@ class CosineReward(MathAccuracy):
     def __call__(self, completions: Sequence[str], solution: Sequence[Any], **kwargs: Any) -> Scores:  # type: ignore[override]
         if self.accuracy_orm is None:
             return super().__call__(completions, solution, **kwargs)
-        scores, given = self.accuracy_orm(completions, solution, **kwargs), self._settings
+        scores = self.accuracy_orm(completions, solution, **kwargs)
+        given = self._settings
         return length.along_cosine(
             [score if score is None or math.isnan(score) else float(score >= 1) for score in scores],
             length.token_counts(kwargs.get("completion_ids"), kwargs.get("response_token_ids"), kwargs.get("details")),
@@ -112,11 +127,12 @@ class RepetitionPenalty(_BuiltIn):
 
 
 class SoftOverlong(_BuiltIn):
-    _built_in, _takes_details = "soft_overlong", True
+    _built_in = "soft_overlong"
+    _takes_details = True
 
 
 class ReActFormat(ORM):
-    """1 for a leading `<think>` block that is followed by `Action:`, and later by `Action Input:`."""
+    """Scores 1 for a leading `<think>` block that is followed by `Action:`, and later by `Action Input:`."""
 
     def __call__(self, completions: Sequence[str], **kwargs: Any) -> list[float]:
         parts = (re.split(r"</think>\s*Action:", text, maxsplit=1) for text in completions)
@@ -124,7 +140,7 @@ class ReActFormat(ORM):
 
 
 class DefaultRMPlugin:
-    """Stands for reading a reward model's one logit. A file may subclass it, but no run can choose the subclass."""
+    """A placeholder for reading a reward model's single logit. A plugin may subclass it, but no run uses a subclass."""
 
     def __init__(self, model: Any = None, template: Any = None) -> None:
         self.model, self.template = model, template
@@ -133,15 +149,6 @@ class DefaultRMPlugin:
 BUILT_INS = {kind._built_in: kind for kind in (MathAccuracy, Format, CosineReward, RepetitionPenalty, SoftOverlong)}
 orms: dict[str, Any] = {**BUILT_INS, "react_format": ReActFormat}
 rm_plugins: dict[str, Any] = {"default": DefaultRMPlugin}
-
-
-Parameter = inspect.Parameter
-_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
-_SUPPLIED = (
-    *("completions", "messages", "response_token_ids", "finish_reason", "is_truncated"),
-    *("prompt_id", "request_id", "rollout_infos", "trajectory_inputs"),
-)
 
 
 def load_plugins(files: Iterable[str]) -> None:
@@ -154,53 +161,57 @@ def load_plugins(files: Iterable[str]) -> None:
         except Exception as error:
             lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
             wants_swift = isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "swift"
-            raise TrunklineError(
-                f"--external_plugins {file}{f', line {lines[-1]},' if lines else ''} raised {first_line(error)}."
-                + (" Import from trunkline.compat.swift in its place." if wants_swift else "")
-            ) from error
+            where = f"{file}, line {lines[-1]}," if lines else file
+            advice = " Import from trunkline.compat.swift instead of swift." if wants_swift else ""
+            raise TrunklineError(f"--external_plugins {where} raised {first_line(error)}.{advice}") from error
 
 
 def check_default_rm() -> None:
     if rm_plugins.get("default") is not DefaultRMPlugin:
         raise TrunklineError(
-            "--reward_model_plugin: a plugin replaced rm_plugins['default'], which cannot be honoured. Load the model "
-            "in an ORM."
+            "--reward_model_plugin: a plugin replaced rm_plugins['default'], which is not supported. Load the model "
+            "in an ORM class instead."
         )
 
 
 def resolve(name: str, config: Any, *, wrap_built_ins: bool = False) -> Any:
-    """The reward function for a name in `orms`. Any other name is left for the trainer."""
+    """Returns the reward function for a name in `orms`, or else the name itself, for the trainer to load.
+
+    Unless `wrap_built_ins` is set, the name of a built-in reward is also left to the trainer.
+    """
     if name in orms and (wrap_built_ins or orms[name] is not BUILT_INS.get(name)):
         return as_reward(orms[name], config)
     if name in MISSING_REWARDS and not Path(name).is_dir():
-        raise TrunklineError(f"--reward_funcs {name} cannot be honoured: {MISSING_REWARDS[name]}.")
+        raise TrunklineError(f"--reward_funcs {name} is not supported: {MISSING_REWARDS[name]}.")
     if name.isidentifier() and name not in NAMES and not Path(name).is_dir():
         known = list(dict.fromkeys([*orms, *NAMES]))
         raise TrunklineError(
             f"--reward_funcs: there is no built-in reward {name!r}, and no file of --external_plugins puts it in "
-            f"orms.{suggest(name, known)} There are: {', '.join(known)}."
+            f"orms.{suggest(name, known)} The known names are: {', '.join(known)}."
         )
     return name
 
 
 def as_reward(orm: Any, args: Any = None) -> Callable[..., Any]:
-    """An ORM class, instance or function, as an entry of a trainer's `reward_funcs`. `args` is the run's config."""
+    """Wraps an ORM class, instance or function for a trainer's `reward_funcs`. `args` is the run's config."""
     named: list[str] = []
     if isinstance(orm, type):
         named = list(inspect.signature(orm).parameters)
         orm = _build(orm, args)
     if not callable(orm):
-        raise TrunklineError(f"orms must hold classes with a __call__, or functions, and holds {orm!r:.80}.")
+        raise TrunklineError(f"orms must hold classes with a __call__, or functions, but holds {orm!r:.80}.")
     adapter = _Adapter(orm, per_turn=getattr(args, "multi_turn_scheduler", None) is not None)
     return marked(check_row=row_check(orm), details=True, options=[*named, *options_read(orm)])(adapter)
 
 
 def _build(kind: type, args: Any) -> Any:
-    """ms-swift 4 passes `args`. ms-swift 3 passes the options that the constructor names."""
+    """Constructs an ORM. ms-swift 4 passes it `args`, and ms-swift 3 passes the options that its constructor names."""
     if args is not None:
         args = copy.copy(args)
-        args.max_completion_length = limit = args.sampling_spec().max_new_tokens
-        args.cosine_max_len, args.soft_max_length = args.cosine_max_len or limit, args.soft_max_length or limit
+        limit = args.sampling_spec().max_new_tokens
+        args.max_completion_length = limit
+        args.cosine_max_len = args.cosine_max_len or limit
+        args.soft_max_length = args.soft_max_length or limit
     parameters = inspect.signature(kind).parameters
     keywords = {
         name: getattr(args, name) for name, one in parameters.items() if one.kind in _NAMED and hasattr(args, name)
@@ -217,14 +228,18 @@ def _build(kind: type, args: Any) -> Any:
 
 
 class _Adapter:
-    """Its signature names the columns that the ORM needs, so that a missing one shows before weights load."""
+    """A reward function that calls an ORM with ms-swift's arguments.
+
+    Its signature names the columns that the ORM needs, so that a missing column is reported before weights load.
+    """
 
     def __init__(self, orm: Any, *, per_turn: bool) -> None:
         self._orm, self._per_turn = orm, per_turn
         self.__name__ = getattr(orm, "__name__", type(orm).__name__)
         parameters = list(inspect.signature(orm).parameters.values())
         self._positional = bool(parameters) and parameters[0].kind in _POSITIONAL
-        named = [one for one in parameters[self._positional :] if one.kind in _NAMED]
+        after_completions = parameters[1:] if self._positional else parameters
+        named = [one for one in after_completions if one.kind in _NAMED]
         self._names = None if any(one.kind is one.VAR_KEYWORD for one in parameters) else {one.name for one in named}
         needed = [one.name for one in named if one.default is one.empty and one.name not in _SUPPLIED]
         self.__signature__ = inspect.Signature(
@@ -244,7 +259,8 @@ class _Adapter:
     def _supplied(self, details: Sequence[Completion], step: int) -> dict[str, Any]:
         chats = [copy.deepcopy(_chat(one.prompt, "user") + _chat(one.reply, "assistant")) for one in details]
         prompt_ids = [f"prompt_{_digest(one.prompt)}" for one in details]
-        seen, request_ids = Counter[int](), []
+        seen = Counter[int]()
+        request_ids = []
         for one, prompt_id in zip(details, prompt_ids, strict=True):
             request_ids.append(f"{prompt_id}-{step}-{one.group}-{seen[one.group]}")
             seen[one.group] += 1

@@ -1,4 +1,4 @@
-"""trlX's interface on trunkline's trainers: `from trunkline.compat import trlx`. It only translates."""
+"""trlX's interface, translated to trunkline's trainers. Import it with `from trunkline.compat import trlx`."""
 
 from trunkline.compat.trlx.data import default_configs as _configs
 from trunkline.compat.trlx.data.default_configs import *  # noqa: F403 (every config class and preset)

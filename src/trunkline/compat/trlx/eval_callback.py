@@ -28,6 +28,8 @@ SHOWN = 3  # samples printed at each evaluation
 
 @dataclass(frozen=True)
 class Evaluation:
+    """trlX's evaluation, which samples an output for each prompt and scores it with `reward_fn` and `metric_fn`."""
+
     method: str
     prompts: Prompts
     texts: Texts
@@ -37,7 +39,7 @@ class Evaluation:
 
     def check(self) -> None:
         self.prompts.check()
-        if distributed.rank():  # which never calls the functions
+        if distributed.rank():  # only rank 0 calls the functions
             return
         if self.reward_fn is not None:
             check_callable("reward_fn", self.reward_fn, self.prompts, "tokenizer")
@@ -45,10 +47,11 @@ class Evaluation:
             check_callable("metric_fn", self.metric_fn, self.prompts)
 
     def __call__(self, native: Any) -> dict[str, float]:
-        """Every evaluation draws the same random numbers, and training goes on as if it had not run."""
+        """Returns the metrics. Every evaluation uses the same random numbers, and does not affect training."""
         if not self.prompts:
             return {}
-        figures, device = dict[str, float](), native.args.device
+        figures: dict[str, float] = {}
+        device = native.args.device
         before = random_state(device)
         try:
             for suffix, setting in generation.sweep(self.gen_kwargs).items():
@@ -58,14 +61,16 @@ class Evaluation:
         return figures
 
     def _measure(self, native: Any, setting: Mapping[str, Any]) -> dict[str, float]:
-        figures, stops = dict[str, float](), self.texts.stop_sequences
+        figures: dict[str, float] = {}
+        stops = self.texts.stop_sequences
         with timed(figures, "generate"):
             ids = [self.prompts.ids(at) for at in range(len(self.prompts))]
-            outputs = continue_ids(native, self.method, ids, setting, (EVALUATING, 0), stops, dealt=True)
-        return distributed.run_on_rank0(lambda: figures | self._judge(outputs))
+            outputs = continue_ids(native, self.method, ids, setting, (EVALUATING, 0), stops, across_ranks=True)
+        return distributed.run_on_rank0(lambda: figures | self._score(outputs))
 
-    def _judge(self, outputs: list[list[int]]) -> dict[str, float]:
-        figures, numbers = dict[str, float](), range(len(self.prompts))
+    def _score(self, outputs: list[list[int]]) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        numbers = range(len(self.prompts))
         keywords = self.texts.keywords(self.prompts, numbers, outputs)
         notice("\n".join(["Evaluation samples:", *(f"  {sample!r:.300}" for sample in keywords["samples"][:SHOWN])]))
         if self.reward_fn is not None:
@@ -76,32 +81,9 @@ class Evaluation:
         return figures
 
 
-def merit(figures: Mapping[str, float]) -> float | None:
-    """What `save_best` goes by: the mean reward, or else a metric called reward. Of a sweep, the highest."""
-    for wanted in ("reward/mean", "metrics/reward"):
-        if found := [v for name, v in figures.items() if name.partition("@")[0] == wanted and math.isfinite(v)]:
-            return max(found)
-    return None
+class EvalCallback(TrainerCallback):
+    """Evaluates at the start, every `eval_interval` steps and at the end, and stops the run at `total_steps`."""
 
-
-def _mean(scores: list[Any]) -> float:
-    return fmean([score for score in scores if score is not None and math.isfinite(score)] or [math.nan])
-
-
-def _means(metrics: Any) -> dict[str, float]:
-    if not isinstance(metrics, Mapping):
-        raise TrunklineError(f"metric_fn must return a dict from names to numbers, and returned {metrics!r:.80}.")
-    means = {}
-    for name, values in metrics.items():
-        try:
-            plain = untensored(values)
-            means[f"metrics/{name}"] = fmean(map(float, plain if np.iterable(plain) else [plain]))
-        except (TypeError, ValueError) as error:
-            raise TrunklineError(f"metric_fn returned {values!r:.80} for {name!r}, which must be numbers.") from error
-    return means
-
-
-class Cadence(TrainerCallback):
     def __init__(self, native: Any, train: TrainConfig, evaluation: Evaluation) -> None:
         self._native, self._train, self._evaluation = native, train, evaluation
 
@@ -116,7 +98,7 @@ class Cadence(TrainerCallback):
         self._add_trlx_names()
         if state.global_step % self._train.eval_interval and state.global_step < state.max_steps:
             return
-        value = merit(self._evaluate())
+        value = _save_best_metric(self._evaluate())
         if self._train.save_best and value is not None and (state.best_metric is None or value > state.best_metric):
             state.best_metric, state.best_global_step = value, state.global_step
             state.best_model_checkpoint = str(Checkpoints(args.output_dir).path(state.global_step))
@@ -130,7 +112,7 @@ class Cadence(TrainerCallback):
         return figures
 
     def _log(self, figures: dict[str, float]) -> None:
-        """Logging clears `should_log`, which this step's own figures still need."""
+        """Logs `figures`, and restores `should_log`, which logging clears but the step's own metrics still need."""
         control = self._native.control
         pending = control.should_log
         self._native.log(figures)
@@ -142,3 +124,28 @@ class Cadence(TrainerCallback):
             more = {"policy/sqrt_kl": math.sqrt(max(step["policy/kl"], 0)), "policy/kl_per_token": step["kl"]}
             step.update(more)
             journal.amend(self._native.state.global_step, more)
+
+
+def _save_best_metric(figures: Mapping[str, float]) -> float | None:
+    """Returns what `save_best` compares: the mean reward, or else the metric `reward`. A sweep gives its highest."""
+    for wanted in ("reward/mean", "metrics/reward"):
+        if found := [v for name, v in figures.items() if name.partition("@")[0] == wanted and math.isfinite(v)]:
+            return max(found)
+    return None
+
+
+def _mean(scores: list[Any]) -> float:
+    return fmean([score for score in scores if score is not None and math.isfinite(score)] or [math.nan])
+
+
+def _means(metrics: Any) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise TrunklineError(f"metric_fn must return a dict from names to numbers, but returned {metrics!r:.80}.")
+    means = {}
+    for name, values in metrics.items():
+        try:
+            plain = untensored(values)
+            means[f"metrics/{name}"] = fmean(map(float, plain if np.iterable(plain) else [plain]))
+        except (TypeError, ValueError) as error:
+            raise TrunklineError(f"metric_fn returned {values!r:.80} for {name!r}, which must be numbers.") from error
+    return means

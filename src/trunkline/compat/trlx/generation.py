@@ -16,20 +16,23 @@ from trunkline.model.heads import guided_scores
 from trunkline.sampling.sampler import Request
 from trunkline.types import SamplingSpec
 
-# What trlX samples with where `gen_kwargs` are silent. A top_k of 50 is the default of transformers 4.
+# trlX's sampling settings for what `gen_kwargs` leave out. A top_k of 50 is the default of transformers 4.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "PPO": {"do_sample": True, "top_k": 50},
     "RFT": {"do_sample": True, "top_k": 50},
     "SFT": {"do_sample": False, "top_k": 50},
     "ILQL": {"do_sample": True, "top_k": 20, "beta": 1},
 }
-_LISTS = {"eos_token_id", "suppress_tokens", "stop_strings", "bad_words_ids"}  # for these a list is no sweep
+_LISTS = {"eos_token_id", "suppress_tokens", "stop_strings", "bad_words_ids"}  # their lists are not sweeps
 _NO_EFFECT = {"synced_gpus", "early_stopping", "length_penalty", "max_length"}  # given one beam and max_new_tokens
 _OFF = {"min_length": 0, "num_return_sequences": 1, "no_repeat_ngram_size": 0, "typical_p": 1}
 
 
 def sweep(gen_kwargs: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The settings to evaluate with, by metric suffix. The first list is swept; any other gives its first value."""
+    """Returns the settings to evaluate with, keyed by the suffix of their metrics.
+
+    There is one setting for each value of the first list in `gen_kwargs`. Any other list gives only its first value.
+    """
     lists = {name: value for name, value in gen_kwargs.items() if isinstance(value, list) and name not in _LISTS}
     if empty := [name for name, values in lists.items() if not values]:
         raise TrunklineError(f"gen_kwargs[{empty[0]!r}] is an empty list.")
@@ -41,11 +44,12 @@ def sweep(gen_kwargs: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def unswept(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the first setting of the sweep."""
     return next(iter(sweep(gen_kwargs).values()))
 
 
 def translated(method: str, gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """As trunkline's `generation_kwargs`, with ILQL's `beta` left in."""
+    """Translates `gen_kwargs` into trunkline's `generation_kwargs`. ILQL's `beta` stays in the result."""
     options = _DEFAULTS[method] | {name: value for name, value in gen_kwargs.items() if value is not None}
     options["min_length"] = max(options.get("min_length", 0), 0)
     options = {name: value for name, value in options.items() if name not in _NO_EFFECT and value != _OFF.get(name)}
@@ -56,11 +60,11 @@ def translated(method: str, gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sampling(method: str, gen_kwargs: Mapping[str, Any], source: str) -> tuple[SamplingSpec, float | None]:
-    """How to sample outside training, and ILQL's weight on the advantage."""
+    """Returns the sampling settings, and ILQL's weight on the advantage. `source` names `gen_kwargs` in errors."""
     options = translated(method, gen_kwargs)
     beta = options.pop("beta") if method == "ILQL" else None
     if method == "ILQL" and not isinstance(beta, int | float):
-        raise TrunklineError(f"{source}: beta must be a number, and is {beta!r}.")
+        raise TrunklineError(f"{source}: beta must be a number, but is {beta!r}.")
     try:
         return generation_spec(options), beta
     except TrunklineError as error:
@@ -75,11 +79,12 @@ def continue_ids(
     key: tuple[int, ...],
     stop_sequences: Sequence[str] = (),
     *,
-    dealt: bool = False,
+    across_ranks: bool = False,
 ) -> list[list[int]]:
-    """One output for each prompt. The draws follow from the seed and `key`, so training's are left alone.
+    """Samples one output for each prompt.
 
-    With `dealt`, every rank is here with the same prompts, and samples a share of them.
+    The random numbers depend only on the seed and `key`, so sampling here does not affect training. With
+    `across_ranks`, every rank must call this with the same prompts, and each rank samples a share of them.
     """
     spec, beta = sampling(method, setting, "generate")
     generator, step = generator_of(native), native.state.global_step
@@ -96,7 +101,7 @@ def continue_ids(
     )
     requests = [Request(tuple(ids), 1, (native.args.seed, *key, at)) for at, ids in enumerate(prompts)]
     hook = None if beta is None else partial(guided_scores, generator.policy.inference_policy.heads, beta)
-    if not dealt:
+    if not across_ranks:
         return generator.sample(requests, spec, step, hook)
     count = distributed.world_size()
     mine = requests[distributed.rank() :: count]
@@ -107,9 +112,9 @@ def continue_ids(
 
 
 def unpadded(input_ids: torch.Tensor, attention_mask: Any, pad: int | None) -> list[list[int]]:
-    """Without a mask, `pad` marks the padding."""
+    """Returns each row of `input_ids` without its padding. If there is no mask, the token `pad` marks the padding."""
     if input_ids.ndim != 2 or not input_ids.numel():
-        raise TrunklineError(f"input_ids must be [rows, tokens], and has the shape {list(input_ids.shape)}.")
+        raise TrunklineError(f"input_ids must be [rows, tokens], but has the shape {list(input_ids.shape)}.")
     if attention_mask is None:
         real = input_ids != pad if pad is not None else torch.ones_like(input_ids, dtype=torch.bool)
     else:
@@ -120,6 +125,6 @@ def unpadded(input_ids: torch.Tensor, attention_mask: Any, pad: int | None) -> l
 
 
 def padded(starts: torch.Tensor, outputs: Sequence[Sequence[int]], pad: int) -> torch.Tensor:
-    """[rows, start + longest output]"""
+    """Appends each output to its row of `starts`, and pads on the right to [rows, start + longest output]."""
     width = max(map(len, outputs))
     return torch.cat([starts, starts.new_tensor([[*ids, *[pad] * (width - len(ids))] for ids in outputs])], dim=1)

@@ -1,4 +1,7 @@
-"""trlX's trackers. transformers' own would put `train/` before every name, and know no entity, group or tags."""
+"""Logs to W&B and TensorBoard as trlX does.
+
+The callbacks of transformers would put `train/` before every name, and they take no entity, group or tags.
+"""
 
 import importlib.util
 from abc import ABC, abstractmethod
@@ -34,14 +37,15 @@ class _Tracker(TrainerCallback, ABC):
 
 
 class _WandB(_Tracker):
-    """The run stays open after training, as in trlX, for programs that add to it, until the next one begins."""
+    """Logs to a W&B run. As in trlX, the run stays open for the program to add to, until the next training begins."""
 
     _last: ClassVar[Any] = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        train, wandb = self._train, importlib.import_module("wandb")
+        train = self._train
+        wandb = importlib.import_module("wandb")
         if wandb.run is not None and wandb.run is _WandB._last:
-            wandb.finish()  # or `init` would hand it back, and it would drop every step below its last
+            wandb.finish()  # otherwise `init` returns the old run, which drops every step before its last
         self._sink = _WandB._last = wandb.init(
             project=train.project_name,
             name=train.run_name,
@@ -74,15 +78,17 @@ class _TensorBoard(_Tracker):
 
 
 def trackers(config: TRLConfig) -> list[TrainerCallback]:
-    name, known = config.train.tracker, {"wandb": _WandB, "tensorboard": _TensorBoard}
+    """Returns the callback for `train.tracker` on rank 0, and no callback on other ranks."""
+    name = config.train.tracker
+    known = {"wandb": _WandB, "tensorboard": _TensorBoard}
     if name is None:
         return []
     if name not in known:
         raise TrunklineError(f"train.tracker={name!r} must be 'wandb', 'tensorboard' or None.")
-    if name != "wandb":  # which is the default, and so may never have been asked for
+    if name != "wandb":  # wandb is the default, so the user may not have asked for it
         errors.require(name, f"train.tracker={name!r}")
     if importlib.util.find_spec(name):
         return [] if distributed.rank() else [known[name](config)]
     metrics = Path(config.train.checkpoint_dir) / "metrics.jsonl"
-    notice(f"train.tracker is 'wandb', which is not installed. Training goes on, and the metrics are in {metrics}.")
+    notice(f"train.tracker is 'wandb', which is not installed. Training continues, and the metrics are in {metrics}.")
     return []

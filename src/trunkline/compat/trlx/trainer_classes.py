@@ -1,6 +1,6 @@
 """The trunkline trainer behind each of trlX's trainers, and the model and tokenizer that it is given.
 
-This is the only file of the translator that reaches into a trainer's private parts.
+This is the only file of the translator that uses a trainer's private attributes.
 """
 
 import inspect
@@ -24,7 +24,7 @@ from trunkline.trainers.ppo import PPOTrainer
 
 
 def open_model(config: ModelConfig, seed: int, trust_remote_code: bool) -> ModelSource:
-    """No weights are read. A transformers config in place of a path gives random ones."""
+    """Opens the model without loading weights. A transformers config in place of a path gives random weights."""
     model = config.model_path
     if isinstance(model, transformers.PretrainedConfig):
         transformers.set_seed(seed)
@@ -34,12 +34,12 @@ def open_model(config: ModelConfig, seed: int, trust_remote_code: bool) -> Model
     source = ModelSource(model, config.model_extra_configs, trust_remote_code)
     kind = "seq2seq" if source.config.is_encoder_decoder else "causal"
     if config.model_arch_type != kind:
-        raise TrunklineError(f"model.model_arch_type is {config.model_arch_type!r}, and this model is {kind!r}.")
+        raise TrunklineError(f"model.model_arch_type is {config.model_arch_type!r}, but this model is {kind!r}.")
     return source
 
 
 def within_blocks(unfrozen: int, source: ModelSource) -> int:
-    """In trlX, more unfrozen layers than the model has means all of them."""
+    """Limits `unfrozen` to the model's number of layers, since in trlX a larger number means all of them."""
     config = source.config.get_text_config()
     counts = (getattr(config, name, None) for name in ("num_decoder_layers", "decoder_layers", "num_hidden_layers"))
     return min(unfrozen, next(filter(None, counts), unfrozen))
@@ -62,14 +62,14 @@ def adapter_config(config: ModelConfig) -> Any:
         kinds: Mapping[Any, Any] = peft.PEFT_TYPE_TO_CONFIG_MAPPING
         if given.get("peft_type") not in kinds:
             raise TrunklineError(
-                f"model.peft_config needs a peft_type such as 'LORA', and has {given.get('peft_type')!r}."
+                f"model.peft_config needs a peft_type such as 'LORA', but has {given.get('peft_type')!r}."
             )
         kind = kinds[given["peft_type"]]
         if unknown := sorted(given.keys() - inspect.signature(kind).parameters.keys() - {"peft_type"}):
             raise TrunklineError(f"model.peft_config: {kind.__name__} has no {', '.join(unknown)}.")
         given = kind(**{name: value for name, value in given.items() if name != "peft_type"})
     if given is not None and given.is_prompt_learning:
-        raise TrunklineError("model.peft_config: prompt and prefix tuning are not supported. Use LoRA or its like.")
+        raise TrunklineError("model.peft_config: prompt and prefix tuning are not supported. Use LoRA or a variant.")
     return given
 
 
@@ -82,7 +82,7 @@ class _Endless(ListFeed[Prompt]):
 
 
 class AcceleratePPOTrainer(PPOTrainer):
-    """trlX goes round the prompts until a rollout is full, however few they are."""
+    """A PPO trainer that repeats the prompts until a rollout is full, however few they are, as trlX does."""
 
     def _replay(self, shape: RolloutShape, notes: list[str], *, shuffle_passes: bool = False) -> Replay:
         replay, args = super()._replay(shape, notes, shuffle_passes=shuffle_passes), self.args
@@ -96,10 +96,10 @@ def classes(method: str) -> tuple[Any, Any]:
 
 
 def generator_of(native: Trainer) -> Generator:
-    """Its sampler, policy and renderer. trlX samples from token ids, and `Trainer.generate` takes text."""
+    """Returns the trainer's generator. trlX samples from token ids, but `Trainer.generate` takes text."""
     return native._generator
 
 
 def journal_of(native: Trainer) -> Journal:
-    """trlX's evaluations and names go on the line of their step in metrics.jsonl, which `log` does not write."""
+    """Returns the trainer's journal, which can add trlX's metrics to a step's line in metrics.jsonl. `log` cannot."""
     return native._loop.journal

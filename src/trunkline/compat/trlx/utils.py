@@ -1,4 +1,4 @@
-"""`set_seed`, where trlX keeps it."""
+"""Exports `set_seed` under the module name that it has in trlX."""
 
 from transformers import set_seed
 

@@ -92,23 +92,25 @@ class TRLConfig(Section):
 
     @classmethod
     def load_yaml(cls, yml_fp: str | os.PathLike[str]) -> "TRLConfig":
-        remember_text(text := Path(yml_fp).read_text(encoding="utf-8"))
+        text = Path(yml_fp).read_text(encoding="utf-8")
+        remember_text(text)
         try:
             values = parsing.load(text, _YAML_HINTS)
-        except (yaml.YAMLError, ValueError) as error:  # which quotes a piece of the line, and so perhaps of a secret
-            line = f", line {mark.line + 1}," if (mark := getattr(error, "problem_mark", None)) else ""
+        except (yaml.YAMLError, ValueError) as error:  # not chained, since it quotes the line, which may hold a secret
+            mark = getattr(error, "problem_mark", None)
+            line = f", line {mark.line + 1}," if mark else ""
             raise TrunklineError(f"{yml_fp}{line} is not valid YAML ({first_line(error)}).") from None
         return cls.from_dict(values)
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "TRLConfig":
         if not isinstance(config, Mapping):
-            raise TrunklineError(f"A config maps sections to their fields, and this one is {config!r:.60}.")
+            raise TrunklineError(f"A config must map sections to their fields, but is {config!r:.60}.")
         return cls(**{name: _section(name, values) for name, values in config.items()})
 
     @classmethod
     def update(cls, baseconfig: "TRLConfig | Mapping[str, Any]", config: Mapping[str, Any]) -> "TRLConfig":
-        """A new config with changes under dotted keys, such as `{"optimizer.kwargs.lr": 1e-5}`."""
+        """Returns a new config with changes under dotted keys, such as `{"optimizer.kwargs.lr": 1e-5}`."""
         values = baseconfig.to_dict() if isinstance(baseconfig, TRLConfig) else baseconfig
         for key, change in config.items():
             for part in reversed(key.split(".")):
@@ -117,7 +119,7 @@ class TRLConfig(Section):
         return cls.from_dict(values)
 
     def evolve(self, **kwargs: Any) -> "TRLConfig":
-        """A new config with nested changes, such as `evolve(train=dict(seed=1))`."""
+        """Returns a new config with nested changes, such as `evolve(train=dict(seed=1))`."""
         return self.from_dict(_merged(self.to_dict(), kwargs))
 
     def to_dict(self) -> dict[str, Any]:
@@ -131,13 +133,16 @@ _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(TR
 
 
 def _section(name: str, values: Any) -> Any:
-    if name not in (known := list(_SECTIONS)):
-        raise TrunklineError(f"{name!r} is not a section of a config: {', '.join(known)}.{suggest(name, known)}")
+    if name not in _SECTIONS:
+        raise TrunklineError(
+            f"{name!r} is not a section of a config. The sections are {', '.join(_SECTIONS)}.{suggest(name, _SECTIONS)}"
+        )
     if isinstance(values, Section):
         return values
     if not isinstance(values, Mapping):
-        raise TrunklineError(f"The section {name!r} must map fields to values, and is {values!r:.60}.")
-    return (get_method(values.get("name", "")) if name == "method" else _SECTIONS[name]).from_dict(values)
+        raise TrunklineError(f"The section {name!r} must map fields to values, but is {values!r:.60}.")
+    cls = get_method(values.get("name", "")) if name == "method" else _SECTIONS[name]
+    return cls.from_dict(values)
 
 
 def _merged(base: Any, change: Any) -> Any:

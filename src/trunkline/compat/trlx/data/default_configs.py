@@ -45,7 +45,7 @@ def default_sft_config() -> TRLConfig:
 
 
 def default_rft_config() -> TRLConfig:
-    """trlX has no such preset. This is the SFT one with `RFTConfig`'s defaults."""
+    """Returns the SFT preset, changed to RFT with `RFTConfig`'s defaults. trlX itself has no preset for RFT."""
     return _preset("RFT", 1e-4, batch_size=8)
 
 

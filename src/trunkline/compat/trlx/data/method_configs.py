@@ -1,6 +1,6 @@
 """The `method` section of a trlX config, and the base of every section.
 
-A field that trlX requires has the default of its preset here.
+A field that is required in trlX has a default here, which is its value in trlX's preset.
 """
 
 from collections.abc import Mapping
@@ -12,6 +12,8 @@ from trunkline._util.notices import warn
 from trunkline._util.redact import redacted_repr
 from trunkline.errors import TrunklineError, suggest
 
+__all__ = ["ILQLConfig", "MethodConfig", "PPOConfig", "RFTConfig", "SFTConfig", "get_method"]
+
 S = TypeVar("S", bound="Section")
 
 # Fields of trlX's earlier releases, and what to do about each.
@@ -19,6 +21,8 @@ _RETIRED = {"delta_kwargs": "Use peft_config.", "orchestrator": "Leave it out.",
 
 
 class _Checked(type):
+    """A metaclass that reports unknown and missing fields by name, and redacts secrets in `repr`."""
+
     def __init__(cls: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         cls.__repr__ = vars(cls).get("__repr__", redacted_repr)  # before @dataclass writes one that shows secrets
@@ -44,16 +48,19 @@ class Section(metaclass=_Checked):
 
 
 def check_assigned(section: Section) -> None:
-    """Programs hang values of their own on a config, but a near-miss of a field is a mistake."""
+    """Refuses an attribute that looks like a misspelt or retired field, and warns of any other unknown one.
+
+    Programs may store values of their own on a config, so those are not an error.
+    """
     names = [field.name for field in fields(section)]
     for name in sorted(vars(section).keys() - set(names)):
         if name in _RETIRED or get_close_matches(name, names, 1, 0.85):
             raise _unknown(type(section), name)
-        warn(f"{name!r} is no field of {type(section).__name__}, so training does not read it.")
+        warn(f"{name!r} is not a field of {type(section).__name__}, so training does not read it.")
 
 
 def _copied(value: Any) -> Any:
-    """New dicts and lists around the same leaves, which may be models."""
+    """Copies nested dicts and lists, but not the values in them, which may be models."""
     if isinstance(value, Mapping):
         return {key: _copied(item) for key, item in value.items()}
     return [_copied(item) for item in value] if isinstance(value, list) else value
@@ -62,9 +69,6 @@ def _copied(value: Any) -> Any:
 def _unknown(cls: Any, name: str) -> TrunklineError:
     advice = f" {_RETIRED[name]}" if name in _RETIRED else suggest(name, [field.name for field in fields(cls)])
     return TrunklineError(f"{cls.__name__} has no field {name!r}.{advice}")
-
-
-__all__ = ["ILQLConfig", "MethodConfig", "PPOConfig", "RFTConfig", "SFTConfig", "get_method"]
 
 
 def _sampling() -> dict[str, Any]:
@@ -140,4 +144,4 @@ def get_method(name: str) -> type[MethodConfig]:
     for method in METHODS.values():
         if method.__name__.lower() == str(name).lower():
             return method
-    raise TrunklineError(f"method.name={name!r} is none of {', '.join(one.__name__ for one in METHODS.values())}.")
+    raise TrunklineError(f"method.name={name!r} is not one of {', '.join(one.__name__ for one in METHODS.values())}.")

@@ -1,3 +1,3 @@
-"""Where trlX programs import the PPO and ILQL configs from."""
+"""The modules from which trlX programs import the PPO and ILQL configs."""
 
 __all__ = ["modeling_ilql", "modeling_ppo"]

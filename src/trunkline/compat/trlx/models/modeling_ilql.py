@@ -1,4 +1,4 @@
-"""`ILQLConfig`, where trlX keeps it."""
+"""Exports `ILQLConfig` under the module name that it has in trlX."""
 
 from trunkline.compat.trlx.data.method_configs import ILQLConfig
 

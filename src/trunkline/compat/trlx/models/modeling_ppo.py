@@ -1,4 +1,4 @@
-"""`PPOConfig`, where trlX keeps it."""
+"""Exports `PPOConfig` under the module name that it has in trlX."""
 
 from trunkline.compat.trlx.data.method_configs import PPOConfig
 

@@ -1,3 +1,3 @@
-"""Where trlX programs import the SFT and RFT configs from."""
+"""The modules from which trlX programs import the SFT and RFT configs."""
 
 __all__ = ["accelerate_rft_trainer", "accelerate_sft_trainer"]

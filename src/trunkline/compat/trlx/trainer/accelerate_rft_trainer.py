@@ -1,4 +1,4 @@
-"""`RFTConfig`, where trlX keeps it."""
+"""Exports `RFTConfig` under the module name that it has in trlX."""
 
 from trunkline.compat.trlx.data.method_configs import RFTConfig
 

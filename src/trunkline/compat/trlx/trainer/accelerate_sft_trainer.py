@@ -1,4 +1,4 @@
-"""`SFTConfig`, where trlX keeps it."""
+"""Exports `SFTConfig` under the module name that it has in trlX."""
 
 from trunkline.compat.trlx.data.method_configs import SFTConfig
 
