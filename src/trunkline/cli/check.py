@@ -1,26 +1,20 @@
-"""`trunkline check METHOD`: what that command would train on and the memory it would need, with no weights loaded."""
+"""`trunkline check METHOD` shows a training command's data and memory needs, without loading weights."""
 
 import argparse
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
-import trunkline
 from trunkline._util.notices import printable
+from trunkline.cli.commands import TRAINING_COMMANDS, Family, TrainingCommand
 from trunkline.cli.flags import parse
-from trunkline.cli.grpo import RewardInputs
-from trunkline.cli.inputs import Inputs
-from trunkline.cli.sft import SFTInputs
-from trunkline.config.grpo import GRPOConfig, RLOOConfig
+from trunkline.cli.inputs import Inputs, RewardInputs, SFTInputs
+from trunkline.cli.training import option_classes
 from trunkline.config.idle import if_config, warn_idle
-from trunkline.config.ilql import ILQLConfig
 from trunkline.config.options import Count, Natural, Options, Positive, option
 from trunkline.config.ppo import PPOConfig
-from trunkline.config.preference import DPOConfig, KTOConfig, RewardConfig
-from trunkline.config.rft import RFTConfig
-from trunkline.config.sft import SFTConfig
 from trunkline.errors import TrunklineError, suggest
 
 if TYPE_CHECKING:
@@ -30,24 +24,28 @@ if TYPE_CHECKING:
     from trunkline.types import Sample
 
 Sources = tuple[Any, Any]  # for training and for evaluation
-Checked = tuple["Prepared[Any]", Iterator[str], "Task | None"]  # the data, its examples as text, and any task
+Checked = tuple["Prepared[Any]", Iterator[str], "Task | None"]  # the data, its rows as text, an online method's task
 
-BINS, BAR = 8, 40
-LONGEST_RUN = 600  # characters shown of one stretch of trained or untrained text
+OPEN, CLOSE = "⟦", "⟧"  # around the tokens that are trained
+HISTOGRAM_BINS = 8
+HISTOGRAM_WIDTH = 40  # characters in the longest bar
+MAX_SHOWN = 600  # characters shown of one stretch of trained or untrained text
 
 
 @dataclass(kw_only=True)
 class CheckOptions(Options):
     """Checking"""
 
-    show: Natural = option(3, "How many rows to show.")
-    gpu_memory: Positive | None = option(None, "Plan memory for a CUDA card of so many GB, and not for this machine.")
+    show: Natural = option(3, "How many rows of the training data to show.")
+    gpu_memory: Positive | None = option(
+        None, "Plan memory for a CUDA GPU with this many GB, instead of for this machine."
+    )
     gpu_bf16: bool = option(
         True,
-        "Whether that card has bfloat16. A T4 or a V100 has not.",
-        when=if_config(lambda c: c.gpu_memory, "there is no gpu_memory"),
+        "Whether the GPU that gpu_memory describes supports bfloat16. A T4 or a V100 does not.",
+        when=if_config(lambda c: c.gpu_memory, "gpu_memory is not set"),
     )
-    num_ranks: Count = option(1, "Plan memory for one of so many ranks, each with a device of its own.")
+    num_ranks: Count = option(1, "Plan the memory of one rank in a run with this many ranks, each on its own device.")
 
 
 def run(argv: Sequence[str], summary: str) -> None:
@@ -57,25 +55,27 @@ def run(argv: Sequence[str], summary: str) -> None:
         description=summary,
         epilog="trunkline check METHOD --help lists the options.",
     )
-    parser.add_argument("METHOD", help=f"One of: {', '.join(METHODS)}.")
+    parser.add_argument("METHOD", help=f"The training command to check. One of: {', '.join(TRAINING_COMMANDS)}.")
     if argv and argv[0] in ("-h", "--help"):
         parser.parse_args(argv[:1])
-    if not argv or argv[0] not in METHODS:
-        near = suggest(argv[0], METHODS) if argv else ""
-        raise TrunklineError(f"check needs a method first, one of {', '.join(METHODS)}.{near}")
-    classes, check = METHODS[argv[0]]
-    options, inputs, config = parse(argv[1:], f"check {argv[0]}", summary, [CheckOptions, *classes])
+    if not argv or argv[0] not in TRAINING_COMMANDS:
+        names = ", ".join(TRAINING_COMMANDS)
+        near = suggest(argv[0], TRAINING_COMMANDS) if argv else ""
+        raise TrunklineError(f"trunkline check needs a training command as its first argument, one of {names}.{near}")
+    command = TRAINING_COMMANDS[argv[0]]
+    options, inputs, config = parse(argv[1:], f"check {argv[0]}", summary, [CheckOptions, *option_classes(command)])
 
     from trunkline.cli.forecast import Forecast, Scenario, memory_report
     from trunkline.engine.setup import Setup
     from trunkline.trainers.idle import facts_before_loading
 
     inputs.apply_to(config)
-    setup, sources = Setup(inputs.model, config, peft_config=inputs.peft_config()), inputs.sources(config)
+    setup = Setup(inputs.model, config, peft_config=inputs.peft_config())
+    sources = inputs.sources(config)
     for name in ("ref_model", "value_model"):
         if hasattr(config, name):
             setup.companion(name, None)
-    data, shown, task = check(setup, inputs, sources)
+    data, shown, task = _PREPARE[command.family](command, setup, inputs, sources)
     facts = facts_before_loading(setup, data.train, sources[0], sources[1], task)
     on_cuda = facts.on_cuda or bool(options.gpu_memory)
     facts = replace(facts, resumes=bool(config.resume_from_checkpoint), on_cuda=on_cuda)
@@ -88,7 +88,7 @@ def run(argv: Sequence[str], summary: str) -> None:
     print("", *memory_report(forecast, Scenario(config, setup.adapter_config, bits, options.num_ranks)), sep="\n")
 
 
-def _sft(setup: "Setup", inputs: SFTInputs, sources: Sources) -> Checked:
+def _sft(command: TrainingCommand, setup: "Setup", inputs: SFTInputs, sources: Sources) -> Checked:
     from trunkline.trainers.sft import SFTTrainer, formatted
 
     transform = formatted(inputs.formatter(), setup.args.dataset_text_field or "text")
@@ -96,7 +96,7 @@ def _sft(setup: "Setup", inputs: SFTInputs, sources: Sources) -> Checked:
     return data, (_example(example, setup.renderer) for example in data.train.items), None
 
 
-def _ilql(setup: "Setup", inputs: Inputs, sources: Sources) -> Checked:
+def _ilql(command: TrainingCommand, setup: "Setup", inputs: Inputs, sources: Sources) -> Checked:
     from trunkline.trainers.ilql import prepare
 
     data, scale = prepare(setup, *sources)
@@ -107,9 +107,9 @@ def _ilql(setup: "Setup", inputs: Inputs, sources: Sources) -> Checked:
     return data, shown, None
 
 
-def _preferences(method: str, setup: "Setup", inputs: Inputs, sources: Sources) -> Checked:
-    data = getattr(trunkline, f"{method}Trainer").prepare(setup, *sources)
-    names = ("undesirable", "desirable") if method == "KTO" else ("rejected", "chosen")
+def _preferences(command: TrainingCommand, setup: "Setup", inputs: Inputs, sources: Sources) -> Checked:
+    data = command.trainer_class().prepare(setup, *sources)
+    names = ("undesirable", "desirable") if command.method == "KTO" else ("rejected", "chosen")
     shown = (
         "\n".join(f"- {names[sample.preferred]} -\n{_marked(sample, setup.renderer)}" for sample in example)
         for example in data.train.items
@@ -117,19 +117,21 @@ def _preferences(method: str, setup: "Setup", inputs: Inputs, sources: Sources) 
     return data, shown, None
 
 
-def _grpo(setup: "Setup", inputs: RewardInputs, sources: Sources) -> Checked:
+def _online(command: TrainingCommand, setup: "Setup", inputs: RewardInputs, sources: Sources) -> Checked:
     from transformers import TrainerState
 
     from trunkline.rollout.task import Task
 
     rewards = inputs.rewards(setup.args)
-    task = Task(setup, rewards or (lambda completions: [None] * len(completions)), **inputs.turns())
+    task = Task(setup, rewards or (lambda completions: [None] * len(completions)), **inputs.tool_arguments())
     task.rewards.per_token = isinstance(setup.args, PPOConfig)
     data = task.prepare(*sources)
     if rewards:
-        task.rewards.trainer_state, first = TrainerState(max_steps=max(setup.args.max_steps, 1)), data.train.items[0]
+        task.rewards.trainer_state = TrainerState(max_steps=max(setup.args.max_steps, 1))
+        first = data.train.items[0]
         results = [f"    {name}: {result}" for name, result in task.rehearse(first).items()]
-        data.train.notes += [f"  Each reward, on {first.where} with its solution or a stand-in as the reply:", *results]
+        heading = f"  Each reward, on {first.where} with its solution or a placeholder as the reply:"
+        data.train.notes += [heading, *results]
     shown = (
         f"{_short(setup.renderer.text(prompt.ids, special=True))}{OPEN}the sampled completion{CLOSE}\n"
         f"rewards also get: {_short(repr(prompt.columns))}"
@@ -138,17 +140,11 @@ def _grpo(setup: "Setup", inputs: RewardInputs, sources: Sources) -> Checked:
     return data, shown, task
 
 
-OPEN, CLOSE = "⟦", "⟧"
-METHODS: dict[str, tuple[list[type[Options]], Callable[..., Checked]]] = {
-    "sft": ([SFTInputs, SFTConfig], _sft),
-    "grpo": ([RewardInputs, GRPOConfig], _grpo),
-    "dpo": ([Inputs, DPOConfig], partial(_preferences, "DPO")),
-    "kto": ([Inputs, KTOConfig], partial(_preferences, "KTO")),
-    "reward": ([Inputs, RewardConfig], partial(_preferences, "Reward")),
-    "ppo": ([RewardInputs, PPOConfig], _grpo),
-    "rft": ([RewardInputs, RFTConfig], _grpo),
-    "ilql": ([Inputs, ILQLConfig], _ilql),
-    "rloo": ([RewardInputs, RLOOConfig], _grpo),
+_PREPARE: dict[Family, Callable[..., Checked]] = {
+    "sft": _sft,
+    "online": _online,
+    "ilql": _ilql,
+    "preference": _preferences,
 }
 
 
@@ -158,17 +154,20 @@ def _example(samples: Sequence["Sample"], renderer: "Renderer") -> str:
 
 
 def _marked(sample: "Sample", renderer: "Renderer") -> str:
-    parts = (
-        [] if sample.source_ids is None else [_short(renderer.text(sample.source_ids.tolist(), special=True)), " -> "]
-    )
+    """Returns the text of a sample, with its trained tokens in brackets and any weight other than 1 after them."""
+    parts = []
+    if sample.source_ids is not None:
+        parts += [_short(renderer.text(sample.source_ids.tolist(), special=True)), " -> "]
     for weight, run in groupby(zip(sample.weights.tolist(), sample.ids.tolist(), strict=True), lambda pair: pair[0]):
         text = _short(renderer.text([token for _, token in run], special=True))
-        parts.append(f"{OPEN}{text}{CLOSE}{'' if weight == 1 else f'×{weight:g}'}" if weight else text)
+        factor = "" if weight == 1 else f"×{weight:g}"
+        parts.append(f"{OPEN}{text}{CLOSE}{factor}" if weight else text)
     return "".join(parts)
 
 
 def _short(text: str) -> str:
-    half, hidden = LONGEST_RUN // 2, len(text) - LONGEST_RUN
+    half = MAX_SHOWN // 2
+    hidden = len(text) - MAX_SHOWN
     return text if hidden < 50 else f"{text[:half]} [... {hidden:,} characters ...] {text[-half:]}"
 
 
@@ -176,9 +175,10 @@ def _histogram(lengths: Sequence[int]) -> Iterator[str]:
     import numpy as np
 
     values = np.array([length for length in lengths if length])
-    width = (values.max() - values.min()) // BINS + 1
+    width = (values.max() - values.min()) // HISTOGRAM_BINS + 1
     counts = np.bincount((values - values.min()) // width)
     for number, count in enumerate(counts.tolist()):
         low = values.min() + number * width
-        yield f"  {low:>7,} to {low + width - 1:<7,} {count:>8,} {'#' * -(-count * BAR // counts.max())}".rstrip()
+        bar = "#" * math.ceil(count * HISTOGRAM_WIDTH / counts.max())
+        yield f"  {low:>7,} to {low + width - 1:<7,} {count:>8,} {bar}".rstrip()
     yield f"  median {np.median(values):,.0f}, longest {values.max():,}, all together {values.sum():,}"

@@ -1,98 +1,36 @@
-"""The flags that a training command takes beside its config: the model, the data, an adapter and the launcher's."""
+"""The flags that a training command takes beside its config: the model, the data, an adapter and the rewards."""
 
-import json
+import inspect
 import os
 import re
-import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from glob import has_magic
-from pathlib import Path
 from typing import Any, ClassVar
 
-from trunkline._util.redact import redact
-from trunkline.cli.flags import parse, read_options, typed
+from trunkline.cli.launch import LAUNCH
 from trunkline.config.idle import RunFacts, warn_idle
 from trunkline.config.model import AdapterOptions, LoadingOptions
 from trunkline.config.options import OneOrMore, Options, PathText, UnsupportedOption, option
 from trunkline.config.preference import RewardConfig
-from trunkline.config.script import SCRIPT, DatasetMixtureConfig
+from trunkline.config.script import SCRIPT, DatasetMixtureConfig, load_function
 from trunkline.config.sft import SFTConfig
 from trunkline.config.training import TrainingConfig
 from trunkline.config.unsupported_options import ONE_PASS, no_effect, refused
 from trunkline.errors import TrunklineError
 
-_WHY = "a command starts no ranks; the error gives the torchrun or accelerate launch line that does"
-LAUNCH = {
-    **refused(_WHY, num_processes=1, num_machines=1, accelerate_config=None, config_file=None, mixed_precision="no"),
-    **refused(_WHY, multi_gpu=False, use_deepspeed=False, use_fsdp=False, same_network=False, gpu_ids="all"),
-    **refused(_WHY, machine_rank=None, main_process_ip=None, main_process_port=None, rdzv_backend=None, rdzv_conf=None),
-    **refused(_WHY, max_restarts=None, monitor_interval=None, num_cpu_threads_per_process=None, zero_stage=None),
-    **refused(_WHY, gradient_clipping=None, cpu=False),
-}
-_OF_AN_ENGINE = re.compile(r"(fsdp|deepspeed|zero3|offload|dynamo)_\w+")
-# TRL's named Accelerate configs, as options of trunkline's own. All ask for bf16, and all but the first for 8 ranks.
-PRESETS: dict[str, dict[str, Any]] = {
-    "single_gpu": {},
-    "multi_gpu": {},
-    "fsdp1": {"fsdp": "full_shard"},
-    "fsdp2": {"fsdp": "full_shard"},
-    **{f"zero{stage}": {"deepspeed": {"zero_optimization": {"stage": stage}}} for stage in (1, 2, 3)},
-}
+TRL_OVERLONG = 1280, 256  # the lengths that TRL's command gives get_soft_overlong_punishment
 
 
-def refuse_launch(argv: Sequence[str], command: str, own: Sequence[str]) -> None:
-    """`own` are the names of the command's options."""
-    file, in_file, flags = "", dict[str, Any](), dict[str, Any]()
-    with suppress(TrunklineError):  # which the parser then reports
-        file, flags = typed(argv)
-        in_file = read_options(Path(file)) if file else {}
-    asked = {
-        name: value
-        for name, value in (in_file | flags).items()
-        if (not LAUNCH[name].accepts(value) if name in LAUNCH else name not in own and _OF_AN_ENGINE.fullmatch(name))
-    }
-    if not asked:
-        return
-    rest = {name: redact(value, name) for name, value in flags.items() if name not in asked}
-    listed = ", ".join(name for name in asked if name in in_file)
-    raise TrunklineError(
-        f"{', '.join(asked)} cannot be honoured: trunkline {command} starts no ranks itself. "
-        + (f"Take {listed} out of {file}, and run:" if listed else "Run:")
-        + f"\n  {_line(asked, command, ({'config': file} if file else {}) | rest)}"
-    )
-
-
-def _line(asked: dict[str, Any], command: str, options: dict[str, Any]) -> str:
-    launch = dict(asked)
-    if (name := str(launch.pop("accelerate_config", ""))) in PRESETS and not Path(name).is_file():
-        options = {"bf16": True, **PRESETS[name]} | options
-        launch = launch if name == "single_gpu" else {"num_processes": 8} | launch
-    elif name:
-        launch = {"config_file": name} | launch
-    if launch.keys() - {"num_processes"}:
-        start = ["accelerate", "launch", *_words(launch), "-m"]
-    else:
-        start = ["torchrun", "--nproc-per-node", str(launch["num_processes"]), "-m"] if launch else []
-    return shlex.join([*start, "trunkline", command, *_words(options)])
-
-
-def _words(options: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in options.items():
-        values = [] if value is True else value if isinstance(value, list) else [value]
-        words += [f"--{name}", *(one if isinstance(one, str) else json.dumps(one) for one in values)]
-    return words
-
-
-# Keys of the alignment handbook's and open-r1's recipes, which their own scripts read.
+# Keys in the recipes of the alignment handbook and open-r1, which only the scripts of those projects read.
 _RECIPES = {
     **refused("write the mixture as datasets, with a path for each", dataset_mixer=None, dataset_mixture=None),
-    **refused("use dataset_train_split, dataset_test_split, dataset_config", dataset_splits=None, dataset_configs=None),
+    **refused(
+        "use dataset_train_split, dataset_test_split and dataset_config", dataset_splits=None, dataset_configs=None
+    ),
     **refused("save the template to a file, and name it in chat_template_path", chat_template=None),
-    **refused("put the system message in the rows, or in a column system", system_prompt=None),
-    **refused("rename that column with columns, as in problem=prompt", dataset_prompt_column="prompt"),
+    **refused("put the system message in the rows, or in a column named system", system_prompt=None),
+    **refused("rename the column with the option columns, as in problem=prompt", dataset_prompt_column="prompt"),
     **refused("use attn_implementation", use_flash_attention_2=False),
     **no_effect(ONE_PASS, preprocessing_num_workers=None),
 }
@@ -100,12 +38,13 @@ _RECIPES = {
 
 @dataclass(kw_only=True)
 class AdapterInputs(AdapterOptions):
-    """LoRA, in a command"""
+    """The LoRA options of a command, where setting one without `use_peft` is an error."""
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         for field in fields(AdapterOptions):
-            if self.use_peft is None and getattr(self, field.name) != field.default:  # false turns them off on purpose
+            # An explicit use_peft=false turns these options off on purpose, and is not an error.
+            if self.use_peft is None and getattr(self, field.name) != field.default:
                 yield f"{field.name} is set, but use_peft is not."
 
 
@@ -120,35 +59,53 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
     }
     unsupported: ClassVar[dict[str, UnsupportedOption]] = SCRIPT | LAUNCH | _RECIPES
 
-    model: PathText | None = option(None, "A Hub name or a folder. Required.")
-    dataset: OneOrMore[PathText] | None = option(None, "Files, folders, globs or Hub names, mixed. Required.")
-    eval_dataset: OneOrMore[PathText] | None = option(None, "The same. By default the test split of dataset.")
+    model: PathText | None = option(None, "The model to train, as a Hub name or a folder. Required.")
+    dataset: OneOrMore[PathText] | None = option(
+        None,
+        "The training data: any mix of files, folders, glob patterns and Hub names. Required, unless datasets is set.",
+    )
+    eval_dataset: OneOrMore[PathText] | None = option(
+        None,
+        "The evaluation data: files, folders, glob patterns or Hub names. The default is the test split of dataset.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if not self.model:
             yield "--model is required."
-        if bool(self.dataset) == bool(self.datasets):
-            yield "dataset and datasets are both given. Give one." if self.dataset else "--dataset is required."
+        if self.dataset and self.datasets:
+            yield "dataset and datasets are both given. Set only one of them."
+        if not self.dataset and not self.datasets:
+            yield "--dataset is required."
         if self.test_split_size and self.eval_dataset:
-            yield "test_split_size and eval_dataset are both given. Give one."
+            yield "test_split_size and eval_dataset are both given. Set only one of them."
         if (self.load_in_4bit or self.load_in_8bit) and not self.use_peft:
             yield "A quantised model's own weights cannot be trained. Add --use_peft."
 
     def apply_to(self, config: TrainingConfig) -> None:
+        """Checks these flags against `config`, and sets the options of `config` that follow from them."""
         if self.lora_task_type == "SEQ_CLS" and not isinstance(config, RewardConfig):
             raise TrunklineError("lora_task_type='SEQ_CLS' is for trunkline reward. Leave it out.")
         if (self.eval_dataset or self.test_split_size) and config.as_given("eval_strategy") is None:
             config.eval_strategy = config.held_out_strategy  # in a command, nothing else would read those rows
         warn_idle(self.idle_options(RunFacts(uses_dropout=isinstance(config, SFTConfig))))
-        given = {"dtype": self.dtype, "attn_implementation": self.attn_implementation, "revision": self.model_revision}
-        for name in (name for name, value in given.items() if value):
-            if (other := (config.model_init_kwargs or {}).get(name)) not in (None, given[name]):
-                raise TrunklineError(f"{name} is {given[name]!r}, and in model_init_kwargs {other!r}. Give one.")
-            config.model_init_kwargs = (config.model_init_kwargs or {}) | {name: given[name]}
+        loading = {
+            "dtype": self.dtype,
+            "attn_implementation": self.attn_implementation,
+            "revision": self.model_revision,
+        }
+        for name, value in loading.items():
+            if not value:
+                continue
+            kwargs = config.model_init_kwargs or {}
+            if kwargs.get(name) not in (None, value):
+                raise TrunklineError(
+                    f"{name} is {value!r}, but model_init_kwargs sets it to {kwargs[name]!r}. Set only one of them."
+                )
+            config.model_init_kwargs = kwargs | {name: value}
 
     def sources(self, config: TrainingConfig) -> tuple[Any, Any]:
-        """The trainer's `train_dataset` and `eval_dataset`."""
+        """Returns the trainer's `train_dataset` and `eval_dataset`."""
         if self.datasets:
             return self._mixture(config)
         evaluates = config.eval_strategy != "no" or config.eval_on_start
@@ -158,10 +115,16 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
         paths = map(os.path.expanduser, names)
         if any(has_magic(path) or (os.path.exists(path) and not os.path.isdir(path)) for path in paths):
             return self.dataset, None  # a file has no splits
-        config.dataset_test_split = config.dataset_test_split or "test"  # or a folder with none would be read whole
+        # Without a named split, a folder that has no test split would be read whole.
+        config.dataset_test_split = config.dataset_test_split or "test"
         return self.dataset, names
 
+    def user_functions(self, config: TrainingConfig) -> dict[str, Any]:
+        """Loads the user's code that the flags name, and returns it as keyword arguments of the trainer."""
+        return {}
+
     def trainer_arguments(self, config: TrainingConfig) -> dict[str, Any]:
+        """Returns the trainer's keyword arguments for the model and the data. Also updates `config`."""
         self.apply_to(config)
         model = {"peft_config": self.peft_config(), "quantization_config": self.quantization_config()}
         train, held_out = self.sources(config)
@@ -172,14 +135,102 @@ class Inputs(DatasetMixtureConfig, LoadingOptions, AdapterInputs):
 
         if config.dataset_config or config.dataset_streaming or config.dataset_split not in (None, "train"):
             raise TrunklineError(
-                "dataset_config, dataset_train_split and dataset_streaming do not apply to datasets. Use name and "
-                "split in each entry, and streaming."
+                "dataset_config, dataset_train_split and dataset_streaming do not apply to datasets. Set name and "
+                "split in each entry of datasets, and use the option streaming."
             )
         splits = get_dataset(self)
         return splits["train"], splits.get("test", self.eval_dataset)
 
 
-def parse_run(argv: Sequence[str], command: str, summary: str, *classes: type[Options]) -> list[Any]:
-    """As `parse`, for a command that `trl` would start ranks for."""
-    refuse_launch(argv, command, [name for cls in classes for name in cls.names()])
-    return parse(argv, command, summary, classes)
+@dataclass(kw_only=True)
+class SFTInputs(Inputs):
+    """Formatting"""
+
+    formatting_func: str | None = option(
+        None, "A function that turns a row into a text or a chat, given as file.py:function."
+    )
+
+    def formatter(self) -> Callable[..., Any] | None:
+        return load_function(self.formatting_func, "--formatting_func") if self.formatting_func else None
+
+    def user_functions(self, config: TrainingConfig) -> dict[str, Any]:
+        return {"formatting_func": self.formatter()}
+
+
+@dataclass(kw_only=True)
+class RewardFlags(Options):
+    """Rewards and tools"""
+
+    logs_class_names: ClassVar[bool] = False  # whether built-in rewards are logged under ms-swift's class names
+
+    reward_funcs: OneOrMore[str] | None = option(
+        None,
+        "The reward functions. Each is the name of a built-in reward, a name that a plugin adds to orms, "
+        "file.py:function, or a reward model.",
+    )
+    reward_model_name_or_path: PathText | None = option(
+        None, "A reward model, as a Hub name or a folder. In reward_weights it comes before reward_funcs."
+    )
+    external_plugins: OneOrMore[PathText] | None = option(
+        None, "Python files in ms-swift's plugin format, which add rewards to orms and schedulers to multi_turns."
+    )
+    reward_model: OneOrMore[PathText] | None = option(
+        None, "Reward models, as Hub names or folders. In reward_weights they come after reward_funcs."
+    )
+    reward_model_plugin: OneOrMore[str] | None = option(
+        None, "How each model in reward_model scores. The only choice is default, which reads its single logit."
+    )
+    tools: OneOrMore[str] | None = option(None, "Functions that the model may call, each as file.py:function.")
+    environment_factory: str | None = option(
+        None, "The class that makes the environment of each episode, given as file.py:Class."
+    )
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        plugins, models = self.reward_model_plugin or [], self.reward_model or []
+        if plugins and len(plugins) != len(models):
+            yield f"--reward_model_plugin has {len(plugins)} entries, but --reward_model has {len(models)}."
+        for name in sorted(set(plugins) - {"default"}):
+            yield (
+                f"--reward_model_plugin {name} is not supported: the only plugin is default. If the model writes its "
+                "verdict as text, serve it and use --reward_funcs judge. Otherwise, load it in an ORM class."
+            )
+
+    def rewards(self, config: Any) -> list[Any]:
+        """Runs the plugin files, and returns the trainer's `reward_funcs`."""
+        from trunkline.compat.swift.plugins import check_default_rm, load_plugins, resolve
+        from trunkline.rewards import get_soft_overlong_punishment
+
+        load_plugins(self.external_plugins or ())
+        if self.reward_model:
+            check_default_rm()
+        rewards: list[Any] = [self.reward_model_name_or_path] if self.reward_model_name_or_path else []
+        for spec in self.reward_funcs or ():
+            name = spec.removeprefix("trl.rewards.")
+            if name == "get_soft_overlong_punishment":
+                rewards.append(get_soft_overlong_punishment(*TRL_OVERLONG))
+            else:
+                rewards.append(resolve(name, config, wrap_built_ins=self.logs_class_names))
+        return [*rewards, *(self.reward_model or ())]
+
+    def required_rewards(self, config: Any) -> list[Any]:
+        rewards = self.rewards(config)
+        if not rewards and not self.environment_factory:
+            raise TrunklineError("--reward_funcs is required.")
+        return rewards
+
+    def tool_arguments(self) -> dict[str, Any]:
+        """Loads and returns the trainer's `tools` and `environment_factory`."""
+        tools = [load_function(spec, "--tools") for spec in self.tools or ()]
+        factory = load_function(self.environment_factory, "--environment_factory") if self.environment_factory else None
+        if factory is not None and not inspect.isroutine(factory):
+            factory = type(factory)  # `load_function` returns an instance of a class
+        return {"tools": tools or None, "environment_factory": factory}
+
+
+@dataclass(kw_only=True)
+class RewardInputs(RewardFlags, Inputs):
+    """All the flags that an online method takes beside its config."""
+
+    def user_functions(self, config: TrainingConfig) -> dict[str, Any]:
+        return {"reward_funcs": self.required_rewards(config), **self.tool_arguments()}

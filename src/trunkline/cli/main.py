@@ -1,4 +1,4 @@
-"""The `trunkline` command. A command's module is imported only when it is chosen."""
+"""The entry point of the `trunkline` command. It imports only the module of the command that is chosen."""
 
 import argparse
 import os
@@ -11,35 +11,15 @@ from importlib import import_module
 from trunkline import __version__, distributed
 from trunkline._util.notices import printable
 from trunkline._util.redact import remember_flags, scrub_error
+from trunkline.cli.commands import COMMANDS, TRAINING_COMMANDS
 from trunkline.errors import TrunklineError, suggest
 
-COMMANDS = {
-    "demo": "Teach a small model to answer in JSON with GRPO, in a few minutes.",
-    "grpo": "Train a model against reward functions with GRPO.",
-    "rloo": "The same with RLOO.",
-    "ppo": "The same with PPO and a value model.",
-    "rft": "Sample, keep the best by reward, fine-tune on those, and repeat.",
-    "ilql": "Learn from texts or chats and their rewards, offline, with ILQL.",
-    "rlhf": "Run an ms-swift GRPO command line.",
-    "sft": "Fine-tune a model on texts, chats, or prompts with their completions.",
-    "dpo": "Train a model on preference pairs with DPO, ORPO, SimPO or their like.",
-    "kto": "Train a model on replies labelled good or bad.",
-    "reward": "Train a reward model on preference pairs.",
-    "chat": "Talk to a model, or to the result of a run.",
-    "report": "Rebuild a run's report.html, or compare runs.",
-    "merge": "Fold an adapter into a plain model folder.",
-    "eval": "Score a model with reward functions, or compare two.",
-    "sample": "Write completions, or the best of n, as JSON Lines.",
-    "check": "Show what a training command would train on and the memory it needs, without loading weights.",
-    "convert": "Print a data source as JSON Lines in TRL's layout.",
-    "cache": "List or clear the token cache.",
-}
 ONE_PROCESS = ("chat", "report", "merge", "eval", "sample", "check", "convert", "cache")
-PATIENCE_SECONDS = 10  # that a rank with an error gives the first to report it
+PATIENCE_SECONDS = 10  # how long a rank with an error waits for rank 0 to report it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 2 after a fault that the user can mend, or 130 after Ctrl-C."""
+    """Runs a command, and returns 0 on success, 2 after an error that the user can fix, or 130 after Ctrl-C."""
     argv = list(sys.argv[1:] if argv is None else argv)
     remember_flags(argv)
     parser = argparse.ArgumentParser(
@@ -60,12 +40,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise TrunklineError(f"There is no command {argv[0]!r}.{suggest(argv[0], COMMANDS)} See trunkline --help.")
         if argv[0] in ONE_PROCESS and distributed.world_size() > 1:
             raise TrunklineError(
-                f"trunkline {argv[0]} runs in one process, and WORLD_SIZE is {distributed.world_size()}. Start it "
+                f"trunkline {argv[0]} runs in one process, but WORLD_SIZE is {distributed.world_size()}. Start it "
                 "without torchrun or accelerate launch."
             )
         if distributed.rank() or not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        import_module(f"trunkline.cli.{argv[0]}").run(argv[1:], COMMANDS[argv[0]])
+        if argv[0] in TRAINING_COMMANDS:
+            import_module("trunkline.cli.training").run(argv[0], argv[1:])
+        else:
+            import_module(f"trunkline.cli.{argv[0]}").run(argv[1:], COMMANDS[argv[0]])
     except TrunklineError as error:
         _report(error)
         return 2
@@ -80,14 +63,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(error: TrunklineError) -> None:
-    """Once, if the first rank knows of it. A launcher ends every rank when one exits, so none leaves before that."""
+    """Prints the error once, on rank 0, or on this rank if it cannot reach rank 0.
+
+    A launcher ends every rank when one exits, so no rank returns before the error is printed.
+    """
     lost = error.__cause__ is not None and distributed.lost_contact(error.__cause__)
     shared = distributed.is_initialized() and not lost and distributed.broadcast_error(error, PATIENCE_SECONDS)
     if distributed.local_rank() and not distributed.is_initialized():
-        time.sleep(PATIENCE_SECONDS)  # a mistake in the flags stops the node's first rank too, and so this one
+        # Local rank 0 reports the same mistake in the flags, and the launcher then ends this rank.
+        time.sleep(PATIENCE_SECONDS)
     if distributed.rank() == 0 or not shared:
         where = f"rank {distributed.rank()}: " if distributed.rank() else ""
         print(f"error: {where}{printable(str(error))}", file=sys.stderr, flush=True)
     if shared:
-        with suppress(RuntimeError):  # a rank that failed with a traceback does not come
+        with suppress(RuntimeError):  # a rank that failed with a traceback never reaches the barrier
             distributed.barrier("report")
