@@ -47,35 +47,57 @@ class DataOptions(Options):
     aliases: ClassVar[dict[str, str]] = {"split_dataset_ratio": "eval_fraction", "dataset_train_split": "dataset_split"}
     _derived: ClassVar[Rules] = {"dataset_text_field": lambda _, given: "text" if given is None else given}
 
-    columns: Renames = option(None, "Renames columns before the layout is recognised: theirs=prompt,... or JSON.")
-    skip_bad_rows: bool = option(False, "Count and list rows that cannot be used, and go on without them.")
-    max_rows: Count | None = option(None, "Read at most this many training rows.")
-    eval_fraction: Annotated[float, Field(ge=0, lt=1)] = option(0.0, "Hold out this share of the rows to evaluate on.")
+    columns: Renames = option(
+        None,
+        "Rename columns of the data before its layout is recognised. Write old=new pairs, as in "
+        "question=prompt,answer=completion, or a JSON object.",
+    )
+    skip_bad_rows: bool = option(
+        False, "Skip rows that cannot be used, and count and list them. By default such a row is an error."
+    )
+    max_rows: Count | None = option(
+        None, "Read at most this many rows of the training data. By default all rows are read."
+    )
+    eval_fraction: Annotated[float, Field(ge=0, lt=1)] = option(
+        0.0, "Fraction of the training rows to hold out for evaluation. 0 holds out none."
+    )
     dataset_text_field: str | None = option(
-        None, "The column that holds plain text to train on. By default text.", when=_PLAIN_TEXT
+        None,
+        "Name of the column that holds plain text to train on. By default it is the column named text.",
+        when=_PLAIN_TEXT,
     )
     dataset_config: str | None = option(
-        None, "The subset of a Hub data set, unless its name gives one as name:subset.", when=_SUBSETS
+        None,
+        "Name of the subset (configuration) to load from a Hub data set. A data set written as name:subset uses that "
+        "subset instead.",
+        when=_SUBSETS,
     )
     dataset_split: str | None = option(
-        None, "The split to train on, several as train+dev, or all. By default train.", when=_TRAIN_SPLITS
+        None,
+        "Name of the split to train on. Write train+dev for several splits, or all for every split. By default it is "
+        "train.",
+        when=_TRAIN_SPLITS,
     )
     dataset_test_split: str | None = option(
-        None, "The split that an evaluation source gives. By default test or validation.", when=_EVAL_SPLITS
+        None,
+        "Name of the split to read from the evaluation data. By default it is the first that exists of test, "
+        "validation, valid, val, dev and eval.",
+        when=_EVAL_SPLITS,
     )
     dataset_streaming: bool = option(
         False,
-        "Stream a Hub data set and do not download it. Needs max_steps.",
+        "Stream a Hub data set in place of downloading it. Training on a stream needs max_steps.",
         when=if_run(lambda run: "hub" in run.train_sources, "no training data comes from the Hub"),
     )
     dataset_encoding: Encoding = option(
         None,
-        "The encoding of text files. By default it is detected.",
+        "Character encoding of text data files, such as utf-8 or cp1252. By default it is detected.",
         when=if_run(lambda run: "text" in run.file_formats, "no data comes from a text file"),
     )
     dataset_sheet: str | None = option(
         None,
-        "The sheet to read, or several as a/b, where a workbook has more with data.",
+        "Name of the sheet to read from a spreadsheet workbook, or several names written as a/b. It is needed when "
+        "more than one sheet holds data.",
         when=if_run(lambda run: "workbook" in run.file_formats, "no data comes from a workbook"),
     )
 

@@ -20,7 +20,7 @@ from trunkline.config.options import (
     UnsupportedOption,
     option,
 )
-from trunkline.config.training import OWN_OPTIMIZER, ReferenceOptions
+from trunkline.config.training import LEARNING_RATE_HELP, OWN_OPTIMIZER, ReferenceOptions
 from trunkline.config.unsupported_options import ROLLOUTS
 from trunkline.config.vllm import Correction, CorrectionMode, OffPolicyOptions
 
@@ -38,6 +38,33 @@ Level = Literal["token", "sequence", "sequence_token", "sequence_sum"]
 
 _DEFAULT_SCALING: dict[str, Any] = {"grpo": "group", "rloo": "none", "reinforce_plus_plus": "batch"}
 _NORMALISERS: dict[str, Normaliser] = {"grpo": "sequence", "sapo": "sequence", "dr_grpo": "constant", "luspo": "sum"}
+
+NUM_GENERATIONS_EVAL_HELP = (
+    "Number of completions to sample for each prompt during evaluation. By default it equals num_generations."
+)
+PROMPTS_PER_STEP_HELP = (
+    "Number of prompts in one optimizer step, over all processes. By default it is per_device_train_batch_size * "
+    "gradient_accumulation_steps * the number of processes / num_generations, rounded up."
+)
+_GROUP_SIZE_HELP = (
+    "Number of completions to sample for each prompt, at least 2. They form the group within which rewards are "
+    "compared."
+)
+_ESTIMATOR_HELP = (
+    "How rewards become advantages. grpo subtracts the mean reward of the prompt's group, and rloo subtracts the mean "
+    "of the group's other completions. reinforce_plus_plus subtracts the group's mean, and scales by the standard "
+    "deviation of these differences."
+)
+_LOSS_TYPE_HELP = (
+    "Policy loss to train with. dapo, grpo, dr_grpo, bnpo and luspo all use PPO's clipped objective, and differ in "
+    "their default loss_normalizer. cispo caps the probability ratio as a weight, sapo gates it smoothly, and vespo "
+    "gives each completion one smooth weight."
+)
+_LEVEL_HELP = (
+    "How the ratio of new to old probability is computed: for each token (token), as the geometric mean over a "
+    "completion (sequence, as in GSPO), as that mean with each token's own gradient (sequence_token), or as the "
+    "product over a completion (sequence_sum, as in RLOO)."
+)
 
 _HAS_KL = if_config(lambda c: c.beta, "beta is 0")
 _SAPO = if_config(lambda c: c.loss_type == "sapo", "loss_type is not 'sapo'")
@@ -91,13 +118,17 @@ class AdvantageOptions(Options):
         "kl_in_reward": lambda c, given: c.advantage_estimator != "grpo" if given is None else given,
     }
 
-    advantage_estimator: Estimator = option("grpo", "The baseline: the group's mean, or that of its other members.")
+    advantage_estimator: Estimator = option("grpo", _ESTIMATOR_HELP)
     scale_rewards: Scaling | None = option(
-        None, "Whose spread divides the advantage. By default group; none for rloo; batch for reinforce_plus_plus."
+        None,
+        "Which standard deviation divides the advantages: that of the prompt's group (group), that of the whole "
+        "rollout (batch), or none. gdpo normalises each reward function separately. By default it follows "
+        "advantage_estimator: group for grpo, none for rloo, and batch for reinforce_plus_plus.",
     )
     multi_objective_aggregation: Aggregation = option(
         "sum_then_normalize",
-        "How several rewards are combined.",
+        "How several reward functions are combined: add their weighted scores and normalise the sum "
+        "(sum_then_normalize), or normalise each within its group and then add them (normalize_then_sum).",
         when=if_config(
             lambda c: c.scale_rewards != "gdpo" or c.multi_objective_aggregation == "normalize_then_sum",
             "scale_rewards='gdpo' normalises each reward",
@@ -105,16 +136,29 @@ class AdvantageOptions(Options):
     )
     normalize_advantages: bool = option(
         False,
-        "Standardise the advantages over the rollout, last of all.",
+        "As a last step, divide the advantages by their standard deviation over the whole rollout.",
         when=if_config(lambda c: not c.normalises_each_reward, "normalize_then_sum and gdpo always standardise last"),
     )
-    reward_clip_range: tuple[float, float] | None = option(None, "Clips each completion's total reward.")
-    kl_in_reward: bool | None = option(
-        None, "Take the KL from the reward and not the loss. By default so unless grpo.", when=_HAS_KL
+    reward_clip_range: tuple[float, float] | None = option(
+        None,
+        "Lowest and highest value, as two numbers, that each completion's total reward is clipped to. By default "
+        "rewards are not clipped.",
     )
-    dynamic_sample: bool = option(False, "Replace groups whose rewards are tied by groups of new prompts.")
+    kl_in_reward: bool | None = option(
+        None,
+        "Subtract the KL penalty from the reward, in place of adding it to the loss. By default it is on, unless "
+        "advantage_estimator is grpo.",
+        when=_HAS_KL,
+    )
+    dynamic_sample: bool = option(
+        False,
+        "Replace each group whose completions all have the same reward with a group for a new prompt (DAPO's dynamic "
+        "sampling).",
+    )
     max_resample_times: Natural = option(
-        3, "Bounds the new prompts, as a multiple of those in a rollout.", when=if_on("dynamic_sample")
+        3,
+        "Limit on the new prompts that dynamic_sample may try, as a multiple of the number of prompts in a rollout.",
+        when=if_on("dynamic_sample"),
     )
 
     @property
@@ -142,41 +186,101 @@ class LossOptions(Options):
 
     aliases: ClassVar[dict[str, str]] = {"tau_pos": "sapo_temperature_pos", "tau_neg": "sapo_temperature_neg"}
 
-    loss_type: LossType = option("dapo", "The objective, and by default its normaliser.")
-    loss_normalizer: Normaliser | None = option(None, "Another normaliser than that of loss_type.")
-    importance_sampling_level: Level = option(
-        "token", "One ratio for each token, or for each completion.", when=_LEVEL_MATTERS
+    loss_type: LossType = option("dapo", _LOSS_TYPE_HELP)
+    loss_normalizer: Normaliser | None = option(
+        None,
+        "How token losses are averaged: over all tokens (token), within each completion and then over completions "
+        "(sequence), over completions * max_completion_length (constant), or summed within each completion and "
+        "averaged over completions (sum). By default it follows loss_type: sequence for grpo and sapo, constant for "
+        "dr_grpo, sum for luspo, and otherwise token.",
     )
+    importance_sampling_level: Level = option("token", _LEVEL_HELP, when=_LEVEL_MATTERS)
     epsilon: NonNegative = option(
-        0.2, "Clips the ratio below, and above unless epsilon_high is set.", when=_CLIPPED + REUSES_ROLLOUTS
+        0.2,
+        "Clip the ratio of new to old probability to between 1 - epsilon and 1 + epsilon. If epsilon_high is set, it "
+        "replaces the upper bound.",
+        when=_CLIPPED + REUSES_ROLLOUTS,
     )
     epsilon_high: NonNegative | None = option(
-        None, "Clips the ratio above. For cispo it is the cap, by default 5.", when=_CAPPED + _HIGH_BINDS
+        None,
+        "Clip the ratio of new to old probability from above at 1 + epsilon_high. By default it equals epsilon. For "
+        "loss_type=cispo the value itself is the cap on the ratio, and the default is 5.",
+        when=_CAPPED + _HIGH_BINDS,
     )
-    delta: Positive | None = option(None, "Caps the ratio also where the advantage is negative.", when=_DELTA_BINDS)
-    sapo_temperature_pos: Positive = option(1.0, "SAPO's temperature for positive advantages.", when=_SAPO)
-    sapo_temperature_neg: Positive = option(1.05, "SAPO's temperature for other advantages.", when=_SAPO)
-    vespo_k_pos: Positive = option(2.0, "VESPO's exponent for advantages of 0 or more.", when=_VESPO)
-    vespo_lambda_pos: Positive = option(3.0, "VESPO's decay for advantages of 0 or more.", when=_VESPO)
-    vespo_k_neg: Positive = option(3.0, "VESPO's exponent for negative advantages.", when=_VESPO)
-    vespo_lambda_neg: Positive = option(2.0, "VESPO's decay for negative advantages.", when=_VESPO)
+    delta: Positive | None = option(
+        None,
+        "Upper limit on the ratio of new to old probability that also applies where the advantage is negative "
+        "(two-sided clipping). By default there is no such limit.",
+        when=_DELTA_BINDS,
+    )
+    sapo_temperature_pos: Positive = option(
+        1.0,
+        "Temperature of the soft gate that replaces clipping in loss_type=sapo, for positive advantages. A higher "
+        "value damps off-policy tokens more.",
+        when=_SAPO,
+    )
+    sapo_temperature_neg: Positive = option(
+        1.05,
+        "Temperature of the soft gate that replaces clipping in loss_type=sapo, for advantages of 0 or less. A higher "
+        "value damps off-policy tokens more.",
+        when=_SAPO,
+    )
+    vespo_k_pos: Positive = option(
+        2.0,
+        "Exponent k for advantages of 0 or more in loss_type=vespo, which weights a completion with probability ratio "
+        "w by w^k * exp(lambda * (1 - w)).",
+        when=_VESPO,
+    )
+    vespo_lambda_pos: Positive = option(
+        3.0,
+        "Decay rate lambda for advantages of 0 or more in loss_type=vespo, which weights a completion with "
+        "probability ratio w by w^k * exp(lambda * (1 - w)).",
+        when=_VESPO,
+    )
+    vespo_k_neg: Positive = option(
+        3.0,
+        "Exponent k for negative advantages in loss_type=vespo, which weights a completion with probability ratio w "
+        "by w^k * exp(lambda * (1 - w)).",
+        when=_VESPO,
+    )
+    vespo_lambda_neg: Positive = option(
+        2.0,
+        "Decay rate lambda for negative advantages in loss_type=vespo, which weights a completion with probability "
+        "ratio w by w^k * exp(lambda * (1 - w)).",
+        when=_VESPO,
+    )
     use_bias_correction_kl: bool = option(
         True,
-        "Multiply the KL estimate by the ratio.",
+        "Multiply the KL term of the loss by the ratio of new to old probability, which corrects the bias of its "
+        "gradient.",
         when=_HAS_KL + if_config(lambda c: not c.kl_in_reward, "the KL is taken from the reward"),
     )
-    mask_truncated_completions: bool = option(False, "Train no completion that hit the length limit.")
+    mask_truncated_completions: bool = option(
+        False,
+        "Do not train on completions that were cut off at the length limit. Their tokens do not count when the loss "
+        "is averaged.",
+    )
     overlong_filter: bool = option(
         False,
-        "The same, but their tokens still count in the normaliser.",
+        "Do not train on completions that were cut off at the length limit, but still count their tokens when the "
+        "loss is averaged, unlike mask_truncated_completions.",
         when=if_config(lambda c: not c.mask_truncated_completions, "mask_truncated_completions takes precedence"),
     )
-    off_policy_mask_threshold: NonNegative | None = option(None, "Drop bad completions that have drifted this far.")
+    off_policy_mask_threshold: NonNegative | None = option(
+        None,
+        "Do not train on a completion with a negative advantage if its mean log-prob has fallen by more than this "
+        "since it was sampled, in nats per token. By default no completion is masked.",
+    )
     rollout_importance_sampling_mode: CorrectionMode | None = option(
-        None, "Reweight by trainer over sampler probability."
+        None,
+        "Weight the loss with the trainer's probability divided by the sampler's, for each token or each whole "
+        "sequence. A weight above rollout_importance_sampling_threshold is clipped (truncate) or set to 0 (mask). It "
+        "replaces the vllm_importance_sampling options, and is off by default.",
     )
     rollout_importance_sampling_threshold: Positive = option(
-        2.0, "The bound on that weight.", when=if_on("rollout_importance_sampling_mode")
+        2.0,
+        "Upper bound on the importance weight that rollout_importance_sampling_mode applies.",
+        when=if_on("rollout_importance_sampling_mode"),
     )
 
     @property
@@ -193,31 +297,63 @@ class LossOptions(Options):
 
 @dataclass(kw_only=True)
 class EntropyOptions(Options):
-    """Entropy"""
+    """Entropy bonus and entropy mask"""
 
-    top_entropy_quantile: Fraction = option(1.0, "Train only this share of an update's tokens, the most uncertain.")
-    entropy_coef: NonNegative = option(0.0, "Weight of a bonus for the mean token entropy.")
-    use_adaptive_entropy: bool = option(False, "Apply the bonus only below entropy_target, and adapt its weight.")
-    entropy_target: NonNegative = option(0.2, "In nats per token.", when=_ADAPTS)
-    entropy_coef_delta: NonNegative = option(0.005, "How far the weight moves in a step.", when=_ADAPTS)
-    entropy_coef_min: NonNegative = option(0.0, "The least that the weight moves to.", when=_ADAPTS)
-    entropy_coef_max: NonNegative = option(1.0, "The most that the weight moves to.", when=_ADAPTS)
+    top_entropy_quantile: Fraction = option(
+        1.0,
+        "Train only on this fraction of each step's tokens, choosing the tokens with the highest entropy. 1 trains on "
+        "all tokens.",
+    )
+    entropy_coef: NonNegative = option(
+        0.0,
+        "Weight of an entropy bonus, which subtracts the mean token entropy from the loss. 0 means no bonus. With "
+        "use_adaptive_entropy it is only the initial weight.",
+    )
+    use_adaptive_entropy: bool = option(
+        False,
+        "Apply the entropy bonus only while the entropy is at or below entropy_target. The bonus's weight then rises "
+        "at each step, and falls while the entropy is above the target.",
+    )
+    entropy_target: NonNegative = option(
+        0.2, "Mean entropy, in nats per token, that use_adaptive_entropy tries to keep the policy above.", when=_ADAPTS
+    )
+    entropy_coef_delta: NonNegative = option(
+        0.005,
+        "Amount by which use_adaptive_entropy raises or lowers the weight of the entropy bonus at each step.",
+        when=_ADAPTS,
+    )
+    entropy_coef_min: NonNegative = option(
+        0.0, "Lowest value to which use_adaptive_entropy lowers the weight of the entropy bonus.", when=_ADAPTS
+    )
+    entropy_coef_max: NonNegative = option(
+        1.0, "Highest value to which use_adaptive_entropy raises the weight of the entropy bonus.", when=_ADAPTS
+    )
 
 
 @dataclass(kw_only=True)
 class GRPOConfig(AdvantageOptions, LossOptions, EntropyOptions, ReferenceOptions, OffPolicyOptions, OnlineConfig):
     """GRPO"""
 
-    learning_rate: NonNegative = option(1e-6, "Peak learning rate.", when=OWN_OPTIMIZER)
-    num_generations: Annotated[int, Field(ge=2)] = option(8, "Completions of each prompt.")
-    num_generations_eval: Count | None = option(
-        None, "The same in evaluation. By default num_generations.", when=EVAL_DATA
+    learning_rate: NonNegative = option(1e-6, LEARNING_RATE_HELP, when=OWN_OPTIMIZER)
+    num_generations: Annotated[int, Field(ge=2)] = option(8, _GROUP_SIZE_HELP)
+    num_generations_eval: Count | None = option(None, NUM_GENERATIONS_EVAL_HELP, when=EVAL_DATA)
+    prompts_per_step: Count | None = option(None, PROMPTS_PER_STEP_HELP)
+    steps_per_generation: Count | None = option(
+        None,
+        "Size of one rollout, counted in batches of per_device_train_batch_size and rounded up to whole optimizer "
+        "steps. By default it equals gradient_accumulation_steps, so each rollout feeds one step.",
     )
-    prompts_per_step: Count | None = option(None, "Prompts in an update, in place of the batch size.")
-    steps_per_generation: Count | None = option(None, "Device batches sampled at once. By default one update's.")
-    generation_batch_size: Count | None = option(None, "The same, counted in completions.")
-    num_iterations: Count = option(1, "Passes over each rollout.")
-    beta: NonNegative = option(0.0, "Weight of the KL to the starting policy. At 0 no reference is kept.")
+    generation_batch_size: Count | None = option(
+        None,
+        "Number of completions to sample in one rollout, rounded up to whole optimizer steps. By default a rollout "
+        "holds the completions of one step. It cannot be used with steps_per_generation.",
+    )
+    num_iterations: Count = option(1, "Number of training passes over each rollout of sampled completions.")
+    beta: NonNegative = option(
+        0.0,
+        "Weight of the KL penalty that keeps the policy near the reference model, which is the policy at the start of "
+        "training. At 0 no reference model is kept.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -274,8 +410,12 @@ class RLOOConfig(GRPOConfig):
     }
     unsupported: ClassVar[dict[str, UnsupportedOption]] = OnlineConfig.unsupported | ROLLOUTS
 
-    num_generations: Annotated[int, Field(ge=2)] = option(2, "Completions of each prompt.")
-    beta: NonNegative = option(0.05, "Weight of the KL, which is taken from the reward.")
-    advantage_estimator: Estimator = option("rloo", "The baseline.")
-    loss_type: LossType = option("grpo", "The clipped objective, as a mean over completions.")
-    importance_sampling_level: Level = option("sequence_sum", "A completion is one action.")
+    num_generations: Annotated[int, Field(ge=2)] = option(2, _GROUP_SIZE_HELP)
+    beta: NonNegative = option(
+        0.05,
+        "Weight of the KL penalty that keeps the policy near the reference model. RLOO subtracts the penalty from the "
+        "reward. At 0 no reference model is kept.",
+    )
+    advantage_estimator: Estimator = option("rloo", _ESTIMATOR_HELP)
+    loss_type: LossType = option("grpo", _LOSS_TYPE_HELP)
+    importance_sampling_level: Level = option("sequence_sum", _LEVEL_HELP)

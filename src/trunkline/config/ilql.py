@@ -7,19 +7,31 @@ from pydantic import Field
 
 from trunkline.config.idle import if_config
 from trunkline.config.options import Count, Fraction, NonNegative, Options, option
-from trunkline.config.sft import HAS_LIMIT, Length, OfflineConfig, Truncation
+from trunkline.config.sft import HAS_LIMIT, MAX_LENGTH_HELP, TRUNCATION_MODE_HELP, Length, OfflineConfig, Truncation
 
 
 @dataclass(kw_only=True)
 class GuidanceOptions(Options):
-    """Guided sampling"""
+    """Sampling guided by the ILQL heads"""
 
     aliases: ClassVar[dict[str, str]] = {"max_new_tokens": "max_completion_length"}
 
-    advantage_beta: float = option(1.0, "Weight of the advantage beside the log-prob. 0 is the plain model.")
-    top_k: Annotated[int, Field(ge=-1)] | None = option(20, "Draw among this many best tokens. 0 turns it off.")
-    temperature: NonNegative = option(1.0, "Divides the guided scores. 0 is greedy.")
-    max_completion_length: Count = option(56, "Most tokens in a completion.")
+    advantage_beta: float = option(
+        1.0,
+        "Weight of the learned advantage (Q - V) that guided sampling adds to each token's log-prob. 0 samples from "
+        "the plain language model.",
+    )
+    top_k: Annotated[int, Field(ge=-1)] | None = option(
+        20,
+        "In guided sampling, sample only from this many of the best-scoring tokens. 0, -1 or None turns the filter "
+        "off.",
+    )
+    temperature: NonNegative = option(
+        1.0, "Temperature of guided sampling, which divides the tokens' scores. 0 always takes the best token."
+    )
+    max_completion_length: Count = option(
+        56, "Maximum number of tokens that guided sampling writes for one completion."
+    )
 
 
 @dataclass(kw_only=True)
@@ -28,17 +40,32 @@ class ILQLConfig(GuidanceOptions, OfflineConfig):
 
     aliases: ClassVar[dict[str, str]] = {"seq_length": "max_length"}
 
-    tau: Annotated[float, Field(gt=0, lt=1)] = option(0.7, "The expectile of Q that V learns. 0.5 is the mean.")
-    gamma: Fraction = option(0.99, "The discount.")
-    cql_scale: NonNegative = option(0.1, "Weight of the term that lowers the Q of tokens that the data lacks.")
-    awac_scale: NonNegative = option(1.0, "Weight of the language model's own loss.")
-    alpha: Annotated[float, Field(gt=0, le=1)] = option(0.001, "How far a target moves to its Q head at each sync.")
+    tau: Annotated[float, Field(gt=0, lt=1)] = option(
+        0.7,
+        "Expectile of the Q values that the value head V learns. 0.5 is the mean, and values near 1 approach the "
+        "maximum.",
+    )
+    gamma: Fraction = option(0.99, "Discount factor for future rewards, applied at each token. 1 means no discount.")
+    cql_scale: NonNegative = option(
+        0.1,
+        "Weight of the conservative Q-learning (CQL) loss, which lowers the Q values of tokens that are not in the "
+        "data.",
+    )
+    awac_scale: NonNegative = option(1.0, "Weight of the language-modelling (AWAC) loss on the tokens of the data.")
+    alpha: Annotated[float, Field(gt=0, le=1)] = option(
+        0.001,
+        "Fraction of the way that each target Q head moves towards its trained Q head at each sync. 1 copies the "
+        "trained head.",
+    )
     beta: NonNegative = option(
         0.0,
-        "Weights each token of that loss by exp(beta × advantage).",
+        "Weight each token of the language-modelling (AWAC) loss by exp(beta * advantage). 0 weights all tokens "
+        "equally.",
         when=if_config(lambda c: c.awac_scale, "awac_scale is 0"),
     )
-    steps_for_target_q_sync: Count = option(5, "Steps between syncs of the targets.")
-    two_qs: bool = option(True, "Keep two Q heads, and go by the lower of their targets.")
-    max_length: Length | None = option(1024, "Longer rows are cut, and counted. None keeps them whole.")
-    truncation_mode: Truncation = option("keep_start", "Which end of a long row to keep.", when=HAS_LIMIT)
+    steps_for_target_q_sync: Count = option(5, "Number of optimizer steps between updates of the target Q heads.")
+    two_qs: bool = option(
+        True, "Train two Q heads and use the lower of their target values, which reduces overestimation."
+    )
+    max_length: Length | None = option(1024, MAX_LENGTH_HELP)
+    truncation_mode: Truncation = option("keep_start", TRUNCATION_MODE_HELP, when=HAS_LIMIT)

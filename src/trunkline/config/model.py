@@ -15,6 +15,8 @@ from trunkline.errors import require
 TaskType = Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS"]
 Storage = Literal["uint8", "int8", "bfloat16", "float16", "float32"]
 
+_USE_PEFT_HELP = "Train a LoRA adapter, and leave the model's own weights unchanged."
+
 DROPOUT = if_run(lambda run: run.uses_dropout, "this method trains without dropout")
 
 
@@ -29,22 +31,45 @@ FROM_HUB = if_config(_may_be_on_hub, "the model is a folder")
 
 @dataclass(kw_only=True)
 class AdapterOptions(Options):
-    """LoRA"""
+    """LoRA adapter"""
 
     applies_when: ClassVar[Conditions] = if_on("use_peft")
 
-    use_peft: bool | None = option(None, "Train a LoRA adapter and leave the model's own weights as they are.")
-    lora_r: Count = option(16, "The adapter's rank.")
-    lora_alpha: Positive = option(32, "The adapter is scaled by lora_alpha / lora_r.")
-    lora_dropout: Fraction = option(0.05, "Dropout on the adapter's input, in methods that use dropout.", when=DROPOUT)
-    lora_target_modules: OneOrMore[str] | None = option(
-        None, "Layers to adapt, one regular expression, or all-linear. By default PEFT's."
+    use_peft: bool | None = option(None, _USE_PEFT_HELP)
+    lora_r: Count = option(16, "Rank of the LoRA adapter's matrices. A higher rank trains more parameters.")
+    lora_alpha: Positive = option(
+        32, "Scale of the LoRA adapter. The adapter's output is multiplied by lora_alpha / lora_r."
     )
-    lora_target_parameters: OneOrMore[str] | None = option(None, "Weights to adapt that are no layer, as experts' are.")
-    lora_modules_to_save: OneOrMore[str] | None = option(None, "Layers to train whole beside the adapter.")
-    lora_task_type: TaskType | None = option(None, "The task that the adapter's config names.")
-    use_rslora: bool = option(False, "Scale the adapter by lora_alpha / √lora_r.")
-    use_dora: bool = option(False, "Learn each weight's magnitude apart from its direction.")
+    lora_dropout: Fraction = option(
+        0.05,
+        "Dropout probability on the LoRA adapter's input. It applies only in methods that train with dropout, such as "
+        "SFT.",
+        when=DROPOUT,
+    )
+    lora_target_modules: OneOrMore[str] | None = option(
+        None,
+        "Layers that get a LoRA adapter: their names, one regular expression, or all-linear. By default PEFT chooses "
+        "them for the model's architecture.",
+    )
+    lora_target_parameters: OneOrMore[str] | None = option(
+        None,
+        "Names of parameters that get a LoRA adapter although they are not layers, such as the fused expert weights "
+        "of a mixture-of-experts model.",
+    )
+    lora_modules_to_save: OneOrMore[str] | None = option(
+        None, "Names of layers that are trained in full and saved with the LoRA adapter."
+    )
+    lora_task_type: TaskType | None = option(
+        None,
+        "PEFT task type to record in the LoRA adapter's config. By default none is recorded, so that any model fits. "
+        "A reward model always gets SEQ_CLS.",
+    )
+    use_rslora: bool = option(
+        False, "Use rank-stabilised LoRA, which multiplies the adapter's output by lora_alpha / sqrt(lora_r)."
+    )
+    use_dora: bool = option(
+        False, "Use DoRA, a variant of LoRA that learns the magnitude of each weight separately from its direction."
+    )
 
     def peft_config(self) -> Any:
         """A `LoraConfig`, or None without `use_peft`."""
@@ -74,16 +99,38 @@ class LoadingOptions(Options):
     aliases: ClassVar[dict[str, str]] = {"torch_dtype": "dtype"}
 
     dtype: str | None = option(
-        None, "The precision that weights load in. By default float32, or as stored for frozen ones under bf16 or fp16."
+        None,
+        "Data type to load the model's frozen weights in, such as bfloat16. Trained weights are always float32. By "
+        "default frozen weights keep their stored type if the run computes in bf16 or fp16, and are float32 "
+        "otherwise.",
     )
-    attn_implementation: str | None = option(None, "The attention of a model that cannot take the tree.")
-    model_revision: str | None = option(None, "A branch, tag or commit on the Hub.", when=FROM_HUB)
-    load_in_4bit: bool = option(False, "Quantise the frozen weights to 4 bits, as QLoRA does. Needs bitsandbytes.")
-    load_in_8bit: bool = option(False, "Quantise them to 8 bits.")
-    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit format.", when=if_on("load_in_4bit"))
-    use_bnb_nested_quant: bool = option(False, "Quantise the 4-bit blocks' scales too.", when=if_on("load_in_4bit"))
+    attn_implementation: str | None = option(
+        None,
+        "Attention implementation of transformers, such as sdpa or eager. It is used for a model that cannot run "
+        "trunkline's own prefix-tree attention. By default transformers chooses.",
+    )
+    model_revision: str | None = option(
+        None, "Branch, tag or commit of the model on the Hub. By default it is the main branch.", when=FROM_HUB
+    )
+    load_in_4bit: bool = option(
+        False, "Quantise the model's frozen weights to 4 bits, as QLoRA does. It needs bitsandbytes and a LoRA adapter."
+    )
+    load_in_8bit: bool = option(
+        False, "Quantise the model's frozen weights to 8 bits. It needs bitsandbytes and a LoRA adapter."
+    )
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option(
+        "nf4", "Number format of the 4-bit weights under load_in_4bit.", when=if_on("load_in_4bit")
+    )
+    use_bnb_nested_quant: bool = option(
+        False,
+        "Under load_in_4bit, also quantise the scales of the 4-bit blocks (double quantisation), which saves a little "
+        "more memory.",
+        when=if_on("load_in_4bit"),
+    )
     bnb_4bit_quant_storage: Storage | None = option(
-        None, "The type that holds 4-bit weights. By default uint8.", when=if_on("load_in_4bit")
+        None,
+        "Data type that the 4-bit weights are packed into under load_in_4bit. By default it is uint8.",
+        when=if_on("load_in_4bit"),
     )
 
     def conflicts(self) -> Iterator[str]:
@@ -119,12 +166,14 @@ class ModelConfig(LoadingOptions, AdapterOptions):
     positional: ClassVar[str] = "model_name_or_path"
 
     # A script hands these to other libraries, so they have TRL's defaults and not None.
-    model_name_or_path: PathText | None = option(None, "A Hub name or a folder.")
-    model_revision: str | None = option("main", "A branch, tag or commit on the Hub.")
-    dtype: str | None = option("float32", "The precision that weights load in.")
-    use_peft: bool | None = option(False, "Train a LoRA adapter and leave the model's own weights as they are.")
+    model_name_or_path: PathText | None = option(
+        None, "Name of the model on the Hugging Face Hub, or the path of its folder."
+    )
+    model_revision: str | None = option("main", "Branch, tag or commit of the model on the Hub.")
+    dtype: str | None = option("float32", "Data type to load the model's weights in, such as float32 or bfloat16.")
+    use_peft: bool | None = option(False, _USE_PEFT_HELP)
     lora_task_type: TaskType | None = option(
-        "CAUSAL_LM", "The task that the adapter's config names.", when=AdapterOptions.applies_when
+        "CAUSAL_LM", "PEFT task type to record in the LoRA adapter's config.", when=AdapterOptions.applies_when
     )
 
 

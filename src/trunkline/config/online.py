@@ -22,7 +22,7 @@ from trunkline.config.options import (
     none_means,
     option,
 )
-from trunkline.config.training import TrainingConfig
+from trunkline.config.training import CHAT_TEMPLATE_KWARGS_HELP, TrainingConfig
 from trunkline.config.unsupported_options import SAMPLING, TRAINING
 from trunkline.config.vllm import VllmOptions
 from trunkline.errors import TrunklineError, suggest
@@ -31,26 +31,32 @@ from trunkline.types import SamplingSpec
 
 @dataclass(kw_only=True)
 class TurnOptions(Options):
-    """Tools and turns"""
+    """Tools and multi-turn episodes"""
 
     applies_when: ClassVar[Conditions] = if_run(
         lambda run: run.multi_turn, "there is no tool, environment or scheduler"
     )
 
     max_tool_calling_iterations: Natural | None = option(
-        None, "Most rounds of tool calls in an episode. By default only the token limits end it."
+        None,
+        "Maximum number of rounds of tool calls in one episode. By default only max_turns and the token limits end an "
+        "episode.",
     )
-    max_turns: Count | None = option(None, "Most replies of the model in an episode.")
+    max_turns: Count | None = option(
+        None, "Maximum number of replies that the model writes in one episode. By default there is no limit."
+    )
     completion_length_limit_scope: Literal["total", "per_round"] | None = option(
         None,
-        "Whether max_completion_length bounds a whole episode, tool output included, or each reply. By default "
-        "total, but per_round with a multi_turn_scheduler.",
+        "What max_completion_length limits in a multi-turn episode: the whole episode including tool output (total), "
+        "or each reply (per_round). By default it is total, but per_round with a multi_turn_scheduler.",
     )
     tool_timeout: Positive | None = option(
-        300.0, "Seconds for one tool call, or one call of an environment or scheduler. None waits for ever."
+        300.0, "Time limit in seconds for one call of a tool, an environment or a scheduler. None means no limit."
     )
     max_concurrent_tool_calls: Natural = option(
-        32, "Most tool calls that run at once. 0 runs plain functions on the training thread, with no time limit."
+        32,
+        "Maximum number of tool calls that run at the same time. 0 runs plain (not async) functions on the training "
+        "thread, with no time limit.",
     )
 
     @property
@@ -65,34 +71,92 @@ Text = Annotated[str, Field(min_length=1)]
 
 @dataclass(kw_only=True)
 class RewardOptions(Options):
-    """Built-in rewards"""
+    """Settings of the reward functions"""
 
     applies_when: ClassVar[Conditions] = READ_BY_A_REWARD
 
     reward_timeout: Positive | None = option(
-        3600.0, "Seconds for one call of any reward, on all its completions. Then the run stops. None waits for ever."
+        3600.0,
+        "Time limit in seconds for one call of any reward function, on all of its completions. A slower call stops "
+        "the run. None means no limit.",
     )
-    accuracy_timeout: Positive = option(5.0, "Seconds for one symbolic comparison. A slower one counts as failed.")
-    cosine_min_len_value_correct: float = option(1.0, "cosine: the score of a correct answer of no length.")
-    cosine_max_len_value_correct: float = option(0.5, "cosine: the score of a correct answer of cosine_max_len.")
-    cosine_min_len_value_wrong: float = option(-0.5, "cosine: the score of a wrong answer of no length.")
-    cosine_max_len_value_wrong: float = option(0.0, "cosine: the score of a wrong answer of cosine_max_len.")
-    cosine_max_len: Count | None = option(None, "cosine: where the curve ends. By default max_completion_length.")
-    repetition_n_grams: Count = option(3, "repetition: words in an n-gram.")
-    repetition_max_penalty: Annotated[float, Field(le=0)] = option(-1.0, "repetition: the score of endless repeats.")
-    soft_max_length: Count | None = option(None, "soft_overlong: where it is -1. By default max_completion_length.")
-    soft_cache_length: Count | None = option(None, "soft_overlong: it starts this many tokens before soft_max_length.")
-    regex_pattern: Text | None = option(None, "regex: the pattern to find in a completion.")
-    json_schema: Keywords = option(None, "json_schema: the JSON Schema that a completion must satisfy.")
-    judge_base_url: Text | None = option(None, "judge: an OpenAI-compatible endpoint, as in http://localhost:8000/v1.")
-    judge_model: Text | None = option(None, "judge: the model to ask there.")
-    judge_prompt: Text | None = option(None, "judge: what to ask, with {completion}, {prompt} and any {column}.")
-    judge_max_score: Positive = option(10.0, "judge: the top of its scale. The reward is its score over this.")
-    judge_api_key_env: Text | None = option(None, "judge: the name of the environment variable that holds the key.")
-    judge_concurrency: Count = option(8, "judge: most requests at once, in each process.")
-    judge_timeout: Positive = option(60.0, "judge: seconds for one request, to the end of its reply.")
-    judge_retries: Natural = option(3, "judge: further tries after a request that gave no score.")
-    judge_request_kwargs: Keywords = option(None, "judge: more fields of the request, such as reasoning_effort.")
+    accuracy_timeout: Positive = option(
+        5.0,
+        "Time limit in seconds for one symbolic comparison of answers in the accuracy and cosine rewards. A slower "
+        "comparison counts as failed, and gives no score.",
+    )
+    cosine_min_len_value_correct: float = option(
+        1.0, "Score that the cosine reward gives to a correct answer of length 0."
+    )
+    cosine_max_len_value_correct: float = option(
+        0.5, "Score that the cosine reward gives to a correct answer of cosine_max_len tokens or more."
+    )
+    cosine_min_len_value_wrong: float = option(
+        -0.5, "Score that the cosine reward gives to a wrong answer of length 0."
+    )
+    cosine_max_len_value_wrong: float = option(
+        0.0, "Score that the cosine reward gives to a wrong answer of cosine_max_len tokens or more."
+    )
+    cosine_max_len: Count | None = option(
+        None,
+        "Length in tokens at which the cosine reward reaches its max_len scores. By default it equals "
+        "max_completion_length.",
+    )
+    repetition_n_grams: Count = option(
+        3, "Number of words in each n-gram that the repetition reward checks for repeats."
+    )
+    repetition_max_penalty: Annotated[float, Field(le=0)] = option(
+        -1.0,
+        "Lowest score of the repetition reward, 0 or negative. A completion scores this value times the fraction of "
+        "its n-grams that are repeats.",
+    )
+    soft_max_length: Count | None = option(
+        None,
+        "Length in tokens at which the soft_overlong reward reaches -1. By default it equals max_completion_length.",
+    )
+    soft_cache_length: Count | None = option(
+        None,
+        "Number of tokens before soft_max_length at which the soft_overlong reward starts to fall from 0. The "
+        "soft_overlong reward requires it.",
+    )
+    regex_pattern: Text | None = option(
+        None,
+        "Regular expression for the regex reward, which scores 1 if the pattern occurs in a completion and 0 if not.",
+    )
+    json_schema: Keywords = option(
+        None,
+        "JSON Schema for the json_schema reward, which scores 1 if a completion is JSON that satisfies the schema and "
+        "0 if not.",
+    )
+    judge_base_url: Text | None = option(
+        None, "URL of the OpenAI-compatible endpoint that the judge reward calls, such as http://localhost:8000/v1."
+    )
+    judge_model: Text | None = option(None, "Name of the model that the judge reward asks at judge_base_url.")
+    judge_prompt: Text | None = option(
+        None,
+        "Prompt template for the judge reward. It must contain {completion}, and may contain {prompt} and any "
+        "{column} of the data. By default it asks for a general rating.",
+    )
+    judge_max_score: Positive = option(
+        10.0,
+        "Highest score on the scale that the judge model is asked to use. The reward is the judge's score divided by "
+        "this value.",
+    )
+    judge_api_key_env: Text | None = option(
+        None, "Name of the environment variable that holds the API key for the judge reward. By default no key is sent."
+    )
+    judge_concurrency: Count = option(
+        8, "Maximum number of requests that the judge reward sends at the same time, in each process."
+    )
+    judge_timeout: Positive = option(
+        60.0, "Time limit in seconds for one request of the judge reward, up to the end of its reply."
+    )
+    judge_retries: Natural = option(
+        3, "Number of times that the judge reward tries again after a request that gave no score."
+    )
+    judge_request_kwargs: Keywords = option(
+        None, "Extra fields for each request of the judge reward, as JSON, such as reasoning_effort."
+    )
 
     def conflicts(self) -> Iterator[str]:
         """These messages quote no value, since a value that is wrong here may well be a key."""
@@ -153,31 +217,53 @@ class SamplingOptions(Options):
     }
     applies_when: ClassVar[Conditions] = (_NOT_OVERRIDDEN,)
 
-    max_completion_length: Count = option(512, "Most tokens in a completion.")
-    temperature: Positive = option(1.0, "Divides the logits, in sampling and in the loss.", when=_DRAWS)
+    max_completion_length: Count = option(512, "Maximum number of tokens to sample for one completion.")
+    temperature: Positive = option(
+        1.0,
+        "Sampling temperature. The logits are divided by it, both in sampling and in the training loss, so a higher "
+        "value gives more varied completions.",
+        when=_DRAWS,
+    )
     top_k: Annotated[int, Field(ge=-1)] | None = option(
-        0, "Draw among this many likeliest tokens. 0 turns it off.", when=_DRAWS
+        0, "Sample only from this many of the most likely tokens. 0, -1 or None turns the filter off.", when=_DRAWS
     )
     top_p: Annotated[float, Field(gt=0, le=1), none_means(1.0)] = option(
-        1.0, "Draw among the likeliest tokens that hold this mass.", when=_DRAWS
+        1.0,
+        "Sample only from the most likely tokens whose probabilities add up to this value (nucleus sampling). 1 turns "
+        "the filter off.",
+        when=_DRAWS,
     )
-    min_p: Fraction | None = option(None, "Leave out tokens less likely than this share of the likeliest.", when=_DRAWS)
+    min_p: Fraction | None = option(
+        None,
+        "Never sample a token whose probability is below this fraction of the most likely token's. By default the "
+        "filter is off.",
+        when=_DRAWS,
+    )
     repetition_penalty: Annotated[Positive, none_means(1.0)] = option(
-        1.0, "Above 1, discourages tokens of the prompt and the completion so far."
+        1.0,
+        "Penalty on tokens that already occur in the prompt or the completion. A value above 1 discourages them, and "
+        "1 turns the penalty off.",
     )
-    min_new_tokens: Annotated[Natural, none_means(0)] = option(0, "Nothing stops a completion before this many tokens.")
-    suppress_tokens: OneOrMore[Natural] | None = option(None, "Token ids that are never drawn.")
+    min_new_tokens: Annotated[Natural, none_means(0)] = option(
+        0, "Minimum number of tokens in a completion. No stop token or stop string ends a completion earlier."
+    )
+    suppress_tokens: OneOrMore[Natural] | None = option(None, "Ids of tokens that must never be sampled.")
     stop_strings: OneOrMore[Annotated[str, Field(min_length=1)]] | None = option(
-        None, "A completion ends with the token that completes one of these."
+        None, "Strings that end a completion. The completion ends with the token that completes one of the strings."
     )
-    stop_token_ids: OneOrMore[Natural] | None = option(None, "Ids that end a completion, beside the model's own.")
-    generation_kwargs: Keywords = option(None, "The options above under generate's names. These take precedence.")
-    chat_template_kwargs: Keywords = option(
-        None, "Variables for the chat template, such as enable_thinking.", when=CHATS
+    stop_token_ids: OneOrMore[Natural] | None = option(
+        None, "Ids of tokens that end a completion, in addition to the model's own stop tokens."
     )
+    generation_kwargs: Keywords = option(
+        None,
+        "Sampling settings as JSON, under the names that generate in transformers uses, such as max_new_tokens or "
+        "top_p. They override the options with the same meaning.",
+    )
+    chat_template_kwargs: Keywords = option(None, CHAT_TEMPLATE_KWARGS_HELP, when=CHATS)
     max_cache_tokens: Count | None = option(
         None,
-        "Bounds the sampler's KV cache. By default set from free memory.",
+        "Maximum number of tokens in the built-in sampler's KV cache, which limits its memory use. By default it is "
+        "worked out from the free memory.",
         when=if_config(lambda c: not getattr(c, "use_vllm", False), "vLLM keeps a cache of its own"),
     )
 
@@ -223,7 +309,7 @@ class SamplingOptions(Options):
 
 @dataclass(kw_only=True)
 class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, VllmOptions, TrainingConfig):
-    """Prompts and rewards"""
+    """Prompts, rewards and logging of completions"""
 
     aliases: ClassVar[dict[str, str]] = {
         "vllm_max_model_len": "vllm_max_model_length",
@@ -235,26 +321,60 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, VllmOptions, Tra
 
     disable_dropout: bool | None = option(
         None,
-        "Dropout is always off, or sampler and trainer would disagree.",
+        "Accepted for compatibility with TRL. Dropout is always off in methods that sample, so that the sampler and "
+        "the trainer compute the same probabilities.",
         when=if_config(lambda c: c.disable_dropout, "dropout stays off, or sampler and trainer would disagree"),
     )
-    max_prompt_length: Count | None = option(None, "Most tokens in a prompt. The model's context sets a limit anyway.")
-    seq_length: Count | None = option(None, "Most tokens in a prompt and its completion together.")
-    truncation_strategy: Literal["raise", "left", "right", "delete"] | None = option(
-        None, "For a longer prompt. By default left if one of those two is set, and otherwise raise."
+    max_prompt_length: Count | None = option(
+        None,
+        "Maximum number of tokens in a prompt. truncation_strategy decides what happens to a longer prompt. By "
+        "default only the model's context length limits a prompt.",
     )
-    multi_turn_scheduler: Any = option(None, "An ms-swift scheduler, as a class or its name in multi_turns.")
-    shuffle_dataset: bool = option(True, "Take the prompts in a new order each epoch.")
-    remove_unused_columns: bool | None = option(False, "Keep the data's other columns from the rewards.")
-    reward_weights: OneOrMore[float] | None = option(None, "One weight for each reward function. By default all 1.")
-    max_steps_without_signal: Count | None = option(50, "Stop after this many steps in a row with no advantage.")
+    seq_length: Count | None = option(
+        None,
+        "Maximum number of tokens in a prompt and its completion together, so a prompt may have seq_length - "
+        "max_completion_length tokens. By default only the model's context length limits them.",
+    )
+    truncation_strategy: Literal["raise", "left", "right", "delete"] | None = option(
+        None,
+        "What to do with a prompt that is too long: stop with an error (raise), cut its start (left), cut its end "
+        "(right, not for chats), or skip the row (delete). By default it is left if max_prompt_length or seq_length "
+        "is set, and otherwise raise.",
+    )
+    multi_turn_scheduler: Any = option(
+        None,
+        "ms-swift scheduler that runs multi-turn episodes, given as a class or as its name in the multi_turns "
+        "registry.",
+    )
+    shuffle_dataset: bool = option(True, "Shuffle the prompts into a new order in each epoch.")
+    remove_unused_columns: bool | None = option(
+        False,
+        "Do not pass the data's other columns to the reward functions. By default they get every column as a keyword "
+        "argument.",
+    )
+    reward_weights: OneOrMore[float] | None = option(
+        None,
+        "Weights of the reward functions in the total reward, one for each function in order. By default every weight "
+        "is 1.",
+    )
+    max_steps_without_signal: Count | None = option(
+        50,
+        "Stop the run with an error after this many consecutive steps with no learning signal, such as steps in which "
+        "every advantage is zero. None never stops the run.",
+    )
     log_completions: bool = option(
         False,
-        "Print completions at each report. completions.jsonl has them regardless.",
+        "Print sampled completions each time that metrics are reported. completions.jsonl always gets them.",
         when=if_config(lambda c: c.logging_strategy != "no" or c.eval_strategy != "no", "logging_strategy is 'no'"),
     )
-    num_completions_to_print: Natural | None = option(None, "How many to print. By default all.", when=_PRINTS)
-    log_unique_prompts: bool = option(False, "Print one completion of each prompt.", when=_PRINTS)
+    num_completions_to_print: Natural | None = option(
+        None,
+        "Maximum number of completions that log_completions prints at each report. By default it prints all of them.",
+        when=_PRINTS,
+    )
+    log_unique_prompts: bool = option(
+        False, "Make log_completions show only one completion of each prompt.", when=_PRINTS
+    )
 
     def conflicts(self) -> Iterator[str]:
         faults = list(super().conflicts())

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from trunkline.config.grpo import REUSES_ROLLOUTS, RolloutShape
+from trunkline.config.grpo import NUM_GENERATIONS_EVAL_HELP, PROMPTS_PER_STEP_HELP, REUSES_ROLLOUTS, RolloutShape
 from trunkline.config.idle import EVAL_DATA, if_config
 from trunkline.config.online import OnlineConfig
 from trunkline.config.options import Count, Fraction, NonNegative, PathText, Positive, UnsupportedOption, option
-from trunkline.config.training import OWN_OPTIMIZER, ReferenceOptions
+from trunkline.config.training import LEARNING_RATE_HELP, OWN_OPTIMIZER, ReferenceOptions
 from trunkline.config.unsupported_options import ROLLOUTS
 from trunkline.config.vllm import OffPolicyOptions
 
@@ -28,33 +28,74 @@ class PPOConfig(ReferenceOptions, OffPolicyOptions, OnlineConfig):
     }
     unsupported: ClassVar[dict[str, UnsupportedOption]] = OnlineConfig.unsupported | ROLLOUTS
 
-    learning_rate: NonNegative = option(3e-6, "Peak learning rate.", when=OWN_OPTIMIZER)
-    num_generations: Count = option(1, "Completions of each prompt.")
-    num_generations_eval: Count | None = option(
-        None, "The same in evaluation. By default num_generations.", when=EVAL_DATA
+    learning_rate: NonNegative = option(3e-6, LEARNING_RATE_HELP, when=OWN_OPTIMIZER)
+    num_generations: Count = option(1, "Number of completions to sample for each prompt.")
+    num_generations_eval: Count | None = option(None, NUM_GENERATIONS_EVAL_HELP, when=EVAL_DATA)
+    prompts_per_step: Count | None = option(None, PROMPTS_PER_STEP_HELP)
+    num_rollouts: Count | None = option(
+        None,
+        "Number of completions to sample in one rollout, rounded up to whole optimizer steps. By default a rollout "
+        "holds the completions of one step.",
     )
-    prompts_per_step: Count | None = option(None, "Prompts in an update, in place of the batch size.")
-    num_rollouts: Count | None = option(None, "Completions sampled at once. By default one update's.")
-    ppo_epochs: Count = option(4, "Shuffled passes over each rollout.")
-    init_kl_coef: NonNegative = option(0.05, "Weight of the KL penalty in the reward. At 0 no reference is kept.")
-    target_kl: Positive | None = option(None, "Adapts that weight towards this KL for each completion.")
+    ppo_epochs: Count = option(
+        4, "Number of training passes over each rollout. The completions are shuffled for each pass."
+    )
+    init_kl_coef: NonNegative = option(
+        0.05,
+        "Weight of the KL penalty against the reference model, which is subtracted from each token's reward. With "
+        "target_kl it is only the initial weight. At 0 no reference model is kept.",
+    )
+    target_kl: Positive | None = option(
+        None,
+        "Target KL from the reference model, in nats per completion. The weight of the KL penalty is adapted to reach "
+        "it. By default the weight stays at init_kl_coef.",
+    )
     horizon: Count = option(
-        10000, "The larger, the slower it adapts.", when=if_config(lambda c: c.target_kl, "there is no target_kl")
+        10000,
+        "Number of completions over which the weight of the KL penalty adapts to target_kl. A larger value adapts "
+        "more slowly.",
+        when=if_config(lambda c: c.target_kl, "there is no target_kl"),
     )
-    gamma: Fraction = option(1.0, "The discount.")
-    lam: Fraction = option(0.95, "GAE's lambda.")
-    cliprange: NonNegative = option(0.2, "Clips the ratio.", when=REUSES_ROLLOUTS)
+    gamma: Fraction = option(1.0, "Discount factor for future rewards, applied at each token. 1 means no discount.")
+    lam: Fraction = option(
+        0.95,
+        "Lambda of generalised advantage estimation (GAE). A lower value relies more on the value model, and 1 uses "
+        "the full returns.",
+    )
+    cliprange: NonNegative = option(
+        0.2,
+        "Clip the ratio of new to old token probability to between 1 - cliprange and 1 + cliprange.",
+        when=REUSES_ROLLOUTS,
+    )
     cliprange_value: NonNegative | None = option(
         0.2,
-        "Clips the change in a value. None turns it off.",
+        "In the value loss, clip each predicted value to within this distance of its prediction at rollout time. None "
+        "turns clipping off.",
         when=REUSES_ROLLOUTS + if_config(lambda c: c.vf_coef, "vf_coef is 0"),
     )
-    vf_coef: NonNegative = option(1.0, "Weight of the value loss.")
-    whiten_advantages: bool = option(True, "Standardise the advantages over the tokens of an update.")
-    cliprange_reward: NonNegative | None = option(10.0, "Clips each score, before scaling. 0 or None turns it off.")
-    scale_reward: Literal["running", "ref"] | None = option(None, "Divide by the spread of all scores, or by ref_std.")
-    ref_std: Positive | None = option(None, "By default the spread of the first rollout's scores.")
-    value_model: PathText | None = option(None, "A separate value model. By default a head on the policy's trunk.")
+    vf_coef: NonNegative = option(1.0, "Weight of the value loss in the total loss. The policy loss has weight 1.")
+    whiten_advantages: bool = option(
+        True, "Normalise the advantages to mean 0 and variance 1, over all tokens of an optimizer step."
+    )
+    cliprange_reward: NonNegative | None = option(
+        10.0,
+        "Clip each reward to between minus and plus this value, before scale_reward applies. 0 or None turns clipping "
+        "off.",
+    )
+    scale_reward: Literal["running", "ref"] | None = option(
+        None,
+        "Divide the rewards by the standard deviation of all rewards so far (running), or by ref_std (ref). By "
+        "default rewards are not scaled.",
+    )
+    ref_std: Positive | None = option(
+        None,
+        "Value that scale_reward=ref divides the rewards by. By default it is the standard deviation of the first "
+        "rollout's rewards.",
+    )
+    value_model: PathText | None = option(
+        None,
+        "Hub name or folder of a separate value model. By default the values come from an extra head on the policy.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

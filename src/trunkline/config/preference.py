@@ -17,8 +17,17 @@ from trunkline.config.options import (
     UnsupportedOption,
     option,
 )
-from trunkline.config.sft import CAN_SHUFFLE, HAS_LIMIT, Length, OfflineConfig, Truncation
-from trunkline.config.training import OWN_OPTIMIZER, ReferenceOptions
+from trunkline.config.sft import (
+    CAN_SHUFFLE,
+    HAS_LIMIT,
+    ROW_ORDER_HELP,
+    TOKEN_CACHE_DIR_HELP,
+    TRUNCATION_MODE_HELP,
+    Length,
+    OfflineConfig,
+    Truncation,
+)
+from trunkline.config.training import LEARNING_RATE_HELP, OWN_OPTIMIZER, ReferenceOptions
 from trunkline.config.unsupported_options import DPO, OFFLINE, REFERENCED, TRAINING
 
 PairLoss = Literal[
@@ -52,11 +61,13 @@ def _with_loss(name: str) -> Conditions:
 class PreferenceConfig(OfflineConfig):
     """Preference data"""
 
-    max_length: Length | None = option(1024, "Most tokens in a prompt and one reply. None sets no limit.")
-    disable_dropout: bool = option(True, "Dropout is always off.")
-    token_cache_dir: PathText | None = option(
-        None, "By default $TRUNKLINE_CACHE, or else the user's cache folder.", when=NO_STREAM
+    max_length: Length | None = option(
+        1024, "Maximum number of tokens in a prompt and one reply together. None means no limit."
     )
+    disable_dropout: bool = option(
+        True, "Accepted for compatibility with TRL, and must be true. Dropout is always off in training on preferences."
+    )
+    token_cache_dir: PathText | None = option(None, TOKEN_CACHE_DIR_HELP, when=NO_STREAM)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -66,10 +77,14 @@ class PreferenceConfig(OfflineConfig):
 
 @dataclass(kw_only=True)
 class RewardConfig(PreferenceConfig):
-    """Reward models"""
+    """Training a reward model"""
 
-    learning_rate: NonNegative = option(1e-4, "Peak learning rate.", when=OWN_OPTIMIZER)
-    center_rewards_coefficient: NonNegative | None = option(None, "Weight of a penalty on each pair's summed scores.")
+    learning_rate: NonNegative = option(1e-4, LEARNING_RATE_HELP, when=OWN_OPTIMIZER)
+    center_rewards_coefficient: NonNegative | None = option(
+        None,
+        "Weight of a penalty on the squared sum of each pair's two scores, which keeps the scores centred on 0. By "
+        "default there is no penalty.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -79,18 +94,33 @@ class RewardConfig(PreferenceConfig):
 
 @dataclass(kw_only=True)
 class ReferencedConfig(ReferenceOptions, PreferenceConfig):
-    """Learning against a reference"""
+    """Training against a reference model"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = TRAINING | OFFLINE | REFERENCED
 
-    learning_rate: NonNegative = option(1e-6, "Peak learning rate.", when=OWN_OPTIMIZER)
+    learning_rate: NonNegative = option(1e-6, LEARNING_RATE_HELP, when=OWN_OPTIMIZER)
     beta: Positive = option(
-        0.1, "Scales the log-ratios. The higher, the closer the policy stays to the reference.", when=_COMPARES
+        0.1,
+        "Scale of the log-probability ratios between the policy and the reference model in the loss. A higher value "
+        "keeps the policy closer to the reference.",
+        when=_COMPARES,
     )
-    truncation_mode: Truncation = option("keep_start", "Which end of a long row to keep.", when=HAS_LIMIT)
-    max_prompt_length: Count | None = option(None, "A longer prompt loses its start, before max_length applies.")
-    ref_model: PathText | None = option(None, "Another reference than the starting policy, with the same tokenizer.")
-    precompute_ref_log_probs: bool = option(False, "Score the reference once, into the cache, and keep no copy of it.")
+    truncation_mode: Truncation = option("keep_start", TRUNCATION_MODE_HELP, when=HAS_LIMIT)
+    max_prompt_length: Count | None = option(
+        None,
+        "Maximum number of tokens in a prompt. A longer prompt loses its first tokens, before max_length applies. By "
+        "default a prompt has no limit of its own.",
+    )
+    ref_model: PathText | None = option(
+        None,
+        "Hub name or folder of the reference model, which must have the policy's tokenizer. By default the reference "
+        "is the policy at the start of training.",
+    )
+    precompute_ref_log_probs: bool = option(
+        False,
+        "Compute the reference log-probs once before training and store them in the token cache, so that no reference "
+        "model stays in memory.",
+    )
 
     @property
     def needs_reference(self) -> bool:
@@ -117,26 +147,50 @@ class DPOConfig(ReferencedConfig):
         }
     }
 
-    loss_type: OneOrMore[PairLoss] = option(("sigmoid",), "One loss, or several to add up.")
-    loss_weights: OneOrMore[float] | None = option(None, "One for each loss_type. By default all 1.")
+    loss_type: OneOrMore[PairLoss] = option(
+        ("sigmoid",),
+        "Preference loss to train with, where sigmoid is standard DPO. Several losses are added up, weighted by "
+        "loss_weights.",
+    )
+    loss_weights: OneOrMore[float] | None = option(
+        None, "Weights of the losses in loss_type, one for each loss in order. By default every weight is 1."
+    )
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = option(
-        0.0, "The chance that a pair is the wrong way round."
+        0.0,
+        "Assumed probability, below 0.5, that a pair's chosen and rejected replies are labelled the wrong way round. "
+        "0 trusts every label.",
     )
     ld_alpha: Fraction | None = option(
-        None, "Weight of the tokens by which one side is longer than the other.", when=_COMPARES
+        None,
+        "Weight, from 0 to 1, of the tokens by which one reply of a pair is longer than the other (LD-DPO). By "
+        "default they count in full.",
+        when=_COMPARES,
     )
-    f_divergence_type: Divergence = option("reverse_kl", "The divergence that holds the policy to the reference.")
+    f_divergence_type: Divergence = option(
+        "reverse_kl", "Divergence that keeps the policy near the reference model (f-DPO). reverse_kl is standard DPO."
+    )
     f_alpha_divergence_coef: float = option(
         0.5,
-        "The alpha of alpha_divergence.",
+        "Value of alpha in the divergence used by f_divergence_type=alpha_divergence.",
         when=if_config(
             lambda c: c.f_divergence_type == "alpha_divergence", "f_divergence_type is not 'alpha_divergence'"
         ),
     )
-    discopop_tau: Positive = option(0.05, "DiscoPOP's temperature.", when=_with_loss("discopop"))
-    simpo_gamma: NonNegative = option(0.5, "SimPO's target margin.", when=_with_loss("simpo"))
+    discopop_tau: Positive = option(
+        0.05,
+        "Temperature with which loss_type=discopop blends its logistic and exponential losses.",
+        when=_with_loss("discopop"),
+    )
+    simpo_gamma: NonNegative = option(
+        0.5,
+        "Target margin between the rewards of the chosen and the rejected reply in loss_type=simpo.",
+        when=_with_loss("simpo"),
+    )
     orpo_prompt_loss: bool = option(
-        True, "ORPO's likelihood term covers the prompt too, on a causal model.", when=_with_loss("orpo")
+        True,
+        "In loss_type=orpo, apply the language-modelling loss to the prompt as well as to the chosen reply. It "
+        "affects only causal models.",
+        when=_with_loss("orpo"),
     )
 
     @property
@@ -164,12 +218,18 @@ class DPOConfig(ReferencedConfig):
 class KTOConfig(ReferencedConfig):
     """KTO"""
 
-    loss_type: Literal["kto", "apo_zero_unpaired"] = option("kto", "The second has no baseline.")
-    desirable_weight: NonNegative = option(1.0, "Weight of the rows labelled true.")
-    undesirable_weight: NonNegative = option(1.0, "Weight of the others.")
-    train_sampling_strategy: Literal["random", "sequential"] = option(
-        "sequential", "The order of rows in an epoch.", when=CAN_SHUFFLE
+    loss_type: Literal["kto", "apo_zero_unpaired"] = option(
+        "kto",
+        "Loss to train with. kto compares each reply's reward with a baseline that estimates the KL, and "
+        "apo_zero_unpaired uses no baseline.",
     )
+    desirable_weight: NonNegative = option(
+        1.0, "Weight in the loss of desirable replies, which are the rows labelled true."
+    )
+    undesirable_weight: NonNegative = option(
+        1.0, "Weight in the loss of undesirable replies, which are the rows labelled false."
+    )
+    train_sampling_strategy: Literal["random", "sequential"] = option("sequential", ROW_ORDER_HELP, when=CAN_SHUFFLE)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

@@ -28,40 +28,73 @@ _UPLOADS_SAVES = if_on("push_to_hub") + if_config(
 
 @dataclass(kw_only=True)
 class PublishingOptions(Options):
-    """Trackers and the Hub"""
+    """Experiment trackers and the Hugging Face Hub"""
 
-    report_to: OneOrMore[str] | None = option(None, "Trackers, such as tensorboard, wandb, mlflow or trackio.")
-    run_name: str | None = option(None, "The run's name in trackers.", when=_reports_to(None))
+    report_to: OneOrMore[str] | None = option(
+        None,
+        "Experiment trackers to send metrics to, such as tensorboard, wandb, mlflow or trackio. all means every "
+        "installed tracker. By default no tracker is used.",
+    )
+    run_name: str | None = option(
+        None, "Name under which the run appears in experiment trackers.", when=_reports_to(None)
+    )
     logging_dir: PathText | None = option(
-        None, "TensorBoard's folder. By default under runs/ in output_dir.", when=_reports_to("tensorboard")
+        None,
+        "Folder for TensorBoard's logs. By default it is a folder under runs/ in output_dir.",
+        when=_reports_to("tensorboard"),
     )
-    project: str = option("huggingface", "The project's name in Trackio.", when=_TRACKIO)
+    project: str = option("huggingface", "Name of the Trackio project that the run is logged to.", when=_TRACKIO)
     trackio_space_id: str | None = option(
-        None, "A Space that Trackio logs to. By default it logs on this machine.", when=_TRACKIO
+        None,
+        "Hugging Face Space that Trackio logs to. By default Trackio keeps its logs on this machine.",
+        when=_TRACKIO,
     )
-    trackio_bucket_id: str | None = option(None, "The bucket that holds that Space's data.", when=_TRACKIO)
+    trackio_bucket_id: str | None = option(
+        None, "Hugging Face bucket that stores the data of the Space named by trackio_space_id.", when=_TRACKIO
+    )
     trackio_static_space_id: bool | str | None = option(
-        None, "A read-only copy of that Space, made when training ends. False makes none.", when=_TRACKIO
+        None,
+        "Name for a read-only copy of the Trackio Space, which is made when training ends. False makes no copy. It "
+        "needs trackio_space_id.",
+        when=_TRACKIO,
     )
     push_to_hub: bool = option(False, "Upload the model to the Hugging Face Hub when it is saved.")
     hub_model_id: str | None = option(
-        None, "The repository, as name or owner/name. By default output_dir's name.", when=_UPLOADS
+        None,
+        "Hub repository to upload the model to, as name or owner/name. By default it has the name of the output_dir "
+        "folder.",
+        when=_UPLOADS,
     )
     hub_private_repo: bool | None = option(
-        None, "Make a new repository private. By default as its owner has set.", when=_UPLOADS
+        None,
+        "Make the Hub repository private when it is created. By default the owner's own setting on the Hub decides.",
+        when=_UPLOADS,
     )
-    hub_revision: str | None = option(None, "The branch to upload to, which is made if need be.", when=_UPLOADS)
+    hub_revision: str | None = option(
+        None,
+        "Branch of the Hub repository to upload to. It is created if it does not exist. By default uploads go to the "
+        "main branch.",
+        when=_UPLOADS,
+    )
     hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = option(
         "every_save",
-        "What each save uploads: nothing, the model, also last-checkpoint/, or also checkpoint-N/.",
+        "What is uploaded to the Hub each time that a checkpoint is saved: nothing until the final model (end), the "
+        "model (every_save), the model and last-checkpoint/ (checkpoint), or the model and checkpoint-N/ "
+        "(all_checkpoints).",
         when=if_on("push_to_hub")
         + if_config(lambda c: c.writes_checkpoints or c.hub_strategy == "end", "save_strategy is 'no'"),
     )
     hub_always_push: bool = option(
-        False, "Queue a save's upload, and do not skip it, while the last still runs.", when=_UPLOADS_SAVES
+        False,
+        "Queue a checkpoint's upload to the Hub even if the previous upload is still running. By default the new "
+        "upload is skipped.",
+        when=_UPLOADS_SAVES,
     )
     hub_token: str | None = option(
-        None, "A token that may write. By default HF_TOKEN, or the login's.", when=_UPLOADS, repr=False
+        None,
+        "Hugging Face access token with write permission, for uploads. By default HF_TOKEN or the saved login is used.",
+        when=_UPLOADS,
+        repr=False,
     )
 
     def conflicts(self) -> Iterator[str]:

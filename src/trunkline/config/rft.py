@@ -13,28 +13,53 @@ from trunkline.config.unsupported_options import NO_RATIO
 
 @dataclass(kw_only=True)
 class RFTConfig(OnlineConfig):
-    """RFT"""
+    """Rejection fine-tuning"""
 
     aliases: ClassVar[dict[str, str]] = {"num_generations": "n_generations_per_prompt"}
     unsupported: ClassVar[dict[str, UnsupportedOption]] = OnlineConfig.unsupported | NO_RATIO
 
     learning_rate: NonNegative = option(
-        2e-5, "Peak learning rate. Without max_steps it does not decay.", when=OWN_OPTIMIZER
+        2e-5,
+        "Peak learning rate, which is reached at the end of the warm-up. It decays only if max_steps is set.",
+        when=OWN_OPTIMIZER,
     )
     num_train_epochs: Positive = option(
-        4.0, "Stages. Each is one pass over the completions that it keeps.", when=BY_EPOCHS
+        4.0,
+        "Total number of training stages. Each stage selects the best completions sampled so far, and trains on them "
+        "once. A positive max_steps overrides it.",
+        when=BY_EPOCHS,
     )
-    n_generations_per_prompt: Count = option(32, "Completions of each prompt that a round adds to the pool.")
-    n_improve_steps: Count = option(4, "Stages in a round.")
-    start_percentile: Fraction = option(0.7, "A round's first stage keeps scores from this quantile of a prompt's up.")
+    n_generations_per_prompt: Count = option(
+        32,
+        "Number of completions to sample for each prompt in each round of sampling. They join the pool that the "
+        "stages select from.",
+    )
+    n_improve_steps: Count = option(
+        4,
+        "Number of training stages after each round of sampling. Each stage keeps fewer completions than the one "
+        "before.",
+    )
+    start_percentile: Fraction = option(
+        0.7,
+        "Reward quantile, from 0 to 1, that a completion must reach among those of its prompt to be kept in the first "
+        "stage after sampling.",
+    )
     end_percentile: Fraction = option(
         0.95,
-        "The quantile rises towards this, and stops one stage short.",
+        "Reward quantile, from 0 to 1, towards which the threshold for keeping a completion rises from "
+        "start_percentile. It rises in n_improve_steps equal steps, and the last stage stops one step short.",
         when=if_config(lambda c: c.n_improve_steps > 1, "a round has one stage"),
     )
-    num_generations_eval: Count = option(1, "Completions of each prompt in evaluation.", when=EVAL_DATA)
-    temperature: Positive = option(1.0, "Divides the logits in sampling.", when=SamplingOptions.applies_when)
-    shuffle_dataset: bool = option(True, "Shuffle the completions of each stage.")
+    num_generations_eval: Count = option(
+        1, "Number of completions to sample for each prompt during evaluation.", when=EVAL_DATA
+    )
+    temperature: Positive = option(
+        1.0,
+        "Sampling temperature. The logits are divided by it in sampling only, so a higher value gives more varied "
+        "completions.",
+        when=SamplingOptions.applies_when,
+    )
+    shuffle_dataset: bool = option(True, "Shuffle the selected completions before each training stage.")
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

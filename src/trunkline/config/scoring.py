@@ -20,32 +20,45 @@ _SEVERAL = if_config(lambda c: not c.greedy or c.num_generations == 1, "decoding
 
 @dataclass(kw_only=True)
 class ScoringConfig(SamplingOptions, DataOptions, RewardOptions, TurnOptions):
-    """Completions, prompts and precision"""
+    """Completions, prompts, precision and output"""
 
     num_generations: Count = option(
         1,
-        "Completions of each prompt.",
+        "Number of completions to sample for each prompt.",
         when=_SEVERAL
         + if_config(
             lambda c: not (isinstance(c, EvalConfig) and c.num_generations_eval),
             "the count for evaluation takes its place",
         ),
     )
-    greedy: bool = option(False, "Take the likeliest token, for one completion of each prompt. So does temperature 0.")
-    seed: Seed = option(42, "Seeds sampling and the bootstrap.")
+    greedy: bool = option(
+        False,
+        "Always take the most likely token, which gives one completion for each prompt. A temperature of 0 does the "
+        "same.",
+    )
+    seed: Seed = option(42, "Random seed for sampling, and for the bootstrap confidence intervals of trunkline eval.")
     reward_weights: OneOrMore[float] | None = option_of(OnlineConfig, "reward_weights")
     max_prompt_length: Count | None = option_of(OnlineConfig, "max_prompt_length")
-    truncation_strategy: Literal["raise", "left", "delete"] | None = option_of(OnlineConfig, "truncation_strategy")
+    truncation_strategy: Literal["raise", "left", "delete"] | None = option(
+        None,
+        "What to do with a prompt that is too long: stop with an error (raise), cut its start (left), or skip the row "
+        "(delete). By default it is left if max_prompt_length is set, and otherwise raise.",
+    )
     remove_unused_columns: bool | None = option_of(OnlineConfig, "remove_unused_columns")
     multi_turn_scheduler: Any = option_of(OnlineConfig, "multi_turn_scheduler")
     model_init_kwargs: Keywords = option_of(OnlineConfig, "model_init_kwargs")
     trust_remote_code: bool = option_of(OnlineConfig, "trust_remote_code")
     use_cpu: bool = option_of(OnlineConfig, "use_cpu")
     bf16: bool | None = option_of(OnlineConfig, "bf16")
-    fp16: bool = option(False, "Compute in float16. Unless it is set, a GPU without bfloat16 does.")
-    output: PathText | None = option(None, "The file to write. By default standard output.")
+    fp16: bool = option(
+        False,
+        "Compute in float16. If both fp16 and bf16 are left unset, a GPU without bfloat16 uses float16 automatically.",
+    )
+    output: PathText | None = option(None, "File to write the results to. By default they go to standard output.")
     overwrite: bool = option(
-        False, "Replace that file if it exists.", when=if_config(lambda c: c.output, "there is no output file")
+        False,
+        "Replace the file named by output if it already exists.",
+        when=if_config(lambda c: c.output, "there is no output file"),
     )
 
     def __post_init__(self) -> None:
@@ -82,15 +95,30 @@ class EvalConfig(ScoringConfig):
 
     num_generations_eval: Count | None = option(
         None,
-        "Takes the place of num_generations, as in a training run.",
+        "Number of completions to sample for each prompt. It overrides num_generations, as it does in the evaluations "
+        "of a training run.",
         when=if_config(lambda c: not c.greedy, "decoding is greedy"),
     )
-    pass_at: OneOrMore[Count] | None = option(None, "Each k of pass@k. By default 1, 2, 4, ... and num_generations.")
-    pass_threshold: float = option(1.0, "A completion passes with a score of at least this.")
-    pass_reward: str | None = option(None, "The reward function whose score decides that. By default the total.")
-    confidence: Annotated[float, Field(gt=0, lt=1)] = option(0.95, "The level of the intervals.")
-    bootstrap_resamples: Annotated[int, Field(ge=100, le=10**7)] = option(10_000, "Resamples behind an interval.")
-    json: bool = option(False, "Print JSON and not a table. The file that output names always gets JSON.")
+    pass_at: OneOrMore[Count] | None = option(
+        None,
+        "Values of k for which pass@k is reported. By default they are 1, 2, 4 and so on, up to and including the "
+        "number of completions of each prompt.",
+    )
+    pass_threshold: float = option(1.0, "Lowest score at which a completion counts as a pass for pass@k.")
+    pass_reward: str | None = option(
+        None,
+        "Name of the reward function whose score is compared with pass_threshold for pass@k. By default the total "
+        "reward is used.",
+    )
+    confidence: Annotated[float, Field(gt=0, lt=1)] = option(
+        0.95, "Confidence level of the reported intervals, between 0 and 1."
+    )
+    bootstrap_resamples: Annotated[int, Field(ge=100, le=10**7)] = option(
+        10_000, "Number of bootstrap resamples used to compute each confidence interval."
+    )
+    json: bool = option(
+        False, "Print the results as JSON in place of a table. The file named by output always gets JSON."
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -110,13 +138,19 @@ class EvalConfig(ScoringConfig):
 
 @dataclass(kw_only=True)
 class SampleConfig(ScoringConfig):
-    """What to keep"""
+    """Which completions to keep"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = _FOREIGN
 
-    best_of: Count | None = option(None, "Draw this many, and keep the best one, or the best --num_generations.")
-    min_reward: float | None = option(None, "Keep only completions with at least this total reward.")
-    drop_truncated: bool = option(False, "Keep no completion that hit the length limit.")
+    best_of: Count | None = option(
+        None,
+        "Sample this many completions for each prompt, and keep the num_generations with the highest total reward. By "
+        "default no completions are ranked.",
+    )
+    min_reward: float | None = option(
+        None, "Keep only completions whose total reward is at least this value. By default there is no minimum."
+    )
+    drop_truncated: bool = option(False, "Leave out completions that were cut off at the length limit.")
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

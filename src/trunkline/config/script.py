@@ -78,29 +78,39 @@ class ScriptArguments(Options):
     unsupported: ClassVar[dict[str, UnsupportedOption]] = SCRIPT
     positional: ClassVar[str] = "dataset_name"
 
-    dataset_name: PathText | None = option(None, "The path or name for load_dataset.")
-    dataset_config: str | None = option(None, "Its subset.")
-    dataset_train_split: str | None = option("train", "The split to train on.")
-    dataset_test_split: str | None = option("test", "The split to evaluate on.")
-    dataset_streaming: bool = option(False, "Stream it and do not download it.")
+    dataset_name: PathText | None = option(
+        None, "Path or Hub name of the data set, for the script to pass to load_dataset."
+    )
+    dataset_config: str | None = option(None, "Name of the subset (configuration) of the data set to load.")
+    dataset_train_split: str | None = option("train", "Name of the split of the data set to train on.")
+    dataset_test_split: str | None = option("test", "Name of the split of the data set to evaluate on.")
+    dataset_streaming: bool = option(False, "Stream the data set in place of downloading it.")
 
 
 @dataclass(kw_only=True)
 class DatasetConfig(Options):
-    """One entry of datasets"""
+    """One data set in a mixture"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = refused(
         "an entry has path, name and fraction", id=None, weight=None
     )
     positional: ClassVar[str] = "path"
 
-    path: PathText | None = option(None, "A Hub name, a folder, or a format such as json. Required.")
-    name: str | None = option(None, "The subset.")
-    data_dir: PathText | None = option(None, "A folder within it.")
-    data_files: PathText | list[PathText] | dict[str, Any] | None = option(None, "Its files.")
-    split: str | None = option("train", "The split to take.")
-    columns: OneOrMore[str] | None = option(None, "Keep only these columns.")
-    fraction: NonNegative | None = option(None, "Its share of the mixture.")
+    path: PathText | None = option(
+        None, "Hub name or folder of the data set, or a file format such as json. It is required."
+    )
+    name: str | None = option(None, "Name of the subset (configuration) of the data set to load.")
+    data_dir: PathText | None = option(None, "Folder inside the data set to read the files from.")
+    data_files: PathText | list[PathText] | dict[str, Any] | None = option(
+        None, "Files of the data set to read: one path, a list of paths, or a mapping from split names to paths."
+    )
+    split: str | None = option("train", "Name of the split of the data set to read.")
+    columns: OneOrMore[str] | None = option(None, "Names of the columns to keep. By default all columns are kept.")
+    fraction: NonNegative | None = option(
+        None,
+        "Relative share of the mixture's rows that comes from this data set. No row is repeated. By default all rows "
+        "are used.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         if not self.path:
@@ -118,15 +128,21 @@ def _entries(value: Any) -> Any:
 
 @dataclass(kw_only=True)
 class DatasetMixtureConfig(Options):
-    """A mixture of data sets"""
+    """Mixing several data sets"""
 
     positional: ClassVar[str] = "datasets"
 
     datasets: Annotated[Any, BeforeValidator(_entries)] = option(
-        None, "A list for load_dataset, each entry with path, name, data_dir, data_files, split, columns and fraction."
+        None,
+        "List of data sets to load with load_dataset and join. Each entry has a path, and may have name, data_dir, "
+        "data_files, split, columns and fraction.",
     )
-    streaming: bool = option(False, "Stream them and do not download them.")
-    test_split_size: Positive | None = option(None, "Hold out this share of the mixture, or this many rows.")
+    streaming: bool = option(False, "Stream the data sets listed in datasets in place of downloading them.")
+    test_split_size: Positive | None = option(
+        None,
+        "How much of the mixture in datasets to hold out for evaluation: a fraction if it is below 1, and otherwise a "
+        "number of rows. By default nothing is held out.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

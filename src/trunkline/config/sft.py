@@ -8,12 +8,22 @@ from pydantic import Field
 
 from trunkline.config.idle import CHATS, EVAL_DATA, NO_STREAM, Condition, if_config, if_on, if_run
 from trunkline.config.options import Keywords, NonNegative, PathText, Rules, UnsupportedOption, option
-from trunkline.config.training import OWN_OPTIMIZER, TrainingConfig
+from trunkline.config.training import CHAT_TEMPLATE_KWARGS_HELP, LEARNING_RATE_HELP, OWN_OPTIMIZER, TrainingConfig
 from trunkline.config.unsupported_options import NO_PADDING, OFFLINE, PACKING, TRAINING, no_effect
 
 Length = Annotated[int, Field(ge=2)]
 Order = Literal["random", "sequential", "group_by_length"]
 Truncation = Literal["keep_start", "keep_end"]
+
+MAX_LENGTH_HELP = (
+    "Maximum number of tokens in a row. Longer rows are cut, and their number is reported. None keeps every row whole."
+)
+TRUNCATION_MODE_HELP = "Which part of a row to keep when it is longer than max_length: its start or its end."
+ROW_ORDER_HELP = "Order of the rows in each epoch: shuffled (random), or as in the data (sequential)."
+TOKEN_CACHE_DIR_HELP = (
+    "Folder in which tokenised data is cached. By default it is $TRUNKLINE_CACHE if that is set, and otherwise the "
+    "user's cache folder."
+)
 
 HAS_LIMIT = if_config(lambda c: c.max_length, "there is no max_length")
 CAN_SHUFFLE = (
@@ -37,20 +47,25 @@ _SPLITS = if_config(lambda c: c.packing and c.packing_strategy != "bfd", "no row
 
 @dataclass(kw_only=True)
 class OfflineConfig(TrainingConfig):
-    """Order and tokens"""
+    """Row order, chat template and special tokens"""
 
     aliases: ClassVar[dict[str, str]] = {"max_seq_length": "max_length"}
     unsupported: ClassVar[dict[str, UnsupportedOption]] = TRAINING | OFFLINE
 
-    train_sampling_strategy: Literal["random", "sequential"] = option(
-        "random", "The order of rows in an epoch.", when=CAN_SHUFFLE
+    train_sampling_strategy: Literal["random", "sequential"] = option("random", ROW_ORDER_HELP, when=CAN_SHUFFLE)
+    chat_template_path: PathText | None = option(
+        None,
+        "Chat template to use in place of the model's own: the path of a Jinja file, or the name or folder of a "
+        "tokenizer that has the template.",
     )
-    chat_template_path: PathText | None = option(None, "A Jinja file, or a tokenizer whose template to take.")
-    chat_template_kwargs: Keywords = option(
-        None, "Variables for the chat template, such as enable_thinking.", when=CHATS
+    chat_template_kwargs: Keywords = option(None, CHAT_TEMPLATE_KWARGS_HELP, when=CHATS)
+    eos_token: str | None = option(
+        None, "Token that marks the end of a text. It must be in the vocabulary. By default it is the tokenizer's own."
     )
-    eos_token: str | None = option(None, "The token that ends a text, in place of the tokenizer's.")
-    pad_token: str | None = option(None, "The pad token of the saved tokenizer. Training uses none.")
+    pad_token: str | None = option(
+        None,
+        "Padding token to set on the saved tokenizer. It must be in the vocabulary. Training itself does not use it.",
+    )
 
     @property
     def shuffles(self) -> bool:
@@ -61,12 +76,16 @@ class OfflineConfig(TrainingConfig):
 class SupervisedConfig(OfflineConfig):
     """Supervised loss"""
 
-    loss_type: Literal["nll", "chunked_nll", "dft"] = option("nll", "dft weights each token by its own probability.")
+    loss_type: Literal["nll", "chunked_nll", "dft"] = option(
+        "nll",
+        "Loss to train with. nll and chunked_nll are both the usual cross-entropy, and dft also weights each token by "
+        "the probability that the model gives it.",
+    )
 
 
 @dataclass(kw_only=True)
 class SFTConfig(SupervisedConfig):
-    """SFT"""
+    """Supervised fine-tuning"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = {
         name: entry for name, entry in (TRAINING | OFFLINE | PACKING).items() if name != "group_by_length"
@@ -78,31 +97,57 @@ class SFTConfig(SupervisedConfig):
         )
     }
 
-    learning_rate: NonNegative = option(2e-5, "Peak learning rate.", when=OWN_OPTIMIZER)
-    max_length: Length | None = option(1024, "Longer rows are cut, and counted. None keeps them whole.", when=_PREPARES)
-    truncation_mode: Truncation = option(
-        "keep_start", "Which end of a long row to keep.", when=HAS_LIMIT + _PREPARES + _CUTS
-    )
+    learning_rate: NonNegative = option(2e-5, LEARNING_RATE_HELP, when=OWN_OPTIMIZER)
+    max_length: Length | None = option(1024, MAX_LENGTH_HELP, when=_PREPARES)
+    truncation_mode: Truncation = option("keep_start", TRUNCATION_MODE_HELP, when=HAS_LIMIT + _PREPARES + _CUTS)
     completion_only_loss: bool | None = option(
         None,
-        "Leave the prompt untrained. By default so, where rows have one.",
+        "Train only on the completion, and not on the prompt. By default it is on for rows that have a prompt and a "
+        "completion.",
         when=if_run(lambda run: run.has_completions, "no row has a prompt and a completion"),
     )
-    assistant_only_loss: bool = option(False, "In chats, train only the assistant's turns.")
-    packing: bool = option(False, "Count the batch size in packs of max_length tokens, and not in rows.")
+    assistant_only_loss: bool = option(
+        False, "In chats, train only on the assistant's turns, and not on those of the system, the user or tools."
+    )
+    packing: bool = option(
+        False,
+        "Group rows into packs of up to max_length tokens, and count the batch size in packs in place of rows. Rows "
+        "in a pack never attend to each other.",
+    )
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = option(
-        "bfd", "How rows are put into packs.", when=if_on("packing")
+        "bfd",
+        "How packing fills the packs. bfd uses best fit, longest row first, and cuts rows over max_length. bfd_split "
+        "splits such rows instead. wrapped keeps the rows in order, and also splits long ones.",
+        when=if_on("packing"),
     )
     eval_packing: bool | None = option(
-        None, "The same for evaluation, where it decides only if long rows are split.", when=EVAL_DATA + _SPLITS
+        None,
+        "Whether evaluation rows are packed. It matters only if packing_strategy splits long rows, and must then "
+        "equal packing. By default it follows packing.",
+        when=EVAL_DATA + _SPLITS,
     )
-    train_sampling_strategy: Order = option("random", "The order of rows in an epoch.", when=CAN_SHUFFLE)  # type: ignore[assignment]
-    group_by_length: bool = option(False, "Sets that order to group_by_length. It saves no time here.")
-    shuffle_dataset: bool = option(False, "Shuffle the rows before they are packed.", when=_WOULD_BE_IN_ORDER)
-    dataset_kwargs: Keywords = option(None, "Only skip_prepare_dataset, which leaves rows uncut.")
-    token_cache_dir: PathText | None = option(
-        None, "By default $TRUNKLINE_CACHE, or else the user's cache folder.", when=NO_STREAM
+    train_sampling_strategy: Order = option(
+        "random",
+        "Order of the rows in each epoch: shuffled (random), as in the data (sequential), or shuffled and then sorted "
+        "by length within each stretch of rows (group_by_length).",
+        when=CAN_SHUFFLE,
+    )  # type: ignore[assignment]
+    group_by_length: bool = option(
+        False,
+        "Put rows of similar length into the same batch, as train_sampling_strategy=group_by_length does. It saves no "
+        "time, since rows are not padded.",
     )
+    shuffle_dataset: bool = option(
+        False,
+        "Shuffle the rows before they are packed. It also shuffles a stream, or rows that would be read in order.",
+        when=_WOULD_BE_IN_ORDER,
+    )
+    dataset_kwargs: Keywords = option(
+        None,
+        "Settings for preparing the data, as JSON. The only key is skip_prepare_dataset, which keeps rows whole "
+        "whatever max_length is.",
+    )
+    token_cache_dir: PathText | None = option(None, TOKEN_CACHE_DIR_HELP, when=NO_STREAM)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -124,11 +169,11 @@ class SFTConfig(SupervisedConfig):
 
 @dataclass(kw_only=True)
 class IterativeSFTConfig(SupervisedConfig):
-    """Iterative SFT"""
+    """Iterative supervised fine-tuning"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = (
         TRAINING | OFFLINE | no_effect("the token budget bounds memory", optimize_device_cache=False)
     )
 
-    max_length: Length | None = option(None, "Longer rows are cut, and counted. None keeps them whole.")
-    truncation_mode: Truncation = option("keep_end", "Which end of a long row to keep.", when=HAS_LIMIT)
+    max_length: Length | None = option(None, MAX_LENGTH_HELP)
+    truncation_mode: Truncation = option("keep_end", TRUNCATION_MODE_HELP, when=HAS_LIMIT)

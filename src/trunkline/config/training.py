@@ -31,12 +31,23 @@ from trunkline.config.unsupported_options import TRAINING, TRAINING_VALUES
 
 @dataclass(kw_only=True)
 class ReferenceOptions(Options):
-    """Reference policy"""
+    """Updating the reference model"""
 
-    sync_ref_model: bool = option(False, "Move the reference towards the policy now and then.")
-    ref_model_sync_steps: Count = option(512, "Steps between those moves.", when=if_on("sync_ref_model"))
+    sync_ref_model: bool = option(
+        False,
+        "Move the reference model's weights towards the policy's every ref_model_sync_steps steps. By default the "
+        "reference model never changes.",
+    )
+    ref_model_sync_steps: Count = option(
+        512,
+        "Number of optimizer steps between updates of the reference model, when sync_ref_model is on.",
+        when=if_on("sync_ref_model"),
+    )
     ref_model_mixup_alpha: Fraction = option(
-        0.6, "The policy's share of the new reference.", when=if_on("sync_ref_model")
+        0.6,
+        "How far sync_ref_model moves the reference model. The new weights are alpha * policy + (1 - alpha) * "
+        "reference, so 1 copies the policy.",
+        when=if_on("sync_ref_model"),
     )
 
     def syncs_after(self, steps: int) -> bool:
@@ -72,6 +83,9 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Limit = Annotated[int | None, AfterValidator(lambda limit: None if limit and limit < 0 else limit)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
+LEARNING_RATE_HELP = "Peak learning rate, which is reached at the end of the warm-up."
+CHAT_TEMPLATE_KWARGS_HELP = "Extra variables for the chat template, as JSON, such as enable_thinking."
+
 OWN_OPTIMIZER = (
     Condition(lambda c, run, name: name not in run.not_in_optimizer, "the trainer was given an optimizer"),
 )
@@ -106,24 +120,55 @@ def _none_if_left_out(value: Any) -> Any:
 
 @dataclass(kw_only=True)
 class OptimizerOptions(Options):
-    """Optimizer and schedule"""
+    """Optimizer and learning rate schedule"""
 
-    learning_rate: NonNegative = option(5e-5, "Peak learning rate.", when=OWN_OPTIMIZER)
-    lr_scheduler_type: Schedule = option("linear", "Shape of the learning rate over the run.", when=_SCHEDULER)
-    lr_scheduler_kwargs: Keywords = option(None, "Arguments of that schedule, such as min_lr.", when=_SCHEDULER)
-    warmup_steps: NonNegative = option(0, "Steps of warm-up. Below 1, a share of the run.", when=_WARMUP)
-    warmup_ratio: Fraction | None = option(None, "Warm-up as a share of the run.", when=_WARMUP)
+    learning_rate: NonNegative = option(5e-5, LEARNING_RATE_HELP, when=OWN_OPTIMIZER)
+    lr_scheduler_type: Schedule = option(
+        "linear",
+        "How the learning rate changes over the run. The schedules are those of transformers.",
+        when=_SCHEDULER,
+    )
+    lr_scheduler_kwargs: Keywords = option(
+        None,
+        "Extra arguments for the learning rate schedule, as JSON, such as min_lr for cosine_with_min_lr.",
+        when=_SCHEDULER,
+    )
+    warmup_steps: NonNegative = option(
+        0,
+        "Number of optimizer steps over which the learning rate rises to its peak. A value below 1 is a fraction of "
+        "all steps, and 0 means no warm-up.",
+        when=_WARMUP,
+    )
+    warmup_ratio: Fraction | None = option(
+        None,
+        "Length of the learning rate warm-up, as a fraction of all steps. It cannot be used with warmup_steps.",
+        when=_WARMUP,
+    )
     optim: Optimizer = option(
-        "adamw_torch_fused", "The optimizer. The 8-bit and paged ones need bitsandbytes.", when=OWN_OPTIMIZER
+        "adamw_torch_fused",
+        "The optimizer that updates the weights. The 8-bit and paged optimizers need bitsandbytes.",
+        when=OWN_OPTIMIZER,
     )
     optim_args: str | None = option(
-        None, "More arguments of the optimizer, as 'momentum=0.9,nesterov=True'.", when=OWN_OPTIMIZER
+        None, "Extra arguments for the optimizer, written as 'momentum=0.9,nesterov=True'.", when=OWN_OPTIMIZER
     )
-    weight_decay: NonNegative = option(0.0, "Applies to all weights but biases and norms.", when=OWN_OPTIMIZER)
-    adam_beta1: Beta = option(0.9, "Decay of Adam's first moment.", when=_ADAM)
-    adam_beta2: Beta = option(0.999, "Decay of Adam's second moment.", when=_ADAM)
-    adam_epsilon: Positive = option(1e-8, "Added to Adam's denominator.", when=_ADAM)
-    max_grad_norm: NonNegative | None = option(1.0, "Clips the gradient to this norm. 0 or None turns it off.")
+    weight_decay: NonNegative = option(
+        0.0,
+        "Strength of weight decay. It applies to all trained weights except biases and normalisation layers.",
+        when=OWN_OPTIMIZER,
+    )
+    adam_beta1: Beta = option(
+        0.9, "Decay rate of AdamW's running average of the gradient (the first moment).", when=_ADAM
+    )
+    adam_beta2: Beta = option(
+        0.999, "Decay rate of AdamW's running average of the squared gradient (the second moment).", when=_ADAM
+    )
+    adam_epsilon: Positive = option(
+        1e-8, "Small constant that AdamW adds to the denominator of its update, to avoid division by zero.", when=_ADAM
+    )
+    max_grad_norm: NonNegative | None = option(
+        1.0, "Clip the gradient of each optimizer step to this norm. 0 or None turns clipping off."
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -142,21 +187,47 @@ class OptimizerOptions(Options):
 class HardwareOptions(Options):
     """Model, precision and memory"""
 
-    model_init_kwargs: Keywords = option(None, "Passed to from_pretrained when the model is given by name.")
-    num_layers_unfrozen: Annotated[int, Field(ge=-1)] = option(-1, "Train only this many top blocks. -1 trains all.")
-    trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")
-    use_cpu: bool = option(False, "Stay on the CPU even if CUDA or MPS is there.")
-    bf16: bool | None = option(None, "Compute in bfloat16. By default, on a GPU that has it.")
-    fp16: bool = option(False, "Compute in float16, with loss scaling. Unless it is set, a GPU without bfloat16 does.")
-    tf32: bool | None = option(None, "Allow TensorFloat-32 products on CUDA while training.", when=ON_CUDA)
-    full_determinism: bool = option(False, "Use only deterministic kernels, which is slower on a GPU.")
-    max_tokens_per_microbatch: Count | None = option(
-        None, "Bounds memory and never changes the result. By default worked out from the model and the device."
+    model_init_kwargs: Keywords = option(
+        None,
+        "Keyword arguments for from_pretrained, as JSON. They are used when the model is given as a name or a path.",
     )
-    gradient_checkpointing: bool | None = option(None, "Recompute activations. By default, when memory needs it.")
+    num_layers_unfrozen: Annotated[int, Field(ge=-1)] = option(
+        -1,
+        "Train only this many of the model's last transformer blocks, and freeze everything below them. -1 trains the "
+        "whole model.",
+    )
+    trust_remote_code: bool = option(False, "Allow Python code from the model's repository to run on this machine.")
+    use_cpu: bool = option(False, "Run on the CPU even if a CUDA or MPS device is available.")
+    bf16: bool | None = option(
+        None, "Compute in bfloat16. By default it is on for a CUDA GPU that supports bfloat16, and off elsewhere."
+    )
+    fp16: bool = option(
+        False,
+        "Compute in float16, with loss scaling. If both fp16 and bf16 are left unset, a GPU without bfloat16 uses "
+        "float16 automatically.",
+    )
+    tf32: bool | None = option(
+        None,
+        "Allow TensorFloat-32 in float32 matrix products on CUDA during training, which is faster and less precise. "
+        "By default PyTorch's own setting is kept.",
+        when=ON_CUDA,
+    )
+    full_determinism: bool = option(
+        False, "Use only deterministic kernels, so that a run can be repeated exactly. This is slower on a GPU."
+    )
+    max_tokens_per_microbatch: Count | None = option(
+        None,
+        "Maximum number of tokens in one forward and backward pass. It limits memory use, and never changes the "
+        "result. By default it is worked out from the model and the device's memory.",
+    )
+    gradient_checkpointing: bool | None = option(
+        None,
+        "Save memory by recomputing activations in the backward pass. By default it is turned on when the run would "
+        "not fit in memory without it.",
+    )
     gradient_checkpointing_kwargs: Keywords = option(
         None,
-        "Passed to the model's checkpointing.",
+        "Keyword arguments for the model's gradient checkpointing, as JSON, such as use_reentrant.",
         when=if_run(lambda run: run.checkpoints_activations, "gradient checkpointing is off"),
     )
 
@@ -172,31 +243,63 @@ class HardwareOptions(Options):
 class OutputOptions(PublishingOptions):
     """Logs and checkpoints"""
 
-    output_dir: PathText = option("trainer_output", "Folder for the config, metrics, completions and checkpoints.")
-    overwrite_output_dir: bool = option(False, "Let a run replace the model and checkpoints of an earlier one.")
+    output_dir: PathText = option(
+        "trainer_output", "Folder in which the run writes its config, metrics, completions and checkpoints."
+    )
+    overwrite_output_dir: bool = option(
+        False, "Allow the run to replace the model and delete the checkpoints and logs of an earlier run in output_dir."
+    )
     resume_from_checkpoint: bool | PathText | None = option(
-        None, "A checkpoint folder, true for the latest, or auto for the latest if there is one."
+        None,
+        "Resume training from a checkpoint. Give a checkpoint folder, true for the latest checkpoint in output_dir, "
+        "or auto to use the latest if there is one and otherwise start a new run.",
     )
     ignore_data_skip: bool = option(
-        False, "On a resume, start the data afresh. This allows different data.", when=_RESUMES
+        False,
+        "When resuming, start the data from the beginning and not where the checkpoint stopped. This allows you to "
+        "resume with different data.",
+        when=_RESUMES,
     )
     restore_callback_states_from_checkpoint: bool = option(
-        False, "On a resume, restore stateful callbacks.", when=_RESUMES
+        False,
+        "When resuming, also restore the saved state of callbacks, such as the count that early stopping keeps.",
+        when=_RESUMES,
     )
     save_strategy: Literal[IntervalStrategy, "best"] = option(
-        "steps", "When to write a checkpoint. 'steps' also writes one at the end."
+        "steps",
+        "When to save a checkpoint: never (no), every save_steps steps and at the end (steps), after each epoch "
+        "(epoch), or at each new best evaluation (best).",
     )
     save_steps: NonNegative = option(
         500,
-        "Steps between checkpoints. Below 1, a share of the run.",
+        "Number of optimizer steps between checkpoints. A value below 1 is a fraction of all steps.",
         when=if_config(lambda c: c.save_strategy == "steps", "save_strategy is not 'steps'"),
     )
-    save_total_limit: Limit = option(None, "Keep only this many of the newest checkpoints. Below 1, all.", when=_SAVES)
-    save_only_model: bool = option(False, "Leave out the optimizer. Such a checkpoint cannot be resumed.", when=_SAVES)
-    logging_strategy: IntervalStrategy = option("steps", "When to report. metrics.jsonl gets every step regardless.")
-    logging_steps: NonNegative = option(10, "Steps between reports. Below 1, a share of the run.", when=_LOGS_BY_STEPS)
-    logging_first_step: bool = option(False, "Also report the first step.")
-    disable_tqdm: bool | None = option(None, "Print plain lines. By default a terminal gets a progress bar.")
+    save_total_limit: Limit = option(
+        None,
+        "Keep only this many of the newest checkpoints, and delete older ones. The best checkpoint is never deleted. "
+        "None, 0 or a negative value keeps all checkpoints.",
+        when=_SAVES,
+    )
+    save_only_model: bool = option(
+        False,
+        "Leave the optimizer's state out of checkpoints. They are then smaller, but training cannot resume from them.",
+        when=_SAVES,
+    )
+    logging_strategy: IntervalStrategy = option(
+        "steps",
+        "When to report metrics to the terminal and to trackers: never (no), every logging_steps steps (steps), or "
+        "after each epoch (epoch). metrics.jsonl always gets every step.",
+    )
+    logging_steps: NonNegative = option(
+        10,
+        "Number of optimizer steps between reports of the metrics. A value below 1 is a fraction of all steps.",
+        when=_LOGS_BY_STEPS,
+    )
+    logging_first_step: bool = option(False, "Also report the metrics of the first optimizer step.")
+    disable_tqdm: bool | None = option(
+        None, "Print plain lines in place of a progress bar. By default a terminal or a notebook gets a progress bar."
+    )
 
     def __post_init__(self) -> None:
         self.output_dir = self.output_dir or "trainer_output"
@@ -214,34 +317,47 @@ class OutputOptions(PublishingOptions):
 
 @dataclass(kw_only=True)
 class EvaluationOptions(Options):
-    """Evaluation"""
+    """Evaluation during training"""
 
     aliases: ClassVar[dict[str, str]] = {"evaluation_strategy": "eval_strategy"}
 
     eval_strategy: Annotated[IntervalStrategy | None, BeforeValidator(_none_if_left_out)] = option(
         _LEFT_OUT,
-        "When to evaluate. If it is left out, rows that are held out are evaluated each epoch or at eval_steps.",
+        "When to evaluate: never (no), every eval_steps steps (steps), or after each epoch (epoch). If you leave it "
+        "out, rows held out by eval_fraction and a command's evaluation data are evaluated after each epoch, or every "
+        "eval_steps steps if that is set.",
     )
     eval_steps: NonNegative | None = option(
         None,
-        "Steps between evaluations. By default logging_steps.",
+        "Number of optimizer steps between evaluations. A value below 1 is a fraction of all steps. By default it "
+        "equals logging_steps.",
         when=if_config(lambda c: c.eval_strategy == "steps", "eval_strategy is not 'steps'"),
     )
     eval_delay: NonNegative = option(
         0,
-        "Steps or epochs before the first evaluation.",
+        "How long to wait before the first evaluation: in steps if eval_strategy is steps, and in epochs if it is "
+        "epoch.",
         when=if_config(lambda c: c.eval_strategy != "no", "eval_strategy is 'no'"),
     )
-    eval_on_start: bool = option(False, "Also evaluate before the first step.")
+    eval_on_start: bool = option(False, "Also evaluate once before the first optimizer step.")
     metric_for_best_model: str | None = option(
-        None, "Keep the checkpoint that is best by this evaluation metric.", when=_EVALUATES
+        None,
+        "Name of the evaluation metric that decides which checkpoint is best. Each new best checkpoint is saved. If "
+        "load_best_model_at_end or save_strategy=best needs a metric, the default is reward for methods that sample, "
+        "and loss for the others.",
+        when=_EVALUATES,
     )
     greater_is_better: bool | None = option(
         None,
-        "By default true, unless that metric is a loss.",
+        "Whether a higher value of metric_for_best_model is better. By default it is true, unless the metric's name "
+        "ends in loss.",
         when=_EVALUATES + if_config(lambda c: c.metric_for_best_model, "there is no metric_for_best_model"),
     )
-    load_best_model_at_end: bool = option(False, "End with the weights of the best checkpoint.")
+    load_best_model_at_end: bool = option(
+        False,
+        "When training ends, load the weights of the checkpoint with the best metric_for_best_model. It needs an "
+        "eval_strategy.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -251,7 +367,7 @@ class EvaluationOptions(Options):
 
 @dataclass(kw_only=True)
 class TrainingConfig(EvaluationOptions, OutputOptions, StrategyOptions, HardwareOptions, OptimizerOptions, DataOptions):
-    """Length of the run and size of an update"""
+    """Length of the run, batch size and seeds"""
 
     aliases: ClassVar[dict[str, str]] = {
         "activation_checkpointing": "gradient_checkpointing",
@@ -276,25 +392,38 @@ class TrainingConfig(EvaluationOptions, OutputOptions, StrategyOptions, Hardware
         ),
     }
 
-    num_train_epochs: Positive = option(3.0, "Passes over the data.", when=BY_EPOCHS)
-    max_steps: int = option(-1, "Optimizer steps. If positive, it overrides num_train_epochs.")
+    num_train_epochs: Positive = option(
+        3.0,
+        "Number of passes over the training data. It may be a fraction, and a positive max_steps overrides it.",
+        when=BY_EPOCHS,
+    )
+    max_steps: int = option(
+        -1,
+        "Total number of optimizer steps. A positive value overrides num_train_epochs, and -1 leaves the length of "
+        "the run to num_train_epochs.",
+    )
     per_device_train_batch_size: Count = option(
         8,
-        "With gradient_accumulation_steps, sets the size of an update.",
+        "Batch size of each device, in rows, or in completions for methods that sample. One optimizer step uses this "
+        "value * gradient_accumulation_steps * the number of processes. It does not set memory use: "
+        "max_tokens_per_microbatch does.",
         when=if_config(lambda c: not getattr(c, "prompts_per_step", None), _BY_PROMPTS),
     )
     gradient_accumulation_steps: Count = option(
         1,
-        "Multiplies the size of an update. Neither sets memory use.",
+        "Number of batches of per_device_train_batch_size that each device adds up for one optimizer step. It does "
+        "not set memory use: max_tokens_per_microbatch does.",
         when=if_config(
             lambda c: not getattr(c, "prompts_per_step", None) or getattr(c, "steps_per_generation", None), _BY_PROMPTS
         ),
     )
-    dataloader_drop_last: bool = option(False, "Leave out the short batch at the end of each epoch.")
-    seed: Seed = option(42, "Seeds sampling, the order of the data and new weights.")
+    dataloader_drop_last: bool = option(
+        False, "Leave out the last batch of each epoch if it is smaller than the others."
+    )
+    seed: Seed = option(42, "Random seed for sampling, for the order of the data and for newly created weights.")
     data_seed: Seed | None = option(
         None,
-        "Seeds the order of the data alone.",
+        "Random seed for the order of the data only. By default it equals seed.",
         when=_NO_ORDERED_STREAM + if_config(lambda c: c.shuffles, "the rows are taken in order"),
     )
 

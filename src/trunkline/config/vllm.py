@@ -45,46 +45,87 @@ class VllmOptions(Options):
 
     applies_when: ClassVar[Conditions] = if_on("use_vllm")
 
-    use_vllm: bool = option(False, "Sample with vLLM. The options below count only if so.")
-    vllm_mode: Literal["colocate", "server"] = option("colocate", "In this process, or through `vllm serve`.")
+    use_vllm: bool = option(
+        False,
+        "Sample completions with vLLM in place of the built-in sampler. Options that start with vllm_ apply only when "
+        "this is on.",
+    )
+    vllm_mode: Literal["colocate", "server"] = option(
+        "colocate",
+        "Where vLLM runs: inside each training process (colocate), or in servers that you start with `vllm serve` "
+        "(server).",
+    )
     vllm_server_base_url: OneOrMore[str] | None = option(
-        None, "One server or several, in place of host and port.", when=_SERVER
+        None,
+        "URLs of one or more vLLM servers, such as http://host:8000. They replace vllm_server_host and "
+        "vllm_server_port.",
+        when=_SERVER,
     )
-    vllm_server_host: OneOrMore[str] = option("0.0.0.0", "One or several. 0.0.0.0 means this machine.", when=_BY_HOST)
-    vllm_server_port: OneOrMore[Port] = option(8000, "One, or one for each host.", when=_BY_HOST)
-    vllm_server_timeout: NonNegative = option(240.0, "Seconds to wait for a server that is not up.", when=_SERVER)
+    vllm_server_host: OneOrMore[str] = option(
+        "0.0.0.0", "Host names or addresses of one or more vLLM servers. 0.0.0.0 means this machine.", when=_BY_HOST
+    )
+    vllm_server_port: OneOrMore[Port] = option(
+        8000,
+        "Port of the vLLM servers. Give one port for all hosts, one for each host, or several for a single host.",
+        when=_BY_HOST,
+    )
+    vllm_server_timeout: NonNegative = option(
+        240.0, "Number of seconds to wait for a vLLM server that is not up yet.", when=_SERVER
+    )
     vllm_request_timeout: Positive = option(
-        1800.0, "Seconds to wait for one answer, its time in the queue included.", when=_SERVER
+        1800.0, "Time limit in seconds for one request to a vLLM server, including its time in the queue.", when=_SERVER
     )
-    vllm_server_retries: Natural = option(3, "Further tries of a request or a sync that failed.", when=_SERVER)
+    vllm_server_retries: Natural = option(
+        3, "Number of times to try again after a request or a weight update to a vLLM server has failed.", when=_SERVER
+    )
     vllm_weight_sync: Literal["auto", "folder", "native"] = option(
-        "auto", "How weights reach a server. By default native, if the servers and this device can.", when=_SERVER
+        "auto",
+        "How new weights reach the vLLM servers: through files in vllm_sync_dir (folder), or by vLLM's NCCL transfer "
+        "(native). auto uses native if the servers and this device support it, but sends a LoRA adapter through the "
+        "folder if the servers can load it.",
+        when=_SERVER,
     )
     vllm_sync_dir: PathText | None = option(
-        None, "A folder that the servers see at this path. By default output_dir.", when=(*_SERVER, _THROUGH_FOLDER)
+        None,
+        "Folder through which weights are sent to the vLLM servers. The servers must see it at the same path. By "
+        "default it is output_dir.",
+        when=(*_SERVER, _THROUGH_FOLDER),
     )
     vllm_group_port: Port = option(
         51216,
-        "For the native transfer. Each further server takes the next port.",
+        "Port for the native (NCCL) transfer of weights to the first vLLM server. Each further server uses the next "
+        "port.",
         when=_SERVER + if_config(lambda c: c.vllm_weight_sync != "folder", "vllm_weight_sync is 'folder'"),
     )
     vllm_max_logprob_gap: Positive | None = option(
-        None, "A larger mean gap to the trainer's log-probs stops the run. By default set from the precision."
+        None,
+        "Stop the run if the log-probs of vLLM and the trainer differ by more than this on average, in nats per "
+        "token. By default the lower of their precisions sets it: 0.005 for float32, 0.05 for float16 and 0.2 for "
+        "bfloat16.",
     )
     vllm_gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = option(
-        0.3, "Colocated: its share of a device.", when=_COLOCATED
+        0.3, "Fraction of each device's memory that vLLM may use in colocate mode.", when=_COLOCATED
     )
     vllm_max_model_length: Count | None = option(
-        None, "Colocated: its context. By default as much of the model's as its memory holds.", when=_COLOCATED
+        None,
+        "Context length of vLLM in colocate mode, in tokens. By default it is as much of the model's context as fits "
+        "in vLLM's memory.",
+        when=_COLOCATED,
     )
     vllm_tensor_parallel_size: Count = option(
-        1, "Colocated: must be 1, since each rank has an engine of its own.", when=_COLOCATED
+        1,
+        "Tensor-parallel size of vLLM in colocate mode. It must be 1, since each process runs its own vLLM.",
+        when=_COLOCATED,
     )
     vllm_enable_sleep_mode: bool = option(
-        False, "Colocated: free its weights and cache between rollouts.", when=_COLOCATED + ON_CUDA
+        False,
+        "In colocate mode, free vLLM's weights and cache between rollouts, so that training can use the memory.",
+        when=_COLOCATED + ON_CUDA,
     )
     vllm_model_impl: Literal["vllm", "transformers", "auto"] = option(
-        "vllm", "Colocated: whose model code runs.", when=_COLOCATED
+        "vllm",
+        "Which library's implementation of the model vLLM runs in colocate mode. auto lets vLLM choose.",
+        when=_COLOCATED,
     )
 
     def conflicts(self) -> Iterator[str]:
@@ -132,22 +173,36 @@ def _bad(urls: list[str]) -> Iterator[str]:
 
 @dataclass(kw_only=True)
 class OffPolicyOptions(VllmOptions):
-    """vLLM's importance correction, and sampling ahead"""
+    """Importance correction and asynchronous sampling with vLLM"""
 
     aliases: ClassVar[dict[str, str]] = {"vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max"}
     applies_when: ClassVar[Conditions] = VllmOptions.applies_when
 
     vllm_importance_sampling_correction: bool = option(
-        True, "Weight the loss by trainer over vLLM probability.", when=_NOT_REPLACED
+        True,
+        "Correct for differences between vLLM and the trainer, by weighting the loss with the trainer's probability "
+        "divided by vLLM's.",
+        when=_NOT_REPLACED,
     )
     vllm_importance_sampling_mode: CorrectionMode = option(
-        "sequence_mask", "What is weighted, and how it is bounded.", when=_CORRECTS
+        "sequence_mask",
+        "How the importance weight that corrects for vLLM is applied. There is one weight for each token or for each "
+        "whole sequence, and a weight outside its bounds is clipped (truncate) or set to 0 (mask).",
+        when=_CORRECTS,
     )
-    vllm_importance_sampling_clip_max: Positive | None = option(3.0, "The upper bound on that weight.", when=_CORRECTS)
+    vllm_importance_sampling_clip_max: Positive | None = option(
+        3.0, "Upper bound on the importance weight that corrects for vLLM. None means no upper bound.", when=_CORRECTS
+    )
     vllm_importance_sampling_clip_min: NonNegative | None = option(
-        None, "The lower bound on that weight.", when=_CORRECTS
+        None,
+        "Lower bound on the importance weight that corrects for vLLM. By default there is no lower bound.",
+        when=_CORRECTS,
     )
-    async_generate: bool = option(False, "Let the servers sample the next rollout during the update before it.")
+    async_generate: bool = option(
+        False,
+        "Let the vLLM servers sample the next rollout while the current update trains, so completions come from "
+        "weights that are one step old. It needs vllm_mode=server.",
+    )
 
     @property
     def correction(self) -> Correction | None:

@@ -26,21 +26,37 @@ _DISTRIBUTED = if_run(lambda run: run.distributed, "the run is one process")
 
 @dataclass(kw_only=True)
 class StrategyOptions(Options):
-    """Several ranks"""
+    """Training on several devices"""
 
     fsdp: bool | str | list[str] | None = option(
-        None, "Shard with FSDP2: true, or words from full_shard, shard_grad_op, no_shard and offload."
+        None,
+        "Shard the model over the processes with FSDP2. Give true, or one of full_shard, shard_grad_op (weights stay "
+        "gathered between forward and backward) and no_shard (plain DDP). Add the word offload to keep the shards on "
+        "the CPU.",
     )
-    fsdp_config: ObjectOrFile = option(None, "More settings of FSDP2, as JSON or a JSON file.")
-    deepspeed: ObjectOrFile = option(None, "Shard with ZeRO: a DeepSpeed config, as JSON or a JSON file.")
+    fsdp_config: ObjectOrFile = option(
+        None,
+        "Extra settings for FSDP2, such as transformer_layer_cls_to_wrap, as JSON or the path of a JSON file. It "
+        "needs fsdp.",
+    )
+    deepspeed: ObjectOrFile = option(
+        None,
+        "Shard training over the processes with DeepSpeed ZeRO. Give a DeepSpeed config, as JSON or the path of a "
+        "JSON file.",
+    )
     ds3_gather_for_generation: bool = option(
         True,
-        "Gather sharded weights once for each rollout. False is slower, for a model that fits no one device.",
+        "Under FSDP2 or ZeRO-3, gather the whole model on each device once for each rollout. False keeps the weights "
+        "sharded during sampling, which is slower but works for a model that does not fit on one device.",
         when=if_run(lambda run: run.shards_weights, "the weights are not sharded"),
     )
-    ddp_timeout: Count = option(1800, "Seconds that a rank waits for the others.", when=_DISTRIBUTED)
+    ddp_timeout: Count = option(
+        1800, "Number of seconds that a process waits for the other processes before the run fails.", when=_DISTRIBUTED
+    )
     ddp_backend: Literal["nccl", "gloo"] | None = option(
-        None, "By default nccl on CUDA, and gloo elsewhere.", when=_DISTRIBUTED
+        None,
+        "Backend that the processes communicate through. By default it is nccl on CUDA, and gloo on other devices.",
+        when=_DISTRIBUTED,
     )
 
     def validate(self) -> None:
