@@ -72,7 +72,7 @@ def test_values_that_trl_takes(text, name, value):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("max_completion_length: null", "^max_completion_length=None cannot be honoured: .* give one"),
+        ("max_completion_length: null", "^max_completion_length=None is not supported: .* give one"),
         ("max_steps: yes", "^max_steps='yes'"),
         ("logging_steps: 0", "logging_strategy='no'"),
         ("logging_steps: 0\nlogging_strategy: no\neval_strategy: steps", "needs eval_steps"),

@@ -18,7 +18,7 @@ from trunkline import GRPOConfig, TrunklineError
         ({"steps_per_generation": 2, "generation_batch_size": 16}, "steps_per_generation and generation_batch_size"),
         ({"generation_kwargs": {"num_beams": 4}}, "num_beams"),
         ({"generation_kwargs": {"top_p": 7}}, "generation_kwargs.*top_p=7"),
-        ({"torch_compile": True}, "torch_compile=True cannot be honoured"),
+        ({"torch_compile": True}, "torch_compile=True is not supported"),
         ({"save_steps": 2.5}, "save_steps"),
     ],
 )

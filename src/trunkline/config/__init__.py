@@ -1,1 +1,1 @@
-"""Validated options, one file a method. Nothing here imports torch."""
+"""The validated options of every trainer and command, with one file for each method. Nothing here imports torch."""

@@ -10,7 +10,8 @@ from trunkline.config.idle import if_run
 from trunkline.config.options import Count, Options, Rules, option
 
 
-def _renames(value: Any) -> Any:
+def _parse_renames(value: Any) -> Any:
+    """Turns text, as `old=new,...` or as JSON, into a mapping. Other values pass through."""
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("{"):
@@ -21,23 +22,23 @@ def _renames(value: Any) -> Any:
     return dict(pairs)
 
 
-def _encoding(name: str | None) -> str | None:
+def _check_encoding(name: str | None) -> str | None:
     try:
         "a".encode(name or "utf-8")
     except LookupError:
-        raise ValueError("there is no such encoding; some are utf-8, cp1252, cp1251, gb18030 and shift_jis") from None
+        raise ValueError("there is no such encoding; try utf-8, cp1252, cp1251, gb18030 or shift_jis") from None
     return name
 
 
-_TRAIN_SPLITS = if_run(lambda run: run.train_sources, "the training rows are passed as an object without splits")
+_TRAIN_SPLITS = if_run(lambda run: run.train_sources, "the training data is a Python object with no splits")
 _EVAL_SPLITS = if_run(lambda run: run.eval_sources, "there is no evaluation data with splits")
 _SUBSETS = if_run(
     lambda run: {"hub", "folder"} & {*run.train_sources, *run.eval_sources}, "no data comes from the Hub or a folder"
 )
 _PLAIN_TEXT = if_run(lambda run: run.reads_plain_text, "the run trains on no column of plain text")
 
-Renames = Annotated[dict[str, str] | None, BeforeValidator(_renames)]
-Encoding = Annotated[str | None, AfterValidator(_encoding)]
+Renames = Annotated[dict[str, str] | None, BeforeValidator(_parse_renames)]
+Encoding = Annotated[str | None, AfterValidator(_check_encoding)]
 
 
 @dataclass(kw_only=True)
@@ -103,4 +104,5 @@ class DataOptions(Options):
 
     @property
     def names_text_field(self) -> bool:
+        """Tells whether the user named the text column, and did not leave it to the default."""
         return self.as_given("dataset_text_field") is not None

@@ -25,11 +25,12 @@ from trunkline.config.unsupported_options import ROLLOUTS
 from trunkline.config.vllm import Correction, CorrectionMode, OffPolicyOptions
 
 
-def _scaling(value: Any) -> Any:
+def _bool_to_scaling(value: Any) -> Any:
+    """Accepts true and false for `scale_rewards`, as TRL does."""
     return {"true": "group", "false": "none"}.get(str(value).lower(), value)
 
 
-Scaling = Annotated[Literal["group", "batch", "none", "gdpo"], BeforeValidator(_scaling)]
+Scaling = Annotated[Literal["group", "batch", "none", "gdpo"], BeforeValidator(_bool_to_scaling)]
 Estimator = Literal["grpo", "rloo", "reinforce_plus_plus"]
 Aggregation = Literal["sum_then_normalize", "normalize_then_sum"]
 LossType = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"]
@@ -69,21 +70,25 @@ _LEVEL_HELP = (
 _HAS_KL = if_config(lambda c: c.beta, "beta is 0")
 _SAPO = if_config(lambda c: c.loss_type == "sapo", "loss_type is not 'sapo'")
 _VESPO = if_config(lambda c: c.loss_type == "vespo", "loss_type is not 'vespo'")
-_ON_POLICY = "each rollout serves one update, so every ratio is 1 and nothing is clipped"
+_ON_POLICY = "each rollout is used for only one step, so every probability ratio is 1 and nothing is clipped"
 REUSES_ROLLOUTS = if_config(lambda c: c.rollout_shape()[0].is_reused, _ON_POLICY)
-_NO_CLIPPING = "this loss_type does not clip by it"
+_NO_CLIPPING = "this loss_type does not use it for clipping"
 _CLIPPED = if_config(lambda c: c.loss_type not in ("cispo", "sapo", "vespo"), _NO_CLIPPING)
 _CAPPED = if_config(lambda c: c.loss_type not in ("sapo", "vespo"), _NO_CLIPPING)
-# A cap below 1 binds even where every ratio is 1.
-_HIGH_BINDS = if_config(
+# A cap below 1 has an effect even where every ratio is 1.
+_HIGH_CAN_CLIP = if_config(
     lambda c: c.rollout_shape()[0].is_reused or (c.loss_type == "cispo" and (c.epsilon_high or 0) < 1), _ON_POLICY
 )
-_DELTA_BINDS = if_config(lambda c: c.rollout_shape()[0].is_reused or (c.delta or 0) < 1, _ON_POLICY)
+_DELTA_CAN_CLIP = if_config(lambda c: c.rollout_shape()[0].is_reused or (c.delta or 0) < 1, _ON_POLICY)
 _ADAPTS = if_on("use_adaptive_entropy")
 
 
 def _level_matters(config: Any) -> bool:
-    """Where every ratio is 1, a completion's mean ratio gives the tokens' gradient, unless they are weighed apart."""
+    """Tells whether `importance_sampling_level` can change the gradient.
+
+    Where every ratio is 1, a completion's mean ratio gives the same gradient as one ratio for each token, unless the
+    tokens of a completion have different weights.
+    """
     if config.importance_sampling_level in ("token", "sequence_sum") or config.rollout_shape()[0].is_reused:
         return True
     by_token = config.correction and not config.correction.by_sequence
@@ -97,10 +102,10 @@ _LEVEL_MATTERS = if_config(_level_matters, _ON_POLICY)
 
 @dataclass(frozen=True)
 class RolloutShape:
-    """A rollout is sampled at once, cut into `updates`, and passed over `iterations` times."""
+    """The size of a rollout, which is sampled at once, split into `updates`, and trained on `iterations` times."""
 
     prompts: int  # in one update
-    group: int
+    group: int  # completions for each prompt
     updates: int
     iterations: int
 
@@ -137,7 +142,10 @@ class AdvantageOptions(Options):
     normalize_advantages: bool = option(
         False,
         "As a last step, divide the advantages by their standard deviation over the whole rollout.",
-        when=if_config(lambda c: not c.normalises_each_reward, "normalize_then_sum and gdpo always standardise last"),
+        when=if_config(
+            lambda c: not c.normalises_each_reward,
+            "normalize_then_sum and gdpo always normalise the advantages at the end",
+        ),
     )
     reward_clip_range: tuple[float, float] | None = option(
         None,
@@ -175,7 +183,7 @@ class AdvantageOptions(Options):
             self.advantage_estimator != "grpo" or self.kl_in_reward or self.reward_clip_range
         ):
             yield (
-                "normalize_then_sum and gdpo have no total reward, so they do not go with advantage_estimator, "
+                "normalize_then_sum and gdpo have no total reward, so they cannot be used with advantage_estimator, "
                 "kl_in_reward or reward_clip_range."
             )
 
@@ -205,13 +213,13 @@ class LossOptions(Options):
         None,
         "Clip the ratio of new to old probability from above at 1 + epsilon_high. By default it equals epsilon. For "
         "loss_type=cispo the value itself is the cap on the ratio, and the default is 5.",
-        when=_CAPPED + _HIGH_BINDS,
+        when=_CAPPED + _HIGH_CAN_CLIP,
     )
     delta: Positive | None = option(
         None,
         "Upper limit on the ratio of new to old probability that also applies where the advantage is negative "
         "(two-sided clipping). By default there is no such limit.",
-        when=_DELTA_BINDS,
+        when=_DELTA_CAN_CLIP,
     )
     sapo_temperature_pos: Positive = option(
         1.0,
@@ -253,7 +261,7 @@ class LossOptions(Options):
         True,
         "Multiply the KL term of the loss by the ratio of new to old probability, which corrects the bias of its "
         "gradient.",
-        when=_HAS_KL + if_config(lambda c: not c.kl_in_reward, "the KL is taken from the reward"),
+        when=_HAS_KL + if_config(lambda c: not c.kl_in_reward, "the KL penalty is subtracted from the reward"),
     )
     mask_truncated_completions: bool = option(
         False,
@@ -264,7 +272,7 @@ class LossOptions(Options):
         False,
         "Do not train on completions that were cut off at the length limit, but still count their tokens when the "
         "loss is averaged, unlike mask_truncated_completions.",
-        when=if_config(lambda c: not c.mask_truncated_completions, "mask_truncated_completions takes precedence"),
+        when=if_config(lambda c: not c.mask_truncated_completions, "mask_truncated_completions overrides it"),
     )
     off_policy_mask_threshold: NonNegative | None = option(
         None,
@@ -290,7 +298,7 @@ class LossOptions(Options):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.delta and self.loss_type in ("cispo", "sapo", "vespo"):
-            yield f"delta belongs to the clipped objective, and loss_type={self.loss_type!r} has none."
+            yield f"delta applies only to the clipped objective, which loss_type={self.loss_type!r} does not use."
         if self.loss_type == "vespo" and self.importance_sampling_level != "token":
             yield "loss_type='vespo' has its own sequence weight. Leave importance_sampling_level unset."
 
@@ -358,9 +366,9 @@ class GRPOConfig(AdvantageOptions, LossOptions, EntropyOptions, ReferenceOptions
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.sync_ref_model and not self.beta:
-            yield "sync_ref_model needs a reference, and beta=0 keeps none."
+            yield "sync_ref_model needs a reference model, and beta=0 keeps none."
         if self.steps_per_generation and self.generation_batch_size:
-            yield "steps_per_generation and generation_batch_size are both set. Give one."
+            yield "steps_per_generation and generation_batch_size are both set. Set only one of them."
 
     @property
     def shuffles(self) -> bool:
@@ -368,19 +376,20 @@ class GRPOConfig(AdvantageOptions, LossOptions, EntropyOptions, ReferenceOptions
 
     @property
     def correction(self) -> Correction | None:
-        """ms-swift's options, where they are set, take the place of TRL's."""
+        """Returns the importance correction. ms-swift's options, if they are set, override TRL's."""
         if mode := self.rollout_importance_sampling_mode:
             return Correction(mode, None, self.rollout_importance_sampling_threshold)
         return super().correction
 
     def rollout_shape(self) -> tuple[RolloutShape, list[str]]:
-        """Sizes in whole groups and whole updates, and a sentence for each that had to be rounded up."""
-        group, notes = self.num_generations, []
+        """Returns the rollout's sizes in whole groups and whole updates, and a notice for each size rounded up."""
+        group = self.num_generations
+        notes = []
         prompts = self.prompts_per_step or math.ceil(self.rows_per_update / group)
         update = prompts * group
         if not self.prompts_per_step and update != self.rows_per_update:
             notes.append(
-                f"A batch of {self.rows_per_update} completions is not whole groups of num_generations={group}, "
+                f"A batch of {self.rows_per_update} completions is not a multiple of num_generations={group}, "
                 f"so an update takes {update}."
             )
         asked: float = self.generation_batch_size or update
@@ -391,7 +400,7 @@ class GRPOConfig(AdvantageOptions, LossOptions, EntropyOptions, ReferenceOptions
         if updates * update != asked:
             name = "steps_per_generation" if self.steps_per_generation else "generation_batch_size"
             notes.append(
-                f"{name} asks for {asked:g} completions at once, which is not whole updates of {update}, "
+                f"{name} asks for {asked:g} completions at once, which is not a multiple of the {update} in an update, "
                 f"so a rollout takes {updates * update}."
             )
         return RolloutShape(prompts, group, updates, self.num_iterations), notes

@@ -1,4 +1,4 @@
-"""How a model is loaded and adapted, under the names of TRL's `ModelConfig`."""
+"""Options for loading a model and giving it a LoRA adapter, under the names of TRL's `ModelConfig`."""
 
 import os
 import re
@@ -21,12 +21,12 @@ DROPOUT = if_run(lambda run: run.uses_dropout, "this method trains without dropo
 
 
 def _may_be_on_hub(config: Any) -> bool:
-    """The revision of an adapter's folder is that of its base model."""
+    """Tells whether a revision can apply. It can for an adapter's folder, where it selects the base model's."""
     model = os.path.expanduser(getattr(config, "model", None) or "")
     return not (model and os.path.isfile(os.path.join(model, "config.json")))
 
 
-FROM_HUB = if_config(_may_be_on_hub, "the model is a folder")
+FROM_HUB = if_config(_may_be_on_hub, "the model is a local folder")
 
 
 @dataclass(kw_only=True)
@@ -72,13 +72,13 @@ class AdapterOptions(Options):
     )
 
     def peft_config(self) -> Any:
-        """A `LoraConfig`, or None without `use_peft`."""
+        """Returns PEFT's `LoraConfig` for these options, or None if `use_peft` is off."""
         if not self.use_peft:
             return None
         from peft import LoraConfig
 
         targets = self.lora_target_modules or []
-        is_pattern = len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0])  # PEFT takes those as a string
+        is_pattern = len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0])  # PEFT wants a plain string
         return LoraConfig(
             task_type=self.lora_task_type,
             r=self.lora_r,
@@ -136,10 +136,10 @@ class LoadingOptions(Options):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.load_in_4bit and self.load_in_8bit:
-            yield "load_in_4bit and load_in_8bit are both set. Give one."
+            yield "load_in_4bit and load_in_8bit are both set. Set only one of them."
 
     def quantization_config(self) -> Any:
-        """A `BitsAndBytesConfig`, or None without `load_in_4bit` or `load_in_8bit`."""
+        """Returns a `BitsAndBytesConfig`, or None if both `load_in_4bit` and `load_in_8bit` are off."""
         if not (self.load_in_4bit or self.load_in_8bit):
             return None
         require("bitsandbytes", "load_in_4bit" if self.load_in_4bit else "load_in_8bit")
@@ -161,11 +161,11 @@ class ModelConfig(LoadingOptions, AdapterOptions):
     """Model"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = no_effect(
-        "only scripts read it from here", trust_remote_code=False
+        "only your own script reads it from ModelConfig", trust_remote_code=False
     )
     positional: ClassVar[str] = "model_name_or_path"
 
-    # A script hands these to other libraries, so they have TRL's defaults and not None.
+    # Scripts pass these fields to other libraries, so they have TRL's defaults in place of None.
     model_name_or_path: PathText | None = option(
         None, "Name of the model on the Hugging Face Hub, or the path of its folder."
     )
@@ -178,13 +178,13 @@ class ModelConfig(LoadingOptions, AdapterOptions):
 
 
 def get_peft_config(model_args: ModelConfig) -> Any:
-    """For a trainer's `peft_config`."""
+    """Returns the value for a trainer's `peft_config`, which is None if `use_peft` is off."""
     _warn_idle_of(model_args, AdapterOptions)
     return model_args.peft_config()
 
 
 def get_quantization_config(model_args: ModelConfig) -> Any:
-    """For a trainer's `quantization_config`, or for `from_pretrained`."""
+    """Returns the `quantization_config` for a trainer or for `from_pretrained`, or None if nothing is quantised."""
     _warn_idle_of(model_args, LoadingOptions)
     return model_args.quantization_config()
 
@@ -195,5 +195,5 @@ def _warn_idle_of(model_args: ModelConfig, section: type[Options]) -> None:
 
 
 def get_kbit_device_map() -> dict[str, int] | None:
-    """For `from_pretrained`: a quantised model goes whole onto this rank's GPU."""
+    """Returns a `device_map` that puts a whole quantised model on this rank's GPU, or None without CUDA."""
     return {"": distributed.local_rank()} if distributed.device(False).type == "cuda" else None

@@ -1,4 +1,4 @@
-"""Options of every method that samples from the policy and scores what it wrote."""
+"""Options shared by every method that samples completions from the policy and scores them with rewards."""
 
 import dataclasses
 import re
@@ -27,6 +27,33 @@ from trunkline.config.unsupported_options import SAMPLING, TRAINING
 from trunkline.config.vllm import VllmOptions
 from trunkline.errors import TrunklineError, suggest
 from trunkline.types import SamplingSpec
+
+Text = Annotated[str, Field(min_length=1)]
+
+# The keys that `generation_kwargs` may hold, and the option that each key overrides.
+_GENERATION_KWARGS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_strings")},
+    **{name: name for name in ("min_new_tokens", "suppress_tokens", "stop_token_ids")},
+    "max_new_tokens": "max_completion_length",
+    "eos_token_id": "stop_token_ids",
+    "stop": "stop_strings",
+}
+_GENERATION_FIXED = {"do_sample": True, "num_beams": 1}
+_GENERATION_NO_EFFECT = {"pad_token_id", "bos_token_id", "use_cache", "cache_implementation"}
+_NO_QUANTISED_CACHE = "the sampler's cache is never quantised; limit its size with max_cache_tokens"
+
+_NOT_OVERRIDDEN = Condition(
+    lambda c, run, name: name not in map(_GENERATION_KWARGS.get, c.generation_kwargs or ()),
+    "generation_kwargs overrides it",
+)
+# A temperature of 0 asks for greedy decoding, and is then stored as 1.
+_NOT_GREEDY = (
+    Condition(
+        lambda c, run, name: not getattr(c, "greedy", False) or (name == "temperature" and c.temperature == 1),
+        "decoding is greedy",
+    ),
+)
+_PRINTS = if_on("log_completions")
 
 
 @dataclass(kw_only=True)
@@ -61,12 +88,10 @@ class TurnOptions(Options):
 
     @property
     def turn_limit(self) -> int | None:
-        """The most replies in an episode, under both limits."""
+        """Returns the maximum number of replies in an episode, from `max_turns` and `max_tool_calling_iterations`."""
         rounds = self.max_tool_calling_iterations
-        return min(filter(None, (self.max_turns, None if rounds is None else rounds + 1)), default=None)
-
-
-Text = Annotated[str, Field(min_length=1)]
+        limits = [self.max_turns, None if rounds is None else rounds + 1]
+        return min((limit for limit in limits if limit), default=None)
 
 
 @dataclass(kw_only=True)
@@ -159,17 +184,17 @@ class RewardOptions(Options):
     )
 
     def conflicts(self) -> Iterator[str]:
-        """These messages quote no value, since a value that is wrong here may well be a key."""
+        # These messages quote no value, since a wrong value in these options may be an API key.
         yield from super().conflicts()
         if self.judge_api_key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.judge_api_key_env):
-            yield "judge_api_key_env must name an environment variable, in capitals. It is never the key itself."
+            yield "judge_api_key_env must name an environment variable, in capitals. Do not give the key itself."
         if self.judge_base_url and not _is_plain_url(self.judge_base_url):
             yield (
                 "judge_base_url must look like https://host/v1, with no user, password or query. "
                 "For a key, use judge_api_key_env."
             )
         for name in sorted({"model", "messages", "stream", "n"} & set(self.judge_request_kwargs or ())):
-            yield f"judge_request_kwargs cannot hold {name!r}: the judge sets it."
+            yield f"judge_request_kwargs cannot hold {name!r}, since the judge sets that field itself."
 
 
 def _is_plain_url(url: str) -> bool:
@@ -181,39 +206,13 @@ def _is_plain_url(url: str) -> bool:
     return located and "@" not in parts.netloc and not re.search(r"[?#\s]", url)
 
 
-# What `generation_kwargs` may hold, and the field that each one overrides.
-_GENERATION_KWARGS = {
-    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_strings")},
-    **{name: name for name in ("min_new_tokens", "suppress_tokens", "stop_token_ids")},
-    "max_new_tokens": "max_completion_length",
-    "eos_token_id": "stop_token_ids",
-    "stop": "stop_strings",
-}
-_GENERATION_FIXED = {"do_sample": True, "num_beams": 1}
-_GENERATION_NO_EFFECT = {"pad_token_id", "bos_token_id", "use_cache", "cache_implementation"}
-_WHOLE_CACHE = "the sampler's cache keeps the model's precision; bound it with max_cache_tokens"
-
-_NOT_OVERRIDDEN = Condition(
-    lambda c, run, name: name not in map(_GENERATION_KWARGS.get, c.generation_kwargs or ()),
-    "generation_kwargs takes precedence",
-)
-# A temperature of 0 asks for greedy decoding, and is then stored as 1.
-_DRAWS = (
-    Condition(
-        lambda c, run, name: not getattr(c, "greedy", False) or (name == "temperature" and c.temperature == 1),
-        "decoding is greedy",
-    ),
-)
-_PRINTS = if_on("log_completions")
-
-
 @dataclass(kw_only=True)
 class SamplingOptions(Options):
     """Sampling"""
 
     aliases: ClassVar[dict[str, str]] = {"max_new_tokens": "max_completion_length", "stop_sequences": "stop_strings"}
     refused_values: ClassVar[dict[str, dict[str, str]]] = {
-        "max_completion_length": {"None": "the sampler plans its cache from a limit; give one, such as 1024"}
+        "max_completion_length": {"None": "the sampler needs a limit to plan its cache; give one, such as 1024"}
     }
     applies_when: ClassVar[Conditions] = (_NOT_OVERRIDDEN,)
 
@@ -222,22 +221,22 @@ class SamplingOptions(Options):
         1.0,
         "Sampling temperature. The logits are divided by it, both in sampling and in the training loss, so a higher "
         "value gives more varied completions.",
-        when=_DRAWS,
+        when=_NOT_GREEDY,
     )
     top_k: Annotated[int, Field(ge=-1)] | None = option(
-        0, "Sample only from this many of the most likely tokens. 0, -1 or None turns the filter off.", when=_DRAWS
+        0, "Sample only from this many of the most likely tokens. 0, -1 or None turns the filter off.", when=_NOT_GREEDY
     )
     top_p: Annotated[float, Field(gt=0, le=1), none_means(1.0)] = option(
         1.0,
         "Sample only from the most likely tokens whose probabilities add up to this value (nucleus sampling). 1 turns "
         "the filter off.",
-        when=_DRAWS,
+        when=_NOT_GREEDY,
     )
     min_p: Fraction | None = option(
         None,
         "Never sample a token whose probability is below this fraction of the most likely token's. By default the "
         "filter is off.",
-        when=_DRAWS,
+        when=_NOT_GREEDY,
     )
     repetition_penalty: Annotated[Positive, none_means(1.0)] = option(
         1.0,
@@ -264,16 +263,19 @@ class SamplingOptions(Options):
         None,
         "Maximum number of tokens in the built-in sampler's KV cache, which limits its memory use. By default it is "
         "worked out from the free memory.",
-        when=if_config(lambda c: not getattr(c, "use_vllm", False), "vLLM keeps a cache of its own"),
+        when=if_config(lambda c: not getattr(c, "use_vllm", False), "use_vllm is on, and vLLM has its own cache"),
     )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         for name, value in (self.generation_kwargs or {}).items():
             if name in _GENERATION_FIXED and value != _GENERATION_FIXED[name]:
-                yield f"generation_kwargs[{name!r}] must be {_GENERATION_FIXED[name]}: completions are sampled."
+                yield (
+                    f"generation_kwargs[{name!r}] must be {_GENERATION_FIXED[name]}, since completions are always "
+                    "sampled."
+                )
             elif (name, value) == ("cache_implementation", "quantized"):
-                yield f"generation_kwargs[{name!r}] cannot be {value!r}: {_WHOLE_CACHE}."
+                yield f"generation_kwargs[{name!r}] cannot be {value!r}: {_NO_QUANTISED_CACHE}."
             elif name not in {*_GENERATION_KWARGS, *_GENERATION_FIXED, *_GENERATION_NO_EFFECT}:
                 yield f"generation_kwargs[{name!r}] is not supported.{suggest(name, _GENERATION_KWARGS)}"
         if self.generation_kwargs:
@@ -285,6 +287,7 @@ class SamplingOptions(Options):
             yield f"min_new_tokens={self.min_new_tokens} is over max_completion_length={self.max_completion_length}."
 
     def sampling_spec(self, model_stop_ids: Sequence[int] = ()) -> SamplingSpec:
+        """Returns the settings for a sampler, after `generation_kwargs` has overridden the other options."""
         final = self._overridden()
         return SamplingSpec(
             max_new_tokens=final.max_completion_length,
@@ -316,14 +319,14 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, VllmOptions, Tra
         "wandb_log_unique_prompts": "log_unique_prompts",
     }
     unsupported: ClassVar[dict[str, UnsupportedOption]] = TRAINING | SAMPLING
-    refused_values: ClassVar[dict[str, dict[str, str]]] = {"cache_implementation": {"quantized": _WHOLE_CACHE}}
+    refused_values: ClassVar[dict[str, dict[str, str]]] = {"cache_implementation": {"quantized": _NO_QUANTISED_CACHE}}
     main_metric: ClassVar[str] = "reward"
 
     disable_dropout: bool | None = option(
         None,
         "Accepted for compatibility with TRL. Dropout is always off in methods that sample, so that the sampler and "
         "the trainer compute the same probabilities.",
-        when=if_config(lambda c: c.disable_dropout, "dropout stays off, or sampler and trainer would disagree"),
+        when=if_config(lambda c: c.disable_dropout, "dropout is always off, so that the sampler and the trainer agree"),
     )
     max_prompt_length: Count | None = option(
         None,
@@ -377,16 +380,16 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, VllmOptions, Tra
     )
 
     def conflicts(self) -> Iterator[str]:
-        faults = list(super().conflicts())
-        yield from faults
+        problems = list(super().conflicts())
+        yield from problems
         if self.use_vllm and not self.ds3_gather_for_generation:
-            yield "ds3_gather_for_generation=False does not go with use_vllm, which needs the weights whole."
-        if not faults and self.use_vllm and (temperature := self.sampling_spec().temperature) > 2:
-            yield f"temperature={temperature} does not go with use_vllm, since vLLM takes at most 2."
-        if not faults and self.seq_length and self.seq_length <= (new := self.sampling_spec().max_new_tokens):
+            yield "ds3_gather_for_generation=False cannot be used with use_vllm, which needs the gathered weights."
+        if not problems and self.use_vllm and (temperature := self.sampling_spec().temperature) > 2:
+            yield f"temperature={temperature} cannot be used with use_vllm, since vLLM takes at most 2."
+        if not problems and self.seq_length and self.seq_length <= (new := self.sampling_spec().max_new_tokens):
             yield (
                 f"seq_length={self.seq_length} with max_new_tokens={new} (max_completion_length) leaves no room for a "
-                "prompt. Raise the first or lower the second."
+                "prompt. Raise seq_length or lower max_completion_length."
             )
 
     @property
@@ -395,7 +398,7 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, VllmOptions, Tra
 
     @property
     def prompt_limit(self) -> tuple[int | None, str]:
-        """The most tokens that the options allow a prompt, and in words which of them says so."""
+        """Returns the options' limit on a prompt's tokens, and a phrase for errors that names the limit's source."""
         new = self.sampling_spec().max_new_tokens
         if self.seq_length and self.seq_length - new < (self.max_prompt_length or self.seq_length):
             return (

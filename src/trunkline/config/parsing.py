@@ -1,6 +1,7 @@
 """Reads the value of an option from a command line or YAML, and converts and checks it by its type.
 
-YAML guesses types: `1.10` becomes 1.1, `007` becomes 7, `no` becomes False and `1:30` becomes 90.
+YAML guesses types: `1.10` becomes 1.1, `007` becomes 7, `no` becomes False and `1:30` becomes 90. The loader here
+undoes those guesses for options that take text.
 """
 
 import dataclasses
@@ -21,10 +22,16 @@ from trunkline.config.idle import Conditions
 from trunkline.errors import TrunklineError
 
 _WORDS = {"None": None, "null": None, "true": True, "True": True, "false": False, "False": False}
+_TAG = "tag:yaml.org,2002:"
+# Keys of free-form mappings, such as model_init_kwargs and generation_kwargs, whose values are known to be text.
+_TEXT_KEYS = ("revision", "subfolder", "stop", "stop_strings")
 
 
 def from_text(text: str | list[str], stays_text: bool = False) -> Any:
-    """Turns the words for nothing, true and false into values. With `stays_text`, only those for nothing."""
+    """Turns the words for None, true and false into values. With `stays_text`, only the words for None are turned.
+
+    An empty list comes from a flag that was given with no value, and means true.
+    """
     if isinstance(text, list):
         return None if text in (["None"], ["null"]) else text or True
     value = _WORDS.get(text, text)
@@ -45,7 +52,7 @@ def is_text(hint: Any) -> bool:
 
 
 def shape_of(hint: Any) -> dict[str, Any]:
-    """argparse's keywords for an option of this type."""
+    """Returns the keywords that argparse needs for an option of type `hint`."""
     kinds = {get_origin(kind) or kind for kind in (hint, *get_args(hint))}
     if kinds & {list, tuple}:
         return {"nargs": "*" if bool in kinds else "+", "metavar": "X"}
@@ -55,10 +62,12 @@ def shape_of(hint: Any) -> dict[str, Any]:
 
 
 class Flag(dataclasses.Field[Any]):
-    """A field that transformers' `HfArgumentParser` can take, whatever its type.
+    """The dataclass field of an option. It holds the option's conditions, and works with `HfArgumentParser`.
 
-    That parser knows few types. It assigns a field its type a second time, then calls what it finds there on each
-    word, and hands the field's metadata to argparse.
+    TRL scripts pass our configs to that parser from transformers, which knows only a few types and has no hook for
+    more. It assigns `field.type` a second time, calls the result on each word of the command line, and passes the
+    field's metadata to argparse. So `__setattr__` catches the second assignment, and substitutes a function that leaves
+    the word for the config to convert.
     """
 
     __slots__ = ("when",)
@@ -70,6 +79,7 @@ class Flag(dataclasses.Field[Any]):
         self.when = when
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # The first assignment of the type comes from @dataclass, and the second from HfArgumentParser.
         if name == "type" and self.type is not None and value is not bool:
             self.metadata = MappingProxyType(self.metadata | shape_of(value))
             value = from_text
@@ -78,7 +88,7 @@ class Flag(dataclasses.Field[Any]):
 
 @cache
 def declaring_classes(cls: Any) -> dict[str, Any]:
-    """Maps each field that was made by `option` to the nearest class that makes it so.
+    """Maps the name of each field that was declared with `option` to the nearest class that declares it that way.
 
     A subclass that declares such a field again, as in `beta: float = 0.1`, changes only its default.
     """
@@ -91,8 +101,9 @@ def declaring_classes(cls: Any) -> dict[str, Any]:
 
 
 def converted(cls: Any, name: str, value: Any) -> Any:
-    """Returns `value` as the type of that field of `cls`, or raises an error that names the field."""
-    field, is_option = cls.__dataclass_fields__[name], name in declaring_classes(cls)
+    """Converts `value` to the type of the field `name` of `cls`, or raises an error that names the field."""
+    field = cls.__dataclass_fields__[name]
+    is_option = name in declaring_classes(cls)
     # Scripts use None whatever a field's annotation says, and checking an iterator would use it up.
     if not is_option and (value is None or value is field.default or isinstance(value, Iterator)):
         return value
@@ -132,13 +143,11 @@ def _adapter_of(hint: Any, *, allow_inf_nan: bool) -> TypeAdapter[Any]:
     return TypeAdapter(hint, config=config)
 
 
-_TAG = "tag:yaml.org,2002:"
-# Keys of free mappings, such as model_init_kwargs and generation_kwargs, whose values are known to be text.
-_TEXT_KEYS = ("revision", "subfolder", "stop", "stop_strings")
-
-
 def load(text: str | bytes, hints: Mapping[str, Any]) -> Any:
-    """`hints` gives the type of each top-level key. Dates are text everywhere, and a key given twice is an error."""
+    """Parses YAML, using `hints` for the type of each top-level key.
+
+    Dates stay text everywhere, and a key that is given twice is an error.
+    """
     loader = _Loader(text)
     try:
         node = loader.get_single_node()
@@ -148,7 +157,10 @@ def load(text: str | bytes, hints: Mapping[str, Any]) -> Any:
 
 
 def _typed(node: yaml.Node, hint: Any) -> yaml.Node:
-    """Returns a copy in which text is tagged as such. An anchor may share the node with an option of another type."""
+    """Returns a copy of `node` in which the values that `hint` says are text are tagged as strings.
+
+    It must be a copy, since a YAML anchor may share the node with an option of another type.
+    """
     if isinstance(node, yaml.ScalarNode):
         return yaml.ScalarNode(_TAG + "str", node.value, node.start_mark) if _stays_text(node, hint) else node
     if hint is Any:
@@ -171,16 +183,19 @@ def _typed(node: yaml.Node, hint: Any) -> yaml.Node:
 
 
 def _stays_text(node: yaml.ScalarNode, hint: Any) -> bool:
+    """Tells whether YAML guessed a type for this scalar that `hint` does not want."""
     kinds = set() if isinstance(hint, Mapping) else kinds_of(hint)
     is_guess = node.tag == yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
     if Any in kinds or not is_guess:
         return False
-    if node.tag == _TAG + "bool":  # `max_steps: yes` is a mistake, and the config names it
+    if node.tag == _TAG + "bool":  # `max_steps: yes` is a mistake, which validation then reports
         return bool not in kinds and (str in kinds or node.value.lower() not in ("true", "false"))
     return node.tag in (_TAG + "int", _TAG + "float", _TAG + "value") and str in kinds and not kinds & {int, float}
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that refuses repeated keys, and keeps keys such as `no` and `on` as text."""
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:

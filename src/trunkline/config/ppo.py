@@ -1,4 +1,4 @@
-"""Options of PPO. The maths and most names are trlX's, and the rest is as in `GRPOConfig`."""
+"""Options of PPO. The maths and most names are trlX's, and the other options are as in `GRPOConfig`."""
 
 import math
 from collections.abc import Iterator
@@ -100,24 +100,29 @@ class PPOConfig(ReferenceOptions, OffPolicyOptions, OnlineConfig):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if not self.init_kl_coef and (self.target_kl or self.sync_ref_model):
-            yield "target_kl and sync_ref_model need a reference, and init_kl_coef=0 keeps none."
+            yield "target_kl and sync_ref_model need a reference model, and init_kl_coef=0 keeps none."
         if self.target_kl and 5 * self.horizon <= (size := self.rollout_shape()[0].prompts * self.num_generations):
-            yield f"horizon={self.horizon} is so short that one update of {size} would take the KL weight below 0."
+            yield (
+                f"horizon={self.horizon} is so short that one update of {size} completions could take the KL weight "
+                "below 0. Raise horizon."
+            )
         if self.ref_std and self.scale_reward != "ref":
             yield "ref_std is used only with scale_reward='ref'."
 
     @property
     def shuffles(self) -> bool:
-        return True  # the passes over a rollout
+        return True  # each pass over a rollout is shuffled
 
     def rollout_shape(self) -> tuple[RolloutShape, list[str]]:
-        """Sizes in whole groups and whole updates, and a sentence if they had to be rounded up."""
+        """Returns the rollout's sizes in whole groups and whole updates, and a notice if they were rounded up."""
         group = self.num_generations
         prompts = self.prompts_per_step or math.ceil(self.rows_per_update / group)
         updates = math.ceil((self.num_rollouts or 1) / (prompts * group))
-        size, asked = prompts * group, self.rows_per_update
-        exact = (self.prompts_per_step or size == asked) and self.num_rollouts in (None, updates * size)
-        notes = (
-            [] if exact else [f"In whole groups, an update takes {size} completions and a rollout {updates * size}."]
-        )
+        size = prompts * group
+        update_is_exact = self.prompts_per_step or size == self.rows_per_update
+        notes = []
+        if not (update_is_exact and self.num_rollouts in (None, updates * size)):
+            notes.append(
+                f"After rounding up to whole groups, an update takes {size} completions and a rollout {updates * size}."
+            )
         return RolloutShape(prompts, group, updates, self.ppo_epochs), notes

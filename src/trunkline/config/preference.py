@@ -49,12 +49,12 @@ PairLoss = Literal[
 ]
 Divergence = Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"]
 _SMOOTHED = {"sigmoid", "sigmoid_norm", "robust", "exo_pair", "simpo"}
-_OF_A_DIVERGENCE = {"sigmoid", "hinge", "ipo", "sigmoid_norm", "robust", "exo_pair", "discopop"}
+_USE_DIVERGENCE = {"sigmoid", "hinge", "ipo", "sigmoid_norm", "robust", "exo_pair", "discopop"}
 _COMPARES = if_config(lambda c: set(c.loss_type) != {"sft"}, "loss_type='sft' compares no replies")
 
 
 def _with_loss(name: str) -> Conditions:
-    return if_config(lambda c: name in c.loss_type, f"loss_type does not hold {name!r}")
+    return if_config(lambda c: name in c.loss_type, f"loss_type does not include {name!r}")
 
 
 @dataclass(kw_only=True)
@@ -62,7 +62,9 @@ class PreferenceConfig(OfflineConfig):
     """Preference data"""
 
     max_length: Length | None = option(
-        1024, "Maximum number of tokens in a prompt and one reply together. None means no limit."
+        1024,
+        "Maximum number of tokens in a prompt and one reply together. DPO and KTO cut longer rows, and reward training "
+        "skips them. None means no limit.",
     )
     disable_dropout: bool = option(
         True, "Accepted for compatibility with TRL, and must be true. Dropout is always off in training on preferences."
@@ -72,7 +74,9 @@ class PreferenceConfig(OfflineConfig):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if not self.disable_dropout:
-            yield "disable_dropout=False cannot be honoured: the two sides of a comparison must see one model."
+            yield (
+                "disable_dropout=False is not supported: both replies of a comparison must be scored by the same model."
+            )
 
 
 @dataclass(kw_only=True)
@@ -89,7 +93,7 @@ class RewardConfig(PreferenceConfig):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.num_layers_unfrozen >= 0:
-            yield "num_layers_unfrozen is for language models. Freeze a classifier's weights before passing it."
+            yield "num_layers_unfrozen is only for language models. Freeze a classifier's weights before passing it."
 
 
 @dataclass(kw_only=True)
@@ -129,9 +133,15 @@ class ReferencedConfig(ReferenceOptions, PreferenceConfig):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.precompute_ref_log_probs and self.sync_ref_model:
-            yield "precompute_ref_log_probs and sync_ref_model are both set, and a stored reference cannot move."
+            yield (
+                "precompute_ref_log_probs and sync_ref_model are both set, but stored reference log-probs cannot be "
+                "updated. Set only one of them."
+            )
         if not self.needs_reference and (self.precompute_ref_log_probs or self.sync_ref_model or self.ref_model):
-            yield "This loss_type has no reference for ref_model, sync_ref_model or precompute_ref_log_probs."
+            yield (
+                "This loss_type has no reference model, so ref_model, sync_ref_model and precompute_ref_log_probs "
+                "cannot be used with it."
+            )
 
 
 @dataclass(kw_only=True)
@@ -141,9 +151,12 @@ class DPOConfig(ReferencedConfig):
     unsupported: ClassVar[dict[str, UnsupportedOption]] = ReferencedConfig.unsupported | DPO
     refused_values: ClassVar[dict[str, dict[str, str]]] = {
         "loss_type": {
-            **dict.fromkeys(("aot", "aot_unpaired", "aot_pair"), "it sorts a batch, so micro-batches would change it"),
-            "alphapo": "of CPO's losses, only 'simpo' is here",
-            "kto_pair": "use KTOTrainer, which takes pairs",
+            **dict.fromkeys(
+                ("aot", "aot_unpaired", "aot_pair"),
+                "this loss sorts a whole batch, so splitting into micro-batches would change it",
+            ),
+            "alphapo": "the only one of CPO's losses that is available is 'simpo'",
+            "kto_pair": "use KTOTrainer, which also accepts pairs",
         }
     }
 
@@ -207,11 +220,11 @@ class DPOConfig(ReferencedConfig):
             yield f"label_smoothing applies only to loss_type {', '.join(sorted(_SMOOTHED))}."
         for name in ("simpo_gamma", "discopop_tau", "orpo_prompt_loss", "f_alpha_divergence_coef", "ld_alpha"):
             if self.why_idle(name, RunFacts()) and getattr(self, name) != getattr(DPOConfig, name):
-                yield f"{name} is set, and neither loss_type={self.loss_type} nor f_divergence_type uses it."
+                yield f"{name} is set, but neither loss_type={self.loss_type} nor f_divergence_type uses it."
         if "exo_pair" in losses and not self.label_smoothing:
             yield "loss_type='exo_pair' needs label_smoothing above 0, such as 1e-3."
-        if self.f_divergence_type != "reverse_kl" and not losses & _OF_A_DIVERGENCE:
-            yield f"f_divergence_type applies only to loss_type {', '.join(sorted(_OF_A_DIVERGENCE))}."
+        if self.f_divergence_type != "reverse_kl" and not losses & _USE_DIVERGENCE:
+            yield f"f_divergence_type applies only to loss_type {', '.join(sorted(_USE_DIVERGENCE))}."
 
 
 @dataclass(kw_only=True)
@@ -234,6 +247,12 @@ class KTOConfig(ReferencedConfig):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.loss_type == "kto" and self.rows_per_update < 2:
-            yield "KTO's baseline mismatches the rows of an update, so per_device_train_batch_size must be 2 or more."
+            yield (
+                "KTO's baseline pairs each prompt with the reply of another row in the batch, so "
+                "per_device_train_batch_size must be 2 or more."
+            )
         if self.loss_type == "kto" and self.precompute_ref_log_probs and self.train_sampling_strategy == "random":
-            yield "precompute_ref_log_probs needs train_sampling_strategy='sequential', to know the mismatched rows."
+            yield (
+                "precompute_ref_log_probs needs train_sampling_strategy='sequential', since KTO's baseline depends "
+                "on which rows share a batch."
+            )

@@ -1,4 +1,4 @@
-"""Where a run is shown and shared beyond its `output_dir`."""
+"""Options for sharing a run outside its `output_dir`: with experiment trackers and on the Hugging Face Hub."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from trunkline.config.options import OneOrMore, Options, PathText, option
 
 
 def _reports_to(tracker: str | None) -> Conditions:
-    """With None, any tracker will do."""
+    """Makes the condition that the run reports to `tracker`, or to any tracker if that is None."""
 
     def is_named(config: "PublishingOptions") -> bool:
         names = set(config.report_to or ()) - {"none"}
@@ -20,7 +20,9 @@ def _reports_to(tracker: str | None) -> Conditions:
 
 
 _TRACKIO = _reports_to("trackio")
-_UPLOADS = if_config(lambda c: c.push_to_hub, "push_to_hub is off, so only a call of trainer.push_to_hub() uploads")
+_UPLOADS = if_config(
+    lambda c: c.push_to_hub, "push_to_hub is off, so nothing is uploaded unless you call trainer.push_to_hub()"
+)
 _UPLOADS_SAVES = if_on("push_to_hub") + if_config(
     lambda c: c.writes_checkpoints and c.hub_strategy != "end", "no checkpoint is uploaded"
 )
@@ -100,7 +102,7 @@ class PublishingOptions(Options):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.trackio_static_space_id is True:
-            yield "trackio_static_space_id takes the name of a Space, or False."
+            yield "trackio_static_space_id cannot be True. Give the name of a Space, or False."
         for name in ("trackio_bucket_id", "trackio_static_space_id"):
             if getattr(self, name) and not self.trackio_space_id:
                 yield f"{name} needs a trackio_space_id. To publish local logs, use trackio sync."

@@ -1,4 +1,4 @@
-"""Options of rejection fine-tuning. The selection rule and its names are trlX's, and the rest is as in `GRPOConfig`."""
+"""Options of rejection fine-tuning. The selection rule and its names are trlX's, and the others are GRPO's."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class RFTConfig(OnlineConfig):
         0.95,
         "Reward quantile, from 0 to 1, towards which the threshold for keeping a completion rises from "
         "start_percentile. It rises in n_improve_steps equal steps, and the last stage stops one step short.",
-        when=if_config(lambda c: c.n_improve_steps > 1, "a round has one stage"),
+        when=if_config(lambda c: c.n_improve_steps > 1, "n_improve_steps is 1"),
     )
     num_generations_eval: Count = option(
         1, "Number of completions to sample for each prompt during evaluation.", when=EVAL_DATA
@@ -67,5 +67,6 @@ class RFTConfig(OnlineConfig):
             yield f"start_percentile={self.start_percentile} is over end_percentile={self.end_percentile}."
 
     def percentile(self, stage: int) -> float:
+        """Returns the reward quantile that completions must reach in `stage`, counted from 0 over the whole run."""
         rise = (self.end_percentile - self.start_percentile) / self.n_improve_steps
         return self.start_percentile + stage % self.n_improve_steps * rise

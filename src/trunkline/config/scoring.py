@@ -1,4 +1,4 @@
-"""Options of `trunkline eval` and `trunkline sample`, which sample and score as training does and train nothing."""
+"""Options of `trunkline eval` and `trunkline sample`, which sample and score as training does, but do not train."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +15,7 @@ from trunkline.config.options import Count, Keywords, OneOrMore, PathText, Unsup
 from trunkline.config.training import Seed
 from trunkline.config.unsupported_options import FOR_TRAINING
 
-_SEVERAL = if_config(lambda c: not c.greedy or c.num_generations == 1, "decoding is greedy")
+_ALLOWS_SEVERAL = if_config(lambda c: not c.greedy or c.num_generations == 1, "decoding is greedy")
 
 
 @dataclass(kw_only=True)
@@ -25,10 +25,10 @@ class ScoringConfig(SamplingOptions, DataOptions, RewardOptions, TurnOptions):
     num_generations: Count = option(
         1,
         "Number of completions to sample for each prompt.",
-        when=_SEVERAL
+        when=_ALLOWS_SEVERAL
         + if_config(
             lambda c: not (isinstance(c, EvalConfig) and c.num_generations_eval),
-            "the count for evaluation takes its place",
+            "num_generations_eval overrides it",
         ),
     )
     greedy: bool = option(
@@ -62,27 +62,27 @@ class ScoringConfig(SamplingOptions, DataOptions, RewardOptions, TurnOptions):
     )
 
     def __post_init__(self) -> None:
-        with suppress(TypeError, ValueError):  # which validation then reports
+        with suppress(TypeError, ValueError):  # validation reports a temperature that is not a number
             if float(self.temperature) == 0:
                 self.greedy, self.temperature = True, 1.0
 
     @property
     def group(self) -> int:
-        """How many completions are drawn for a prompt."""
+        """Returns the number of completions that are sampled for each prompt."""
         return 1 if self.greedy else self.num_generations
 
     def online(self) -> OnlineConfig:
-        """The same options, as the parts that training shares take them."""
+        """Returns these options as an `OnlineConfig`, for the code that scoring shares with training."""
         shared = {field.name for field in fields(OnlineConfig)} & {field.name for field in fields(self)}
         config = OnlineConfig(**{name: getattr(self, name) for name in shared})
         config.count_as_default([name for name in shared if not self.is_set(name)])
         return config
 
 
-# So that the file which configures a run also configures its evaluation.
+# Training options are accepted without effect, so that a training run's config file also works for its evaluation.
 _TRAINING_ONLY = dict.fromkeys((*(field.name for field in fields(GRPOConfig)), *GRPOConfig.aliases), FOR_TRAINING)
 _OWN = {*ScoringConfig.__dataclass_fields__, *ScoringConfig.aliases}
-_FOREIGN = {name: entry for name, entry in (GRPOConfig.unsupported | _TRAINING_ONLY).items() if name not in _OWN}
+_UNSUPPORTED = {name: entry for name, entry in (GRPOConfig.unsupported | _TRAINING_ONLY).items() if name not in _OWN}
 
 
 @dataclass(kw_only=True)
@@ -90,7 +90,7 @@ class EvalConfig(ScoringConfig):
     """Statistics"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = {
-        k: v for k, v in _FOREIGN.items() if k != "num_generations_eval"
+        k: v for k, v in _UNSUPPORTED.items() if k != "num_generations_eval"
     }
 
     num_generations_eval: Count | None = option(
@@ -140,7 +140,7 @@ class EvalConfig(ScoringConfig):
 class SampleConfig(ScoringConfig):
     """Which completions to keep"""
 
-    unsupported: ClassVar[dict[str, UnsupportedOption]] = _FOREIGN
+    unsupported: ClassVar[dict[str, UnsupportedOption]] = _UNSUPPORTED
 
     best_of: Count | None = option(
         None,
@@ -155,11 +155,13 @@ class SampleConfig(ScoringConfig):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.best_of and self.greedy:
-            yield "best_of has nothing to choose from, since greedy decoding gives one completion. Give one of them."
+            yield (
+                "best_of has nothing to choose from, since greedy decoding gives one completion. Set only one of them."
+            )
         elif self.best_of and self.best_of <= self.num_generations:
             yield (
                 f"best_of={self.best_of} chooses nothing, since num_generations={self.num_generations} is the number "
-                "to keep. Draw more, or keep fewer."
+                "to keep. Raise best_of or lower num_generations."
             )
 
     @property

@@ -1,4 +1,4 @@
-"""What a script or a command loads: its data, under TRL's names, and functions named as `file.py:function`."""
+"""What a script or a command loads: data, described by TRL's options, and functions named as `file.py:function`."""
 
 import importlib
 import importlib.util
@@ -28,7 +28,10 @@ from trunkline.errors import TrunklineError, first_line, suggest
 
 
 def load_function(spec: str, flag: str) -> Callable[..., Any]:
-    """From `file.py:function`, `package.module:function` or `package.module.function`."""
+    """Imports `file.py:function`, `package.module:function` or `package.module.function`.
+
+    If the name is that of a class, returns an instance of it. Errors name the option `flag`.
+    """
     home, _, name = spec.rpartition(":" if ":" in spec else ".")
     if not home or spec.endswith(".py"):
         raise TrunklineError(f"{flag} {spec}: write it as file.py:function.")
@@ -49,8 +52,8 @@ def load_function(spec: str, flag: str) -> Callable[..., Any]:
 
 @cache
 def run_file(path: Path) -> ModuleType:
-    """Imports the file once. As under `python file.py`, it can import its neighbours."""
-    name = path.stem if path.stem not in sys.modules and not path.stem.count(".") else f"_user_{len(sys.modules)}"
+    """Imports a Python file once. As under `python file.py`, the file can import modules from its own folder."""
+    name = path.stem if path.stem not in sys.modules and "." not in path.stem else f"_user_{len(sys.modules)}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.path.append(str(path.parent))
@@ -66,8 +69,10 @@ def _import(name: str) -> ModuleType:
 
 
 SCRIPT = {
-    **no_effect("buffers are not sent between ranks", ignore_bias_buffers=False),
-    **no_effect("checkpointing gives the same gradient either way", gradient_checkpointing_use_reentrant=False),
+    **no_effect("the model's buffers are never sent between processes", ignore_bias_buffers=False),
+    **no_effect(
+        "gradient checkpointing gives the same gradient with either setting", gradient_checkpointing_use_reentrant=False
+    ),
 }
 
 
@@ -92,7 +97,7 @@ class DatasetConfig(Options):
     """One data set in a mixture"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = refused(
-        "an entry has path, name and fraction", id=None, weight=None
+        "describe each entry with path, name and fraction", id=None, weight=None
     )
     positional: ClassVar[str] = "path"
 
@@ -117,8 +122,10 @@ class DatasetConfig(Options):
             yield "Each entry of datasets needs a path."
 
 
-def _entries(value: Any) -> Any:
-    if not isinstance(value := from_json(value), list | None):
+def _parse_entries(value: Any) -> Any:
+    """Turns a list of mappings, or its JSON text, into a list of `DatasetConfig`."""
+    value = from_json(value)
+    if not isinstance(value, list | None):
         raise ValueError("write it as a list, with a path in each entry")
     entries = [from_json(entry) if str(entry).startswith("{") else entry for entry in value or ()]
     if not all(isinstance(entry, dict | DatasetConfig) for entry in entries):
@@ -132,7 +139,7 @@ class DatasetMixtureConfig(Options):
 
     positional: ClassVar[str] = "datasets"
 
-    datasets: Annotated[Any, BeforeValidator(_entries)] = option(
+    datasets: Annotated[Any, BeforeValidator(_parse_entries)] = option(
         None,
         "List of data sets to load with load_dataset and join. Each entry has a path, and may have name, data_dir, "
         "data_files, split, columns and fraction.",
@@ -148,8 +155,10 @@ class DatasetMixtureConfig(Options):
         yield from super().conflicts()
         fractions = [entry.fraction for entry in self.datasets]
         if not self.datasets and (self.streaming or self.test_split_size):
-            yield "streaming and test_split_size need datasets. Without it, use dataset_streaming or eval_fraction."
+            yield (
+                "streaming and test_split_size need datasets. For one data set, use dataset_streaming or eval_fraction."
+            )
         if set(fractions) - {None} and (None in fractions or not sum(fractions)):
-            yield "In datasets, give every entry a fraction or none, and let one be above 0."
+            yield "In datasets, give every entry a fraction or none of them. At least one fraction must be above 0."
         if self.streaming and (self.test_split_size or set(fractions) - {None}):
-            yield "fraction and test_split_size need the number of rows, and with streaming it is not known."
+            yield "fraction and test_split_size need the number of rows, which is not known with streaming."

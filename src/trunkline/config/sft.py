@@ -29,20 +29,22 @@ HAS_LIMIT = if_config(lambda c: c.max_length, "there is no max_length")
 CAN_SHUFFLE = (
     Condition(
         lambda c, run, name: not run.streams or c.train_sampling_strategy == "sequential",
-        "a stream is taken in its own order",
+        "streamed data is read in its own order",
     ),
 )
 _PREPARES = if_config(
-    lambda c: not (c.dataset_kwargs or {}).get("skip_prepare_dataset"), "skip_prepare_dataset leaves rows uncut"
+    lambda c: not (c.dataset_kwargs or {}).get("skip_prepare_dataset"), "skip_prepare_dataset keeps rows whole"
 )
 _WOULD_BE_IN_ORDER = (
     Condition(
         lambda c, run, name: run.streams or c.packing or c.train_sampling_strategy == "sequential",
-        "there is no packing, and each epoch is shuffled",
+        "packing is off, and each epoch is already shuffled",
     ),
 )
 _CUTS = if_config(lambda c: not c.packing or c.packing_strategy == "bfd", "this packing_strategy splits long rows")
-_SPLITS = if_config(lambda c: c.packing and c.packing_strategy != "bfd", "no row is split, and packs change no metric")
+_SPLITS = if_config(
+    lambda c: c.packing and c.packing_strategy != "bfd", "no row is split, so packing cannot change a metric"
+)
 
 
 @dataclass(kw_only=True)
@@ -152,9 +154,12 @@ class SFTConfig(SupervisedConfig):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.group_by_length and self.train_sampling_strategy == "sequential":
-            yield "group_by_length and train_sampling_strategy='sequential' are both set. Give one."
+            yield "group_by_length and train_sampling_strategy='sequential' are both set. Set only one of them."
         if self.eval_packing not in (None, self.packing) and self.packing_strategy != "bfd":
-            yield f"eval_packing must equal packing: {self.packing_strategy!r} splits long rows in both or in neither."
+            yield (
+                f"eval_packing must equal packing: {self.packing_strategy!r} splits long rows both in training and in "
+                "evaluation, or in neither."
+            )
         kwargs = self.dataset_kwargs or {}
         if others := kwargs.keys() - {"skip_prepare_dataset"}:
             yield (
@@ -162,7 +167,7 @@ class SFTConfig(SupervisedConfig):
                 "template's special tokens, and plain text gets BOS and EOS where it lacks them."
             )
         if self.packing and kwargs.get("skip_prepare_dataset"):
-            yield "packing is part of the preparation that skip_prepare_dataset leaves out. Give one."
+            yield "packing is part of the preparation that skip_prepare_dataset leaves out. Set only one of them."
         if self.packing and self.max_length is None:
             yield "packing=True needs a max_length, which is the size of a pack."
 
@@ -172,7 +177,9 @@ class IterativeSFTConfig(SupervisedConfig):
     """Iterative supervised fine-tuning"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = (
-        TRAINING | OFFLINE | no_effect("the token budget bounds memory", optimize_device_cache=False)
+        TRAINING
+        | OFFLINE
+        | no_effect("max_tokens_per_microbatch already limits memory use", optimize_device_cache=False)
     )
 
     max_length: Length | None = option(None, MAX_LENGTH_HELP)

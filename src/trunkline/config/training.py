@@ -1,4 +1,4 @@
-"""Options that the methods share, under the names of transformers' `TrainingArguments`."""
+"""Options that all training methods share, under the names of transformers' `TrainingArguments`."""
 
 import math
 import os
@@ -51,6 +51,7 @@ class ReferenceOptions(Options):
     )
 
     def syncs_after(self, steps: int) -> bool:
+        """Tells whether the reference model is updated after this many optimizer steps."""
         return self.sync_ref_model and steps % self.ref_model_sync_steps == 0
 
 
@@ -99,18 +100,19 @@ _LOGS_BY_STEPS = if_config(
     lambda c: c.logging_strategy == "steps" or (c.eval_strategy == "steps" and not c.as_given("eval_steps")),
     "logging_strategy is not 'steps'",
 )
-BY_EPOCHS = if_run(lambda run: run.counts_epochs, "the caller decides when the run ends") + if_config(
+BY_EPOCHS = if_run(lambda run: run.counts_epochs, "your own loop decides when the run ends") + if_config(
     lambda c: c.max_steps <= 0, "max_steps sets the length of the run"
 )
 _NO_ORDERED_STREAM = (
     Condition(
         lambda c, run, name: not run.streams or getattr(c, "shuffle_dataset", False),
-        "a stream is taken in its own order",
+        "streamed data is read in its own order",
     ),
 )
-_BY_PROMPTS = "prompts_per_step sets the size of an update"
-# The default of eval_strategy is "no", as in transformers, and yet a "no" that the user gives must be told from it.
-# So the default is a string object of its own, which HfArgumentParser also hands back as it is.
+_BY_PROMPTS = "prompts_per_step sets the batch size"
+# Scripts expect the default of eval_strategy to equal "no", as in transformers. But a "no" that the user gives turns
+# evaluation off, and the default does not. HfArgumentParser passes every default to the constructor, so the two can
+# only be told apart by identity. The join builds a string object that is distinct from the interned literal "no".
 _LEFT_OUT = "".join(["n", "o"])
 
 
@@ -173,11 +175,12 @@ class OptimizerOptions(Options):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.warmup_steps and self.warmup_ratio:
-            yield "warmup_steps and warmup_ratio are both set. Give one."
+            yield "warmup_steps and warmup_ratio are both set. Set only one of them."
         if self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_ratio):
-            yield "lr_scheduler_type='constant' has no warm-up. Use 'constant_with_warmup', or drop warmup_steps."
+            yield "lr_scheduler_type='constant' has no warm-up. Use 'constant_with_warmup', or remove the warm-up."
 
     def get_warmup_steps(self, total_steps: int) -> int:
+        """Returns the number of warm-up steps in a run of `total_steps`."""
         if self.warmup_steps >= 1:
             return int(self.warmup_steps)
         return math.ceil(total_steps * (self.warmup_ratio or self.warmup_steps))
@@ -222,8 +225,8 @@ class HardwareOptions(Options):
     )
     gradient_checkpointing: bool | None = option(
         None,
-        "Save memory by recomputing activations in the backward pass. By default it is turned on when the run would "
-        "not fit in memory without it.",
+        "Save memory by recomputing activations in the backward pass. By default it is turned on when the longest "
+        "row would not fit in memory without it.",
     )
     gradient_checkpointing_kwargs: Keywords = option(
         None,
@@ -234,9 +237,12 @@ class HardwareOptions(Options):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.bf16 and self.fp16:
-            yield "bf16 and fp16 are both set. Give one."
+            yield "bf16 and fp16 are both set. Set only one of them."
         if self.num_layers_unfrozen >= 0 and (self.gradient_checkpointing_kwargs or {}).get("use_reentrant"):
-            yield "With num_layers_unfrozen, use_reentrant in gradient_checkpointing_kwargs would lose the gradient."
+            yield (
+                "use_reentrant in gradient_checkpointing_kwargs cannot be used with num_layers_unfrozen, since it "
+                "would lose the gradient. Set use_reentrant to false."
+            )
 
 
 @dataclass(kw_only=True)
@@ -304,7 +310,7 @@ class OutputOptions(PublishingOptions):
     def __post_init__(self) -> None:
         self.output_dir = self.output_dir or "trainer_output"
         if isinstance(self.output_dir, str):
-            self.output_dir = os.path.expanduser(self.output_dir)  # no shell does it for a YAML file
+            self.output_dir = os.path.expanduser(self.output_dir)  # no shell expands ~ in a YAML file
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -312,7 +318,7 @@ class OutputOptions(PublishingOptions):
             yield "logging_steps=0 would never report. Give a number of steps, or logging_strategy='no'."
         for name in ("save_steps", "logging_steps", "eval_steps"):
             if (value := getattr(self, name, None) or 0) > 1 and value % 1:
-                yield f"{name}={value} is neither a whole number of steps nor a share below 1."
+                yield f"{name}={value} must be a whole number of steps, or a fraction below 1."
 
 
 @dataclass(kw_only=True)
@@ -382,7 +388,7 @@ class TrainingConfig(EvaluationOptions, OutputOptions, StrategyOptions, Hardware
     main_metric: ClassVar[str] = "loss"
     _derived: ClassVar[Rules] = {
         "eval_strategy": lambda c, given: given or (c.held_out_strategy if c.eval_fraction else "no"),
-        # The rest are as transformers fills them in, since callbacks read them.
+        # The other rules give the values that transformers fills in, since callbacks read them.
         "eval_steps": lambda c, given: given or (c.logging_steps if c.eval_strategy == "steps" else given),
         "metric_for_best_model": lambda c, given: (
             given or (c.main_metric if c.load_best_model_at_end or c.save_strategy == "best" else given)
@@ -424,7 +430,7 @@ class TrainingConfig(EvaluationOptions, OutputOptions, StrategyOptions, Hardware
     data_seed: Seed | None = option(
         None,
         "Random seed for the order of the data only. By default it equals seed.",
-        when=_NO_ORDERED_STREAM + if_config(lambda c: c.shuffles, "the rows are taken in order"),
+        when=_NO_ORDERED_STREAM + if_config(lambda c: c.shuffles, "the rows are not shuffled"),
     )
 
     def conflicts(self) -> Iterator[str]:
@@ -436,7 +442,7 @@ class TrainingConfig(EvaluationOptions, OutputOptions, StrategyOptions, Hardware
 
     @property
     def held_out_strategy(self) -> IntervalStrategy:
-        """When rows that exist only to be evaluated on are evaluated, unless `eval_strategy` says."""
+        """Returns the strategy for evaluating held-out rows when the user gave no `eval_strategy`."""
         return "steps" if self.as_given("eval_steps") else "epoch"
 
     @property
@@ -446,12 +452,12 @@ class TrainingConfig(EvaluationOptions, OutputOptions, StrategyOptions, Hardware
 
     @property
     def shuffles(self) -> bool:
-        """Whether `order_seed` decides anything."""
+        """Tells whether anything is shuffled, and so whether `order_seed` has an effect."""
         return True
 
     @contextmanager
     def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
-        """The other ranks run the block after the first. All share its disk, so `local` changes nothing."""
+        """Runs the block on rank 0 first, and then on the other ranks. All ranks share a disk, so `local` is unused."""
         if self.world_size > 1:
             distributed.start(self.device, self.ddp_backend, self.ddp_timeout)
         if self.process_index:
@@ -461,7 +467,7 @@ class TrainingConfig(EvaluationOptions, OutputOptions, StrategyOptions, Hardware
             distributed.barrier("main_process_first")
 
     def get_process_log_level(self) -> int:
-        """For a script's own loggers."""
+        """Returns this rank's log level, for a script to set on its own loggers."""
         import transformers
 
         level = self.log_level_replica if self.process_index else self.log_level

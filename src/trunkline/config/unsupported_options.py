@@ -1,4 +1,4 @@
-"""Options of transformers and TRL that have no field here: those that cannot change a result, and those refused.
+"""Options of transformers and TRL that have no field here. Each is either accepted without effect, or refused.
 
 Each table also holds the names of transformers 4 and of TRL 0.8 to 0.24, since tutorials still use them.
 """
@@ -9,28 +9,31 @@ from trunkline.config.options import UnsupportedOption
 
 
 def no_effect(reason: str, /, **defaults: Any) -> dict[str, UnsupportedOption]:
+    """Declares options, given as name=default, that accept any value and have no effect."""
     return {name: UnsupportedOption(default, why_idle=reason) for name, default in defaults.items()}
 
 
 def refused(reason: str, /, **defaults: Any) -> dict[str, UnsupportedOption]:
+    """Declares options, given as name=default, that are an error unless they are off or at their default."""
     return {name: UnsupportedOption(default, reason) for name, default in defaults.items()}
 
 
-_NO_LOADER = "rows are not loaded by a DataLoader, or padded"
-_MEMORY = "the token budget and the chunked head bound memory, whatever the batch size"
-_SCRIPTS = "only scripts read it"
-_VERBOSITY = "the first rank alone reports, through the trunkline logger"
-_DDP = "the engine decides how gradients are exchanged"
-_NOT_GATHERED = "evaluation gathers no outputs"
-_AUTOCAST = "the device and its mixed precision are torch's own, and are found by themselves"
-_NO_COMPILE = "a tree changes shape at every step"
-_NO_LOGITS = "logits are never held whole"
-_NO_ACCELERATE = "no Accelerate data loader or accumulation is used"
-ONE_PASS = "one process prepares the rows, in linear time"
-_OWN_SAMPLER = "the sampler has its own cache, and always batches continuously"
-_NO_GRAMMAR = "a grammar is not applied; use a format reward"
+_NO_LOADER = "trunkline uses no DataLoader, and does not pad rows into fixed batches"
+_MEMORY = "memory is already limited by max_tokens_per_microbatch and by computing logits in chunks"
+_SCRIPTS = "only your own script can read it"
+_VERBOSITY = "only rank 0 reports, and it uses the trunkline logger"
+_DDP = "trunkline decides how gradients are exchanged between processes"
+_NOT_GATHERED = "evaluation does not collect the model's outputs"
+_AUTOCAST = "the device is detected automatically, and PyTorch's own mixed precision is used"
+_NO_COMPILE = "the model is not compiled, since a batch's prefix tree changes shape at every step"
+_NO_LOGITS = "the full logits are never held in memory"
+_NO_ACCELERATE = "Accelerate's data loader and gradient accumulation are not used"
+_DATA_PARALLEL = "only data parallelism is supported; shard the weights with fsdp or deepspeed"
+ONE_PASS = "a single process prepares the rows, in linear time"
+_OWN_SAMPLER = "the built-in sampler has its own cache, and always uses continuous batching"
+_NO_GRAMMAR = "sampling cannot be constrained by a grammar; use a format reward"
 FOR_TRAINING = UnsupportedOption(None, why_idle="only training reads it")
-NO_PADDING = "it serves to save padding, and a tree has none; leave it out"
+NO_PADDING = "its purpose is to reduce padding, and trunkline's batches have none; leave it out"
 
 TRAINING = {
     **no_effect(_NO_LOADER, dataloader_num_workers=0, dataloader_pin_memory=True, dataloader_in_order=True),
@@ -41,7 +44,7 @@ TRAINING = {
     **no_effect(_MEMORY, auto_find_batch_size=False, torch_empty_cache_steps=None, use_cache=False),
     **no_effect(_MEMORY, per_device_eval_batch_size=8, per_gpu_eval_batch_size=None, eval_accumulation_steps=None),
     **no_effect("SIGTERM always saves a checkpoint", enable_jit_checkpoint=False),
-    **no_effect("a step that is not finite is always reported as such", logging_nan_inf_filter=True),
+    **no_effect("a step with a NaN or infinite result is always reported", logging_nan_inf_filter=True),
     **no_effect("tokens, speed and memory are always logged", include_num_input_tokens_seen="no"),
     **no_effect("tokens, speed and memory are always logged", include_tokens_per_second=False),
     **no_effect("tokens, speed and memory are always logged", skip_memory_metrics=True),
@@ -55,26 +58,30 @@ TRAINING = {
     **no_effect(_AUTOCAST, use_mps_device=False, fp16_opt_level="O1"),
     **refused(_AUTOCAST, half_precision_backend="auto", fp16_backend="auto", use_ipex=False, xpu_backend=None),
     **refused("TPUs are not supported", tpu_num_cores=None, tpu_metrics_debug=False),
-    **refused("the loss is always a mean over the whole update, on all ranks", average_tokens_across_devices=True),
-    **refused("nothing is pickled", save_safetensors=True),
-    "label_names": UnsupportedOption(["labels"], "labels are read from the column labels; rename yours with columns"),
+    **refused(
+        "the loss is always a mean over the whole batch, across all processes", average_tokens_across_devices=True
+    ),
+    **refused("weights are always saved as safetensors, and never pickled", save_safetensors=True),
+    "label_names": UnsupportedOption(
+        ["labels"], "labels are read from the column named labels; rename your column with the columns option"
+    ),
     **refused(NO_PADDING, group_by_length=False),
     **refused(_NO_ACCELERATE, accelerator_config=None, dispatch_batches=None, split_batches=None),
-    **refused("only data is parallel; shard the weights with fsdp or deepspeed", parallelism_config=None, tp_size=1),
-    **refused("only data is parallel; shard the weights with fsdp or deepspeed", mp_parameters="", sharded_ddp=""),
-    **refused("put it in fsdp_config", fsdp_min_num_params=0, fsdp_transformer_layer_cls_to_wrap=None),
+    **refused(_DATA_PARALLEL, parallelism_config=None, tp_size=1),
+    **refused(_DATA_PARALLEL, mp_parameters="", sharded_ddp=""),
+    **refused("put this setting in fsdp_config", fsdp_min_num_params=0, fsdp_transformer_layer_cls_to_wrap=None),
     **refused("all nodes must share output_dir, which holds one copy of a checkpoint", save_on_each_node=False),
-    **refused("evaluation runs in the precision of training", bf16_full_eval=False, fp16_full_eval=False),
+    **refused("evaluation always runs in the same precision as training", bf16_full_eval=False, fp16_full_eval=False),
     **refused(_NO_LOGITS, include_for_metrics=None, batch_eval_metrics=False, include_inputs_for_metrics=False),
     **refused(_NO_COMPILE, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None),
     **refused(_NO_COMPILE, torchdynamo=None, jit_mode_eval=False),
-    **refused("the method sets the loss", label_smoothing_factor=0.0),
-    **refused("no noise is added to embeddings, which rows share on a tree", neftune_noise_alpha=None),
+    **refused("the training method defines the loss", label_smoothing_factor=0.0),
+    **refused("no noise is added to embeddings, since rows with a common prefix share them", neftune_noise_alpha=None),
     **refused("no state is carried from one batch to the next", past_index=-1),
-    **refused("pass such an optimizer through optimizers=", optim_target_modules=None),
+    **refused("build the optimizer yourself, and pass it to the trainer as optimizers=", optim_target_modules=None),
     **refused("use optim='adafactor'", adafactor=False),
     **refused("write hub_model_id as owner/name", push_to_hub_organization=None),
-    **refused("the router's balancing loss is not computed", router_aux_loss_coef=None),
+    **refused("the load-balancing loss of a mixture-of-experts router is not computed", router_aux_loss_coef=None),
     **refused("use a debugger or hooks on the model", debug=""),
 }
 
@@ -84,10 +91,10 @@ OFFLINE = {
     **no_effect(_MEMORY, activation_offloading=False),
 }
 
-# Of TRL's ConstantLengthDataset, which older versions packed with.
+# Options of ConstantLengthDataset, which older versions of TRL used for packing.
 PACKING = {
-    **no_effect("packs are cut from counted tokens, with no buffer", num_of_sequences=1024, chars_per_token=3.6),
-    **no_effect("a run with max_steps always starts the data again", infinite=None),
+    **no_effect("packing counts the real tokens, and uses no buffer", num_of_sequences=1024, chars_per_token=3.6),
+    **no_effect("a run with max_steps always repeats the data when it runs out", infinite=None),
 }
 
 REFERENCED = {
@@ -96,19 +103,29 @@ REFERENCED = {
     **no_effect(_NO_LOADER, padding_value=None, label_pad_token_id=-100),
     **no_effect("it is read from the model's config", is_encoder_decoder=None),
     **no_effect("a ref_model that is given is always used", force_use_ref_model=False),
-    **refused("WPO's weights are not computed", use_weighting=False),
-    **refused("a reply has no limit of its own; use max_length", max_completion_length=None, max_target_length=None),
+    **refused("the weighting of WPO is not implemented", use_weighting=False),
+    **refused(
+        "a reply has no length limit of its own; use max_length", max_completion_length=None, max_target_length=None
+    ),
     **refused("call trainer.generate from a callback", generate_during_eval=False),
-    **refused("ref_model is loaded as the policy is; or pass it loaded", ref_model_init_kwargs=None),
-    **refused("the reference is the adapter as training starts; or pass ref_model", ref_adapter_name=None),
+    **refused(
+        "ref_model is loaded with the policy's settings; for others, pass a loaded model", ref_model_init_kwargs=None
+    ),
+    **refused(
+        "the reference is the adapter at the start of training; for another, pass ref_model", ref_adapter_name=None
+    ),
     **refused("the active adapter is trained; choose it with set_adapter", model_adapter_name=None),
-    **refused("give the rows a column tools", tools=None),
+    **refused("put the tools in a column named tools", tools=None),
 }
 
 DPO = {
     **refused("use loss_type=['sigmoid', 'sft'] with loss_weights=[1, rpo_alpha]", rpo_alpha=None),
-    **refused("the losses with no reference are loss_type 'orpo' and 'simpo'", reference_free=False),
-    **refused("of CPO's losses, only SimPO's with cpo_alpha=0 and alpha=0 is here", cpo_alpha=0.0, alpha=0.0),
+    **refused("to train with no reference model, use loss_type 'orpo' or 'simpo'", reference_free=False),
+    **refused(
+        "the only one of CPO's losses that is available is SimPO, with cpo_alpha=0 and alpha=0",
+        cpo_alpha=0.0,
+        alpha=0.0,
+    ),
 }
 
 SAMPLING = {
@@ -116,18 +133,24 @@ SAMPLING = {
     **no_effect(_OWN_SAMPLER, cache_implementation=None, use_transformers_paged=False),
     **no_effect(_OWN_SAMPLER, use_transformers_continuous_batching=False, transformers_continuous_batching_config=None),
     **no_effect("there are no images to log", log_multimodal=True),
-    **no_effect("a colocated vLLM keeps its own default", vllm_enable_prefix_caching=True),
-    **refused("a colocated vLLM follows its rank; or use vllm_mode='server'", vllm_device="auto", vllm_dtype="auto"),
+    **no_effect("vLLM in colocate mode uses its own default", vllm_enable_prefix_caching=True),
+    **refused(
+        "vLLM in colocate mode follows its training process; to choose, use vllm_mode='server'",
+        vllm_device="auto",
+        vllm_dtype="auto",
+    ),
     **refused(_NO_GRAMMAR, vllm_structured_outputs_regex=None, vllm_guided_decoding_regex=None),
-    **refused("with fp32 weights, bf16=False computes everything in fp32", cast_lm_head_to_fp32=False),
+    **refused("to compute everything in fp32, use fp32 weights and bf16=False", cast_lm_head_to_fp32=False),
     **refused("completions are written to completions.jsonl", log_completions_hub_repo=None),
 }
 
-OLD_PPO = "that is TRL's earlier PPO and RLOO interface; here the trainer takes model, reward_funcs and prompts"
-# What is left of it, after the names that have a field or an alias.
+OLD_PPO = "it belongs to TRL's earlier PPO and RLOO interface; here the trainer takes model, reward_funcs and prompts"
+# The options of that earlier interface that have neither a field nor an alias here.
 ROLLOUTS = {
     **refused(OLD_PPO, model_name=None, sft_model_path=None, reward_model_path=None, missing_eos_penalty=None),
-    **refused("per_device_train_batch_size sets an update", batch_size=None, mini_batch_size=None, num_mini_batches=1),
+    **refused(
+        "set the batch size with per_device_train_batch_size", batch_size=None, mini_batch_size=None, num_mini_batches=1
+    ),
     **refused("use max_steps or num_train_epochs", total_episodes=None),
     **refused("use report_to", log_with=None),
     **no_effect(_MEMORY, local_rollout_forward_batch_size=64),
@@ -135,14 +158,16 @@ ROLLOUTS = {
 
 NO_RATIO = {
     **no_effect(
-        "RFT's loss has no ratio to correct",
+        "RFT's loss has no probability ratio to correct",
         vllm_importance_sampling_correction=True,
         vllm_importance_sampling_mode="sequence_mask",
         vllm_importance_sampling_clip_max=3.0,
         vllm_importance_sampling_clip_min=None,
         vllm_importance_sampling_cap=None,
     ),
-    **refused("a round of RFT samples from all that the last one learned", async_generate=False),
+    **refused(
+        "each round of RFT must sample from the weights that the previous round ended with", async_generate=False
+    ),
 }
 
 # Values that TRL takes for an option, and that are refused here.
@@ -155,18 +180,20 @@ _OTHER_OPTIMIZERS = (
 _IN_BACKWARD = ("galore_adamw_layerwise", "galore_adamw_8bit_layerwise", "galore_adafactor_layerwise")
 TRAINING_VALUES = {
     "optim": {
-        **dict.fromkeys(_OTHER_OPTIMIZERS, "build that optimizer, and pass it through optimizers="),
+        **dict.fromkeys(_OTHER_OPTIMIZERS, "build this optimizer yourself, and pass it to the trainer as optimizers="),
         **dict.fromkeys(
             (*_IN_BACKWARD, "apollo_adamw_layerwise", "lomo", "adalomo"),
-            "it steps during the backward pass, and an update adds up several",
+            "this optimizer steps during the backward pass, but one step here adds up several backward passes",
         ),
         **dict.fromkeys(
             ("schedule_free_radam", "schedule_free_adamw", "schedule_free_sgd"),
-            "it needs other weights for evaluation and saving than for training",
+            "this optimizer needs different weights for evaluation and saving than for training",
         ),
-        **dict.fromkeys(("adamw_hf", "adamw_apex_fused"), "transformers has dropped it; use adamw_torch"),
+        **dict.fromkeys(("adamw_hf", "adamw_apex_fused"), "transformers has removed this optimizer; use adamw_torch"),
     },
-    "lr_scheduler_type": dict.fromkeys(("reduce_lr_on_plateau", "greedy"), "a schedule follows steps, not metrics"),
-    "ddp_backend": dict.fromkeys(("mpi", "xccl", "hccl", "cncl", "mccl", "ccl"), "ranks talk by 'nccl' or 'gloo'"),
+    "lr_scheduler_type": dict.fromkeys(
+        ("reduce_lr_on_plateau", "greedy"), "the learning rate can depend only on the step, and not on metrics"
+    ),
+    "ddp_backend": dict.fromkeys(("mpi", "xccl", "hccl", "cncl", "mccl", "ccl"), "use 'nccl' or 'gloo'"),
     "train_sampling_strategy": dict.fromkeys(("group_by_length", "batch_rebalance"), NO_PADDING),
 }

@@ -15,20 +15,23 @@ CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "s
 
 _SERVER = if_config(lambda c: c.vllm_mode == "server", "vllm_mode is 'colocate'")
 _COLOCATED = if_config(lambda c: c.vllm_mode == "colocate", "vllm_mode is 'server'")
-_BY_HOST = _SERVER + if_config(lambda c: not c.vllm_server_base_url, "vllm_server_base_url names the servers")
+_BY_HOST = _SERVER + if_config(lambda c: not c.vllm_server_base_url, "vllm_server_base_url is set")
 _THROUGH_FOLDER = Condition(
     lambda c, run, name: c.vllm_weight_sync != "native" or run.quantised, "vllm_weight_sync is 'native'"
 )
 _NOT_REPLACED = if_config(
     lambda c: not getattr(c, "rollout_importance_sampling_mode", None),
-    "rollout_importance_sampling_mode sets the correction",
+    "rollout_importance_sampling_mode overrides it",
 )
 _CORRECTS = _NOT_REPLACED + if_on("vllm_importance_sampling_correction")
 
 
 @dataclass(frozen=True)
 class Correction:
-    """Weights a token or a completion by trainer over sampler probability, truncated or masked outside the bounds."""
+    """The importance weight of a token or a completion: the trainer's probability divided by the sampler's.
+
+    A weight outside `low` and `high` is clipped or set to 0, as `mode` says.
+    """
 
     mode: CorrectionMode
     low: float | None
@@ -135,15 +138,16 @@ class VllmOptions(Options):
         if self.vllm_mode == "colocate":
             yield from self._colocate_conflicts()
         elif not self.vllm_server_base_url and len({len(self.vllm_server_host), len(self.vllm_server_port)} - {1}) > 1:
-            yield "vllm_server_host and vllm_server_port must be equally many, or one of them single."
+            yield "vllm_server_host and vllm_server_port must be equally many, unless one of them is a single value."
         elif not (urls := self.vllm_urls) or len(set(urls)) < len(urls):
-            yield f"The vLLM servers must be one or more, and each named once. They are {urls}."
+            yield f"There must be at least one vLLM server, each named once. The options give {urls}."
         else:
-            yield from (f"A vLLM server's address must be like http://host:8000, and is {u!r}." for u in _bad(urls))
+            for url in _invalid_urls(urls):
+                yield f"A vLLM server's address must be like http://host:8000, but is {url!r}."
 
     def _colocate_conflicts(self) -> Iterator[str]:
         if self.vllm_server_base_url:
-            yield "vllm_server_base_url is set, and vllm_mode='colocate' uses no server. Set vllm_mode='server'."
+            yield "vllm_server_base_url is set, but vllm_mode='colocate' uses no server. Set vllm_mode='server'."
         if self.vllm_tensor_parallel_size > 1:
             yield (
                 "vllm_tensor_parallel_size must be 1, since each rank samples its own prompts. For a larger model, use "
@@ -152,6 +156,7 @@ class VllmOptions(Options):
 
     @property
     def vllm_urls(self) -> list[str]:
+        """Returns the base URL of each vLLM server."""
         if self.vllm_server_base_url:
             return [url.rstrip("/").removesuffix("/v1") for url in self.vllm_server_base_url]
         names = ["127.0.0.1" if host == "0.0.0.0" else host for host in self.vllm_server_host]
@@ -161,7 +166,7 @@ class VllmOptions(Options):
         return [f"http://{host}:{port}" for host in hosts for port in self.vllm_server_port]
 
 
-def _bad(urls: list[str]) -> Iterator[str]:
+def _invalid_urls(urls: list[str]) -> Iterator[str]:
     for url in urls:
         try:
             parts = urlsplit(url)

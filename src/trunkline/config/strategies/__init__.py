@@ -1,1 +1,1 @@
-"""The options for several ranks, and the files of Accelerate and DeepSpeed, as one `StrategyPlan`."""
+"""Turns the options for distributed training, and the configs of Accelerate and DeepSpeed, into one `StrategyPlan`."""

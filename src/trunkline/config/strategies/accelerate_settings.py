@@ -1,4 +1,4 @@
-"""What `accelerate launch` was told, by a config file or by flags. It reaches a script as environment variables."""
+"""Reads the settings of `accelerate launch`, which passes its config file and its flags as environment variables."""
 
 import os
 from collections.abc import Iterator
@@ -17,12 +17,13 @@ _FSDP_KEYS = (
 )
 
 
-def uses(engine: str) -> bool:
-    return _get(f"ACCELERATE_USE_{engine.upper()}") in ("true", "1", "yes")
+def uses(feature: str) -> bool:
+    """Tells whether the launcher turned on `feature`, such as "fsdp", "deepspeed" or "cpu"."""
+    return _get(f"ACCELERATE_USE_{feature.upper()}") in ("true", "1", "yes")
 
 
 def settings() -> dict[str, Any]:
-    """Values for our options. The launcher also exports its defaults, which therefore say nothing."""
+    """Returns the launcher's values for our options. It exports its own defaults too, so those are left out."""
     values: dict[str, Any] = {"use_cpu": True} if uses("cpu") else {}
     if (precision := _get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
         values[precision] = True
@@ -34,42 +35,49 @@ def settings() -> dict[str, Any]:
 
 
 def refusals() -> Iterator[str]:
+    """Yields an error message for each of the launcher's settings that is not supported."""
     reasons = {}
     if (precision := _get("ACCELERATE_MIXED_PRECISION")) not in ("", "no", "bf16", "fp16"):
         reasons[f"mixed_precision: {precision}"] = "use bf16"
     if (backend := _get("ACCELERATE_DYNAMO_BACKEND")) not in ("", "no"):
-        reasons[f"dynamo_backend: {backend}"] = "a tree changes shape at every step"
+        reasons[f"dynamo_backend: {backend}"] = (
+            "the model is not compiled, since a batch's prefix tree changes shape at every step"
+        )
     if uses("megatron_lm"):
         reasons["MEGATRON_LM"] = "use FSDP or DEEPSPEED"
     if _get("ACCELERATE_DEEPSPEED_MOE_LAYER_CLS_NAMES"):
         reasons["deepspeed_moe_layer_cls_names"] = "name them in zero_optimization.leaf_module of a DeepSpeed config"
-    for axis in ("dp_replicate", "dp_shard", "tp", "cp", "sp") if uses("parallelism_config") else ():
+    axes = ("dp_replicate", "dp_shard", "tp", "cp", "sp") if uses("parallelism_config") else ()
+    for axis in axes:
         size = _number(f"PARALLELISM_CONFIG_{axis.upper()}_SIZE") or 1
         if size > 1 and (axis, size) != ("dp_shard", distributed.world_size()):
-            reasons[f"parallelism_config_{axis}_size: {size}"] = "only data is parallel, in one group of all ranks"
-    for told, reason in reasons.items():
-        yield f"{told} in {SOURCE} cannot be honoured: {reason}."
+            reasons[f"parallelism_config_{axis}_size: {size}"] = "only data parallelism over all ranks is supported"
+    for described, reason in reasons.items():
+        yield f"{described} in {SOURCE} is not supported: {reason}."
 
 
-def fsdp_wishes() -> list[fsdp_settings.Wish]:
+def fsdp_requests() -> list[fsdp_settings.Request]:
     if not uses("fsdp"):
         return []
     config = {f"fsdp_{key}": os.environ.get(f"FSDP_{key.upper()}") for key in _FSDP_KEYS}
-    wishes = list(fsdp_settings.from_config(config, SOURCE))
-    # Two keys name the sharding, and the one that the file leaves out arrives as its default.
-    chosen = [wish for wish in wishes if wish[:2] != ("sharding", "full_shard")]
-    return chosen if any(name == "sharding" for name, _, _ in chosen) else wishes
+    requests = list(fsdp_settings.from_config(config, SOURCE))
+    # Two keys set the sharding. The launcher exports full_shard for a key that its file leaves out, so the other wins.
+    chosen = [request for request in requests if request[:2] != ("sharding", "full_shard")]
+    return chosen if any(name == "sharding" for name, _, _ in chosen) else requests
 
 
 def deepspeed_config(own: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The DeepSpeed config of the options, completed by the launcher's or replaced by it if there is none."""
+    """Returns `own`, the options' DeepSpeed config, with the launcher's settings added. `own` may be changed.
+
+    If `own` is None, the launcher's settings alone make the config.
+    """
     if not uses("deepspeed"):
         return own
     if _get("ACCELERATE_DEEPSPEED_CONFIG_FILE"):
         path = os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"]
         theirs = read_object("deepspeed_config_file", path)
         if own not in (None, theirs):
-            raise TrunklineError(f"deepspeed differs from {path}, which {SOURCE} names. Give one.")
+            raise TrunklineError(f"deepspeed differs from {path}, which {SOURCE} names. Set only one of them.")
         own = theirs
     config = {} if own is None else own
     if not isinstance(zero := config.setdefault("zero_optimization", {}), dict):
@@ -102,4 +110,4 @@ def _number(variable: str) -> float | None:
     try:
         return int(text) if text.isdecimal() else float(text)
     except ValueError:
-        raise TrunklineError(f"{variable} is {text!r}, and must be a number. Mend {SOURCE}.") from None
+        raise TrunklineError(f"{variable} is {text!r}, but must be a number. Fix {SOURCE}.") from None

@@ -19,9 +19,9 @@ ObjectOrFile = Annotated[
     dict[str, Any] | str | None,
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value or None),
 ]
-# These update each weight from its own gradient alone, so a shard needs no other.
+# These optimizers update each weight from its own gradient alone, so they work on a shard of a tensor.
 _ELEMENTWISE = ("adamw_torch_fused", "adamw_torch", "sgd", "adagrad", "rmsprop")
-_DISTRIBUTED = if_run(lambda run: run.distributed, "the run is one process")
+_DISTRIBUTED = if_run(lambda run: run.distributed, "the run has only one process")
 
 
 @dataclass(kw_only=True)
@@ -66,10 +66,10 @@ class StrategyOptions(Options):
         self.requested_strategy()
 
     def strategy_plan(self) -> StrategyPlan:
-        """Refuses a launch that would not give the engine asked for."""
+        """Returns the strategy to train with. Raises an error if the run was not launched in a way that allows it."""
         self.validate()
-        if faults := [*accelerate_settings.refusals(), *self._launch_conflicts()]:
-            raise TrunklineError("\n".join(faults))
+        if problems := [*accelerate_settings.refusals(), *self._launch_conflicts()]:
+            raise TrunklineError("\n".join(problems))
         asked = self.requested_strategy()
         check_launch(asked.name if asked else None)
         return asked or StrategyPlan("ddp" if distributed.world_size() > 1 else "single")
@@ -82,10 +82,12 @@ class StrategyOptions(Options):
         words = fsdp_settings.words_of(self.fsdp)
         if not words and not accelerate_settings.uses("fsdp"):
             if self.fsdp_config:
-                raise TrunklineError("fsdp_config is set, but fsdp is off. Add fsdp='full_shard', or drop it.")
+                raise TrunklineError(
+                    "fsdp_config is set, but fsdp is off. Add fsdp='full_shard', or remove fsdp_config."
+                )
             return None
         config = fsdp_settings.from_config(read_object("fsdp_config", self.fsdp_config), "fsdp_config")
-        return fsdp_settings.agreed([*fsdp_settings.from_words(words), *config, *accelerate_settings.fsdp_wishes()])
+        return fsdp_settings.merge([*fsdp_settings.from_words(words), *config, *accelerate_settings.fsdp_requests()])
 
     def _deepspeed(self) -> dict[str, Any] | None:
         return accelerate_settings.deepspeed_config(
@@ -93,14 +95,18 @@ class StrategyOptions(Options):
         )
 
     def _take_settings(self) -> bool:
-        """Fills options that are at their default from the engines' configs, and says whether any changed."""
+        """Fills options that are at their default from the Accelerate, DeepSpeed and FSDP configs.
+
+        Returns whether any option changed.
+        """
         values = accelerate_settings.settings()
         if self.bf16 or self.fp16:
             values = {name: value for name, value in values.items() if name not in ("bf16", "fp16")}
         if (bf16 := deepspeed_settings.wants_bf16(self._deepspeed() or {})) is not None and not self.fp16:
             values["bf16"] = bf16
-        taken = {name: v for name, v in values.items() if v != getattr(self, name) == getattr(type(self), name)}
-        # Scripts for transformers turn the model's checkpointing off in order to use FSDP's. Here they are one.
+        at_default = {name for name in values if getattr(self, name) == getattr(type(self), name)}
+        taken = {name: value for name, value in values.items() if name in at_default and value != getattr(self, name)}
+        # Scripts for transformers turn the model's checkpointing off in order to use FSDP's. Here the two are the same.
         if (self._fsdp() or {}).get("checkpointing") and not self.gradient_checkpointing:
             taken["gradient_checkpointing"] = True
         for name, value in taken.items():
@@ -117,11 +123,12 @@ class StrategyOptions(Options):
             yield "ddp_backend='nccl' needs GPUs, and use_cpu is set. Use 'gloo', or leave it unset."
 
     def requested_strategy(self) -> StrategyPlan | None:
+        """Returns the strategy that the options or Accelerate ask for, or None if they name neither FSDP nor ZeRO."""
         fsdp, deepspeed = self._fsdp(), self._deepspeed()
         if fsdp is not None and deepspeed is not None:
             outside = accelerate_settings.uses("fsdp") or not self.deepspeed
             where = f", counting {accelerate_settings.SOURCE}" if outside else ""
-            raise TrunklineError(f"fsdp and deepspeed are both set{where}. Give one.")
+            raise TrunklineError(f"fsdp and deepspeed are both set{where}. Set only one of them.")
         if deepspeed is not None:
             plan = deepspeed_settings.plan(deepspeed, self)
         elif fsdp is None:
@@ -133,7 +140,7 @@ class StrategyOptions(Options):
             plan = StrategyPlan("fsdp", reshard, fsdp.get("offload", False), fsdp.get("blocks", ()))
         if self.optim not in _ELEMENTWISE:
             raise TrunklineError(
-                f"optim={self.optim!r} cannot be honoured under {plan.name}: it needs whole tensors, and a rank holds "
+                f"optim={self.optim!r} is not supported under {plan.name}: it needs whole tensors, and a rank holds "
                 f"a shard. Use one of {', '.join(_ELEMENTWISE)}."
             )
         return plan
