@@ -1,5 +1,6 @@
 """Writes options.md from the configs. `make docs` runs this script, and a test checks that the page is current."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -54,9 +55,13 @@ def lines() -> Iterator[str]:
     tables: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for config in CONFIGS:
         for table in _tables(config):
-            tables.setdefault(table, []).append(f"`{config.__name__}`")
+            tables.setdefault(table, []).append(config.__name__)
+    versions = Counter(title for title, _ in tables)  # a section has several if some configs change its options
     for (title, rows), owners in sorted(tables.items(), key=lambda item: len(item[1])):
-        yield from _table(title, "every config" if len(owners) == len(CONFIGS) else ", ".join(owners), rows)
+        methods = ", ".join(name.removesuffix("Config") for name in owners)
+        heading = title if versions[title] == 1 or title == methods else f"{title} ({methods})"
+        scope = "every config" if len(owners) == len(CONFIGS) else ", ".join(f"`{name}`" for name in owners)
+        yield from _table(heading, scope, rows)
 
     online, sft = dict(_tables(RewardInputs)), dict(_tables(SFTInputs))
     for title, rows in (online | sft).items():

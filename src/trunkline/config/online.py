@@ -44,7 +44,7 @@ _NO_QUANTISED_CACHE = "the sampler's cache is never quantised; limit its size wi
 
 _NOT_OVERRIDDEN = Condition(
     lambda c, run, name: name not in map(_GENERATION_KWARGS.get, c.generation_kwargs or ()),
-    "generation_kwargs overrides it",
+    "generation_kwargs holds the same setting, and overrides it",
 )
 # A temperature of 0 asks for greedy decoding, and is then stored as 1.
 _NOT_GREEDY = (
