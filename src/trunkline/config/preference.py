@@ -17,8 +17,17 @@ from trunkline.config.options import (
     UnsupportedOption,
     option,
 )
-from trunkline.config.sft import CAN_SHUFFLE, HAS_LIMIT, Length, OfflineConfig, Truncation
-from trunkline.config.training import OWN_OPTIMIZER, ReferenceOptions
+from trunkline.config.sft import (
+    CAN_SHUFFLE,
+    HAS_LIMIT,
+    ROW_ORDER_HELP,
+    TOKEN_CACHE_DIR_HELP,
+    TRUNCATION_MODE_HELP,
+    Length,
+    OfflineConfig,
+    Truncation,
+)
+from trunkline.config.training import LEARNING_RATE_HELP, OWN_OPTIMIZER, ReferenceOptions
 from trunkline.config.unsupported_options import DPO, OFFLINE, REFERENCED, TRAINING
 
 PairLoss = Literal[
@@ -40,57 +49,82 @@ PairLoss = Literal[
 ]
 Divergence = Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"]
 _SMOOTHED = {"sigmoid", "sigmoid_norm", "robust", "exo_pair", "simpo"}
-_OF_A_DIVERGENCE = {"sigmoid", "hinge", "ipo", "sigmoid_norm", "robust", "exo_pair", "discopop"}
+_USE_DIVERGENCE = {"sigmoid", "hinge", "ipo", "sigmoid_norm", "robust", "exo_pair", "discopop"}
 _COMPARES = if_config(lambda c: set(c.loss_type) != {"sft"}, "loss_type='sft' compares no replies")
 
 
 def _with_loss(name: str) -> Conditions:
-    return if_config(lambda c: name in c.loss_type, f"loss_type does not hold {name!r}")
+    return if_config(lambda c: name in c.loss_type, f"loss_type does not include {name!r}")
 
 
 @dataclass(kw_only=True)
 class PreferenceConfig(OfflineConfig):
     """Preference data"""
 
-    max_length: Length | None = option(1024, "Most tokens in a prompt and one reply. None sets no limit.")
-    disable_dropout: bool = option(True, "Dropout is always off.")
-    token_cache_dir: PathText | None = option(
-        None, "By default $TRUNKLINE_CACHE, or else the user's cache folder.", when=NO_STREAM
+    max_length: Length | None = option(
+        1024,
+        "Maximum number of tokens in a prompt and one reply together. DPO and KTO cut longer rows, and reward training "
+        "skips them. None means no limit.",
     )
+    disable_dropout: bool = option(
+        True, "Accepted for compatibility with TRL, and must be true. Dropout is always off in training on preferences."
+    )
+    token_cache_dir: PathText | None = option(None, TOKEN_CACHE_DIR_HELP, when=NO_STREAM)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if not self.disable_dropout:
-            yield "disable_dropout=False cannot be honoured: the two sides of a comparison must see one model."
+            yield (
+                "disable_dropout=False is not supported: both replies of a comparison must be scored by the same model."
+            )
 
 
 @dataclass(kw_only=True)
 class RewardConfig(PreferenceConfig):
-    """Reward models"""
+    """Training a reward model"""
 
-    learning_rate: NonNegative = option(1e-4, "Peak learning rate.", when=OWN_OPTIMIZER)
-    center_rewards_coefficient: NonNegative | None = option(None, "Weight of a penalty on each pair's summed scores.")
+    learning_rate: NonNegative = option(1e-4, LEARNING_RATE_HELP, when=OWN_OPTIMIZER)
+    center_rewards_coefficient: NonNegative | None = option(
+        None,
+        "Weight of a penalty on the squared sum of each pair's two scores, which keeps the scores centred on 0. By "
+        "default there is no penalty.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.num_layers_unfrozen >= 0:
-            yield "num_layers_unfrozen is for language models. Freeze a classifier's weights before passing it."
+            yield "num_layers_unfrozen is only for language models. Freeze a classifier's weights before passing it."
 
 
 @dataclass(kw_only=True)
 class ReferencedConfig(ReferenceOptions, PreferenceConfig):
-    """Learning against a reference"""
+    """Training against a reference model"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = TRAINING | OFFLINE | REFERENCED
 
-    learning_rate: NonNegative = option(1e-6, "Peak learning rate.", when=OWN_OPTIMIZER)
+    learning_rate: NonNegative = option(1e-6, LEARNING_RATE_HELP, when=OWN_OPTIMIZER)
     beta: Positive = option(
-        0.1, "Scales the log-ratios. The higher, the closer the policy stays to the reference.", when=_COMPARES
+        0.1,
+        "Scale of the log-probability ratios between the policy and the reference model in the loss. A higher value "
+        "keeps the policy closer to the reference.",
+        when=_COMPARES,
     )
-    truncation_mode: Truncation = option("keep_start", "Which end of a long row to keep.", when=HAS_LIMIT)
-    max_prompt_length: Count | None = option(None, "A longer prompt loses its start, before max_length applies.")
-    ref_model: PathText | None = option(None, "Another reference than the starting policy, with the same tokenizer.")
-    precompute_ref_log_probs: bool = option(False, "Score the reference once, into the cache, and keep no copy of it.")
+    truncation_mode: Truncation = option("keep_start", TRUNCATION_MODE_HELP, when=HAS_LIMIT)
+    max_prompt_length: Count | None = option(
+        None,
+        "Maximum number of tokens in a prompt. A longer prompt loses its first tokens, before max_length applies. By "
+        "default a prompt has no limit of its own.",
+    )
+    ref_model: PathText | None = option(
+        None,
+        "Hub name or folder of the reference model, which must have the policy's tokenizer. By default the reference "
+        "is the policy at the start of training.",
+    )
+    precompute_ref_log_probs: bool = option(
+        False,
+        "Compute the reference log-probs once before training and store them in the token cache, so that no reference "
+        "model stays in memory.",
+    )
 
     @property
     def needs_reference(self) -> bool:
@@ -99,9 +133,15 @@ class ReferencedConfig(ReferenceOptions, PreferenceConfig):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.precompute_ref_log_probs and self.sync_ref_model:
-            yield "precompute_ref_log_probs and sync_ref_model are both set, and a stored reference cannot move."
+            yield (
+                "precompute_ref_log_probs and sync_ref_model are both set, but stored reference log-probs cannot be "
+                "updated. Set only one of them."
+            )
         if not self.needs_reference and (self.precompute_ref_log_probs or self.sync_ref_model or self.ref_model):
-            yield "This loss_type has no reference for ref_model, sync_ref_model or precompute_ref_log_probs."
+            yield (
+                "This loss_type has no reference model, so ref_model, sync_ref_model and precompute_ref_log_probs "
+                "cannot be used with it."
+            )
 
 
 @dataclass(kw_only=True)
@@ -111,32 +151,59 @@ class DPOConfig(ReferencedConfig):
     unsupported: ClassVar[dict[str, UnsupportedOption]] = ReferencedConfig.unsupported | DPO
     refused_values: ClassVar[dict[str, dict[str, str]]] = {
         "loss_type": {
-            **dict.fromkeys(("aot", "aot_unpaired", "aot_pair"), "it sorts a batch, so micro-batches would change it"),
-            "alphapo": "of CPO's losses, only 'simpo' is here",
-            "kto_pair": "use KTOTrainer, which takes pairs",
+            **dict.fromkeys(
+                ("aot", "aot_unpaired", "aot_pair"),
+                "this loss sorts a whole batch, so splitting into micro-batches would change it",
+            ),
+            "alphapo": "the only one of CPO's losses that is available is 'simpo'",
+            "kto_pair": "use KTOTrainer, which also accepts pairs",
         }
     }
 
-    loss_type: OneOrMore[PairLoss] = option(("sigmoid",), "One loss, or several to add up.")
-    loss_weights: OneOrMore[float] | None = option(None, "One for each loss_type. By default all 1.")
+    loss_type: OneOrMore[PairLoss] = option(
+        ("sigmoid",),
+        "Preference loss to train with, where sigmoid is standard DPO. Several losses are added up, weighted by "
+        "loss_weights.",
+    )
+    loss_weights: OneOrMore[float] | None = option(
+        None, "Weights of the losses in loss_type, one for each loss in order. By default every weight is 1."
+    )
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = option(
-        0.0, "The chance that a pair is the wrong way round."
+        0.0,
+        "Assumed probability, below 0.5, that a pair's chosen and rejected replies are labelled the wrong way round. "
+        "0 trusts every label.",
     )
     ld_alpha: Fraction | None = option(
-        None, "Weight of the tokens by which one side is longer than the other.", when=_COMPARES
+        None,
+        "Weight, from 0 to 1, of the tokens by which one reply of a pair is longer than the other (LD-DPO). By "
+        "default they count in full.",
+        when=_COMPARES,
     )
-    f_divergence_type: Divergence = option("reverse_kl", "The divergence that holds the policy to the reference.")
+    f_divergence_type: Divergence = option(
+        "reverse_kl", "Divergence that keeps the policy near the reference model (f-DPO). reverse_kl is standard DPO."
+    )
     f_alpha_divergence_coef: float = option(
         0.5,
-        "The alpha of alpha_divergence.",
+        "Value of alpha in the divergence used by f_divergence_type=alpha_divergence.",
         when=if_config(
             lambda c: c.f_divergence_type == "alpha_divergence", "f_divergence_type is not 'alpha_divergence'"
         ),
     )
-    discopop_tau: Positive = option(0.05, "DiscoPOP's temperature.", when=_with_loss("discopop"))
-    simpo_gamma: NonNegative = option(0.5, "SimPO's target margin.", when=_with_loss("simpo"))
+    discopop_tau: Positive = option(
+        0.05,
+        "Temperature with which loss_type=discopop blends its logistic and exponential losses.",
+        when=_with_loss("discopop"),
+    )
+    simpo_gamma: NonNegative = option(
+        0.5,
+        "Target margin between the rewards of the chosen and the rejected reply in loss_type=simpo.",
+        when=_with_loss("simpo"),
+    )
     orpo_prompt_loss: bool = option(
-        True, "ORPO's likelihood term covers the prompt too, on a causal model.", when=_with_loss("orpo")
+        True,
+        "In loss_type=orpo, apply the language-modelling loss to the prompt as well as to the chosen reply. It "
+        "affects only causal models.",
+        when=_with_loss("orpo"),
     )
 
     @property
@@ -153,27 +220,39 @@ class DPOConfig(ReferencedConfig):
             yield f"label_smoothing applies only to loss_type {', '.join(sorted(_SMOOTHED))}."
         for name in ("simpo_gamma", "discopop_tau", "orpo_prompt_loss", "f_alpha_divergence_coef", "ld_alpha"):
             if self.why_idle(name, RunFacts()) and getattr(self, name) != getattr(DPOConfig, name):
-                yield f"{name} is set, and neither loss_type={self.loss_type} nor f_divergence_type uses it."
+                yield f"{name} is set, but neither loss_type={self.loss_type} nor f_divergence_type uses it."
         if "exo_pair" in losses and not self.label_smoothing:
             yield "loss_type='exo_pair' needs label_smoothing above 0, such as 1e-3."
-        if self.f_divergence_type != "reverse_kl" and not losses & _OF_A_DIVERGENCE:
-            yield f"f_divergence_type applies only to loss_type {', '.join(sorted(_OF_A_DIVERGENCE))}."
+        if self.f_divergence_type != "reverse_kl" and not losses & _USE_DIVERGENCE:
+            yield f"f_divergence_type applies only to loss_type {', '.join(sorted(_USE_DIVERGENCE))}."
 
 
 @dataclass(kw_only=True)
 class KTOConfig(ReferencedConfig):
     """KTO"""
 
-    loss_type: Literal["kto", "apo_zero_unpaired"] = option("kto", "The second has no baseline.")
-    desirable_weight: NonNegative = option(1.0, "Weight of the rows labelled true.")
-    undesirable_weight: NonNegative = option(1.0, "Weight of the others.")
-    train_sampling_strategy: Literal["random", "sequential"] = option(
-        "sequential", "The order of rows in an epoch.", when=CAN_SHUFFLE
+    loss_type: Literal["kto", "apo_zero_unpaired"] = option(
+        "kto",
+        "Loss to train with. kto compares each reply's reward with a baseline that estimates the KL, and "
+        "apo_zero_unpaired uses no baseline.",
     )
+    desirable_weight: NonNegative = option(
+        1.0, "Weight in the loss of desirable replies, which are the rows labelled true."
+    )
+    undesirable_weight: NonNegative = option(
+        1.0, "Weight in the loss of undesirable replies, which are the rows labelled false."
+    )
+    train_sampling_strategy: Literal["random", "sequential"] = option("sequential", ROW_ORDER_HELP, when=CAN_SHUFFLE)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.loss_type == "kto" and self.rows_per_update < 2:
-            yield "KTO's baseline mismatches the rows of an update, so per_device_train_batch_size must be 2 or more."
+            yield (
+                "KTO's baseline pairs each prompt with the reply of another row in the batch, so "
+                "per_device_train_batch_size must be 2 or more."
+            )
         if self.loss_type == "kto" and self.precompute_ref_log_probs and self.train_sampling_strategy == "random":
-            yield "precompute_ref_log_probs needs train_sampling_strategy='sequential', to know the mismatched rows."
+            yield (
+                "precompute_ref_log_probs needs train_sampling_strategy='sequential', since KTO's baseline depends "
+                "on which rows share a batch."
+            )

@@ -1,4 +1,4 @@
-"""What a script or a command loads: its data, under TRL's names, and functions named as `file.py:function`."""
+"""What a script or a command loads: data, described by TRL's options, and functions named as `file.py:function`."""
 
 import importlib
 import importlib.util
@@ -28,7 +28,10 @@ from trunkline.errors import TrunklineError, first_line, suggest
 
 
 def load_function(spec: str, flag: str) -> Callable[..., Any]:
-    """From `file.py:function`, `package.module:function` or `package.module.function`."""
+    """Imports `file.py:function`, `package.module:function` or `package.module.function`.
+
+    If the name is that of a class, returns an instance of it. Errors name the option `flag`.
+    """
     home, _, name = spec.rpartition(":" if ":" in spec else ".")
     if not home or spec.endswith(".py"):
         raise TrunklineError(f"{flag} {spec}: write it as file.py:function.")
@@ -49,8 +52,8 @@ def load_function(spec: str, flag: str) -> Callable[..., Any]:
 
 @cache
 def run_file(path: Path) -> ModuleType:
-    """Imports the file once. As under `python file.py`, it can import its neighbours."""
-    name = path.stem if path.stem not in sys.modules and not path.stem.count(".") else f"_user_{len(sys.modules)}"
+    """Imports a Python file once. As under `python file.py`, the file can import modules from its own folder."""
+    name = path.stem if path.stem not in sys.modules and "." not in path.stem else f"_user_{len(sys.modules)}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.path.append(str(path.parent))
@@ -66,8 +69,10 @@ def _import(name: str) -> ModuleType:
 
 
 SCRIPT = {
-    **no_effect("buffers are not sent between ranks", ignore_bias_buffers=False),
-    **no_effect("checkpointing gives the same gradient either way", gradient_checkpointing_use_reentrant=False),
+    **no_effect("the model's buffers are never sent between processes", ignore_bias_buffers=False),
+    **no_effect(
+        "gradient checkpointing gives the same gradient with either setting", gradient_checkpointing_use_reentrant=False
+    ),
 }
 
 
@@ -78,37 +83,49 @@ class ScriptArguments(Options):
     unsupported: ClassVar[dict[str, UnsupportedOption]] = SCRIPT
     positional: ClassVar[str] = "dataset_name"
 
-    dataset_name: PathText | None = option(None, "The path or name for load_dataset.")
-    dataset_config: str | None = option(None, "Its subset.")
-    dataset_train_split: str | None = option("train", "The split to train on.")
-    dataset_test_split: str | None = option("test", "The split to evaluate on.")
-    dataset_streaming: bool = option(False, "Stream it and do not download it.")
+    dataset_name: PathText | None = option(
+        None, "Path or Hub name of the data set, for the script to pass to load_dataset."
+    )
+    dataset_config: str | None = option(None, "Name of the subset (configuration) of the data set to load.")
+    dataset_train_split: str | None = option("train", "Name of the split of the data set to train on.")
+    dataset_test_split: str | None = option("test", "Name of the split of the data set to evaluate on.")
+    dataset_streaming: bool = option(False, "Stream the data set in place of downloading it.")
 
 
 @dataclass(kw_only=True)
 class DatasetConfig(Options):
-    """One entry of datasets"""
+    """One data set in a mixture"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = refused(
-        "an entry has path, name and fraction", id=None, weight=None
+        "describe each entry with path, name and fraction", id=None, weight=None
     )
     positional: ClassVar[str] = "path"
 
-    path: PathText | None = option(None, "A Hub name, a folder, or a format such as json. Required.")
-    name: str | None = option(None, "The subset.")
-    data_dir: PathText | None = option(None, "A folder within it.")
-    data_files: PathText | list[PathText] | dict[str, Any] | None = option(None, "Its files.")
-    split: str | None = option("train", "The split to take.")
-    columns: OneOrMore[str] | None = option(None, "Keep only these columns.")
-    fraction: NonNegative | None = option(None, "Its share of the mixture.")
+    path: PathText | None = option(
+        None, "Hub name or folder of the data set, or a file format such as json. It is required."
+    )
+    name: str | None = option(None, "Name of the subset (configuration) of the data set to load.")
+    data_dir: PathText | None = option(None, "Folder inside the data set to read the files from.")
+    data_files: PathText | list[PathText] | dict[str, Any] | None = option(
+        None, "Files of the data set to read: one path, a list of paths, or a mapping from split names to paths."
+    )
+    split: str | None = option("train", "Name of the split of the data set to read.")
+    columns: OneOrMore[str] | None = option(None, "Names of the columns to keep. By default all columns are kept.")
+    fraction: NonNegative | None = option(
+        None,
+        "Relative share of the mixture's rows that comes from this data set. No row is repeated. By default all rows "
+        "are used.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         if not self.path:
             yield "Each entry of datasets needs a path."
 
 
-def _entries(value: Any) -> Any:
-    if not isinstance(value := from_json(value), list | None):
+def _parse_entries(value: Any) -> Any:
+    """Turns a list of mappings, or its JSON text, into a list of `DatasetConfig`."""
+    value = from_json(value)
+    if not isinstance(value, list | None):
         raise ValueError("write it as a list, with a path in each entry")
     entries = [from_json(entry) if str(entry).startswith("{") else entry for entry in value or ()]
     if not all(isinstance(entry, dict | DatasetConfig) for entry in entries):
@@ -118,22 +135,30 @@ def _entries(value: Any) -> Any:
 
 @dataclass(kw_only=True)
 class DatasetMixtureConfig(Options):
-    """A mixture of data sets"""
+    """Mixing several data sets"""
 
     positional: ClassVar[str] = "datasets"
 
-    datasets: Annotated[Any, BeforeValidator(_entries)] = option(
-        None, "A list for load_dataset, each entry with path, name, data_dir, data_files, split, columns and fraction."
+    datasets: Annotated[Any, BeforeValidator(_parse_entries)] = option(
+        None,
+        "List of data sets to load with load_dataset and join. Each entry has a path, and may have name, data_dir, "
+        "data_files, split, columns and fraction.",
     )
-    streaming: bool = option(False, "Stream them and do not download them.")
-    test_split_size: Positive | None = option(None, "Hold out this share of the mixture, or this many rows.")
+    streaming: bool = option(False, "Stream the data sets listed in datasets in place of downloading them.")
+    test_split_size: Positive | None = option(
+        None,
+        "How much of the mixture in datasets to hold out for evaluation: a fraction if it is below 1, and otherwise a "
+        "number of rows. By default nothing is held out.",
+    )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         fractions = [entry.fraction for entry in self.datasets]
         if not self.datasets and (self.streaming or self.test_split_size):
-            yield "streaming and test_split_size need datasets. Without it, use dataset_streaming or eval_fraction."
+            yield (
+                "streaming and test_split_size need datasets. For one data set, use dataset_streaming or eval_fraction."
+            )
         if set(fractions) - {None} and (None in fractions or not sum(fractions)):
-            yield "In datasets, give every entry a fraction or none, and let one be above 0."
+            yield "In datasets, give every entry a fraction or none of them. At least one fraction must be above 0."
         if self.streaming and (self.test_split_size or set(fractions) - {None}):
-            yield "fraction and test_split_size need the number of rows, and with streaming it is not known."
+            yield "fraction and test_split_size need the number of rows, which is not known with streaming."
