@@ -7,8 +7,7 @@ from typing import Any
 
 import trunkline
 from trunkline.cli.flags import choices, sections
-from trunkline.cli.grpo import RewardInputs
-from trunkline.cli.sft import SFTInputs
+from trunkline.cli.inputs import RewardInputs, SFTInputs
 
 PAGE = Path(__file__).with_suffix(".md")
 METHODS = [name.removesuffix("Trainer") for name in trunkline.__all__ if name.endswith("Trainer")]

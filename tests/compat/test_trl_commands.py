@@ -175,7 +175,7 @@ def test_trls_rewards_by_name_by_path_and_as_a_model(command, model_folder):
         ("dataset: x\nmax_length: 5\nmax_seq_length: 6", "another name for max_length"),
         ("dataset: x\nuse_dora: true", "use_dora is set, but use_peft is not"),
         ("dataset: x\nuse_peft: true\nlora_task_type: SEQ_CLS", "is for trunkline reward"),
-        ("dataset: x\naverage_tokens_across_devices: no", "a mean over the whole update"),
+        ("dataset: x\naverage_tokens_across_devices: no", "a mean over the whole batch"),
         ("dataset: x\nnum_processes: 4", "Take num_processes out of run.yaml, and run:\n  torchrun --nproc-per-node 4"),
     ],
 )

@@ -20,8 +20,7 @@ import trunkline
 from docs import options
 from trunkline import TrunklineError
 from trunkline.cli.flags import Flags
-from trunkline.cli.grpo import RewardInputs
-from trunkline.cli.inputs import Inputs
+from trunkline.cli.inputs import Inputs, RewardInputs
 from trunkline.config import script
 from trunkline.config.preference import PairLoss
 
@@ -135,7 +134,7 @@ def test_a_refused_option_raises_its_reason_and_an_idle_one_changes_no_field(cls
     assert build(cls, **{name: value for name, value in other.items() if name not in refused}) == build(cls)
     with pytest.raises(TrunklineError) as caught:
         build(cls, **other)
-    expected = {f"{name}={other[name]!r} cannot be honoured: {reason}." for name, reason in refused.items()}
+    expected = {f"{name}={other[name]!r} is not supported: {reason}." for name, reason in refused.items()}
     assert set(str(caught.value).splitlines()) == expected
 
 
@@ -150,7 +149,7 @@ def test_each_of_trls_choices_is_taken_or_refused_with_a_reason(theirs, ours):
             try:
                 config = build(cls, **{field.name: choice}, **NEEDS.get(choice, {}))
             except TrunklineError as error:
-                assert re.fullmatch(rf"{field.name}='{choice}' cannot be honoured: .+\.", str(error))
+                assert re.fullmatch(rf"{field.name}='{choice}' is not supported: .+\.", str(error))
             else:
                 assert getattr(config, field.name) in (choice, [choice])
 

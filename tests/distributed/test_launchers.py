@@ -354,7 +354,7 @@ def test_trlx_on_two_ranks_equals_one_process_with_twice_the_batch(engine, metho
 def test_a_command_that_does_not_train_refuses_several_ranks(name, monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert main([name]) == 2
-    assert f"trunkline {name} runs in one process, and WORLD_SIZE is 2" in capsys.readouterr().err
+    assert f"trunkline {name} runs in one process, but WORLD_SIZE is 2" in capsys.readouterr().err
 
 
 def test_an_error_from_before_the_ranks_meet_is_printed_once(tmp_path):

@@ -175,7 +175,7 @@ def test_a_mixture_asks_the_hub_as_a_single_data_set_does(run, online, model_fol
 
 def test_a_wrong_revision(run, local):
     outcome = run("up", *local("model", "open/model"), "--model_revision", "v9")
-    assert outcome.code == 2 and "It has no revision 'v9'. Give one of its branches" in outcome.shown
+    assert outcome.code == 2 and "It has no revision 'v9'. Use one of its branches" in outcome.shown
 
 
 def test_a_model_whose_weights_were_never_fetched(run, local):

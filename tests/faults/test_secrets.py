@@ -249,7 +249,7 @@ def test_another_librarys_exception_loses_the_environments_secrets(canaries, mon
 
 def test_a_traceback_of_the_command_loses_them_too(canaries, line, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", canaries.new())
-    monkeypatch.setattr("trunkline.cli.grpo.run", lambda *_: {}[os.environ["DB_PASSWORD"]])
+    monkeypatch.setattr("trunkline.cli.training.run", lambda *_: {}[os.environ["DB_PASSWORD"]])
     assert canaries.raised(KeyError, main, ["grpo", *line]) == "'<hidden>'" and not canaries.found()[0]
 
 

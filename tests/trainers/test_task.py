@@ -80,7 +80,7 @@ def test_options_of_a_reward_that_is_not_in_use_are_named(said):
     grpo(rewards=[rewards.soft_overlong, "repetition"], soft_cache_length=4, repetition_n_grams=2)
     assert "no built-in reward" not in said()
     grpo(rewards="repetition", repetition_n_grams=2, cosine_max_len=8, judge_model="m")
-    assert "\n  cosine_max_len, judge_model: no built-in reward in reward_funcs takes it" in said()
+    assert "\n  cosine_max_len, judge_model: no built-in reward in reward_funcs uses it" in said()
 
 
 def test_one_row_is_counted_as_one_and_no_prompt_gets_no_reply(said):

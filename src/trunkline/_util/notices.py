@@ -6,8 +6,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from transformers.utils.logging import set_tqdm_hook
-
 from trunkline import distributed
 from trunkline._util.redact import scrubbed
 
@@ -54,6 +52,8 @@ def warn(message: str) -> None:
 @contextmanager
 def no_bars() -> Iterator[None]:
     """Hides transformers' progress bars."""
+    from transformers.utils.logging import set_tqdm_hook
+
     earlier = set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     try:
         yield

@@ -14,7 +14,6 @@ from trunkline.cli.inputs import Inputs, RewardInputs, SFTInputs
 from trunkline.cli.training import option_classes
 from trunkline.config.idle import if_config, warn_idle
 from trunkline.config.options import Count, Natural, Options, Positive, option
-from trunkline.config.ppo import PPOConfig
 from trunkline.errors import TrunklineError, suggest
 
 if TYPE_CHECKING:
@@ -124,7 +123,6 @@ def _online(command: TrainingCommand, setup: "Setup", inputs: RewardInputs, sour
 
     rewards = inputs.rewards(setup.args)
     task = Task(setup, rewards or (lambda completions: [None] * len(completions)), **inputs.tool_arguments())
-    task.rewards.per_token = isinstance(setup.args, PPOConfig)
     data = task.prepare(*sources)
     if rewards:
         task.rewards.trainer_state = TrainerState(max_steps=max(setup.args.max_steps, 1))

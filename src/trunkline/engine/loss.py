@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,7 +77,8 @@ def is_fresh(sample: Sample, version: int, temperature: float) -> bool:
 
 def gap_metrics(samples: Sequence[Sample], logprobs: Sequence[Floats]) -> dict[str, float]:
     """Compares the trainer's `logprobs` of the samples with the sampler's."""
-    gaps = [np.abs(ours - sample.sampler_logprobs) for sample, ours in zip(samples, logprobs, strict=True)]
+    sampled: list[Any] = [sample.sampler_logprobs for sample in samples]
+    gaps = [np.abs(ours - theirs) for ours, theirs in zip(logprobs, sampled, strict=True)]
     if not sum(map(len, gaps)):
         return {}
     return {f"{GAP}/mean": float(np.concatenate(gaps).mean()), f"{GAP}/max": float(np.concatenate(gaps).max())}

@@ -57,7 +57,7 @@ def test_options_that_cannot_be_honoured(options, message):
 
 
 def test_rft_cannot_sample_ahead():
-    with pytest.raises(TrunklineError, match="async_generate=True cannot be honoured"):
+    with pytest.raises(TrunklineError, match="async_generate=True is not supported"):
         RFTConfig(**SERVER, async_generate=True)
 
 
@@ -101,7 +101,7 @@ def test_ms_swifts_flags():
     config = swift("--sleep_level 1 --vllm_max_model_len 99 --vllm_enforce_eager true")
     assert (config.vllm_mode, config.vllm_enable_sleep_mode, config.vllm_max_model_length) == ("colocate", True, 99)
     assert config.correction is None
-    with pytest.raises(TrunklineError, match="--vllm_quantization cannot be honoured"):
+    with pytest.raises(TrunklineError, match="--vllm_quantization is not supported"):
         swift("--vllm_quantization fp8")
 
 

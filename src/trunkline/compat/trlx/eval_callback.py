@@ -18,8 +18,8 @@ from trunkline.compat.trlx.rows import Prompts, Texts, call, check_callable, tot
 from trunkline.compat.trlx.trainer_classes import journal_of
 from trunkline.engine.process import random_state, restore_random_state
 from trunkline.engine.sampling import EVALUATING
+from trunkline.engine.timing import Stopwatch
 from trunkline.errors import TrunklineError
-from trunkline.methods.method import timed
 from trunkline.rewards.calling import untensored
 from trunkline.train.checkpoints import Checkpoints
 
@@ -61,12 +61,11 @@ class Evaluation:
         return figures
 
     def _measure(self, native: Any, setting: Mapping[str, Any]) -> dict[str, float]:
-        figures: dict[str, float] = {}
-        stops = self.texts.stop_sequences
-        with timed(figures, "generate"):
+        watch, stops = Stopwatch(), self.texts.stop_sequences
+        with watch("generate"):
             ids = [self.prompts.ids(at) for at in range(len(self.prompts))]
             outputs = continue_ids(native, self.method, ids, setting, (EVALUATING, 0), stops, across_ranks=True)
-        return distributed.run_on_rank0(lambda: figures | self._score(outputs))
+        return distributed.run_on_rank0(lambda: watch.metrics | self._score(outputs))
 
     def _score(self, outputs: list[list[int]]) -> dict[str, float]:
         figures: dict[str, float] = {}
@@ -76,8 +75,10 @@ class Evaluation:
         if self.reward_fn is not None:
             figures["reward/mean"] = _mean([total(score) for score in self.texts.scores(self.reward_fn, keywords)])
         if self.metric_fn is not None:
-            with timed(figures, "metric"):
+            watch = Stopwatch()
+            with watch("metric"):
                 figures |= _means(call(self.metric_fn, self.texts.keywords(self.prompts, numbers, outputs)))
+            figures |= watch.metrics
         return figures
 
 
