@@ -301,7 +301,7 @@ def test_given_text_has_the_gradient_of_sft():
     rows += [{"prompt": CHAT, "completion": [{"role": "assistant", "content": "Because."}]}]
     engine = engine_of()
     samples = engine.encode(prompts, completions)
-    assert [engine.tokenizer.decode(s.target_ids) for s in samples] == [" wet.<|end|>", "Because.<|end|>"]
+    assert [engine.tokenizer.decode(s.target_ids) for s in samples] == [" wet.<|end|>", "Because.<|end|>\n"]
     engine.forward_backward(samples, nll, count=sum(len(sample.targets) for sample in samples))
     assert naive.relative_error(naive.gradient(engine.model), runs.first_gradient(runs.sft(rows))) < 1e-5
 
@@ -309,7 +309,7 @@ def test_given_text_has_the_gradient_of_sft():
 def test_whole_texts_chats_and_ids_become_samples():
     engine, chat = engine_of(), [*CHAT, {"role": "assistant", "content": "So."}] * 2
     text, talk, ids = engine.encode(["Rain", chat, [5, 6, 7]])
-    assert [engine.tokenizer.decode(s.target_ids) for s in (text, talk)] == ["ain<|end|>", "So.<|end|>" * 2]
+    assert [engine.tokenizer.decode(s.target_ids) for s in (text, talk)] == ["ain<|end|>", "So.<|end|>\n" * 2]
     assert ids.target_ids == [6, 7]
     after_ids, after_text = engine.encode([[5, 6], "a"], [[7, 8], torch.tensor([9])])
     assert (after_ids.ids.tolist(), after_ids.target_ids, after_text.target_ids) == ([5, 6, 7, 8], [7, 8], [9])

@@ -81,14 +81,9 @@ def test_an_optimizer_whose_state_does_not_fit_is_an_error():
         trainer.train()
 
 
-def test_an_engine_that_wraps_the_model_says_what_to_resume_with(monkeypatch):
-    model, spread = tiny.model(), Strategy.wrap
-
-    def as_another(engine, policy):
-        spread(engine, policy)
-        engine.__class__ = type("Wrapping", (Strategy,), {})
-
-    monkeypatch.setattr(Strategy, "wrap", as_another)
+def test_a_strategy_that_wraps_the_model_says_what_to_resume_with(monkeypatch):
+    model = tiny.model()
+    monkeypatch.setattr(Strategy, "can_stop_in_a_pass", False)
     trainer, _ = sft(model, 80)
     limit(model, lambda size: size > 50)
     with pytest.raises(TrunklineError, match="max_tokens_per_microbatch=40"):

@@ -208,7 +208,8 @@ class Engine:
             raise TrunklineError("forward_backward was called with last=True, so optim_step must come next.")
         call = self._call(samples, loss_fn, count, together, reference, temperature)
         call = replace(call, dropout=dropout, last=last, fresh=() if dropout else call.fresh)
-        self.learner  # noqa: B018 (DeepSpeed needs the optimizer before the first pass)
+        if self._learner is None:  # DeepSpeed needs the optimizer before the first pass
+            self.set_optimizer()
         with self.in_use(), self._gradient.adding(call) as result:
             if not (math.isfinite(result.loss) or self.skip_nonfinite):
                 raise TrunklineError(
@@ -249,9 +250,8 @@ class Engine:
                     after()
             finally:
                 self.zero_grad()
-        limit = self.setup.args.max_steps
-        if 0 < limit < self.step and learning_rate is None and not result.learning_rate:
-            warn(f"The learning rate is 0, as its schedule ended at max_steps={limit}. Raise or unset that.")
+        if self.max_steps and self.step > self.max_steps and learning_rate is None and not result.learning_rate:
+            warn(f"The learning rate is 0, as its schedule ended at max_steps={self.max_steps}. Raise or unset that.")
         return result
 
     def zero_grad(self) -> None:
@@ -259,13 +259,23 @@ class Engine:
         if self._learner is not None:
             self._gradient.clear()
 
-    def set_optimizer(self, optimizer: Any = None, scheduler: Any = None) -> None:
-        """Uses this torch optimizer over `engine.model`'s weights, or this scheduler, in place of the options' own."""
+    def set_optimizer(self, optimizer: Any = None, scheduler: Any = None, *, begin: bool = True) -> None:
+        """Uses this torch optimizer over `engine.model`'s weights, or this scheduler, in place of the options' own.
+
+        With `begin=False`, the schedule waits for a call of `begin`, which gives the length of the run.
+        """
         if self._learner is not None:
             raise TrunklineError(
                 "The engine has an optimizer already. Call set_optimizer once, before forward_backward or load_state."
             )
         self._learner = Learner(self._gradient, self.setup.args, optimizer, scheduler)
+        if begin:
+            self._learner.begin(self.max_steps)
+
+    @property
+    def max_steps(self) -> int | None:
+        """The length of the schedule, if the options give one."""
+        return self.setup.args.max_steps if self.setup.args.max_steps > 0 else None
 
     @property
     def learner(self) -> Learner:

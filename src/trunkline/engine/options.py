@@ -10,6 +10,7 @@ from trunkline.config.strategies.options import StrategyOptions
 from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.config.training import HardwareOptions, OptimizerOptions
 from trunkline.config.vllm import VllmOptions
+from trunkline.engine.optim import check_optimizer
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError, suggest
 from trunkline.model.modes import is_checkpointing
@@ -35,7 +36,9 @@ def engine_options(**options: Any) -> OnlineConfig:
                 "checkpoints are up to your loop."
             )
         raise TrunklineError(f"Engine has no option {name!r}.{suggest(name, NAMES)}")
-    return OnlineConfig(**options)
+    args = OnlineConfig(**options)
+    check_optimizer(args, args.max_steps if args.max_steps > 0 else None)
+    return args
 
 
 def warn_of_idle_options(setup: Setup, strategy: StrategyPlan, policy: Policy) -> None:

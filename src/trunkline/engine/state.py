@@ -46,7 +46,7 @@ def load_state(engine: "Engine", folder: Path) -> None:
     _check_same_engine(engine, state, folder)
     engine.learner.check_state(state["learner"])
     engine.load_weights(folder)
-    engine.begin(args.max_steps if args.max_steps > 0 else None, state["step"], state["learner"])
+    engine.begin(engine.max_steps, state["step"], state["learner"])
     if engine.reference:
         engine.reference.load(state["reference"])
     if distributed.rank() < len(state["random"]):

@@ -240,7 +240,7 @@ class Trainer(Saving):
     ) -> None:
         """Puts the engine and `method` into a loop, with its callbacks and checkpoints."""
         args, engine, setup = self.args, self.engine, self._setup
-        engine.set_optimizer(*(optimizers or ()))
+        engine.set_optimizer(*(optimizers or ()), begin=False)
         self._data, self._exporter = data, self._build_exporter()
         self._trackers = open_trackers(args.report_to, self._exporter)
         self.callback_handler = CallbackHandler(
