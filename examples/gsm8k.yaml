@@ -20,7 +20,7 @@ prompts_per_step: 16
 max_completion_length: 320
 temperature: 0.8
 
-# A small model fails most questions eight times out of eight, and such a group has no gradient.
+# On most questions, all eight completions of a small model are wrong. Such a group has no gradient, so replace it.
 dynamic_sample: true
 max_resample_times: 3
 mask_truncated_completions: true

@@ -1,4 +1,4 @@
-"""Sample, filter, step: the model learns from those of its own replies that pass a check."""
+"""Samples replies from a model, keeps the replies that pass a check, trains on them, and repeats."""
 
 import random
 
@@ -14,7 +14,7 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", rounds=6, passes=lambda re
         kept = [at for at, reply in enumerate(replies) if passes(reply, sum(sums[at]))]
         if trainer.is_world_process_zero():
             print(f"{len(kept)} of {len(replies)} replies pass")
-        # Even with nothing kept: on several ranks each draws its own sums, and all of them must come to every step.
+        # Call step even if nothing was kept. Each rank has its own sums, and every rank must take part in every step.
         trainer.step(texts=[chats[at] for at in kept], texts_labels=[replies[at] for at in kept])
     trainer.save_model()
     return trainer

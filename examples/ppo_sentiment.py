@@ -1,4 +1,4 @@
-"""PPO teaches distilgpt2 to continue the opening of a review in a positive way, as a sentiment classifier judges it."""
+"""Trains distilgpt2 with PPO to continue a review in a positive way. A sentiment classifier gives the reward."""
 
 import random
 from itertools import product
@@ -13,8 +13,11 @@ OPENINGS = [
     "After an hour, the {}",
     "My friend said the {}",
     "In the end the {}",
+    "The {} in this film",
+    "What I noticed about the {}",
+    "Compared with the book, the {}",
+    "At first the {}",
 ]
-OPENINGS += ["The {} in this film", "What I noticed about the {}", "Compared with the book, the {}", "At first the {}"]
 TOPICS = [
     "acting",
     "plot",
@@ -27,8 +30,16 @@ TOPICS = [
     "dialogue",
     "pacing",
     "villain",
+    "hero",
+    "opening scene",
+    "editing",
+    "direction",
+    "humour",
+    "romance",
+    "setting",
+    "sequel",
+    "twist",
 ]
-TOPICS += ["hero", "opening scene", "editing", "direction", "humour", "romance", "setting", "sequel", "twist"]
 
 
 def main(model="distilbert/distilgpt2", judge="distilbert/distilbert-base-uncased-finetuned-sst-2-english", **options):

@@ -1,4 +1,4 @@
-"""PPO on an encoder-decoder: t5-small learns to summarise a short report in about five words that keep the place."""
+"""Trains an encoder-decoder with PPO. t5-small learns to summarise a report in about five words that name the place."""
 
 import random
 from itertools import product

@@ -1,4 +1,4 @@
-"""Reward functions for sums.jsonl. Each column of the data arrives as a list, aligned with the completions."""
+"""Reward functions for sums.jsonl. Each column of the data arrives as a list with one entry for each completion."""
 
 import re
 

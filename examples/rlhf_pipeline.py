@@ -1,7 +1,7 @@
-"""The whole chain on generated support tickets: SFT, a reward model, GRPO against it, and a paired evaluation.
+"""Runs a whole RLHF pipeline on generated support tickets: SFT, a reward model, GRPO and an evaluation.
 
-The demonstrations are helpful only a third of the time. The preferences favour helpful replies. The final judge is a
-rule that neither model has seen, on tickets about products that neither was trained on.
+Only a third of the SFT demonstrations are helpful, and the preference pairs favour helpful replies. The evaluation
+compares the SFT model with the final model. It uses a rule that training never saw, on tickets about new products.
 """
 
 import json
@@ -15,7 +15,7 @@ from trunkline.cli.main import main as trunkline
 
 PRODUCTS = "lamp kettle phone chair desk printer camera watch jacket bicycle mirror radio clock guitar tent blender"
 NEW_PRODUCTS = "piano helmet sofa laptop drill oven"
-FAULTS = ["arrived broken", "stopped working", "never came", "is the wrong colour", "has a crack", "makes a noise"]
+PROBLEMS = ["arrived broken", "stopped working", "never came", "is the wrong colour", "has a crack", "makes a noise"]
 HELPFUL = [
     "Sorry about your {}. We will replace it.",
     "We are sorry. A new {} is on its way.",
@@ -25,12 +25,12 @@ UNHELPFUL = ["That is not our problem.", "Read the manual for the {}.", "We are 
 
 
 def tickets(products):
-    pairs = product(products.split(), FAULTS)
-    return [{"prompt": f"Customer: My {item} {fault}.\nAgent:", "item": item} for item, fault in pairs]
+    pairs = product(products.split(), PROBLEMS)
+    return [{"prompt": f"Customer: My {item} {problem}.\nAgent:", "item": item} for item, problem in pairs]
 
 
 def helpful(completions, item, **kwargs):
-    """1 for a reply that apologises, names the product and offers a remedy."""
+    """Returns 1 for a reply that apologises, names the product and offers a remedy."""
     patterns = [(r"[Ss]orry", rf"\b{name}\b", r"replace|refund|on its way") for name in item]
     return [float(all(re.search(p, text) for p in wanted)) for text, wanted in zip(completions, patterns, strict=True)]
 

@@ -1,9 +1,10 @@
-"""Shortest paths on a random graph, the toy task of the Decision Transformer paper, with PPO, ILQL or RFT.
+"""Learns shortest paths on a random graph with PPO, ILQL or RFT. This is the Decision Transformer paper's toy task.
 
     python examples/shortest_paths.py ilql
 
-A node is a letter and a token. The prompt is a start node, and the reply is a walk that should reach the goal, "a", in
-as few steps as it can. The model never sees the graph, only random walks on it. Nothing is downloaded.
+Each node is a letter, and each letter is one token. The prompt is a start node, and the reply is a walk that should
+reach the goal, "a", in as few steps as possible. The model sees only random walks, never the graph itself. Nothing is
+downloaded.
 """
 
 import argparse
@@ -20,12 +21,12 @@ from trunkline import ILQLConfig, ILQLTrainer, PPOConfig, PPOTrainer, RFTConfig,
 NODES, GOAL = string.ascii_lowercase[:21], "a"
 STARTS = NODES[1:]
 EDGE_CHANCE, MAX_STEPS, WALKS = 0.1, 10, 1000
-MAX_CHANCE = 0.35  # the optimality of random walks
-EVAL_SAMPLES = 16  # from each start
+MAX_CHANCE = 0.35  # the highest mean optimality that a graph's random walks may have
+EVAL_SAMPLES = 16  # the number of walks sampled from each start node
 
 
 class Graph:
-    """Drawn again until every node can reach the goal in under `MAX_STEPS`, and random walks do so badly."""
+    """A random graph in which every node can reach the goal in under `MAX_STEPS`, but random walks score badly."""
 
     def __init__(self, seed):
         self.random, self.chance = np.random.default_rng(seed), 1.0
@@ -46,7 +47,7 @@ class Graph:
         return {"prompt": walk[0], "completion": walk[1:], "reward": self.optimality(walk)}
 
     def optimality(self, walk):
-        """1 for a shortest path, and 0 at `MAX_STEPS`. So is a walk that leaves the edges or ends elsewhere."""
+        """Returns 1 for a shortest path, falling to 0 at `MAX_STEPS`. An invalid or unfinished walk also gets 0."""
         steps = len(walk) - 1
         if walk[-1] != GOAL or steps > MAX_STEPS or any(b not in self.edges.get(a, ()) for a, b in pairwise(walk)):
             return 0.0
@@ -57,7 +58,7 @@ class Graph:
 
 
 class Curve(TrainerCallback):
-    """Prints the mean optimality over all starts, sampled and greedy."""
+    """Prints the mean optimality over all start nodes during training, for sampled and for greedy walks."""
 
     def __init__(self, trainer, graph, every):
         self.trainer, self.graph, self.every, self.points = trainer, graph, every, {}
@@ -90,7 +91,7 @@ def untrained(seed):
 
 
 def imitate(model, tokenizer, walks, common):
-    """PPO and RFT need a policy that sometimes arrives, so they start from one that walks at random."""
+    """Fine-tunes on the random walks, because PPO and RFT need a policy that sometimes reaches the goal."""
     config = SFTConfig(**common, max_steps=150, per_device_train_batch_size=64, learning_rate=3e-3)
     SFTTrainer(model, config, train_dataset=walks, processing_class=tokenizer).train()
 
@@ -120,7 +121,7 @@ METHODS = {"ppo": ppo, "ilql": ilql, "rft": rft}
 
 
 def run(method, seed=0, output_dir="shortest_paths", max_steps=None):
-    """The sampled and the greedy optimality, by step."""
+    """Trains with `method`, and returns the sampled and the greedy optimality at each measured step."""
     graph = Graph(seed)
     common = {"output_dir": output_dir, "seed": seed, "use_cpu": True, "save_strategy": "no", "logging_strategy": "no"}
     trainer, every = METHODS[method](*untrained(seed), graph, common | {"disable_tqdm": True})
@@ -137,7 +138,7 @@ if __name__ == "__main__":
     parser.add_argument("method", choices=METHODS)
     parser.add_argument("--seed", type=int, default=0, help="Seeds the graph, the walks and the training.")
     parser.add_argument("--output_dir", default="shortest_paths")
-    parser.add_argument("--max_steps", type=int, help="By default 400 for ILQL, and 200 for the others.")
+    parser.add_argument("--max_steps", type=int, help="The number of steps: by default 400 for ILQL, or else 200.")
     start = time.process_time()
     run(**vars(parser.parse_args()))
     print(f"{time.process_time() - start:.0f} s of CPU time.")

@@ -1,4 +1,4 @@
-"""GRPO with a tool: the model learns to hand a product to a calculator, and to report what comes back."""
+"""Trains a model with GRPO to multiply two numbers with a calculator tool, and to report the result."""
 
 import random
 
@@ -46,7 +46,7 @@ def answered(completions, product, **_):
 def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", steps=10):
     generator = random.Random(0)
     pairs = [(generator.randint(12, 999), generator.randint(12, 99)) for _ in range(256)]
-    # So small a model calls no tool unless it is shown how. Every prompt shares the examples, which are computed once.
+    # A model this small calls no tool unless it sees examples. All prompts share them, so they are computed once.
     examples = [*worked_example(317, 24), *worked_example(58, 93)]
     rows = [{"prompt": [*examples, question(a, b)], "product": a * b} for a, b in pairs]
     config = GRPOConfig(

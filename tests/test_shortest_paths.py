@@ -1,4 +1,4 @@
-"""The task is scored as its description says, and each method learns it."""
+"""Checks that the shortest-paths example scores walks as it describes, and that each method learns the task."""
 
 import pytest
 
