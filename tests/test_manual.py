@@ -1,7 +1,10 @@
-"""Runs the manual's code, page by page and as written.
+"""Runs the code blocks of the README and the manual, page by page and as written.
 
-Folders named like the Hub's models hold tiny ones, and a name is taken for a folder first. A block that needs what a
-test lacks follows a comment, `<!-- needs: eight GPUs -->`. Its Python is compiled, and its options are checked.
+Tiny models are saved in folders named like the Hub's models, which works because a folder takes precedence over a Hub
+name. A comment on the line above a block changes how the block is treated:
+
+- `<!-- needs: eight GPUs -->` marks code that cannot run in a test. Its Python is compiled, and its flags are checked.
+- `<!-- file: run.yaml -->` marks a file that the page tells the reader to save. It is written under that name.
 """
 
 import io
@@ -21,7 +24,7 @@ from tests import tiny
 from trunkline.cli.main import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", tiny.CHATML, 2048),
     "distilbert/distilgpt2": ("gpt2", None, 1024),
@@ -36,7 +39,7 @@ class Block:
     language: str
     code: str
     needs: str | None
-    file: str | None  # that the page tells its reader to save this as
+    file: str | None  # the name under which the reader saves this block
 
 
 def blocks(page):
@@ -53,7 +56,7 @@ def commands(block):
 
 
 def compiled(block):
-    """As a file of its own, since tools and rewards are read from their source."""
+    """Compiles the block from a real file, because trunkline reads the source of tools and rewards."""
     path = Path(f"{block.page.stem}_{block.line}.py").resolve()
     path.write_text("\n" * block.line + block.code, encoding="utf-8")
     return compile(path.read_text(encoding="utf-8"), str(path), "exec")
@@ -83,6 +86,7 @@ def hub(tmp_path_factory):
 def checkout(hub, monkeypatch):
     shutil.copytree(hub, ".", dirs_exist_ok=True)
     shutil.copytree(ROOT / "examples", "examples")
+    monkeypatch.syspath_prepend(Path.cwd())  # a program imports the files that its page has saved beside it
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello!\n")))  # for trunkline chat
 
 
@@ -102,7 +106,7 @@ def test_a_page_runs(page, checkout, monkeypatch):
 
 
 def check_options(words):
-    """Every flag of a command that cannot run here is one that its help lists."""
+    """Checks that a trunkline command uses only flags that its help lists."""
     arguments = list(dropwhile(lambda word: word != "trunkline", words))[1:]
     if arguments:
         with pytest.raises(SystemExit), redirect_stdout(shown := io.StringIO()):
