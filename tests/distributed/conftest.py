@@ -18,6 +18,7 @@ def alone(models, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRUNKLINE_CACHE", str(folder / "cache"))
         worker.every_scenario(folder, models, {}, scenarios.SCENARIOS)
+        worker.own_loop(folder, models, {})
     return folder
 
 
@@ -43,6 +44,8 @@ def launched(models, alone, crashed):
         jobs = (
             ("every_scenario", common | {"names": list(scenarios.SCENARIOS)}),
             ("resumed", common | {"sources": sources | {"killed": ("grpo", True)}}),
+            ("own_loop", common),
+            ("own_loop", common | {"state": alone / "own-loop-False" / "state"}),
             ("mishaps", common),
         )
         return folder, launch.forked(jobs, folder)

@@ -23,7 +23,7 @@ from transformers import TrainerCallback
 from tests import runs
 from tests.distributed import scenarios
 from tests.distributed.scenarios import Builder
-from trunkline import distributed
+from trunkline import Engine, TrunklineError, distributed
 from trunkline.model.architecture import unwrapped
 
 
@@ -65,6 +65,37 @@ def every_scenario(folder, models, options, names):
                 ["Rain is", "Why?"][: 2 - distributed.rank() % 2 * (1 + (name == "kto"))], max_new_tokens=4
             )
         report(folder, name, found)
+
+
+def own_loop(folder, models, options, state=None):
+    """A script on the public `Engine`. From a `state`, it makes only the last step."""
+    settings = scenarios.ADAM | {"use_cpu": True, "max_tokens_per_microbatch": 40, "max_steps": 3} | options
+    engine, home, found = Engine(str(Path(models) / "llama"), **settings), folder / f"own-loop-{bool(state)}", {}
+    if state:
+        engine.load_state(state)
+    while engine.step < 3:
+        groups = engine.sample(runs.PROMPTS[:3], n=2, max_new_tokens=6)
+        samples = [sample for group in groups for sample in group]
+        values = runs.spread_reward([sample.target_ids for sample in samples])
+
+        def squared(batch, values=values):
+            return (batch.per_sample(values) * batch.sum_by_sample(batch.logprobs - batch.reference + 0.1) ** 2).sum()
+
+        result = engine.forward_backward(samples, squared, reference=True, together=2)
+        try:  # it fails on whichever rank has the first sample, after the others have added their gradients
+            engine.forward_backward(samples, lambda batch: batch.logprobs.sum() / (0 not in batch.sample_ids or None))
+        except (TypeError, TrunklineError) as error:
+            found["error"] = str(error)
+        engine.forward_backward(engine.encode(["Rain is"], [" wet."]), lambda batch: -batch.logprobs.mean())
+        found[f"step {engine.step}"] = [
+            result.loss,
+            engine.optim_step().grad_norm,
+            *engine.logprobs(samples)[0].tolist(),
+        ]
+        if engine.step == 2:
+            engine.save_state(home / "state")
+    engine.save_model(home / "model")
+    report(folder, home.name, found)
 
 
 def resumed(folder, models, options, sources):

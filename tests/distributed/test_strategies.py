@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from tests import tiny
-from tests.distributed import scenarios
+from tests.distributed import scenarios, worker
 from tests.distributed.launch import assert_same_run, reported, tensors
 from tests.saved.trips import assert_same, stored
 
@@ -95,9 +95,21 @@ def test_a_failure_on_one_rank_stops_both_with_its_cause_and_a_checkpoint(engine
 def test_a_gradient_that_was_given_up_never_reaches_the_weights(engine, launched, alone):
     folder = launched(engine)
     for rank in (0, 1):
-        assert ("cannot drop its gradient" if "zero" in engine else "went on") in reported(folder, "mishap-twice", rank)
-    if "zero" not in engine:
-        assert_same_run(folder / "twice", alone / "sft")
+        assert "went on" in reported(folder, "mishap-twice", rank)
+    assert_same_run(folder / "twice", alone / "sft")
+
+
+def test_a_script_on_the_public_engine_makes_the_update_of_one_process(engine, launched, alone, models, tmp_path):
+    folder, expected = launched(engine), reported(alone, "own-loop-False", 0)
+    for rank in (0, 1):
+        found = reported(folder, "own-loop-False", rank)
+        assert "NoneType" in found.pop("error") and len(found) == 3
+        for step, values in found.items():
+            assert values == pytest.approx(expected[step], abs=2e-5, rel=2e-4)
+    worker.own_loop(tmp_path, models, {}, folder / "own-loop-False" / "state")
+    weights = tensors(alone / "own-loop-False" / "model")
+    for run in (folder / "own-loop-False", folder / "own-loop-True", tmp_path / "own-loop-True"):
+        torch.testing.assert_close(tensors(run / "model"), weights, atol=2e-6, rtol=1e-5)
 
 
 def test_a_killed_rank_stops_the_other_and_the_run_resumes(engine, launched, alone):
