@@ -1,1 +1,1 @@
-"""fp32 kernels for x86 CPUs, in C. They are used where a compiler is at hand, and nothing depends on them."""
+"""Optional fp32 kernels for x86 CPUs, written in C. Without a compiler, the library uses plain torch."""

@@ -3,7 +3,7 @@
 #include "vectors.h"
 
 #define QUERIES 32
-#define DEPTH 192  // of a product's inner sum, so that its operands stay in the nearest cache
+#define DEPTH 192  // the length of a product's inner sum at a time, so that its operands stay in the L1 cache
 #define ACROSS(j, count) for (long j = 0; j < (count); j += WIDTH)
 
 // c[rows, columns] (+)= a[rows, depth] b[depth, columns]
@@ -21,7 +21,7 @@ static void multiply(long rows, long columns, long depth, matrix a, const float 
       }
 }
 
-// Makes a row the column `query` of columns[width, QUERIES], or the reverse.
+// Copies a scaled row into column `query` of columns[width, QUERIES]. `to_row` does the reverse.
 INLINE void to_column(const float *row, float scale, float *columns, long query, long width) {
   for (long d = 0; d < width; d++) columns[d * QUERIES + query] = row[d] * scale;
 }
@@ -48,8 +48,8 @@ typedef struct {
   double scale;
 } tree;
 
-// A run of consecutive tokens sees its first one's ancestors and itself. Fills in their indices, keys and values, and
-// the run's queries and scores, and returns how many keys there are.
+// Scores a run of consecutive tokens, which sees its first token's ancestors and itself. Fills in the indices, keys
+// and values of the tokens that it sees, and the run's queries and scores. Returns the number of keys.
 static long score_run(const tree *t, long head, long first, long count, long *seen, float *keys, float *values,
                       float *queries, float *scores) {
   long width = t->width, depth = 0, kv = head / (t->heads / t->kv_heads);
@@ -99,8 +99,8 @@ void tree_attention(const tree *t, float *out, float *log_sums, long threads) {
   }
 }
 
-// With no past. Each head's runs are cut into `parts`, and each part adds to its own slice of the zeroed
-// d_key and d_value[heads, parts, tokens, width].
+// Requires past == 0. Each head's runs are split into `parts`, and each part adds to its own slice of d_key and
+// d_value, which are [heads, parts, tokens, width] and must start as zeros.
 void tree_attention_backward(const tree *t, const float *out, const float *log_sums, const float *grad, float *d_query,
                              float *d_key, float *d_value, long parts, long threads) {
 #pragma omp parallel num_threads(threads)
@@ -137,14 +137,15 @@ void tree_attention_backward(const tree *t, const float *out, const float *log_s
   }
 }
 
-// One step of decoding. Lanes are listed in `order`, cut at `starts` into teams that share a prompt and have at most
-// QUERIES queries for a kv head. Stores are [slots, kv_heads, room, width].
+// One step of decoding. Branches are listed in `order`, and split at `starts` into teams that share a prompt and have
+// at most QUERIES queries for each kv head. The KV stores are [slots, kv_heads, room, width].
 typedef struct {
   const int64_t *order, *starts, *prompt_slot, *prompt_length, *own_length;
   long teams, longest;
 } step;
 
-// query and out are [lanes, heads, width]. key and value[lanes, kv_heads, width] go to the end of each lane's own.
+// query and out are [branches, heads, width]. key and value are [branches, kv_heads, width], and are appended to each
+// branch's own keys and values.
 void decode_attention(const step *s, const float *query, const float *key, const float *value, float *out,
                       const float *prompt_keys, const float *prompt_values, long prompt_room, float *own_keys,
                       float *own_values, long own_room, long heads, long kv_heads, long width, double scale,
@@ -156,20 +157,20 @@ void decode_attention(const step *s, const float *query, const float *key, const
     float *queries = scores + (s->longest + WIDTH) * QUERIES, *result = queries + width * QUERIES;
 #pragma omp for schedule(dynamic)
     for (long task = 0; task < s->teams * kv_heads; task++) {
-      const int64_t *lanes = s->order + s->starts[task / kv_heads];
+      const int64_t *branches = s->order + s->starts[task / kv_heads];
       long kv = task % kv_heads, count = (s->starts[task / kv_heads + 1] - s->starts[task / kv_heads]) * group;
-      long length = s->prompt_length[*lanes], at = (s->prompt_slot[*lanes] * kv_heads + kv) * prompt_room * width;
+      long length = s->prompt_length[*branches], at = (s->prompt_slot[*branches] * kv_heads + kv) * prompt_room * width;
       float top[QUERIES], sum[QUERIES];
       memset(queries, 0, width * QUERIES * sizeof(float));
       for (long q = 0; q < count; q++)
-        to_column(query + (lanes[q / group] * heads + kv * group + q % group) * width, scale, queries, q, width);
+        to_column(query + (branches[q / group] * heads + kv * group + q % group) * width, scale, queries, q, width);
       multiply(length, count, width, (matrix){prompt_keys + at, width, 1}, queries, QUERIES, scores, QUERIES, 0);
       exponentiate(scores, length, count, top, sum);
       multiply(width, count, length, (matrix){prompt_values + at, 1, width}, scores, QUERIES, result, QUERIES, 0);
 
       for (long first = 0; first < count; first += group) {
-        long lane = lanes[first / group], own = s->own_length[lane], slot = lane * kv_heads + kv;
-        long padded = (own + WIDTH - 1) / WIDTH * WIDTH, row = (lane * heads + kv * group) * width;
+        long branch = branches[first / group], own = s->own_length[branch], slot = branch * kv_heads + kv;
+        long padded = (own + WIDTH - 1) / WIDTH * WIDTH, row = (branch * heads + kv * group) * width;
         float *keys = own_keys + slot * own_room * width, *values = own_values + slot * own_room * width;
         memcpy(keys + (own - 1) * width, key + slot * width, width * sizeof(float));
         memcpy(values + (own - 1) * width, value + slot * width, width * sizeof(float));
@@ -181,7 +182,7 @@ void decode_attention(const step *s, const float *query, const float *key, const
             scores[g * padded + k] = total(products) * (float)scale;
           }
         }
-        for (long g = 0; g < group; g++) {  // one softmax over the prompt and the lane's own tokens
+        for (long g = 0; g < group; g++) {  // one softmax over the prompt and the branch's own tokens
           float *mine = scores + g * padded;
           vec tops = spread(top[first + g]), mass = {0};
           for (long k = own; k < padded; k++) mine[k] = -INFINITY;

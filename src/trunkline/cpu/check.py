@@ -1,4 +1,4 @@
-"""Whether the kernels can be used: they build, and each gives what plain torch gives."""
+"""Checks that the kernels can be used: they must compile, and give the same results as plain torch."""
 
 import os
 import subprocess
@@ -20,6 +20,7 @@ def usable() -> bool:
 
 @cache
 def failure_reason() -> str | None:
+    """Returns why the kernels cannot be used, or None if they can."""
     if os.environ.get("TRUNKLINE_KERNELS", "").lower() in ("0", "off", "false"):
         return "TRUNKLINE_KERNELS turns them off"
     try:

@@ -22,6 +22,9 @@ from trunkline.types import Ints
 
 SOURCES = Path(__file__).parent
 FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fPIC")
+LINE, LARGE = 16, 1 << 16  # in floats: a cache line, and the size from which `empty` uses malloc
+NORM_RUNS = 32  # groups of rows that each sum their own weight gradient, so that no sum depends on the thread count
+QUERIES = 32  # as in attention.c
 _TYPES = {"p": ctypes.c_void_p, "l": ctypes.c_long, "d": ctypes.c_double}
 _SIGNATURES = {
     "pack": "pllllpl",
@@ -40,7 +43,7 @@ _SIGNATURES = {
 
 @cache
 def library() -> Any:
-    """Raises `OSError` or `SubprocessError` where they cannot be built."""
+    """Compiles and loads the kernels. Raises `OSError` or `SubprocessError` if they cannot be built."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
     features = next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags")), "")
     texts = [file.read_text() for file in sorted(SOURCES.glob("*.[ch]"))]
@@ -56,7 +59,7 @@ def library() -> Any:
         folder = Path(scratch.name)
     with scratch as work:
         sources = sorted(SOURCES.glob("*.c"))
-        # Linked without -fopenmp, so that they share torch's threads and do not spin beside them.
+        # Link without -fopenmp, so that the kernels share torch's threads and do not start competing ones.
         for arguments in (["-fopenmp", "-c", *sources], ["-shared", "-o", name, *(f"{s.stem}.o" for s in sources)]):
             subprocess.run([*command, *arguments], cwd=work, check=True, capture_output=True, timeout=120)
         with (Path(work) / name).open("rb") as file:
@@ -72,14 +75,11 @@ def _load(path: Path) -> Any:
     return loaded
 
 
-LINE, LARGE = 16, 1 << 16  # in floats
-
-
 def empty(shape: Sequence[int]) -> Tensor:
-    """As `torch.empty` in fp32, but through plain malloc.
+    """Works like `torch.empty` in fp32, but allocates large tensors with plain malloc.
 
     torch asks glibc for aligned blocks, and a freed one is then too small for the next request of the same size. The
-    holes that this leaves between a micro-batch's activations add about half to its memory.
+    resulting holes between a micro-batch's activations add about half to its memory.
     """
     if (size := prod(shape)) < LARGE:
         return torch.empty(shape, dtype=torch.float32, device="cpu")
@@ -88,14 +88,11 @@ def empty(shape: Sequence[int]) -> Tensor:
     return torch.from_numpy(block[start : start + size].reshape(shape))
 
 
-NORM_RUNS = 32  # of rows, each with a weight gradient of its own, so that no sum depends on the threads
-
-
 def product(x: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
-    """[..., inputs] times the transpose of [outputs, inputs], at any strides. It is added to `total` if given."""
+    """Returns [..., inputs] `x` @ [outputs, inputs] `weight`.T, for any strides. If given, `total` accumulates it."""
     (outputs, inputs), rows = weight.shape, prod(x.shape[:-1])
     assert x.shape[-1] == inputs and x.dtype is weight.dtype is torch.float32
-    result = empty((*x.shape[:-1], outputs)) if total is None else total  # no view, or it could not be changed in place
+    result = empty((*x.shape[:-1], outputs)) if total is None else total  # not a view, so it can be changed in place
     x, y = x.reshape(rows, inputs), result.view(rows, outputs)
     whole = outputs - outputs % library().panel_width() if inputs and y.stride(1) == 1 else 0
     operands = x.data_ptr(), *x.stride(), weight.data_ptr(), *weight.stride(), y.data_ptr(), y.stride(0)
@@ -106,10 +103,12 @@ def product(x: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
 
 
 class Packed:
-    """`F.linear` without gradients, on a copy of the [outputs, inputs] weight laid out in the order of use."""
+    """Computes `F.linear` without gradients, on a copy of the [outputs, inputs] weight stored in the order of use."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        (self._outputs, self._inputs), self._bias, panel = weight.shape, bias, library().panel_width()
+        self._outputs, self._inputs = weight.shape
+        self._bias = bias
+        panel = library().panel_width()
         self._padded = -(-self._outputs // panel) * panel
         self._panels = empty((self._padded, self._inputs))
         library().pack(weight.data_ptr(), *weight.stride(), *weight.shape, self._panels.data_ptr(), get_num_threads())
@@ -127,13 +126,13 @@ class Packed:
 
 
 def norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
-    """x / rms(x) * (weight + offset), for [..., width] and [width]."""
+    """Returns x / rms(x) * (weight + offset), for [..., width] `x` and [width] `weight`."""
     assert x.shape[-1] == len(weight) and x.dtype is torch.float32
     return (_Norm.apply if torch.is_grad_enabled() else _norm)(x.contiguous(), weight, epsilon, offset)
 
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up for [..., width] each, without gradients."""
+    """Returns silu(gate) * up for two [..., width] tensors, without gradients."""
     assert gate.shape == up.shape and gate.dtype is up.dtype is torch.float32
     gate, up, y = gate.contiguous(), up.contiguous(), empty(gate.shape)
     library().gated(gate.data_ptr(), up.data_ptr(), y.data_ptr(), *_rows(y), get_num_threads())
@@ -141,7 +140,7 @@ def gated(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def gated_backward(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of `gated`'s two inputs."""
+    """Returns the gradients of `gated`'s two inputs."""
     d_gate, d_up = empty(gate.shape), empty(up.shape)
     tensors = gate.contiguous(), up.contiguous(), grad.contiguous(), d_gate, d_up
     library().gated_backward(*(tensor.data_ptr() for tensor in tensors), *_rows(gate), get_num_threads())
@@ -149,7 +148,7 @@ def gated_backward(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tens
 
 
 def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """For [rows, vocabulary]: the probabilities, and as [rows, 3] the top logit, its -log p, and the entropy."""
+    """Returns the softmax of [rows, vocabulary] logits, and [rows, 3]: the top logit, its -log p, and the entropy."""
     logits, probs, summary = logits.contiguous(), empty(logits.shape), logits.new_empty(len(logits), 3)
     library().softmax(logits.data_ptr(), probs.data_ptr(), summary.data_ptr(), *logits.shape, get_num_threads())
     return probs, summary
@@ -182,9 +181,6 @@ class _Norm(torch.autograd.Function):
         return d_x, d_weights.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 
-QUERIES = 32  # as in attention.c
-
-
 class _Tree(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("query", "key", "value", "parents", "ends")),
@@ -201,7 +197,7 @@ class _Step(ctypes.Structure):
 
 
 def fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """For [1, heads, tokens, width] each."""
+    """Returns whether the attention kernels support these [1, heads, tokens, width] tensors."""
     plain = query.is_cpu and query.dtype is key.dtype is value.dtype is torch.float32
     width, group = query.shape[3], query.shape[1] // key.shape[1]
     vector = library().panel_width() // 2
@@ -211,7 +207,10 @@ def fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
 def over_tree(
     query: Tensor, key: Tensor, value: Tensor, parents: Ints, ends: Ints, deepest: int, scale: float
 ) -> Tensor:
-    """[1, queries, heads, width]. The queries are those of the last tokens; with gradients, of all."""
+    """Returns attention over a tree, as [1, queries, heads, width].
+
+    The queries belong to the last tokens. If gradients are needed, there must be a query for every token.
+    """
     assert key.shape[2] == len(parents) == len(ends)
     by_token = (tensor.transpose(1, 2).contiguous() for tensor in (query, key, value))
     return _TreeAttention.apply(*by_token, parents, ends, deepest, scale)
@@ -238,7 +237,7 @@ class _TreeAttention(torch.autograd.Function):
         query, key, value, out, log_sums = ctx.saved_tensors
         (_, tokens, heads, width), kv_heads, threads = query.shape, key.shape[2], get_num_threads()
         assert tokens == key.shape[1]
-        parts = ceil(threads / heads)  # of each head, so that every thread has work
+        parts = ceil(threads / heads)  # parts of each head, so that every thread has work
         d_both = query.new_zeros(2, kv_heads, heads // kv_heads * parts, tokens, width)
         d_query = empty(query.shape)
         tensors = out, log_sums, grad.contiguous(), d_query, *d_both
@@ -249,12 +248,12 @@ class _TreeAttention(torch.autograd.Function):
 
 
 class DecodeAttention:
-    """Attention for the newest token of each branch, over its prompt's keys and its own. The arrays are [branches]."""
+    """Attends each branch's newest token over its prompt and its own tokens. The arrays are each [branches]."""
 
     def __init__(self, prompt_slot: Ints, prompt_length: Ints, own_length: Ints, group: int) -> None:
         order = np.argsort(prompt_slot, kind="stable")
         slots = prompt_slot[order]
-        place = np.arange(len(slots)) - np.searchsorted(slots, slots)  # among the branches of its prompt
+        place = np.arange(len(slots)) - np.searchsorted(slots, slots)  # the index among the branches of its prompt
         starts = np.append(np.flatnonzero(place % (QUERIES // group) == 0), len(slots))
         self._arrays = order, starts, prompt_slot, prompt_length, own_length  # `_step` points into them
         self._longest_own = int(own_length.max())
@@ -264,9 +263,9 @@ class DecodeAttention:
     def __call__(
         self, fresh: tuple[Tensor, ...], prompts: tuple[Tensor, ...], own: tuple[Tensor, ...], scale: float
     ) -> Tensor:
-        """`fresh` is the [1, heads, branches, width] queries, keys and values. Gives [1, branches, heads, width].
+        """Returns [1, branches, heads, width] for the `fresh` [1, heads, branches, width] queries, keys and values.
 
-        `prompts` and `own` hold keys and values as [slots, kv heads, room, width]. The fresh ones go into `own`.
+        `prompts` and `own` hold keys and values as [slots, kv heads, room, width]. The fresh ones are stored in `own`.
         """
         query, key, value = (tensor.transpose(1, 2).contiguous() for tensor in fresh)
         out, (slots, kv_heads, room, width) = torch.empty_like(query), own[0].shape

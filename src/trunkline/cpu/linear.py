@@ -1,8 +1,8 @@
-"""Faster fp32 matrix products on the CPU: by our kernels where they could be built, and else through oneDNN.
+"""Computes fp32 matrix products faster on the CPU, with our kernels if they compile and otherwise with oneDNN.
 
-torch's default, MKL, is slow on the few rows of a decoding step, and slow at any size on AMD. The oneDNN
-operators are private, so they are checked against the plain product before use. The choice follows from the
-CPU's maker and never from a timing, because a run must round the same way every time it is repeated.
+torch's default, MKL, is slow on the few rows of a decoding step, and slow at any size on AMD. The oneDNN operators are
+private, so they are checked against the plain product before use. The choice depends on the CPU's vendor and never on a
+timing, because a repeated run must round in the same way.
 """
 
 import platform
@@ -50,35 +50,39 @@ def mkl_is_slow() -> bool:
 
 
 def worth_tuning(weight: Tensor) -> bool:
+    """Returns whether `weight` is an fp32 CPU tensor that is large enough to gain from a faster product."""
     return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
 
 
-def _tuned(x: Tensor, weight: Tensor) -> bool:
+def _prefers_own_product(x: Tensor, weight: Tensor) -> bool:
     return worth_tuning(weight) and x.dtype == weight.dtype and mkl_is_slow() and not torch.is_autocast_enabled("cpu")
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` of [..., inputs] and [outputs, inputs], for many rows, outside autograd."""
-    if _tuned(x, weight) and usable():
+    """Returns `F.linear` of [..., inputs] `x` and [outputs, inputs] `weight`.
+
+    It suits many rows, and has no gradient.
+    """
+    if _prefers_own_product(x, weight) and usable():
         y = kernels.product(x, weight)
         return y if bias is None else y.add_(bias)
-    if _tuned(x, weight) and onednn_works():
+    if _prefers_own_product(x, weight) and onednn_works():
         return _onednn(x.contiguous(), weight, bias)
     return F.linear(x, weight, bias)
 
 
 def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
-    """[rows, outputs] total += [rows, inputs] x @ [outputs, inputs] weight.T"""
+    """Adds [rows, inputs] `x` @ [outputs, inputs] `weight`.T to [rows, outputs] `total`, in place."""
     if total.dtype != x.dtype:
         total += x @ weight.T
-    elif _tuned(x, total) and usable():
+    elif _prefers_own_product(x, total) and usable():
         kernels.product(x, weight, total)
     else:
         total.addmm_(x, weight.T)
 
 
 def gradients(grad: Tensor, x: Tensor | None, weight: Tensor, wanted: Any) -> tuple[Tensor | None, ...]:
-    """Of a linear layer's input, weight and bias, where `wanted`."""
+    """Returns the gradients of a linear layer's input, weight and bias. `wanted` has a flag for each."""
     rows = grad.reshape(-1, grad.shape[-1])
     return (
         product(grad, weight.T) if wanted[0] else None,
@@ -95,19 +99,22 @@ class _Recipe:
 
 
 def remakable(result: Tensor, make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Tells a linear layer that takes `result` to keep `inputs`, which are kept anyway, and to `make` it again."""
+    """Marks `result` as recomputable by `make(*inputs)`, and returns it.
+
+    A `Linear` that reads `result` then saves `inputs` for the backward pass, which autograd keeps anyway.
+    """
     if torch.is_grad_enabled() and not result.is_inference():
         vars(result)["_recipe"] = _Recipe(make, inputs, result._version)
     return result
 
 
 class Linear(torch.autograd.Function):
-    """`product` with a gradient. Of an input that is `remakable` it keeps only the recipe."""
+    """Computes `product` with a gradient. For an input marked by `remakable`, it saves only the recipe."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         recipe = vars(x).get("_recipe")
-        if recipe is None or recipe.version != x._version:  # which counts changes in place
+        if recipe is None or recipe.version != x._version:  # `_version` counts in-place changes
             recipe = _Recipe(lambda same: same, (x,), 0)
         ctx.make = recipe.make
         ctx.save_for_backward(weight, *(one.detach() for one in recipe.inputs if ctx.needs_input_grad[1]))
@@ -120,7 +127,7 @@ class Linear(torch.autograd.Function):
 
 
 def packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """`F.linear` for decoding, on a copy of the weight that is laid out for few rows."""
+    """Returns an `F.linear` for decoding, which uses a copy of the weight that is laid out for few rows."""
     if usable():
         return kernels.Packed(weight, bias)
     if not onednn_works():

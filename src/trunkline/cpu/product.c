@@ -1,24 +1,24 @@
-// Matrix products. Every entry is summed in one order, whatever the threads and whatever the other rows.
+// Matrix products. Each entry is summed in a fixed order, which depends on neither the threads nor the other rows.
 #include "vectors.h"
 
 #define PANEL (2 * WIDTH)  // outputs that a tile covers
-#define DEPTH 288          // a panel this deep stays in the first cache,
-#define HEIGHT 144         // this many rows of that depth in the second,
-#define SPAN 96            // and this many panels in the third
-#define PACKED_TILES 22    // of a long prompt that meet the panels at a time, so that their rows stay in the cache
+#define DEPTH 288          // a panel this deep fits the L1 cache
+#define HEIGHT 144         // this many rows of DEPTH fit the L2 cache
+#define SPAN 96            // this many panels fit the L3 cache
+#define PACKED_TILES 22    // tiles of a long prompt that are multiplied at a time, so that their rows stay in the cache
 
 long panel_width(void) { return PANEL; }
 
-// to[depth, lanes] from the first `count` rows of m, filled up with zeros.
-INLINE void transpose(const int lanes, matrix m, long count, long depth, float *to) {
-  if (count >= lanes && m.row == 1) {
-    for (long k = 0; k < depth; k++) memcpy(to + k * lanes, m.at + k * m.column, lanes * sizeof(float));
-  } else if (count >= lanes && m.column == 1) {
+// Transposes the first `count` rows of m into to[depth, columns], and pads with zeros.
+INLINE void transpose(const int columns, matrix m, long count, long depth, float *to) {
+  if (count >= columns && m.row == 1) {
+    for (long k = 0; k < depth; k++) memcpy(to + k * columns, m.at + k * m.column, columns * sizeof(float));
+  } else if (count >= columns && m.column == 1) {
     for (long k = 0; k < depth; k++)
-      for (int i = 0; i < lanes; i++) to[k * lanes + i] = m.at[i * m.row + k];
+      for (int i = 0; i < columns; i++) to[k * columns + i] = m.at[i * m.row + k];
   } else {
     for (long k = 0; k < depth; k++)
-      for (long i = 0; i < lanes; i++) to[k * lanes + i] = i < count ? m.at[i * m.row + k * m.column] : 0;
+      for (long i = 0; i < columns; i++) to[k * columns + i] = i < count ? m.at[i * m.row + k * m.column] : 0;
   }
 }
 
@@ -60,15 +60,15 @@ void product(const float *x, long x_row, long x_column, const float *w, long w_r
   free(right);
 }
 
-// weight[outputs, inputs], at any strides, to panels[UP(outputs, PANEL), inputs, PANEL].
+// Packs weight[outputs, inputs], with any strides, into panels[UP(outputs, PANEL), inputs, PANEL].
 void pack(const float *weight, long row, long column, long outputs, long inputs, float *panels, long threads) {
 #pragma omp parallel for num_threads(threads)
   for (long first = 0; first < outputs; first += PANEL)
     transpose(PANEL, (matrix){weight + first * row, row, column}, outputs - first, inputs, panels + first * inputs);
 }
 
-// The same product over those panels, for the few rows of a decoding step. There, reading the weights costs as much
-// as the arithmetic, so the next panel comes from memory while this one is in use.
+// Multiplies by packed panels, for the few rows of a decoding step. With few rows, reading the weights costs as much
+// as the arithmetic, so the next panel is prefetched while this one is in use.
 void packed_product(const float *x, const float *panels, float *y, long rows, long outputs, long inputs, long threads) {
   long tiles = UP(rows, TILE_ROWS), blocks = UP(tiles, PACKED_TILES);
 #pragma omp parallel num_threads(threads)

@@ -1,4 +1,4 @@
-// Work along rows that torch does in many passes over memory, each done here in one.
+// Fused row-wise operations, for which torch would make several passes over memory.
 #include "vectors.h"
 
 #define PARALLEL _Pragma("omp parallel for num_threads(threads) if (rows * width > 65536)")
@@ -59,7 +59,7 @@ void gated_backward(const float *gate, const float *up, const float *d_y, float 
   }
 }
 
-// Each row's probabilities, and in summary[rows, 3] its largest logit, the log of the sum beside that, and its entropy.
+// Writes each row's probabilities, and in summary[rows, 3] its top logit, log(sum(exp(logit - top))) and its entropy.
 void softmax(const float *logits, float *probs, float *summary, long rows, long width, long threads) {
   PARALLEL for (long i = 0; i < rows; i++) {
     const float *in = logits + i * width;
@@ -72,7 +72,7 @@ void softmax(const float *logits, float *probs, float *summary, long rows, long 
       vec gap = some(in + j, left, -INFINITY) - top, mass = exponential(gap);
       put(out + j, left, mass);
       sums += mass, moments += choose(mass > 0, mass * gap, spread(0));
-      if (j / WIDTH % 32 == 31 || left <= WIDTH)  // short sums in fp32, or a long tail would be lost beside the top
+      if (j / WIDTH % 32 == 31 || left <= WIDTH)  // a long fp32 sum would lose the small terms
         sum += total(sums), moment += total(moments), sums = moments = spread(0);
     }
     ALONG(j) put(out + j, left, some(out + j, left, 0) * (float)(1 / sum));

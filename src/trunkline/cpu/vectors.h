@@ -1,4 +1,4 @@
-// What the kernels share: vectors of fp32, their exponential, and one tile of a matrix product.
+// Helpers that all kernels use: vectors of fp32, their exponential, and one tile of a matrix product.
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -38,7 +38,7 @@ INLINE float largest(vec v) {
   return v[0];
 }
 
-// The first `count` floats at `from`, and `rest` after them. A row need not be whole vectors.
+// Loads up to `count` floats and fills the vector with `rest`, since a row may end in a partial vector.
 INLINE vec some(const float *from, long count, float rest) {
   if (count >= WIDTH) return AT(from);
   vec v = spread(rest);
@@ -51,7 +51,7 @@ INLINE void put(float *to, long count, vec v) {
   else for (long i = 0; i < count; i++) to[i] = v[i];
 }
 
-// For x <= 0, as 2^n e^r with |r| <= ln(2) / 2 and Taylor's series to r^7. It is 0 below -87, and NaN stays NaN.
+// Returns e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2 and a Taylor series to r^7. It is 0 below -87; NaN stays.
 INLINE vec exponential(vec x) {
   vec shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;  // the sum leaves n in the low bits
   vec r = x - n * 0.693359375f + n * 2.12194440e-4f, series = spread(1.f / 5040);
@@ -63,7 +63,7 @@ INLINE vec exponential(vec x) {
 // A matrix whose entry (i, k) is at[i * row + k * column].
 typedef struct { const float *at; long row, column; } matrix;
 
-// c[rows, vectors * WIDTH] (+)= a[rows, depth] b. Meanwhile it has the cache fetch `ahead`, `pace` bytes a step.
+// c[rows, vectors * WIDTH] (+)= a[rows, depth] b. It also prefetches `ahead`, `pace` bytes in each step.
 INLINE void tile(const int rows, const int vectors, long depth, matrix a, const float *b, long b_row, float *c,
                  long c_row, int add, const char *ahead, long pace) {
   vec sums[TILE_ROWS][2] = {{{0}}};

@@ -1,1 +1,1 @@
-"""Samples to packed prefix trees, and attention over them."""
+"""Packs samples into prefix trees, so that shared tokens are computed once, and runs attention over those trees."""

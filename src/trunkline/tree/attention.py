@@ -1,11 +1,12 @@
-"""Attention over a prefix tree, at about the cost of the visible pairs.
+"""Computes attention over a prefix tree, at about the cost of the query-key pairs that are visible.
 
-Real models have attention scores near 60, where bf16 steps by 0.25, and a step moves a weight by a quarter. Fused
-attention kernels never round their scores, and attention that is made of matrix products must not either.
+The row is cut into blocks of consecutive queries. In depth-first order, every earlier token that a block can see is an
+ancestor of the block's first token. So a block's keys are one path from the root, plus the block itself. On devices
+other than the CPU, blocks of similar size are padded into one batch, because each call costs several kernel launches.
 
-The row is cut into blocks of consecutive queries. In depth-first order, whatever a block can see before
-its own start is an ancestor of its first token, so its keys are one path plus the block itself.
-Off the CPU, blocks of similar size are padded into one batch, because there each call costs several kernel launches.
+Attention scores stay in fp32. Real models have scores near 60, where bf16 values are 0.25 apart, and an error of 0.25
+changes an attention weight by about a quarter. Fused kernels never round their scores, so attention that is built from
+matrix products uses `fp32_product`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,9 @@ from trunkline.cpu.check import usable
 from trunkline.tree.layout import Tree
 from trunkline.tree.transfer import indices_to_device
 from trunkline.types import Ints
+
+MIN_BLOCK = 128
+MAX_PADDING = 1.5  # the largest ratio of a batch's query-key pairs with padding to its pairs without padding
 
 
 def fp32_product(left: Tensor, right: Tensor) -> Tensor:
@@ -54,7 +58,7 @@ class _HalfProduct(torch.autograd.Function):
 
 @cache
 def _writes_fp32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether `bmm` takes `out_dtype` here, which spares a copy of the keys. The CPU and MPS have no such kernel."""
+    """Returns whether `bmm` accepts `out_dtype`, which saves a copy of the keys. The CPU and MPS lack that kernel."""
     ones = torch.ones(2, 8, 8, device=device, dtype=dtype)
     try:
         torch.bmm(ones, ones, out_dtype=torch.float32)
@@ -63,13 +67,9 @@ def _writes_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-MIN_BLOCK = 128
-MAX_PADDING = 1.5  # the query-key pairs that a batch of blocks computes, over those of the blocks themselves
-
-
 @dataclass(frozen=True)
 class LayerSpec:
-    """What one attention layer asks for."""
+    """The settings of one attention layer."""
 
     scale: float
     window: int | None = None  # a token sees itself and the `window - 1` before it
@@ -81,23 +81,23 @@ class LayerSpec:
 class _Block:
     queries: Ints
     keys: Ints
-    causal: bool  # whether it is one chain from a root, which needs no mask
+    causal: bool  # whether the block is one chain from a root, and so needs no explicit mask
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """Holds the batches of blocks. Each index covers them all, so that it is gathered in one operation."""
+    """The indices and masks for all batches of blocks. Each index covers every batch, so one gather is enough."""
 
     keys: Tensor  # [padded keys]
-    queries: Tensor | None  # [padded queries]; None if they are the row's own, in order
-    outputs: Tensor  # [T - past] each token's place among the padded queries
+    queries: Tensor | None  # [padded queries]; None if they equal the row's queries, in order
+    outputs: Tensor  # [T - past] each token's index among the padded queries
     key_shapes: list[tuple[int, int]]  # each batch's [blocks, keys]
     query_shapes: list[tuple[int, int]]
-    masks: list[Tensor | None]  # [blocks, 1, queries, keys], added to the scores; None where plainly causal
+    masks: list[Tensor | None]  # [blocks, 1, queries, keys], added to the scores; None for a causal batch
 
 
 class TreeAttention:
-    """Attends within `tree`. Its first `past` tokens have keys and values only, computed earlier."""
+    """Attention within `tree`. The first `past` tokens were computed earlier, and have only keys and values."""
 
     def __init__(self, tree: Tree, past: int = 0, fast_layers: bool = True) -> None:
         self.tree, self.past, self.fast_layers = tree, past, fast_layers
@@ -105,7 +105,10 @@ class TreeAttention:
         self._plans: dict[tuple[int | None, torch.dtype, torch.device], _Plan] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
-        """[1, heads, T - past, D] queries and [1, kv heads, T, D] keys and values to [1, T - past, heads, D]."""
+        """Attends [1, heads, T - past, D] queries over [1, kv heads, T, D] keys and values.
+
+        The result is [1, T - past, heads, D].
+        """
         window = layer.window if layer.window and layer.window < self._depth else None
         if self.fast_layers and not window and suits_kernel(query, key, value, layer):
             return kernels.over_tree(query, key, value, self.tree.parents, self.tree.ends, self._depth, layer.scale)
@@ -113,7 +116,7 @@ class TreeAttention:
         if kind not in self._plans:
             self._plans[kind] = self._plan(*kind)
         plan = self._plans[kind]
-        # One gather and a split: a gather per batch would make a row-sized gradient for each.
+        # Gather once and then split, because a gather for each batch would allocate a row-sized gradient for each.
         keys, values = (_split(x.index_select(2, plan.keys), plan.key_shapes) for x in (key, value))
         queries = _split(query if plan.queries is None else query.index_select(2, plan.queries), plan.query_shapes)
         parts = zip(queries, keys, values, plan.masks, strict=True)
@@ -125,7 +128,7 @@ class TreeAttention:
         batches = [[block] for block in blocks] if device.type == "cpu" else _batched(blocks)
         key_shapes, keys, real = _padded([[block.keys for block in batch] for batch in batches])
         query_shapes, queries, _ = _padded([[block.queries for block in batch] for batch in batches])
-        outputs = np.unique(queries, return_index=True)[1]  # padding repeats a query after its own place
+        outputs = np.unique(queries, return_index=True)[1]  # padding repeats a query, and the first one is real
         ends, positions = self.tree.ends[keys] * real, self.tree.positions  # no query sees a key whose end is 0
         arrays = keys, ends, positions[keys], queries, positions[queries], queries - self.past, outputs
         on_device = indices_to_device(arrays, device)
@@ -145,7 +148,7 @@ class TreeAttention:
         return _Block(queries, keys, len(ancestors) == 0 and positions[queries[-1]] == len(queries) - 1)
 
     def _cut(self, window: int | None) -> Iterator[tuple[Ints, Ints]]:
-        """Each block's ancestors and its own tokens."""
+        """Cuts the row into blocks, and yields each block's ancestors and its own tokens."""
         positions, size = self.tree.positions, len(self.tree)
         # A chain is a run of tokens in which each is the child of the one before.
         chain_ends = np.append(np.flatnonzero(np.diff(positions) != 1) + 1, size)
@@ -153,7 +156,8 @@ class TreeAttention:
         start = self.past
         while start < size:
             depth = int(positions[start])
-            # A quarter of the path keeps both the masked-out pairs and the gathered copies a fixed share.
+            # With blocks a quarter as long as the path, the masked pairs and the gathered copies of keys both stay a
+            # fixed fraction of the work.
             length = max(MIN_BLOCK, min(depth, window or depth) // 4)
             first, last = np.searchsorted(chain_ends, [start, start + length * 3 // 2], side="right")
             if last > first:
@@ -169,9 +173,9 @@ class TreeAttention:
 
 
 def _batched(blocks: Sequence[_Block]) -> list[list[_Block]]:
-    """Groups the blocks, longest first, for as long as padding stays within `MAX_PADDING`."""
+    """Groups the blocks into batches, longest first, keeping each batch's padding within `MAX_PADDING`."""
     batches: list[list[_Block]] = []
-    pairs = most_queries = 0  # of the last batch
+    pairs = most_queries = 0  # both describe the last batch
     for block in sorted(blocks, key=lambda block: (block.causal, -len(block.keys))):
         own = len(block.queries) * len(block.keys)
         pairs, most_queries = pairs + own, max(most_queries, len(block.queries))
@@ -214,6 +218,7 @@ def _mask(by_key: Sequence[Tensor], by_query: Sequence[Tensor], window: int | No
 
 
 def suits_kernel(query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> bool:
+    """Returns whether the compiled CPU kernel can compute this attention."""
     return query.is_cpu and not (layer.softcap or layer.dropout) and usable() and kernels.fits(query, key, value)
 
 
@@ -221,7 +226,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, laye
     """Attends [blocks, heads, queries, D] over [blocks, kv heads, keys, D]. The result has the queries' shape."""
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and (layer.softcap or query.device.type != "cpu"):
-        # Off the CPU, the fused kernels that take a mask do not take grouped heads.
+        # On other devices than the CPU, the fused kernels that accept a mask do not accept grouped heads.
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     if not layer.softcap:
         return F.scaled_dot_product_attention(

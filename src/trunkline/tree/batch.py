@@ -1,4 +1,4 @@
-"""Samples to micro-batches: a prefix tree, or a padded rectangle for a model that cannot take one."""
+"""Packs samples into micro-batches: prefix trees, or padded rectangles for a model that cannot run on a tree."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from trunkline.types import Ints, Sample
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """What both layouts share. Targets are listed sample by sample, each in order of position."""
+    """A micro-batch of S samples with N targets in all. Targets are listed sample by sample, in order of position."""
 
-    sample_ids: list[int]  # [S] which of the update's samples are here
+    sample_ids: list[int]  # [S] the index of each sample in the list given to `pack`
     hidden_index: Ints  # [N] the flat position whose hidden state predicts each target; several can share one
-    target: Ints  # [N] token id
-    token_to_sample: Ints  # [N] index into `sample_ids`
+    target: Ints  # [N] the token id of each target
+    token_to_sample: Ints  # [N] the sample of each target, as an index into `sample_ids`
     last: Ints  # [S] the flat position of the last token fed, for a head that reads a whole sequence
-    size: int  # tokens computed, padding included
+    size: int  # the number of tokens computed, padding included
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,8 @@ class TreeBatch(Batch):
 
 @dataclass(frozen=True, eq=False)
 class Rectangle:
+    """Holds S token sequences, padded with zeros to a common length L."""
+
     ids: Ints  # [S, L]
     mask: Ints  # [S, L] 1 on real tokens
 
@@ -44,14 +46,17 @@ class Rectangle:
 
 @dataclass(frozen=True, eq=False)
 class PaddedBatch(Batch):
-    """Padded on the right, where no causal model can see it, whatever it does with masks."""
+    """A micro-batch that is padded on the right, where a causal model cannot see the padding even without a mask."""
 
     tokens: Rectangle
     encoder: Rectangle | None
 
 
 def fed_ids(sample: Sample, whole: bool) -> Ints:
-    """The last target and what follows it predict nothing, and are fed only if `whole` asks for them."""
+    """Returns the ids that the model must read to score the sample's targets.
+
+    The last target and the tokens after it predict no target, so they are included only if `whole` is set.
+    """
     return sample.ids if whole else sample.ids[: sample.targets.max(initial=1)]
 
 
@@ -64,35 +69,42 @@ def pack(
     whole: bool = False,
     share: Share = WHOLE,
 ) -> list[Batch]:
-    """Micro-batches of at most `budget` tokens. `together` gives the lengths of runs that must stay in one."""
+    """Splits the samples into micro-batches of at most `budget` tokens.
+
+    `together` says which consecutive samples must stay in one micro-batch: it is one size for all such units, or the
+    size of each. `whole` feeds every token of each sample. `share` selects one rank's part of the work.
+    """
     fed = [fed_ids(sample, whole) for sample in samples]
     sizes = [together] * (len(samples) // together) if isinstance(together, int) else together
     units = [range(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
     if tree:
-        parts = split_tree([[fed[row] for row in unit] for unit in units], budget, share)
+        parts = split_tree([[fed[index] for index in unit] for unit in units], budget, share)
     else:
-        lengths = [len(ids) + len(_source(sample)) for ids, sample in zip(fed, samples, strict=True)]
-        longest = [max(lengths[row] for row in unit) for unit in units]
+        lengths = [len(ids) + len(_encoder_ids(sample)) for ids, sample in zip(fed, samples, strict=True)]
+        longest = [max(lengths[index] for index in unit) for unit in units]
         parts = split_padded(longest, max(sizes, default=1), budget, share)
-    batches = [_lay_out(samples, fed, [row for unit in part for row in units[unit]], tree) for part in parts]
-    # Largest first, so that each one's tensors fit the holes that the one before left in memory.
+    batches = [_lay_out(samples, fed, [index for unit in part for index in units[unit]], tree) for part in parts]
+    # The largest batch comes first, so that later batches can reuse the memory that it frees.
     return sorted(batches, key=lambda batch: -batch.size)
 
 
-def _lay_out(samples: Sequence[Sample], fed: Sequence[Ints], rows: list[int], as_tree: bool) -> Batch:
-    chosen, sequences = [samples[row] for row in rows], [fed[row] for row in rows]
+def _lay_out(samples: Sequence[Sample], fed: Sequence[Ints], sample_ids: list[int], as_tree: bool) -> Batch:
+    chosen, sequences = [samples[index] for index in sample_ids], [fed[index] for index in sample_ids]
     if as_tree:
         tree = build_tree(sequences)
-        return TreeBatch(rows, *_reads(chosen, tree.paths), len(tree), tree)
+        return TreeBatch(sample_ids, *_index_arrays(chosen, tree.paths), len(tree), tree)
     tokens = Rectangle.of(sequences)
-    encoder = None if chosen[0].source_ids is None else Rectangle.of([_source(sample) for sample in chosen])
+    encoder = None if chosen[0].source_ids is None else Rectangle.of([_encoder_ids(sample) for sample in chosen])
     paths = [row * tokens.ids.shape[1] + np.arange(len(ids)) for row, ids in enumerate(sequences)]
     size = tokens.ids.size + (encoder.ids.size if encoder else 0)
-    return PaddedBatch(rows, *_reads(chosen, paths), size, tokens, encoder)
+    return PaddedBatch(sample_ids, *_index_arrays(chosen, paths), size, tokens, encoder)
 
 
-def _reads(samples: Sequence[Sample], paths: Sequence[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
-    """A batch's `source`, `target`, `token_to_sample` and `last`, from the flat positions of each sample's tokens."""
+def _index_arrays(samples: Sequence[Sample], paths: Sequence[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
+    """Returns a batch's `hidden_index`, `target`, `token_to_sample` and `last`.
+
+    `paths` holds the flat positions of each sample's tokens.
+    """
     return (
         np.concatenate([path[sample.targets - 1] for sample, path in zip(samples, paths, strict=True)]),
         np.array([token for sample in samples for token in sample.target_ids], dtype=np.int64),
@@ -101,5 +113,5 @@ def _reads(samples: Sequence[Sample], paths: Sequence[Ints]) -> tuple[Ints, Ints
     )
 
 
-def _source(sample: Sample) -> Ints:
+def _encoder_ids(sample: Sample) -> Ints:
     return sample.ids[:0] if sample.source_ids is None else sample.source_ids

@@ -1,6 +1,6 @@
-"""Attention over a prefix tree as one FlexAttention kernel, which skips the blocks that nothing in them sees.
+"""Computes attention over a prefix tree with one FlexAttention kernel, which skips fully masked blocks.
 
-The mask is worked out from each block's extremes, so there is a table of blocks and never one of tokens.
+The block mask is derived from each block's minimum and maximum values, so no token-by-token mask is ever built.
 """
 
 from collections.abc import Callable
@@ -21,14 +21,15 @@ from trunkline.tree.transfer import to_device
 from trunkline.types import Ints
 
 BLOCK = 128
-SHORTEST = 512  # a row of half this is a few plain blocks, and not worth a kernel of its own
-KERNELS = 256  # that may be compiled: one for each padded length, kind of layer, precision and gradient mode
+SHORTEST = 512  # the smallest padded length; a row of half this length or less takes the plain path
+# The most kernels to compile. There is one for each padded length, kind of layer, precision and gradient mode.
+KERNELS = 256
 
 
 class FlexTreeAttention(TreeAttention):
-    """Short rows and layers with dropout, which FlexAttention lacks, take the plain path."""
+    """Tree attention by FlexAttention. Short rows take the plain path, and so does dropout, which the kernel lacks."""
 
-    failed: ClassVar[bool] = False  # to compile, at some length or in some mode that the probe did not try
+    failed: ClassVar[bool] = False  # set if compiling fails at a length or in a mode that the probe did not try
 
     def __init__(self, tree: Tree, past: int = 0, fast_layers: bool = True) -> None:
         super().__init__(tree, past, fast_layers)
@@ -40,7 +41,7 @@ class FlexTreeAttention(TreeAttention):
                 return self.compiled(query, key, value, layer)
             except torch._dynamo.exc.TorchDynamoException as error:
                 FlexTreeAttention.failed = True
-                warn(f"Attention goes on without FlexAttention, because compiling it raised {first_line(error)}.")
+                warn(f"Attention continues without FlexAttention, because compiling it raised {first_line(error)}.")
         return super().__call__(query, key, value, layer)
 
     def compiled(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
@@ -48,11 +49,11 @@ class FlexTreeAttention(TreeAttention):
         length = padded_length(size)
         if layer.window not in self._masks:
             self._masks[layer.window] = block_mask(self.tree, self.past, layer.window, length, query.device)
-        # Queries are padded in front too, so that a token has one index and a kernel has one length.
+        # Queries are also padded in front, so that queries and keys share their indices and one padded length.
         query, key, value = (
             F.pad(x, (0, 0, size - x.shape[2], length - size)).contiguous() for x in (query, key, value)
         )
-        # Past its limit on recompiling torch would give up, and under DDP it would try to split the graph.
+        # torch stops compiling at its recompile limit, and under DDP it would try to split the graph.
         settings = torch._dynamo.config.patch(recompile_limit=KERNELS, optimize_ddp=False)
         with settings, torch.autocast(query.device.type, enabled=False):
             output = _kernel(query.device.type)(
@@ -68,7 +69,7 @@ def padded_length(size: int) -> int:
 def block_mask(
     tree: Tree, past: int, window: int | None, length: int, device: torch.device, block: int = BLOCK
 ) -> BlockMask:
-    """For the row padded to `length` with tokens that see only themselves."""
+    """Builds the block mask of the tree's row, padded to `length` with tokens that see only themselves."""
     padding = np.arange(len(tree), length)
     ends, positions = np.concatenate([tree.ends, padding + 1]), np.concatenate([tree.positions, 0 * padding])
     horizons = positions - (window or length)  # a token sees only positions after its horizon
@@ -79,7 +80,7 @@ def block_mask(
         return to_device(np.ascontiguousarray(values, dtype=np.int32), device)
 
     def listed(table: np.ndarray) -> tuple[Tensor, Tensor]:
-        """How many blocks each row of `table` holds, and their numbers, which come first."""
+        """Returns the number of true blocks in each row of `table`, and block indices with the true ones first."""
         return tensor(table.sum(1))[None, None], tensor(np.argsort(~table, axis=1, kind="stable"))[None, None]
 
     end, position, horizon = tensor(ends), tensor(positions), tensor(horizons)
@@ -92,10 +93,13 @@ def block_mask(
 
 
 def _visible_blocks(ends: Ints, positions: Ints, horizons: Ints) -> tuple[np.ndarray, np.ndarray]:
-    """From [blocks, block] values: [query blocks, key blocks] that need the mask, and those that are all visible."""
+    """Returns two [query blocks, key blocks] tables: the partly visible blocks, and the fully visible ones.
+
+    Each argument is [blocks, block].
+    """
     blocks, block = ends.shape
     starts = np.arange(blocks) * block
-    first = starts[:, None]  # query of each block
+    first = starts[:, None]  # the first query of each block
     some = (starts <= first) & (ends.max(1) > first) & (positions.max(1) > horizons.min(1)[:, None])
     full = (starts < first) & (ends.min(1) >= first + block) & (positions.min(1) > horizons.max(1)[:, None])
     return some & ~full, full
@@ -110,5 +114,8 @@ def _flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: flo
 
 @cache
 def _kernel(device_type: str) -> Callable[..., Tensor]:
-    """Off CUDA it stays uncompiled, which is slow and has no gradient, but computes the same."""
+    """Returns the compiled kernel on CUDA.
+
+    Elsewhere it runs uncompiled: the same result, slowly and with no gradient.
+    """
     return torch.compile(_flex, dynamic=False, fullgraph=True) if device_type == "cuda" else _flex

@@ -13,18 +13,18 @@ from trunkline.tree.attention import LayerSpec
 Attention = Callable[[Tensor, Tensor, Tensor, LayerSpec], Tensor]
 
 _NAME = "trunkline_tree"
-# Keywords that models pass along to attention, and that do not change what it computes.
+# Models pass these keywords to attention, and they do not change what it computes.
 _HARMLESS = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "output_router_logits"}
 
 
 class Unsupported(Exception):
-    """The model asks attention for something that the tree does not do."""
+    """The model's attention uses a feature that tree attention does not support."""
 
 
 class _Selector(str):
-    """The name that selects our function in a model's config, carrying the attention to run.
+    """The name that selects our function in a model's config. It also carries the attention to run.
 
-    Some models drop extra keywords before they reach a layer, but every layer reads its config.
+    The attention cannot travel as a keyword, because some models drop extra keywords. Every layer reads its config.
     """
 
     attention: Attention
@@ -32,11 +32,14 @@ class _Selector(str):
 
 @contextmanager
 def attending(config: PreTrainedConfig, attention: Attention) -> Iterator[None]:
-    """Routes the model's attention to `attention`. Keep it open through a backward pass that reruns layers."""
+    """Routes the model's attention to `attention`.
+
+    With gradient checkpointing, keep the context open through the backward pass, which runs the layers again.
+    """
     selector = _Selector(_NAME)
     selector.attention = attention
     before = config._attn_implementation
-    config._attn_implementation = {"": selector}  # the key leaves sub-configs, such as a vision tower's, alone
+    config._attn_implementation = {"": selector}  # the "" key leaves sub-configs, such as a vision tower's, alone
     try:
         yield
     finally:
@@ -65,7 +68,7 @@ def _dispatch(
         raise Unsupported("it builds its own attention mask")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise Unsupported("its attention is not causal")
-    # Under autocast the rotary embedding hands back fp32 queries and keys beside half-precision values.
+    # Under autocast, the rotary embedding returns fp32 queries and keys, while the values are in half precision.
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)

@@ -1,10 +1,11 @@
-"""Lays token sequences out as a prefix tree in one flat row, and cuts an update into micro-batches.
+"""Lays token sequences out as a prefix tree in one flat row, and splits an update into micro-batches.
 
-Sorting the sequences *is* the depth-first walk: each adds the tokens that follow the prefix it shares
-with the one before. Token q then sees token k exactly when k <= q < ends[k].
+Sorting the sequences gives a depth-first walk of their tree. Each sequence adds only the tokens that follow the prefix
+it shares with the previous one. For example, "a b c" and "a b d" become the row "a b c d", with positions 0 1 2 2 and
+ends 4 4 3 4. Token q attends to token k exactly when k <= q < ends[k].
 
-A *unit* is the sequences that must share a micro-batch, such as the two sides of a pair. A unit that is
-over the budget by itself gets a micro-batch of its own.
+A *unit* is a set of sequences that must share a micro-batch, such as the two sides of a preference pair. A unit that
+exceeds the token budget by itself gets a micro-batch of its own.
 """
 
 from collections.abc import Sequence
@@ -16,20 +17,25 @@ import numpy as np
 
 from trunkline.types import Ints, shared_prefix
 
+Share = tuple[int, int]  # (index, count): one of `count` parts of the work, which have about equal numbers of tokens
+WHOLE = (0, 1)
+
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    ids: Ints  # [T] each distinct token once
-    positions: Ints  # [T] depth
-    ends: Ints  # [T] one past the last token of the subtree
-    paths: list[Ints]  # for each sequence given, where its tokens lie in the row
+    """A prefix tree of T tokens, stored in depth-first order."""
+
+    ids: Ints  # [T] token ids; a shared prefix appears once
+    positions: Ints  # [T] each token's position in its sequence, which is its depth in the tree
+    ends: Ints  # [T] one past the index of the last token in each token's subtree
+    paths: list[Ints]  # for each input sequence, the indices of its tokens in the row
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @cached_property
     def parents(self) -> Ints:
-        """[T] the token before each, or -1."""
+        """Returns [T] the index of each token's parent, or -1 for a root."""
         parents = np.full(len(self), -1, dtype=np.int64)
         for path in self.paths:
             parents[path[1:]] = path[:-1]
@@ -37,12 +43,12 @@ class Tree:
 
 
 def walk_order(sequences: Sequence[Ints]) -> list[int]:
-    """Indices of `sequences` in lexicographic order. Big-endian bytes compare as the numbers do."""
+    """Returns the indices of `sequences` in lexicographic order. Big-endian bytes sort as the numbers do."""
     return sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
 
 
 def tree_size(sequences: Sequence[Ints]) -> int:
-    """The length of their tree, without building it."""
+    """Returns the number of tokens in the prefix tree of `sequences`, without building the tree."""
     walk = [sequences[index] for index in walk_order(sequences)]
     return sum(map(len, walk)) - sum(shared_prefix(previous, sequence) for previous, sequence in pairwise(walk))
 
@@ -65,24 +71,24 @@ def build_tree(sequences: Sequence[Ints]) -> Tree:
     return Tree(np.concatenate(ids), np.concatenate(positions), ends[:size], paths)
 
 
-Share = tuple[int, int]  # which, of how many equal shares of the tokens
-WHOLE = (0, 1)
-
-
 def split_tree(units: Sequence[Sequence[Ints]], budget: int, share: Share = WHOLE) -> list[list[int]]:
-    """Indices of the units in each part. Parts follow the depth-first walk, so only a trunk is repeated."""
+    """Splits the units into micro-batches of at most `budget` tree tokens, and returns the unit indices of each.
+
+    The micro-batches follow the depth-first walk, so only the prefix that spans a boundary is computed again.
+    """
     order = walk_order([unit[0] for unit in units])
-    alone, added = [], []  # tokens that a unit costs as the first of a part, and after its predecessor
-    previous: Sequence[Ints] = units[order[-1]] if len(order) > 1 else ()  # every share pays for the common trunk
+    alone, added = [], []  # each unit's tokens when it starts a part, and when it follows its predecessor
+    # Every share computes the prefix that all units have in common, so that prefix is not counted for the first unit.
+    previous: Sequence[Ints] = units[order[-1]] if len(order) > 1 else ()
     for index in order:
         unit = units[index]
-        alone.append(sum(_fresh(sequence, unit[:at]) for at, sequence in enumerate(unit)))
-        added.append(sum(_fresh(sequence, [*previous, *unit[:at]]) for at, sequence in enumerate(unit)))
+        alone.append(sum(_new_tokens(sequence, unit[:at]) for at, sequence in enumerate(unit)))
+        added.append(sum(_new_tokens(sequence, [*previous, *unit[:at]]) for at, sequence in enumerate(unit)))
         previous = unit
 
     parts: list[list[int]] = []
     used = 0
-    for at in _run_of(added, share):
+    for at in _indices_in_share(added, share):
         if parts and (used + added[at] <= budget or added[at] == 0):
             parts[-1].append(order[at])
             used += added[at]
@@ -93,10 +99,13 @@ def split_tree(units: Sequence[Sequence[Ints]], budget: int, share: Share = WHOL
 
 
 def split_padded(lengths: Sequence[int], rows_per_unit: int, budget: int, share: Share = WHOLE) -> list[list[int]]:
-    """The same for rectangles, where every row costs as much as the longest of its part."""
+    """Splits units into padded micro-batches of at most `budget` tokens, and returns the unit indices of each.
+
+    `lengths` holds the longest row of each unit. Every row costs as much as the longest row of its micro-batch.
+    """
     parts: list[list[int]] = []
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    for index in (order[at] for at in _run_of([lengths[index] for index in order], share)):
+    for index in (order[at] for at in _indices_in_share([lengths[index] for index in order], share)):
         if parts and (len(parts[-1]) + 1) * rows_per_unit * lengths[parts[-1][0]] <= budget:
             parts[-1].append(index)
         else:
@@ -104,12 +113,14 @@ def split_padded(lengths: Sequence[int], rows_per_unit: int, budget: int, share:
     return parts
 
 
-def _run_of(costs: Sequence[int], share: Share) -> list[int]:
-    """The places in one of several consecutive runs of about equal cost."""
-    (number, count), total = share, sum(costs) + 1
-    middles = (2 * end - cost for end, cost in zip(accumulate(costs), costs, strict=True))  # doubled, to stay whole
+def _indices_in_share(costs: Sequence[int], share: Share) -> list[int]:
+    """Cuts `costs` into consecutive runs of about equal total, and returns the indices in the run of `share`."""
+    number, count = share
+    total = sum(costs) + 1
+    middles = (2 * end - cost for end, cost in zip(accumulate(costs), costs, strict=True))  # doubled, to stay integers
     return [at for at, middle in enumerate(middles) if middle * count // (2 * total) == number]
 
 
-def _fresh(sequence: Ints, present: Sequence[Ints]) -> int:
+def _new_tokens(sequence: Ints, present: Sequence[Ints]) -> int:
+    """Returns how many tokens `sequence` adds to a tree that already holds the sequences in `present`."""
     return len(sequence) - max((shared_prefix(sequence, other) for other in present), default=0)

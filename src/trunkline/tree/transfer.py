@@ -1,6 +1,6 @@
-"""Copies between the host and the device that keep the host from waiting.
+"""Copies arrays between the host and the device with as few synchronisations as possible.
 
-A plain `.to(device)` waits for all queued kernels, after which the GPU idles until the host has queued more.
+A plain `.to(device)` waits for all queued kernels, and the GPU is then idle until the host has queued more.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from trunkline.types import Ints
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
-    """Copies an array to `device`. On CUDA the copy is queued, from pinned memory that torch keeps meanwhile."""
+    """Copies an array to `device`. On CUDA the copy is asynchronous, and torch keeps the pinned source alive."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
@@ -24,7 +24,7 @@ def indices_to_device(arrays: Sequence[Ints], device: torch.device) -> tuple[Ten
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    """Copies fp32 tensors of any shapes from one device in one transfer, and so with one sync."""
+    """Copies fp32 tensors of any shapes from one device to the host, with one transfer and one synchronisation."""
     if not tensors:
         return []
     flat = torch.cat([tensor.detach().flatten() for tensor in tensors]).cpu()
