@@ -1,4 +1,4 @@
-"""Bursts beside decoding step by step. A replay of recorded operations stands in for a CUDA graph."""
+"""Compares multi-step decoding with single steps. A replay of recorded operations simulates a CUDA graph."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -55,7 +55,7 @@ class Taped(Graphs):
     def __init__(self):
         self.enabled, self.captures = True, 0
 
-    _aside = staticmethod(nullcontext)
+    _on_side_stream = staticmethod(nullcontext)
 
     def _capture(self, step, pool):
         tape = Tape()
@@ -71,15 +71,15 @@ class Taped(Graphs):
 
 @pytest.fixture
 def pair(monkeypatch):
-    """Makes a plain sampler and one with bursts. The CPU's own kernels would not show on a tape."""
+    """Makes a plain sampler and a multi-step one. The CPU's own kernels would not show on a tape."""
     monkeypatch.setattr("trunkline.model.head.usable", lambda: False)
 
     def make(family="llama", rows=99, taped=True, dtype=torch.float32):
         policy = build_policy(tiny.model(family), dtype)
         policy.fast_layers = False
-        plain, bursting = (TreeSampler(policy, decode, rows, 10**6) for _ in range(2))
-        bursting.steps_per_sync, bursting.graphs = 5, Taped() if taped else bursting.graphs
-        return plain, bursting
+        plain, multi_step = (TreeSampler(policy, decode, rows, 10**6) for _ in range(2))
+        multi_step.steps_per_sync, multi_step.graphs = 5, Taped() if taped else multi_step.graphs
+        return plain, multi_step
 
     return make
 
@@ -94,8 +94,8 @@ def assert_same(ours, expected):
 
 @pytest.mark.parametrize("family", tiny.TREE)
 def test_every_family_draws_the_same_tokens(family, pair):
-    plain, bursting = pair(family, taped=False)
-    assert_same(sample(bursting, SHORT), sample(plain, SHORT))
+    plain, multi_step = pair(family, taped=False)
+    assert_same(sample(multi_step, SHORT), sample(plain, SHORT))
 
 
 @pytest.mark.parametrize(
@@ -112,22 +112,22 @@ def test_every_family_draws_the_same_tokens(family, pair):
     ids=str,
 )
 def test_a_replayed_step_draws_the_same_tokens(family, rows, options, pair):
-    (plain, bursting), spec = pair(family, rows), replace(SHORT, **options)
-    assert_same(sample(bursting, spec), sample(plain, spec))
-    assert bursting.graphs.enabled and bursting.graphs.captures
+    (plain, multi_step), spec = pair(family, rows), replace(SHORT, **options)
+    assert_same(sample(multi_step, spec), sample(plain, spec))
+    assert multi_step.graphs.enabled and multi_step.graphs.captures
 
 
 def test_ilqls_hook_is_part_of_the_step(pair):
-    plain, bursting = pair()
+    plain, multi_step = pair()
     hook = partial(guided_scores, ilql_heads(plain.policy, True), 4.0)
-    ours, expected = ([one for g in s.sample(REQUESTS, SHORT, hook=hook) for one in g] for s in (bursting, plain))
+    ours, expected = ([one for g in s.sample(REQUESTS, SHORT, hook=hook) for one in g] for s in (multi_step, plain))
     assert_same(ours, expected)
-    assert bursting.graphs.enabled and tokens(ours) != tokens(sample(plain, SHORT))
+    assert multi_step.graphs.enabled and tokens(ours) != tokens(sample(plain, SHORT))
 
 
 @pytest.mark.parametrize("rows", [5, 99])
 def test_parked_rows_keep_their_cache_and_their_random_numbers(rows, pair):
-    def play(sampler):
+    def run_turns(sampler):
         groups = [sequences_of(request) for request in REQUESTS]
         turns, parked = {row: 0 for group in groups for row in group}, []
         spec = replace(SHORT, stop_ids=tuple(range(15)), stop_strings=("a", "e"), min_new_tokens=2)
@@ -149,26 +149,26 @@ def test_parked_rows_keep_their_cache_and_their_random_numbers(rows, pair):
         assert set(turns.values()) == {3}
         return [row.to_sample(0) for row in turns]
 
-    plain, bursting = pair(rows=rows)
-    assert_same(play(bursting), play(plain))
+    plain, multi_step = pair(rows=rows)
+    assert_same(run_turns(multi_step), run_turns(plain))
 
 
 def test_bf16_keeps_one_precision_in_the_cache(pair):
-    plain, bursting = pair(dtype=torch.bfloat16, taped=False)
-    samples = sample(bursting, SHORT)
+    plain, multi_step = pair(dtype=torch.bfloat16, taped=False)
+    samples = sample(multi_step, SHORT)
     scored = plain.policy.score(samples, SHORT.temperature)
     gaps = np.concatenate([one.sampler_logprobs - s.logprobs for one, s in zip(samples, scored, strict=True)])
     assert np.abs(gaps).mean() < 0.05
 
 
 def test_a_forward_that_syncs_is_not_recorded(pair, caplog):
-    plain, bursting = pair()
+    plain, multi_step = pair()
     plain.policy.model.model.norm.register_forward_hook(lambda _, x, output: output + 0 * float(output.sum()))
-    assert_same(sample(bursting, SHORT), sample(plain, SHORT))
-    assert caplog.text.count("without CUDA graphs") == 1 and not bursting.graphs.captures
+    assert_same(sample(multi_step, SHORT), sample(plain, SHORT))
+    assert caplog.text.count("without CUDA graphs") == 1 and not multi_step.graphs.captures
 
 
-def test_the_probe_turns_bursts_off_if_they_are_wrong(monkeypatch, caplog):
+def test_the_probe_turns_multi_step_decoding_off_if_it_is_wrong(monkeypatch, caplog):
     policy = build_policy(tiny.model())
     assert choose.build_sampler(policy, decode).steps_per_sync == 0
     monkeypatch.setitem(choose.STEPS_PER_SYNC, "cpu", 4)
@@ -177,11 +177,11 @@ def test_the_probe_turns_bursts_off_if_they_are_wrong(monkeypatch, caplog):
         "trunkline.sampling.multi_step.index_tables", lambda *a: [0 * table for table in index_tables(*a)]
     )
     assert choose.build_sampler(policy, decode).steps_per_sync == 0
-    assert "in bursts its log-probs differ" in caplog.text
+    assert "in multi-step decoding its log-probs differ" in caplog.text
 
 
 @pytest.mark.parametrize("gather", [True, False])
-def test_sharded_weights_must_be_gathered_for_bursts(gather, monkeypatch):
+def test_sharded_weights_must_be_gathered_for_multi_step_decoding(gather, monkeypatch):
     monkeypatch.setitem(choose.STEPS_PER_SYNC, "cpu", 4)
     policy = build_policy(tiny.model())
     expected = sample(TreeSampler(policy, decode, 99, 10**6), SHORT)
@@ -192,8 +192,8 @@ def test_sharded_weights_must_be_gathered_for_bursts(gather, monkeypatch):
     assert_same(sample(sampler, SHORT), expected)
 
 
-def test_nan_in_a_burst_is_reported(pair):
-    _, bursting = pair(taped=False)
+def test_nan_in_multi_step_decoding_is_reported(pair):
+    _, multi_step = pair(taped=False)
     factors = iter([1.0, 1.0, *[torch.nan] * 9])
     with pytest.raises(TrunklineError, match="NaN logits"):
-        bursting.sample(REQUESTS, SHORT, hook=lambda _, logits: logits * next(factors))
+        multi_step.sample(REQUESTS, SHORT, hook=lambda _, logits: logits * next(factors))

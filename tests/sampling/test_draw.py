@@ -59,7 +59,7 @@ def check_top_p(logits, spec, blind):
     warpers = [hf.TopKLogitsWarper(spec.top_k)] if spec.top_k else []
     warpers += [hf.TopPLogitsWarper(spec.top_p), hf.MinPLogitsWarper(spec.min_p)]
     probs = logits.softmax(-1)
-    kept = filtered(probs, spec, blind=blind)
+    kept = filtered(probs, spec, sync_free=blind)
     expected = hf.LogitsProcessorList(warpers)(None, probs.cpu().double().log()).isfinite()
     # Which of several equal tokens stay is up to transformers' sort, which is not stable.
     assert torch.equal(kept.cpu().sort().values, (probs.cpu() * expected).sort().values)
@@ -88,7 +88,7 @@ def test_top_p_keeps_what_transformers_keeps(vocabulary, options, dtype, blind):
 @pytest.mark.parametrize("blind", [False, True])
 def test_top_p_never_orders_the_whole_vocabulary(blind):
     with torch.profiler.profile(record_shapes=True) as profile:
-        filtered(spread_logits(40_000, torch.float32).softmax(-1), SamplingSpec(5, top_p=0.9), blind=blind)
+        filtered(spread_logits(40_000, torch.float32).softmax(-1), SamplingSpec(5, top_p=0.9), sync_free=blind)
     ordering = [event for event in profile.events() if event.name in ("aten::sort", "aten::topk")]
     assert [event.concrete_inputs[1] for event in ordering] == ([] if blind else [64, 1024])
 

@@ -49,7 +49,7 @@ def check_attention(dtype, spec, device="cpu"):
     expected = ((scores + seen.log()).softmax(-1) @ value.double().repeat_interleave(2, 1)).transpose(1, 2)
 
     cache, row = KVCache(torch.device(device)), Sequence(tuple(range(8)), np.random.default_rng(0), [8])
-    cache.rows, cache.span = 1, 4
+    cache.sequence_count, cache.span = 1, 4
     prompt, step, turn = zip(*(one.to(device).split([8, 1, 3], dim=2) for one in (query, key, value)), strict=True)
     with torch.autocast(device, dtype):
         outputs = [cache.prefill(TreeAttention(build_tree([np.arange(8)])), [0], 0)(*prompt, spec)]
@@ -70,14 +70,14 @@ def test_attention_is_that_of_float64_on_the_same_rounded_values(dtype, spec):
 
 
 @HALF
-@pytest.mark.parametrize("path", ["steps", "bursts", "padded", "eager", "eager without a cache"])
+@pytest.mark.parametrize("path", ["steps", "multi-step", "padded", "eager", "eager without a cache"])
 def test_large_scores_do_not_part_the_sampler_from_the_trainer(path, dtype):
     model = loud.model().float()
     model.set_attn_implementation("eager" if "eager" in path else "sdpa")
     policy = build_policy(model, dtype)
-    if path in ("steps", "bursts"):
+    if path in ("steps", "multi-step"):
         sampler = TreeSampler(policy, decode, 99, 10**6)
-        sampler.steps_per_sync = 4 * (path == "bursts")
+        sampler.steps_per_sync = 4 * (path == "multi-step")
     else:
         sampler = PaddedSampler(policy, decode, 99, 10**6, use_cache="without" not in path)
     assert policy.fallback is None  # so the trainer's attention is the fused one

@@ -31,7 +31,7 @@ def device():
         yield device
 
 
-def bursting(policy):
+def multi_step(policy):
     sampler = TreeSampler(policy, decode, 99, 10**6)
     sampler.steps_per_sync = 4
     return sampler
@@ -41,7 +41,7 @@ def sampler_of(dtype=torch.bfloat16, lora=False):
     model = tiny.model(num_hidden_layers=1)
     if lora:
         model = get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
-    return bursting(build_policy(model.to("cuda"), dtype))
+    return multi_step(build_policy(model.to("cuda"), dtype))
 
 
 def rollout(sampler, spec=SPEC, requests=FEW, hook=None):
@@ -52,7 +52,7 @@ def captures(device, sampler, **options):
     """Makes a rollout, which must be that of a new sampler to the last bit, and returns how many graphs it recorded."""
     with device.counting() as counts:
         ours = rollout(sampler, **options)
-    expected = rollout(bursting(sampler.policy), **options)
+    expected = rollout(multi_step(sampler.policy), **options)
     assert tokens(ours) == tokens(expected) and counts.replayed.total()
     assert all(np.array_equal(a.sampler_logprobs, b.sampler_logprobs) for a, b in zip(ours, expected, strict=True))
     return counts.captures.total()
@@ -87,7 +87,7 @@ def test_other_prompts_reuse_them_until_the_cache_must_grow(device):
 
 @pytest.mark.slow
 def test_padding_in_a_kept_graph_leaves_the_parked_rows_of_a_larger_rollout_alone(device):
-    def play(sampler, limits):
+    def run_turns(sampler, limits):
         """Returns the log-probs of a second turn, which begins when every row has ended its first."""
         rows = sequences_of(replace(FEW[0], count=len(limits)))
         for row, limit in zip(rows, limits, strict=True):
@@ -103,11 +103,11 @@ def test_padding_in_a_kept_graph_leaves_the_parked_rows_of_a_larger_rollout_alon
         return [row.logprobs[-1] for row in rows]
 
     sampler, ragged = sampler_of(), [9] * 3 + [3] * 5
-    play(sampler, [3] * 8)  # which makes the cache large enough for all
-    play(sampler, [3] * 4)  # which records a step for 4 branches, with no others beside them
+    run_turns(sampler, [3] * 8)  # which makes the cache large enough for all
+    run_turns(sampler, [3] * 4)  # which records a step for 4 branches, with no others beside them
     with device.counting() as counts:
-        ours = play(sampler, ragged)
-    assert not counts.captures and ours == play(bursting(sampler.policy), ragged)
+        ours = run_turns(sampler, ragged)
+    assert not counts.captures and ours == run_turns(multi_step(sampler.policy), ragged)
 
 
 def move(policy):
@@ -218,7 +218,7 @@ def test_a_first_graph_that_does_not_fit_leaves_later_ones_a_pool(device):
         return logits
 
     sampler, rows = sampler_of(), sequences_of(replace(FEW[0], count=2))
-    rows[0].limit = 3  # so that the second burst has another shape
+    rows[0].limit = 3  # so that the second run of steps has another shape
     with device.counting() as counts, sampler.open(SamplingSpec(9), fail_once) as stream, stream.running():
         stream.submit(rows)
         while stream.ready:

@@ -24,7 +24,7 @@ SAMPLERS = {
 
 
 def fail_in_draws(monkeypatch, failing, error):
-    """By then the rows have used up random numbers."""
+    """By then the sequences have used up random numbers."""
     calls, pick = count(), draw.pick
 
     def picking(*arguments):

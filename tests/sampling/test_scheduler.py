@@ -23,19 +23,19 @@ def test_every_row_finishes_within_the_limits_and_keeps_its_own_history(shapes, 
     prompts, histories = {}, {}  # what a cache would hold in each slot
     while scheduler.busy:
         prompts |= {branch.prompt_slot: branch.prompt for branch in scheduler.admit()}
-        live = sum(len(branch.rows) for branch in scheduler.branches)
+        live = sum(len(branch.sequences) for branch in scheduler.branches)
         held = sum({branch.prompt_slot: len(branch.prompt) for branch in scheduler.branches}.values()) + 6 * live
         assert live <= max_rows and (held <= max_tokens or live == 1)
         for slot, branch in enumerate(scheduler.branches):
             assert prompts[branch.prompt_slot] == branch.prompt and all(
-                row.tokens == branch.tokens for row in branch.rows
+                seq.tokens == branch.tokens for seq in branch.sequences
             )
             assert not branch.tokens or histories[slot] == branch.tokens[:-1]
             histories[slot] = list(branch.tokens)
-            for row in branch.rows:
-                row.append(generator.randrange(4), 0.0, 0.0, SPEC, str)
+            for seq in branch.sequences:
+                seq.append(generator.randrange(4), 0.0, 0.0, SPEC, str)
         histories |= {to: histories[source] for source, to in scheduler.advance()}
-    assert all(row.finish_reason for group in groups for row in group)
+    assert all(seq.finish_reason for group in groups for seq in group)
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=6), st.integers(1, 9), st.integers(1, 200), st.randoms())
@@ -43,24 +43,24 @@ def test_parked_rows_get_their_own_history_back(counts, max_rows, max_tokens, ge
     scheduler, away, finished = Scheduler(max_rows, max_tokens, 12), [], 0
     for at, count in enumerate(counts):
         rows = sequences_of(Request((at,) * 3, count, (at,)))
-        for row in rows:
-            row.resumable = True
+        for seq in rows:
+            seq.resumable = True
         scheduler.submit(rows)
     prompts, histories = {}, {}
     while scheduler.busy or away:
         if away and (not scheduler.busy or generator.random() < 0.4):
-            row = away.pop(generator.randrange(len(away)))
-            if len(row.tokens) > 8:
-                scheduler.release(row)
+            seq = away.pop(generator.randrange(len(away)))
+            if len(seq.tokens) > 8:
+                scheduler.release(seq)
                 finished += 1
             else:
-                row.begin_turn(max(1, len(row.tokens) - generator.randrange(2)), [7, generator.randrange(2)], 12)
-                scheduler.resume(row)
+                seq.begin_turn(max(1, len(seq.tokens) - generator.randrange(2)), [7, generator.randrange(2)], 12)
+                scheduler.resume(seq)
             continue
         resumed = scheduler.readmit()
         prompts |= {branch.prompt_slot: branch.prompt for branch in scheduler.admit()}
         histories |= {to: histories[source] for source, to in scheduler.settle()}
-        assert sum(len(branch.rows) for branch in scheduler.branches) <= max_rows
+        assert sum(len(branch.sequences) for branch in scheduler.branches) <= max_rows
         assert scheduler.held * 12 <= max_tokens or scheduler.held == 1
         for slot, branch in enumerate(scheduler.branches):
             known = branch.cached if branch in resumed else max(len(branch.tokens) - 1, 0)
@@ -69,8 +69,8 @@ def test_parked_rows_get_their_own_history_back(counts, max_rows, max_tokens, ge
                 and histories.get(slot, [])[:known] == branch.tokens[:known]
             )
             histories[slot] = list(branch.tokens)
-            for row in branch.rows:
-                row.append(generator.randrange(3), 0.0, 0.0, SPEC, str)
-            away += [row for row in branch.rows if row.finish_reason]
+            for seq in branch.sequences:
+                seq.append(generator.randrange(3), 0.0, 0.0, SPEC, str)
+            away += [seq for seq in branch.sequences if seq.finish_reason]
         histories |= {to: histories[source] for source, to in scheduler.advance()}
     assert finished == sum(counts) and scheduler.held == 0

@@ -1,6 +1,7 @@
-"""The built-in sampler's KV cache, and the attention that fills it with prompts and with the ids between turns.
+"""The built-in sampler's KV cache, and the attention that fills it with prompts and with the tokens between turns.
 
-Each prompt is stored once, and each branch's own tokens apart. Layers are told apart by the order in which they call.
+Each prompt is stored once. The tokens after the prompt, a branch's *own* tokens, are stored separately for each branch.
+Layers are identified by the order in which they call the attention.
 """
 
 from collections.abc import Sequence
@@ -17,25 +18,25 @@ from trunkline.tree.layout import build_tree
 from trunkline.tree.transfer import indices_to_device
 from trunkline.types import Ints, shared_prefix
 
-GROWTH = 64  # tokens that a branch's storage grows by, at least
+GROWTH = 64  # the smallest number of tokens by which a branch's storage grows
 
 
 def bucket(size: int) -> int:
-    """The power of two that holds `size`."""
+    """Returns the smallest power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()
 
 
 def rounded_up(length: int) -> int:
-    """Returns `length` as one of few values: a multiple of `GROWTH`, and of an eighth of its bucket."""
+    """Rounds `length` up to a multiple of `GROWTH` and of an eighth of its bucket, so that few sizes occur."""
     step = max(GROWTH, bucket(length) // 8)
     return -(-length // step) * step
 
 
 class _Store:
-    """Keys and values for every layer, each [slots, kv heads, length, D], grown on demand.
+    """Holds every layer's keys and values, each [slots, kv heads, length, D], and grows on demand.
 
-    `layers` are views of `memory`, which may be larger if an earlier rollout used it. Their sizes follow from this
-    rollout alone, so a resumed run rounds as an unbroken one does.
+    `layers` are views of `memory`, which may be larger if an earlier rollout used it. The sizes of the views depend
+    only on this rollout, so a resumed run has the same rounding as an uninterrupted one.
     """
 
     def __init__(self) -> None:
@@ -44,7 +45,10 @@ class _Store:
         self.allocations = 0
 
     def room(self, layer: int, slots: int, length: int, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        """A layer's stores, at least this large. `key` and `value` give their heads, D and precision."""
+        """Returns a layer's keys and values, grown to at least `slots` and `length`.
+
+        `key` and `value` are examples that give the number of heads, D and the dtype.
+        """
         held = self.layers.get(layer, ())
         if not _holds(held, slots, length):
             old_slots, _, old_length, _ = held[0].shape if held else (0, 0, 0, 0)
@@ -65,7 +69,11 @@ def _holds(stores: tuple[Tensor, ...], slots: int, length: int) -> bool:
 
 
 class KVCache:
-    """For steps of `fixed` shape, it rounds the prompts' room up, and has a last slot that no branch is given."""
+    """Stores the keys and values of the prompts in `prompts`, and those of each branch's later tokens in `own`.
+
+    Set `fixed` for steps of fixed shape. The prompts' length is then rounded up, and there is a spare last slot for the
+    padding of a batch to write to.
+    """
 
     def __init__(self, device: torch.device, fast_layers: bool = True, fixed: bool = False) -> None:
         self.device, self.fast_layers, self.fixed = device, fast_layers, fixed
@@ -74,7 +82,7 @@ class KVCache:
 
     @property
     def allocations(self) -> int:
-        """The storage has moved whenever this has grown."""
+        """Returns the number of allocations so far. When it increases, the storage has moved."""
         return self.prompts.allocations + self.own.allocations
 
     @property
@@ -86,15 +94,18 @@ class KVCache:
         return sorted({keys.shape[1] for keys, _ in self.prompts.layers.values()})
 
     def longest_stored(self, prefix: Ints) -> tuple[int, int]:
-        """How many leading tokens of `prefix` some slot already holds, and which slot."""
+        """Returns the largest number of leading tokens of `prefix` that a slot already holds, and that slot."""
         return max(((shared_prefix(prefix, ids), slot) for slot, ids in self._stored.items()), default=(0, 0))
 
     def prefill(self, attention: TreeAttention, slots: Sequence[int], past_slot: int) -> Attention:
-        """Attention over a tree of prompts, which stores each in its slot. Its past is in `past_slot`."""
+        """Returns attention over a tree of prompts that also stores each prompt in its slot.
+
+        The keys and values of the tree's first `attention.past` tokens are read from `past_slot`.
+        """
         tree, past, layers = attention.tree, attention.past, count()
         longest = max(map(len, tree.paths))
         room = max(slots) + 1, rounded_up(longest) if self.fixed else longest
-        # For each token of each prompt: its slot, its place there, and its place in the tree.
+        # For each token of each prompt, find its slot, its position in the slot and its index in the tree.
         owners = np.repeat(slots, [len(path) for path in tree.paths])
         nodes = np.concatenate(tree.paths)
         slot, place, node = indices_to_device([owners, tree.positions[nodes], nodes], self.device)
@@ -106,7 +117,7 @@ class KVCache:
             if past:
                 key = torch.cat([keys[None, past_slot, :, :past], key], dim=2)
                 value = torch.cat([values[None, past_slot, :, :past], value], dim=2)
-            for slot, place, node in runs:  # each gathers no more than the size of `key`
+            for slot, place, node in runs:  # in parts, so that no gather is larger than `key`
                 for store, fresh in ((keys, key), (values, value)):
                     store[slot, :, place] = fresh[0].transpose(0, 1).index_select(0, node)
             return attention(query, key, value, spec)
@@ -114,7 +125,10 @@ class KVCache:
         return attend
 
     def resume(self, branches: dict[int, Branch]) -> Attention:
-        """Attention for the tokens that have no KV yet, branch after branch, each in the slot that is its key."""
+        """Returns attention for the tokens that have no KV yet, which are fed branch after branch.
+
+        `branches` maps each KV slot to its branch.
+        """
         layers, counts = count(), [len(branch.tokens) - branch.cached for branch in branches.values()]
         reserve = self.reserve(max(len(branch.tokens) for branch in branches.values()))
         chains = [
@@ -138,11 +152,14 @@ class KVCache:
         return attend
 
     def reserve(self, length: int) -> tuple[int, int]:
-        """The slots and the length to allocate, once some branch has `length` tokens."""
-        return self.rows + self.spare_slots, min(self.span, max(GROWTH, bucket(length)))
+        """Returns the number of slots and the length to allocate when some branch has `length` tokens."""
+        return self.sequence_count + self.spare_slots, min(self.span, max(GROWTH, bucket(length)))
 
     def make_room(self, length: int) -> tuple[int, int]:
-        """Grows every layer for branches of `length` tokens. Returns the slots for branches, and the length to read."""
+        """Grows every layer for branches of `length` tokens.
+
+        Returns the number of usable slots and the length to read.
+        """
         slots, reserved = self.reserve(length)
         length = max(length, reserved)
         for layer, pair in self.prompts.layers.items():
@@ -150,25 +167,27 @@ class KVCache:
         return len(self.own.layers[0][0]) - self.spare_slots, length
 
     def clear(self) -> None:
-        self.rows, self.span = 0, 0  # how many rows to make room for, and the most tokens that one can have
+        """Frees the memory."""
+        self.sequence_count = 0  # how many sequences to make room for
+        self.span = 0  # the most tokens that a sequence can have after its prompt
         self.prompts, self.own = _Store(), _Store()
         self._stored: dict[int, Ints] = {}  # the prompt in each slot; it stays usable until it is overwritten
 
     def reset(self) -> None:
-        """Forgets all that it holds, and keeps the memory."""
-        self.rows, self.span = 0, 0
+        """Empties the cache, but keeps its memory."""
+        self.sequence_count, self.span = 0, 0
         self.prompts.layers, self.own.layers, self._stored = {}, {}, {}
         for tensor in self._tensors():
             tensor.zero_()
 
     def copy(self, moves: Sequence[tuple[int, int]]) -> None:
-        """Copies branches' own KV between slots. A branch beyond the storage has only just entered, and has none."""
+        """Copies branches' own KV between slots. A source beyond the storage is a new branch, which has no KV yet."""
         if not moves or not self.own.layers:
             return
         held = self.own.layers[0][0].shape[0]
         if moves := [move for move in moves if move[0] < held]:
             source, target = indices_to_device(list(np.array(moves).T), self.device)
-            slots = max(self.rows, *(to + 1 for _, to in moves)) + self.spare_slots
+            slots = max(self.sequence_count, *(to + 1 for _, to in moves)) + self.spare_slots
             for layer, pair in list(self.own.layers.items()):
                 for tensor in self.own.room(layer, slots, 0, *pair):
                     tensor.index_copy_(0, target, tensor.index_select(0, source))
@@ -178,8 +197,7 @@ class KVCache:
 
 
 def _extended(prompts: Tensor, own: Tensor, slot: int, branch: Branch, fresh: Tensor) -> Tensor:
-    """Stores a branch's `fresh` keys or values, and returns all that it has, as [1, kv heads, length, D]."""
+    """Stores a branch's `fresh` keys or values, and returns them after its earlier ones: [1, kv heads, length, D]."""
     own[slot, :, branch.cached : len(branch.tokens)] = fresh[0]
-    return torch.cat([prompts[branch.prompt_slot, :, : len(branch.prompt)], own[slot, :, : len(branch.tokens)]], dim=1)[
-        None
-    ]
+    of_prompt = prompts[branch.prompt_slot, :, : len(branch.prompt)]
+    return torch.cat([of_prompt, own[slot, :, : len(branch.tokens)]], dim=1)[None]

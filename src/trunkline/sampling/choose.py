@@ -27,10 +27,16 @@ from trunkline.sampling.sampler import Decode, LogitsHook, Request, Sampler, Str
 from trunkline.sampling.tree_sampler import TreeSampler
 from trunkline.types import SamplingSpec
 
+# Decoding steps between two syncs with the host. A sequence that ends is idle for half as many steps, on average.
+STEPS_PER_SYNC = {"cuda": 16}
+
 
 @dataclass
 class GatheredSampler(Sampler):
-    """`inner` samples from the mirror's copy. With `whole` the weights are gathered once, and else for every token."""
+    """Runs `inner` on the gathered copy of a sharded model.
+
+    With `whole`, the weights are gathered once for each rollout. Otherwise they are gathered for every token.
+    """
 
     inner: Sampler
     gathered_model: GatheredModel
@@ -39,7 +45,7 @@ class GatheredSampler(Sampler):
 
     def __post_init__(self) -> None:
         self.name = self.inner.name
-        if isinstance(self.inner, TreeSampler):  # weights are gathered to a new place for each rollout
+        if isinstance(self.inner, TreeSampler):  # graphs cannot be kept: gathered weights move in every rollout
             self.inner.keeper.release()
 
     @contextmanager
@@ -48,18 +54,15 @@ class GatheredSampler(Sampler):
             yield stream
 
 
-STEPS_PER_SYNC = {"cuda": 16}  # steps between two looks by the host; a row that ends idles for half as many
-
-
 def build_sampler(
     policy: Policy, decode: Decode, decoder_start: int | None = None, max_tokens: int | None = None, gather: bool = True
 ) -> Sampler:
-    """`gather` says whether sharded weights are gathered for the length of a rollout."""
+    """Returns the fastest sampler that passes the probe. With `gather`, sharded weights stay gathered for a rollout."""
     with policy.reading(whole=gather):
         sampler = _fastest(policy.inference_policy, decode, decoder_start, max_tokens)
         # Weights that are fetched block by block need the host at every block.
         if isinstance(sampler, TreeSampler) and (gather or not policy.gathered_model):
-            _try_bursts(sampler)
+            _try_multi_step(sampler)
     return GatheredSampler(sampler, policy.gathered_model, gather, decoder_start) if policy.gathered_model else sampler
 
 
@@ -73,30 +76,32 @@ def _fastest(policy: Policy, decode: Decode, decoder_start: int | None, max_toke
     ]
     if policy.fallback is None:
         candidates.insert(0, (TreeSampler(policy, decode, *limits), "on the tree"))
-    earlier = None  # why the candidate before failed
+    last_problem = None  # why the previous candidate failed
     for sampler, how in candidates:
         problem = failure_reason(partial(retry_without_fast_layers, policy, partial(_check, policy, sampler)))
         if problem is None:
-            if earlier:
-                notice(f"Sampling {how}: on the faster path {earlier}.")
+            if last_problem:
+                notice(f"Sampling {how}: on the faster path {last_problem}.")
             return sampler
-        earlier = problem
-    raise TrunklineError(f"This model cannot be sampled from: in generate {earlier}.")
+        last_problem = problem
+    raise TrunklineError(f"This model cannot be sampled from: in generate {last_problem}.")
 
 
-def _try_bursts(sampler: TreeSampler) -> None:
+def _try_multi_step(sampler: TreeSampler) -> None:
+    """Turns multi-step decoding on, if the device gains from it and it passes the probe."""
     sampler.steps_per_sync = STEPS_PER_SYNC.get(sampler.policy.device.type, 0)
-    check, limits = (
-        partial(_check, sampler.policy, sampler, sampler.steps_per_sync + 4),
-        (sampler.max_rows, sampler.max_tokens),
-    )
-    if sampler.steps_per_sync and (problem := failure_reason(check, optional=True)):
+    if not sampler.steps_per_sync:
+        return
+    limits = sampler.max_rows, sampler.max_tokens
+    check = partial(_check, sampler.policy, sampler, sampler.steps_per_sync + 4)
+    if problem := failure_reason(check, optional=True):
         sampler.steps_per_sync = 0
-        sampler.max_rows, sampler.max_tokens = limits  # which it has halved if the bursts ran out of memory
-        notice(f"Decoding one token at a time, because in bursts {problem}.")
+        sampler.max_rows, sampler.max_tokens = limits  # the sampler halves these if the check runs out of memory
+        notice(f"Decoding one token at a time, because in multi-step decoding {problem}.")
 
 
 def _check(policy: Policy, sampler: Sampler, length: int = 3) -> None:
+    """Samples a few tokens, and raises if their log-probs differ from those of the stock forward pass."""
     prompts = [tuple(one.ids[:size].tolist()) for one, size in zip(probe_samples(policy), (6, 5, 2), strict=True)]
     requests = [Request(prompt, 2, (number,)) for number, prompt in enumerate(prompts)]
 
@@ -108,11 +113,11 @@ def _check(policy: Policy, sampler: Sampler, length: int = 3) -> None:
         with computing_in_fp32(policy):
             compare()
             exact = policy.dtype
-        if policy.dtype != exact:  # half precision has code of its own
+        if policy.dtype != exact:  # half precision runs different code
             compare()
 
 
 def _cache_tokens(policy: Policy) -> int:
-    """For a policy that no run has planned for."""
+    """Returns the cache size for a policy that has no memory plan."""
     footprint = Footprint(policy, policy.device.type)
     return cache_tokens(footprint, free_bytes(policy.device) - footprint.sampling_copies())

@@ -1,6 +1,6 @@
-"""Attention for the newest token of every branch.
+"""Computes attention for the newest token of every branch.
 
-The branches of a prompt attend to its one stored copy in one matrix product, and then each to its own tokens.
+All branches of a prompt attend to its single stored copy in one matrix product. Each then attends to its own tokens.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,12 +22,12 @@ from trunkline.types import Ints
 
 @dataclass(frozen=True)
 class StepShape:
-    """The sizes that a decoding step has room for."""
+    """The sizes of a decoding step's tensors, padding included."""
 
     branches: int  # B
-    slots: int  # P, of prompts
-    siblings: int  # R, the branches of one prompt
-    prompt: int  # tokens
+    slots: int  # P, the number of prompt slots
+    siblings: int  # R, the most branches of one prompt
+    prompt: int  # tokens in a prompt
     own: int  # tokens after the prompt
 
 
@@ -37,9 +37,10 @@ def padded(values: Sequence[int], size: int, padding: int = 0) -> Ints:
 
 
 def index_tables(cache: KVCache, branches: Sequence[Branch], shape: StepShape) -> list[Ints]:
-    """Returns each branch's [B] KV slot and prompt length, and then two tables for each count of kv heads.
+    """Returns each branch's [B] KV slot and prompt length, and then two tables for each number of kv heads.
 
-    They map [B, kv heads] to a grid of [P, kv heads, R], and back. Empty cells repeat branch 0 and are not read.
+    The two tables map [B, kv heads] to a grid of [P, kv heads, R], and back. Empty cells of the grid repeat branch 0,
+    and their results are not read.
     """
     slot = padded([branch.prompt_slot for branch in branches], shape.branches)[:, None]
     rank = padded(sibling_ranks(branches), shape.branches)[:, None]
@@ -56,9 +57,10 @@ def index_tables(cache: KVCache, branches: Sequence[Branch], shape: StepShape) -
 
 
 class BranchAttention:
-    """Serves the layers of one step, from `index_tables` on the device. It passes nothing to or from the host.
+    """The attention of all layers in one decoding step. It never synchronises with the host.
 
-    `own_length` is [B], and counts the token being fed. Each kv head serves G query heads.
+    `tables` are the `index_tables`, on the device. `own_length` is [B], and includes the token being fed. Each kv head
+    serves G query heads.
     """
 
     def __init__(self, cache: KVCache, shape: StepShape, tables: Sequence[Tensor], own_length: Tensor) -> None:
@@ -73,7 +75,8 @@ class BranchAttention:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
         """Stores the [1, kv heads, B, D] `key` and `value`, and returns [1, B, heads, D]."""
         shape, (_, kv_heads, branches, width) = self.shape, key.shape
-        # The spare slot is the last of the whole memory, since a graph may be replayed when more slots are in use.
+        # Write to `memory` and not to its view in `layers`. The spare slot must be the last one of the whole memory,
+        # because a graph may be replayed when more slots are in use.
         for store, fresh in zip(self.cache.own.memory[layer], (key, value), strict=True):
             store[self.slot, :, self.newest] = fresh[0].transpose(0, 1)
         # Slots and kv heads form one batch dimension from here on, which copies nothing.
@@ -82,12 +85,12 @@ class BranchAttention:
         to_grid, from_grid = self._grids[kv_heads]
 
         def shared(product: Callable[[Tensor, Tensor], Tensor], by_branch: Tensor, by_prompt: Tensor) -> Tensor:
-            """Multiplies [B × kv heads, G, X] by each branch's own [X, Y] of [P × kv heads, X, Y]."""
+            """Multiplies [B × kv heads, G, X] by the [X, Y] of each branch's prompt, from [P × kv heads, X, Y]."""
             groups, inner = by_branch.shape[1:]
             result = product(by_branch.index_select(0, to_grid).view(len(by_prompt), -1, inner), by_prompt)
             return result.view(-1, groups, by_prompt.shape[-1]).index_select(0, from_grid)
 
-        # The scale comes after the product. Before it, it would round the queries again, which training does not.
+        # Scale after the product. Scaling the queries first would round them again, which training does not do.
         query = query[0].transpose(0, 1).reshape(branches * kv_heads, -1, width)
         scores = torch.cat([shared(fp32_product, query, keys.mT), fp32_product(query, own_keys.mT)], dim=-1)
         if spec.softcap:
@@ -101,25 +104,28 @@ class BranchAttention:
 
     @cached_property
     def newest(self) -> Tensor:
-        """[B] the place of the token being fed, among the branch's own."""
+        """Returns [B] the index of the token being fed, among its branch's own tokens."""
         return self.own_length - 1
 
     def _mask(self, window: int | None) -> Tensor:
-        """[B, 1, prompt + own], to add to the scores."""
+        """Returns the [B, 1, prompt + own] mask to add to the scores."""
         if window not in self._masks:
             prompt, own = self.prompt_length[:, None], self.own_length[:, None]
             places = torch.arange(max(self.shape.prompt, self.shape.own), device=own.device)
             in_prompt, in_own = places[: self.shape.prompt], places[: self.shape.own]
             seen = torch.cat([in_prompt < prompt, in_own < own], dim=1)
             if window:
-                oldest = own - window  # the first place in sight, counted from the end of the prompt
+                oldest = own - window  # the first visible position, counted from the end of the prompt
                 seen &= torch.cat([in_prompt >= prompt + oldest, in_own >= oldest], dim=1)
             self._masks[window] = seen.float().log()[:, None]
         return self._masks[window]
 
 
 class DecodeStep:
-    """A step that the host drives: its [B] `ids` and `positions`, and its attention, of just the size that it needs."""
+    """A single decoding step, without padding.
+
+    It holds the [B] `ids` and `positions`, and is called as the attention.
+    """
 
     def __init__(self, cache: KVCache, branches: Sequence[Branch]) -> None:
         self.cache, self.layers = cache, count()
@@ -138,14 +144,14 @@ class DecodeStep:
         self.ids, self.positions, own_length, *tables = indices_to_device(arrays, cache.device)
         self._by_products = BranchAttention(cache, self.shape, tables, own_length)
         self._lengths = slot, prompt, own
-        self._decoders: dict[int, DecodeAttention] = {}
+        self._kernels: dict[int, DecodeAttention] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
         layer = next(self.layers)
         own = self.cache.own.room(layer, *self.reserve, key, value)
-        in_sight = not spec.window or spec.window >= self.shape.prompt + self.shape.own
-        if self.cache.fast_layers and in_sight and suits_kernel(query, key, value, spec):
-            if (group := query.shape[1] // key.shape[1]) not in self._decoders:
-                self._decoders[group] = DecodeAttention(*self._lengths, group)
-            return self._decoders[group]((query, key, value), self.cache.prompts.layers[layer], own, spec.scale)
+        window_covers_all = not spec.window or spec.window >= self.shape.prompt + self.shape.own
+        if self.cache.fast_layers and window_covers_all and suits_kernel(query, key, value, spec):
+            if (group := query.shape[1] // key.shape[1]) not in self._kernels:
+                self._kernels[group] = DecodeAttention(*self._lengths, group)
+            return self._kernels[group]((query, key, value), self.cache.prompts.layers[layer], own, spec.scale)
         return self._by_products.attend(layer, query, key, value, spec)

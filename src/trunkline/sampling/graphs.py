@@ -1,8 +1,8 @@
-"""Records a decoding step as a CUDA graph, and tells whether a recorded step still computes what the model does.
+"""Records a decoding step as a CUDA graph, and checks whether a recorded step still matches the model.
 
-A CUDA graph holds operations, their numbers and the addresses of their tensors, and runs no Python. So a small forward
-is traced at that same level. New values in the same tensors leave the trace as it was. Anything else changes it:
-a weight that has moved, a hook, an adapter that is switched off, another precision.
+A CUDA graph runs no Python. It holds only operations, their scalar arguments and the addresses of their tensors. A
+step's *signature* is a trace of a small forward pass at that same level. New values in the same tensors leave the
+signature unchanged. Anything else changes it: a weight that has moved, a hook, a disabled adapter or another precision.
 """
 
 import gc
@@ -30,7 +30,7 @@ Signature = list[object]
 
 
 def step_signature(policy: Policy, hook: LogitsHook | None) -> Signature | None:
-    """Must be called in the state that the model decodes in. It returns None for a forward that cannot be traced."""
+    """Returns the signature of a decoding step, or None if it cannot be traced. Call it inside `Decoding`."""
     trace = _Trace()
 
     def attend(query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
@@ -44,9 +44,9 @@ def step_signature(policy: Policy, hook: LogitsHook | None) -> Signature | None:
             logits = policy.head.logits(hidden)
             if hook:
                 hook(hidden, logits)
-        # A kernel that is not a torch operation reads these unseen.
+        # A custom kernel can read these tensors without appearing in the trace.
         return [*trace.entries, *map(_address, chain(policy.parameters(), policy.buffers()))]
-    except Exception:  # if it matters, the first real step raises it again
+    except Exception:  # if the error is real, the first decoding step raises it again
         return None
 
 
@@ -84,37 +84,38 @@ Step = Callable[[], None]
 
 class Recorder(Protocol):
     def __call__(self, step: Step) -> Step:
-        """Runs `step` once, and returns what repeats its work on the same tensors."""
+        """Runs `step` once, and returns a function that repeats its work on the same tensors."""
 
 
 class Graphs:
-    """Makes the recorders of one sampler. After a failure to record, they all give the step back as it is."""
+    """Creates the recorders of one sampler. After a recording fails, they all return the step unrecorded."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.enabled = device, device.type == "cuda"
-        self.pool_bytes = 0  # that the latest recorder's graphs take
-        self._probed: set[bool] = set()  # with and without autocast, which take different code
+        self.pool_bytes = 0  # the memory that the latest recorder's graphs take
+        self._probed: set[bool] = set()  # whether autocast was on; the two cases run different code
 
     def recorder(self) -> Recorder:
-        """What it records shares one pool of memory, which is freed with the last of them."""
-        pool = None  # that of the first graph. A failed capture frees its pool, which can never be used again.
+        """Returns a recorder whose graphs share one memory pool. The pool is freed with the last of the graphs."""
+        # The first graph's pool is used for all. A failed capture frees its pool, which can never be used again.
+        pool = None
         self.pool_bytes = 0
         if self.enabled:
-            torch.cuda.empty_cache()  # earlier pools cannot be given back during a capture
+            torch.cuda.empty_cache()  # earlier pools cannot be freed during a capture
 
         def record(step: Step) -> Step:
             nonlocal pool
             if not self.enabled:
                 step()
                 return step
-            with self._aside():
-                step()  # whatever is set up on first use must not be captured
+            with self._on_side_stream():
+                step()  # a warm-up run, because lazy initialisation must not be captured
                 try:
                     graph = self._capture(step, pool)
                     pool = graph.pool()
                     return graph.replay
                 except RuntimeError as error:
-                    if not is_out_of_memory(error):  # which would only mean that this one graph does not fit
+                    if not is_out_of_memory(error):  # out of memory means only that this one graph does not fit
                         self.enabled = False
                         notice(f"Decoding without CUDA graphs, because recording a step raised {first_line(error)}.")
             return step
@@ -122,19 +123,19 @@ class Graphs:
         return record
 
     def _capture(self, step: Step, pool: "torch.cuda._POOL_HANDLE | None") -> torch.cuda.CUDAGraph:
-        # Freeing any graph frees its stream's cuBLAS workspace, although other graphs still write to it. So one is
-        # freed now, and the step then takes a new workspace from its own pool (pytorch/pytorch#193402).
+        # Freeing any graph frees its stream's cuBLAS workspace, although other graphs still write to it. So free a
+        # dummy graph now, and the step then allocates a new workspace from its own pool (pytorch/pytorch#193402).
         _captured(torch.empty(1, device=self.device).zero_, None)
         reserved, half = torch.cuda.memory_reserved(self.device), torch.is_autocast_enabled("cuda")
-        # The guard acts on every thread, so it serves the probe's captures alone, when no tool is running.
+        # The sync guard affects every thread, so use it only for the probe's captures, when no tool is running.
         graph = _captured(step if half in self._probed else _refusing_syncs()(step), pool)
         self.pool_bytes += torch.cuda.memory_reserved(self.device) - reserved
         self._probed.add(half)
         return graph
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
-        """The default stream cannot be captured."""
+    def _on_side_stream(self) -> Iterator[None]:
+        """Switches to a side stream, because the default stream cannot be captured."""
         main, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
         side.wait_stream(main)
         try:
@@ -147,7 +148,7 @@ class Graphs:
 def _captured(work: Callable[[], object], pool: "torch.cuda._POOL_HANDLE | None") -> torch.cuda.CUDAGraph:
     graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
     with ExitStack() as stack:
-        gc.disable()  # the collector could free an abandoned trainer's graphs, which would break the capture off
+        gc.disable()  # the collector could free an abandoned trainer's graphs, which would abort the capture
         if collecting:
             stack.callback(gc.enable)
         graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads serve tools and other ranks
@@ -158,7 +159,7 @@ def _captured(work: Callable[[], object], pool: "torch.cuda._POOL_HANDLE | None"
 
 @contextmanager
 def _refusing_syncs() -> Iterator[None]:
-    """torch then raises before a sync reaches the driver, where it would break the capture off."""
+    """Makes torch raise on a sync before the sync reaches the driver, where it would abort the capture."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Synchronization debug mode")
@@ -171,5 +172,5 @@ def _refusing_syncs() -> Iterator[None]:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, since each stream keeps a cuBLAS workspace and a cache of memory."""
+    """Returns the device's one side stream. It is shared because each stream keeps a cuBLAS workspace and a cache."""
     return torch.cuda.Stream(device)

@@ -1,4 +1,4 @@
-"""The state that a model decodes in, made once and then switched on and off."""
+"""Prepares a model for decoding once, so that the decoding state can be switched on and off cheaply."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,14 +16,17 @@ from trunkline.model.policy import Policy
 
 
 class Decoding:
-    """Holds the prepacked weights between uses, so that the model is plain while rewards run.
+    """Holds the fast layers and prepacked weights for decoding. Calling it gives a context that installs them.
 
-    `casts` are its half-precision copies of weights. It makes them in an `earlier` rollout's where they fit, so that
-    a recorded step finds the new values.
+    Outside that context the model is unmodified, for example while rewards run. `casts` are the half-precision copies
+    of weights. They reuse the tensors of an `earlier` rollout where those fit, so that a recorded CUDA graph reads the
+    new values.
     """
 
     def __init__(self, policy: Policy, earlier: Sequence[Tensor] = ()) -> None:
-        self.policy, self.casts, self._forwards = policy, list[Tensor](), Forwards()
+        self.policy = policy
+        self.casts: list[Tensor] = []
+        self._forwards: Forwards = {}
         if not policy.fast_layers:
             return
         try:
@@ -33,7 +36,7 @@ class Decoding:
             if not is_out_of_memory(error):
                 raise
             self.casts = []
-            warn("Sampling is slower, because the copy of the weights that it prefers does not fit in memory.")
+            warn("Sampling is slower, because its optimised copy of the weights does not fit in memory.")
         if policy.dtype != torch.float32:
             shared = _SharedCast(policy.dtype)
             for module in policy.model.modules():
@@ -61,16 +64,16 @@ class Decoding:
         if old is not None and (old.dtype, old.device, old.shape) == (dtype, weight.device, weight.shape):
             self.casts.append(old.copy_(weight))
         else:
-            self.casts.append(weight.to(dtype, copy=True))  # never the weight itself, which the next would overwrite
+            self.casts.append(weight.to(dtype, copy=True))  # a copy, since the next rollout overwrites it
         return self.casts[-1]
 
 
 class _SharedCast:
-    """Autocast would cast one input again for each of q, k and v, and for each of their adapters."""
+    """Casts an input once for all layers that read it. Autocast would cast it for q, k, v and each adapter."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._latest: tuple[Tensor, int, Tensor] | None = None  # an input, its count of changes in place, and its cast
+        self._latest: tuple[Tensor, int, Tensor] | None = None  # the last input, its in-place version and its cast
 
     def then(self, forward: Forward, x: Tensor) -> Tensor:
         if x.dtype != torch.float32 or x.is_inference() or not torch.is_autocast_enabled(x.device.type):

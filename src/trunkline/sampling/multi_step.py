@@ -1,7 +1,7 @@
-"""Makes several decoding steps without waiting for the host, and keeps their graphs between rollouts.
+"""Runs several decoding steps without waiting for the host, and keeps their CUDA graphs between rollouts.
 
-A step has fixed shapes, and reads and writes only tensors that stay in place, so a CUDA graph can replay it. Rows
-that end, and those that pad the batch, stay in it and change nothing. A hook must depend on its arguments alone.
+A step has fixed shapes, and uses only tensors whose addresses do not change, so a CUDA graph can replay it. Finished
+sequences and padding stay in the batch and have no effect. A logits hook must depend only on its arguments.
 """
 
 from collections import abc
@@ -25,6 +25,9 @@ from trunkline.sampling.scheduler import Branch, sibling_ranks
 from trunkline.tree.transfer import to_device
 from trunkline.types import Ints, SamplingSpec
 
+TRAINING_BYTES = 12  # for the gradient and two moments of a trained weight
+MAX_GRAPHS = 256
+
 
 class _Inputs:
     """Flat integer tensors that keep their addresses, as a recorded step needs, and are filled by one copy."""
@@ -34,19 +37,19 @@ class _Inputs:
         self.tensors = self._joined.split([len(array) for array in arrays])
 
     def load(self, arrays: abc.Sequence[Ints]) -> None:
-        """The arrays must have the sizes of the first ones."""
+        """Overwrites the tensors with `arrays`, which must have the same sizes as the first arrays."""
         self._joined.copy_(to_device(np.concatenate(arrays), self._joined.device))
 
 
 class MultiStepDecoder:
-    """Makes up to `steps` steps at a time, for branches of one row each."""
+    """Runs up to `steps` decoding steps at a time, for branches that have one sequence each."""
 
     def __init__(self, policy: Policy, graphs: Graphs, steps: int, spec: SamplingSpec) -> None:
         self.policy, self.graphs, self.steps, self.spec = policy, graphs, steps, spec
         self.cache = KVCache(policy.device, policy.fast_layers, fixed=steps > 0)
-        self._rows: dict[int, _Rows] = {}  # by the number of branches
+        self._states: dict[int, _DeviceState] = {}  # by the number of branches
         self._recorded: dict[StepShape, tuple[_Inputs, Step]] = {}
-        self._allocations = 0  # of the cache, when the steps were recorded
+        self._allocations = 0  # the cache's count of allocations when the steps were recorded
 
     @property
     def graph_count(self) -> int:
@@ -54,56 +57,63 @@ class MultiStepDecoder:
 
     @property
     def nbytes(self) -> int:
-        """About the device memory that it holds."""
-        seen = sum(rows.seen.nbytes for rows in self._rows.values() if rows.seen is not None)
+        """Returns roughly how much device memory the decoder holds."""
+        seen = sum(state.seen.nbytes for state in self._states.values() if state.seen is not None)
         return self.cache.nbytes + seen + (self.graphs.pool_bytes if self._recorded else 0)
 
     def run(self, branches: abc.Sequence[Branch], hook: LogitsHook | None, decode: Decode) -> None:
-        """Appends tokens to every branch's row, to the end of its turn or of the burst."""
-        rows, cache = [branch.rows[0] for branch in branches], self.cache
-        limits = [row.turn_end(self.spec) for row in rows]
-        steps = max(1, min(self.steps, max(limit - len(row.tokens) for row, limit in zip(rows, limits, strict=True))))
-        longest = max(min(len(row.tokens) + steps, limit) - 1 for row, limit in zip(rows, limits, strict=True))
-        room, length = cache.make_room(max(longest, *(len(row.tokens) for row in rows)))
+        """Appends up to `steps` tokens to each branch's sequence, stopping at the end of its turn."""
+        sequences, cache = [branch.sequences[0] for branch in branches], self.cache
+        limits = [seq.turn_end(self.spec) for seq in sequences]
+        steps = max(
+            1, min(self.steps, max(limit - len(seq.tokens) for seq, limit in zip(sequences, limits, strict=True)))
+        )
+        longest = max(min(len(seq.tokens) + steps, limit) - 1 for seq, limit in zip(sequences, limits, strict=True))
+        room, length = cache.make_room(max(longest, *(len(seq.tokens) for seq in sequences)))
         if cache.allocations != self._allocations:
             self._recorded = {}
             self._allocations, self._record = cache.allocations, self.graphs.recorder()
         slots, _, prompt, _ = cache.prompts.layers[0][0].shape
-        shape = StepShape(min(bucket(len(rows)), room), slots, bucket(max(sibling_ranks(branches)) + 1), prompt, length)
-        if shape.branches not in self._rows:
-            self._rows[shape.branches] = _Rows(self.policy, self.spec, shape.branches, self.steps)
-        state, tables = self._rows[shape.branches], index_tables(cache, branches, shape)
-        state.load(rows, limits)
+        shape = StepShape(
+            min(bucket(len(sequences)), room), slots, bucket(max(sibling_ranks(branches)) + 1), prompt, length
+        )
+        if shape.branches not in self._states:
+            self._states[shape.branches] = _DeviceState(self.policy, self.spec, shape.branches, self.steps)
+        state, tables = self._states[shape.branches], index_tables(cache, branches, shape)
+        state.load(sequences, limits)
         if shape in self._recorded:
             inputs, step = self._recorded[shape]
             inputs.load(tables)
             step()
         else:
             inputs = _Inputs(tables, cache.device)
-            step = self._record(partial(_step, self.policy, cache, shape, inputs, state, hook))  # and runs it once
+            step = self._record(partial(_step, self.policy, cache, shape, inputs, state, hook))  # also runs it once
             self._recorded[shape] = inputs, step
         for _ in range(steps - 1):
             step()
-        state.unload(rows, steps, decode)
+        state.unload(sequences, steps, decode)
 
     def clear(self) -> None:
         """Frees the graphs and the cache."""
-        self._rows, self._recorded, self._allocations = {}, {}, 0
+        self._states, self._recorded, self._allocations = {}, {}, 0
         self.cache.clear()
 
 
 def _step(
-    policy: Policy, cache: KVCache, shape: StepShape, tables: _Inputs, rows: "_Rows", hook: LogitsHook | None
+    policy: Policy, cache: KVCache, shape: StepShape, tables: _Inputs, state: "_DeviceState", hook: LogitsHook | None
 ) -> None:
-    """A row that has ended is fed its last token again, which stores the keys and values that are there already."""
-    attention = BranchAttention(cache, shape, tables.tensors, rows.length)
-    hidden = policy.extend(rows.token, attention.prompt_length + attention.newest, attention)
+    """Decodes one token for every sequence.
+
+    A finished sequence is fed its last token again, which rewrites the same keys and values.
+    """
+    attention = BranchAttention(cache, shape, tables.tensors, state.length)
+    hidden = policy.extend(state.token, attention.prompt_length + attention.newest, attention)
     logits = policy.head.logits(hidden)
-    rows.draw(hook(hidden, logits) if hook else logits)
+    state.draw(hook(hidden, logits) if hook else logits)
 
 
-class _Rows:
-    """What `Sequence` and `draw` keep on the host, for B rows and S steps, on the device."""
+class _DeviceState:
+    """The sampling state of B sequences for S steps. It holds on the device what `Sequence` holds on the host."""
 
     def __init__(self, policy: Policy, spec: SamplingSpec, size: int, steps: int) -> None:
         self.spec, zeros = spec, partial(torch.zeros, device=policy.device)
@@ -111,32 +121,32 @@ class _Rows:
         self.stops, self.bans = (policy.tensor(np.isin(vocabulary, ids)) for ids in (spec.stop_ids, spec.suppress_ids))
         self.index = torch.arange(size, device=policy.device)
         self._inputs = _Inputs([padded([], width) for width in (size, size, size, size, 1)], policy.device)
-        # [B] the token to feed, the row's length with it, the length from which it may stop, and the one at which it
-        # draws its last token, or 0 once it has ended. Then [1] the step.
+        # Four [B] tensors: the token to feed, the sequence's length including that token, the length from which it may
+        # stop, and the length at which it samples its last token (0 once it has ended). `at` is the [1] step index.
         self.token, self.length, self.earliest, self.last, self.at = self._inputs.tensors
         self.seen = zeros(size, len(vocabulary), dtype=torch.bool) if spec.repetition_penalty != 1 else None
         self.uniforms = zeros(steps, size, 2, dtype=torch.float64)
         self.drawn = zeros(steps, size, 3, dtype=torch.float32)  # token, log-prob, entropy
 
-    def load(self, rows: abc.Sequence[Sequence], limits: abc.Sequence[int]) -> None:
+    def load(self, sequences: abc.Sequence[Sequence], limits: abc.Sequence[int]) -> None:
         steps, size, _ = self.uniforms.shape
-        token = padded([row.tokens[-1] for row in rows], size)
-        length = padded([len(row.tokens) for row in rows], size, 1)
-        earliest = padded([row.turn_start + self.spec.min_new_tokens for row in rows], size)
+        token = padded([seq.tokens[-1] for seq in sequences], size)
+        length = padded([len(seq.tokens) for seq in sequences], size, 1)
+        earliest = padded([seq.turn_start + self.spec.min_new_tokens for seq in sequences], size)
         last = padded([limit - 1 for limit in limits], size)
         self._inputs.load([token, length, earliest, last, padded([], 1)])
         if self.spec.temperature:
             uniforms = np.zeros((steps, size, 2))
-            uniforms[:, : len(rows)] = np.stack([_peek(row.random, steps) for row in rows], axis=1)
+            uniforms[:, : len(sequences)] = np.stack([_peek(seq.random, steps) for seq in sequences], axis=1)
             self.uniforms.copy_(to_device(uniforms, self.uniforms.device))
         if self.seen is not None:
-            cells = to_device(seen_cells(rows, self.seen.shape[1]), self.seen.device)
+            cells = to_device(seen_cells(sequences, self.seen.shape[1]), self.seen.device)
             self.seen.zero_().view(-1).index_fill_(0, cells, True)
 
     def draw(self, logits: Tensor) -> None:
-        """From [B, vocabulary]."""
+        """Samples one token for each sequence from [B, vocabulary] logits, and advances the state."""
         points = self.uniforms.index_select(0, self.at)[0]
-        tokens, drawn = choose(logits, self._steer, self.index, points, self.spec, blind=True)
+        tokens, drawn = choose(logits, self._steer, self.index, points, self.spec, sync_free=True)
         self.drawn.index_copy_(0, self.at, drawn.float()[None])
         if self.seen is not None:
             self.seen.scatter_(1, tokens[:, None], True)
@@ -146,17 +156,19 @@ class _Rows:
         self.length += continues
         self.at += 1
 
-    def unload(self, rows: abc.Sequence[Sequence], steps: int, decode: Decode) -> None:
-        """Only the host sees a stop string. What the device drew after one is dropped."""
-        for row, drawn in zip(rows, self.drawn.cpu()[:steps, : len(rows)].transpose(0, 1).tolist(), strict=True):
-            before = len(row.tokens)
+    def unload(self, sequences: abc.Sequence[Sequence], steps: int, decode: Decode) -> None:
+        """Appends the sampled tokens to the sequences. Only the host detects stop strings, so it drops later tokens."""
+        for seq, drawn in zip(
+            sequences, self.drawn.cpu()[:steps, : len(sequences)].transpose(0, 1).tolist(), strict=True
+        ):
+            before = len(seq.tokens)
             for token, logprob, entropy in drawn:
                 check_numbers(logprob + entropy)
-                row.append(int(token), logprob, entropy, self.spec, decode)
-                if row.finish_reason:
+                seq.append(int(token), logprob, entropy, self.spec, decode)
+                if seq.finish_reason:
                     break
             if self.spec.temperature:
-                row.random.random(2 * (len(row.tokens) - before))
+                seq.random.random(2 * (len(seq.tokens) - before))
 
     def _steer(self, logits: Tensor) -> Tensor:
         if self.seen is not None:
@@ -169,19 +181,17 @@ class _Rows:
 
 
 def _peek(random: np.random.Generator, steps: int) -> np.ndarray:
-    """The [steps, 2] numbers to come. They are not used up, since the row's next turn needs those that are left."""
+    """Returns the generator's next [steps, 2] numbers without consuming them. A later turn needs the unused ones."""
     state = random.bit_generator.state
     uniforms = random.random((steps, 2))
     random.bit_generator.state = state
     return uniforms
 
 
-TRAINING_BYTES = 12  # for the gradient and two moments of a trained weight
-MAX_GRAPHS = 256
-
-
 @dataclass(frozen=True)
 class Recordings:
+    """The state that one rollout hands to the next, so that CUDA graphs need not be recorded again."""
+
     decoder: MultiStepDecoder  # with its graphs and its KV cache
     casts: list[Tensor]  # the half-precision copies of weights
     signature: Signature
@@ -206,7 +216,7 @@ class Keeper:
         return held
 
     def offer(self, recordings: Recordings) -> bool:
-        """Keeps them if training has no need of their memory, and returns whether it did."""
+        """Keeps the recordings if training does not need their memory, and returns whether they were kept."""
         size = recordings.nbytes
         fits = size <= min(self.limit, (free_bytes(self.device) + size) // KEPT_SHARE)
         if wanted := fits and recordings.decoder.graph_count <= MAX_GRAPHS:
@@ -214,5 +224,6 @@ class Keeper:
         return wanted
 
     def release(self) -> bool:
+        """Frees the recordings and keeps none from now on. Returns whether there were any to free."""
         self.limit = 0
         return self.take() is not None

@@ -1,4 +1,4 @@
-"""The fallback sampler. `generate` runs the model and its cache, whatever their kind; the draws are ours."""
+"""The fallback sampler. transformers' `generate` runs the model with its own cache, and `draw` picks the tokens."""
 
 from collections import abc
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class PaddedSampler(Sampler):
     max_rows: int
     max_tokens: int
     decoder_start: int | None = None
-    pad: bool = True  # False batches only prompts of one length, for a model that mishandles left padding
+    pad: bool = True  # if False, only prompts of equal length are batched, for a model that mishandles left padding
     use_cache: bool = True
     name = "fallback: padded batches"
 
@@ -40,7 +40,7 @@ class PaddedSampler(Sampler):
 
 
 class _PaddedStream:
-    """A step is one batch's whole turn. No cache outlives it, so a later turn computes the earlier ones again."""
+    """Samples one batch's whole turn in each step. No cache is kept, so a later turn recomputes the earlier ones."""
 
     def __init__(self, sampler: PaddedSampler, spec: SamplingSpec, hook: LogitsHook | None) -> None:
         self.sampler, self.spec, self.hook = sampler, spec, hook
@@ -55,11 +55,11 @@ class _PaddedStream:
     def submit(self, siblings: abc.Sequence[Sequence]) -> None:
         self.waiting += siblings
 
-    def resume(self, row: Sequence) -> None:
-        self.waiting.append(row)
+    def resume(self, seq: Sequence) -> None:
+        self.waiting.append(seq)
 
-    def release(self, row: Sequence) -> None:
-        """A row holds nothing between turns."""
+    def release(self, seq: Sequence) -> None:
+        """Does nothing, because a sequence holds no memory between turns."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -73,82 +73,83 @@ class _PaddedStream:
             model.generation_config = inherited
 
     def step(self) -> list[Sequence]:
-        rows = self._batch()
-        origins = {row: (len(row.tokens), row.random.bit_generator.state) for row in rows}
+        sequences = self._batch()
+        origins = {seq: (len(seq.tokens), seq.random.bit_generator.state) for seq in sequences}
         try:
             if self.sampler.use_cache:
-                self._generate(rows)
+                self._generate(sequences)
             else:
-                self._recompute(rows)
+                self._recompute(sequences)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
         else:
-            self.waiting = [row for row in self.waiting if row.finish_reason is None]
-            return [row for row in rows if row.finish_reason]
-        if len(rows) == 1:
+            self.waiting = [seq for seq in self.waiting if seq.finish_reason is None]
+            return [seq for seq in sequences if seq.finish_reason]
+        if len(sequences) == 1:
             raise out_of_memory("one completion")
-        for row, origin in origins.items():  # they will draw the same tokens again
-            row.rewind(*origin)
+        for seq, origin in origins.items():  # the retry samples the same tokens again
+            seq.rewind(*origin)
         release_memory()  # outside the handler, because the traceback holds the cache
-        self.sampler.max_rows = len(rows) // 2
-        warn(f"Out of memory while sampling, so {self.sampler.max_rows} rows decode at once.")
+        self.sampler.max_rows = len(sequences) // 2
+        warn(f"Out of memory while sampling, so {self.sampler.max_rows} sequences decode at once.")
         return []
 
     def close(self) -> None:
         self.decoding.close()
 
     def _batch(self) -> list[Sequence]:
-        """The longest waiting row, and those nearest to it in length."""
-        rows = sorted(self.waiting, key=lambda row: -_length(row))
-        rows = [row for row in rows if self.sampler.pad or _length(row) == _length(rows[0])]
-        return rows[: max(1, min(self.sampler.max_rows, self.sampler.max_tokens // self._width(rows)))]
+        """Returns the longest waiting sequences that fit in one batch."""
+        sequences = sorted(self.waiting, key=lambda seq: -_length(seq))
+        sequences = [seq for seq in sequences if self.sampler.pad or _length(seq) == _length(sequences[0])]
+        return sequences[: max(1, min(self.sampler.max_rows, self.sampler.max_tokens // self._width(sequences)))]
 
-    def _width(self, rows: list[Sequence]) -> int:
-        """The greatest length that any of `rows` may reach in this turn."""
-        return max(len(row.prompt) + row.turn_end(self.spec) for row in rows)
+    def _width(self, sequences: list[Sequence]) -> int:
+        """Returns the greatest length, prompt included, that any of the sequences may reach in this turn."""
+        return max(len(seq.prompt) + seq.turn_end(self.spec) for seq in sequences)
 
-    def _recompute(self, rows: list[Sequence]) -> None:
-        """The last resort: training's own forward over the whole row, for every token."""
-        while live := [row for row in rows if row.finish_reason is None]:
-            samples = [row.to_sample(0, self.decoder_start) for row in live]
+    def _recompute(self, sequences: list[Sequence]) -> None:
+        """Samples without a cache, as a last resort: each token takes a forward pass over the whole sequence."""
+        while live := [seq for seq in sequences if seq.finish_reason is None]:
+            samples = [seq.to_sample(0, self.decoder_start) for seq in live]
             for batch in pack(samples, self.policy.budget, tree=False, whole=True):
                 hidden = self.policy.hidden_states(batch)[self.policy.tensor(batch.last)]
                 logits = self.policy.head.logits(hidden)
                 steered = self.hook(hidden, logits) if self.hook else logits
                 draw(steered, [[live[at]] for at in batch.sample_ids], self.spec, self.decode)
 
-    def _generate(self, rows: list[Sequence]) -> None:
+    def _generate(self, sequences: list[Sequence]) -> None:
         model, head, hook = base_of(self.policy.model), self.policy.head, self.hook
         latest: dict[str, Tensor] = {}
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
-            """Draws from [rows, vocabulary] logits, and gives ones from which `generate` must pick the same."""
-            live = [index for index, row in enumerate(rows) if row.finish_reason is None]
+            """Samples from [sequences, vocabulary] logits, and returns logits that force `generate` to agree."""
+            live = [index for index, seq in enumerate(sequences) if seq.finish_reason is None]
             if live:
                 index = self.policy.tensor(np.array(live))
-                # The model scales or caps its logits in half precision, and training's head does so in fp32.
+                # The model scales or caps its logits in half precision. Redo that in fp32, as training does.
                 ours = logits[index] if head.layer is None else head.transform(latest["output"][index])
                 steered = hook(latest["hidden"][index], ours) if hook else ours
-                draw(steered, [[rows[at]] for at in live], self.spec, self.decode)
-            ends = np.array([(row.tokens[-1], row.finish_reason is not None) for row in rows])
+                draw(steered, [[sequences[at]] for at in live], self.spec, self.decode)
+            ends = np.array([(seq.tokens[-1], seq.finish_reason is not None) for seq in sequences])
             tokens, latest["finished"] = self.policy.tensor(ends).T
             return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)
 
-        def note(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-            # Copies, since views would keep the prompts' states alive, and a model may scale its logits in place.
+        def capture_head(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+            # Clone both: a view would keep the prompts' states alive, and a model may scale its logits in place.
             latest.update(hidden=inputs[0][:, -1].clone(), output=output[:, -1].clone())
 
         def finished(ids: Tensor, _: Tensor, **unused: Any) -> Tensor:
             return latest["finished"].bool()
 
-        contexts = [np.array([*row.prompt, *row.tokens]) for row in rows]
+        contexts = [np.array([*seq.prompt, *seq.tokens]) for seq in sequences]
         prompts = Rectangle.of(contexts, pad_left=self.decoder_start is None)
-        # Finished rows are fed on, and must stay in the model's context. A row that this cuts short waits again.
-        steps = self._width(rows) - max(map(len, contexts))
+        # `generate` keeps feeding finished sequences, and they must stay within the model's context. A sequence that
+        # this limit cuts short stays in the queue.
+        steps = self._width(sequences) - max(map(len, contexts))
         with ExitStack() as stack:
             if hook or head.layer is not None:
-                stack.enter_context(model.get_output_embeddings().register_forward_hook(note))
+                stack.enter_context(model.get_output_embeddings().register_forward_hook(capture_head))
             model.generate(
                 input_ids=self.policy.tensor(prompts.ids),
                 attention_mask=self.policy.tensor(prompts.mask),
@@ -163,5 +164,5 @@ class _PaddedStream:
             )
 
 
-def _length(row: Sequence) -> int:
-    return len(row.prompt) + len(row.tokens)
+def _length(seq: Sequence) -> int:
+    return len(seq.prompt) + len(seq.tokens)

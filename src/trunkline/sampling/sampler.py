@@ -1,4 +1,4 @@
-"""What a method asks of a sampler, and one completion in the making."""
+"""Defines the interface that every sampler implements, and `Sequence`, a completion that is being sampled."""
 
 from collections import abc
 from collections.abc import Callable, Mapping
@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Decode = Callable[[list[int]], str]
-# ([rows, hidden] states, [rows, vocabulary] logits) -> the logits to sample from
+# Maps [sequences, hidden] states and [sequences, vocabulary] logits to the logits to sample from.
 LogitsHook = Callable[["Tensor", "Tensor"], "Tensor"]
 
 
 @dataclass(frozen=True)
 class Request:
-    """`count` completions of one prompt. Draws follow from `key` and the sample's number, and nothing else."""
+    """Asks for `count` completions of one prompt. Their random numbers depend only on `key` and their own index."""
 
     prompt: tuple[int, ...]
     count: int
@@ -30,9 +30,10 @@ class Request:
 
 @dataclass(eq=False)
 class Sequence:
-    """The four lists run in step, over all that follows the prompt. A token that was not sampled has weight 0.
+    """A completion that is being sampled, in one turn or several.
 
-    A log-prob or an entropy that the sampler cannot give is NaN.
+    `tokens`, `weights`, `logprobs` and `entropy` have one entry for each token after the prompt. A token that was not
+    sampled, such as a tool's output, has weight 0. A log-prob or an entropy that the sampler cannot give is NaN.
     """
 
     prompt: tuple[int, ...]
@@ -41,13 +42,14 @@ class Sequence:
     weights: list[float] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropy: list[float] = field(default_factory=list)
-    finish_reason: FinishReason | None = None  # of the latest turn
-    turn_start: int = 0  # where that turn begins in `tokens`
+    finish_reason: FinishReason | None = None  # why the latest turn ended
+    turn_start: int = 0  # where the latest turn begins in `tokens`
     limit: int | None = None  # see `turn_end`
-    resumable: bool = False  # the stream keeps its KV after a turn, until it is resumed or released
-    lag: int = 0  # updates between its sampling and the rollout that it belongs to
+    resumable: bool = False  # if set, the stream keeps the KV after a turn, until `resume` or `release`
+    lag: int = 0  # how many updates before its rollout the sequence was sampled
 
     def append(self, token: int, logprob: float, entropy: float, spec: SamplingSpec, decode: Decode) -> None:
+        """Adds a sampled token, and sets `finish_reason` if the token ends the turn."""
         self.tokens.append(token)
         self.weights.append(1.0)
         self.logprobs.append(logprob)
@@ -58,20 +60,20 @@ class Sequence:
             self.finish_reason = "length"
 
     def begin_turn(self, keep: int, given: abc.Sequence[int], limit: int) -> None:
-        """Cuts the row to `keep` tokens, and puts `given` between those and the next turn."""
+        """Keeps the first `keep` tokens, appends the `given` tokens with weight 0, and starts a new turn."""
         self.tokens[keep:] = given
         for values in (self.weights, self.logprobs, self.entropy):
             values[keep:] = [0.0] * len(given)
         self.turn_start, self.limit, self.finish_reason = len(self.tokens), limit, None
 
     def rewind(self, length: int, random_state: Mapping[str, Any]) -> None:
-        """Takes back the draws of this turn since the row had `length` tokens and that state."""
+        """Undoes sampling: keeps the first `length` tokens, and restores the generator to `random_state`."""
         for values in (self.tokens, self.weights, self.logprobs, self.entropy):
             del values[length:]
         self.random.bit_generator.state, self.finish_reason = random_state, None
 
     def turn_end(self, spec: SamplingSpec) -> int:
-        """The length of `tokens` at which the turn is cut off."""
+        """Returns the length of `tokens` at which the current turn is cut off."""
         return self.limit or spec.max_new_tokens
 
     @property
@@ -94,7 +96,7 @@ class Sequence:
     def _wrote_stop_string(self, spec: SamplingSpec, decode: Decode) -> bool:
         if not spec.stop_strings or self.turn_length < spec.min_new_tokens:
             return False
-        # A token is at least a byte. Two more keep a decoder from stripping the string's leading space.
+        # A token has at least one byte. Two extra tokens stop the tokenizer from stripping the string's leading space.
         reach = max(len(stop.encode()) for stop in spec.stop_strings) + 2
         tail = decode(self.tokens[-min(reach, self.turn_length) :])
         return any(stop in tail for stop in spec.stop_strings)
@@ -105,58 +107,63 @@ def _if_known(values: Floats) -> Floats | None:
 
 
 class Stream(Protocol):
-    """A running sampler, which rows may join between any two steps. The weights must not change while it is in use."""
+    """A running sampler, which sequences may join between any two steps. The weights must not change meanwhile."""
 
     @property
     def ready(self) -> bool:
-        """Whether a step has anything to do."""
+        """Returns whether `step` has any work to do."""
 
     def submit(self, siblings: abc.Sequence[Sequence]) -> None:
-        """Queues new rows of one prompt."""
+        """Queues new sequences that share one prompt."""
 
-    def resume(self, row: Sequence) -> None:
-        """Queues a resumable row for the turn that `Sequence.begin_turn` has set up."""
+    def resume(self, seq: Sequence) -> None:
+        """Queues a resumable sequence for the turn that `Sequence.begin_turn` has set up."""
 
-    def release(self, row: Sequence) -> None:
-        """Frees what a resumable row holds after its last turn."""
+    def release(self, seq: Sequence) -> None:
+        """Frees the memory of a resumable sequence after its last turn."""
 
     def running(self) -> AbstractContextManager[None]:
-        """Must be open around steps. Outside it, the model and torch are as the caller left them."""
+        """Returns the context in which `step` must be called. Leaving it restores the model's and torch's state."""
 
     def step(self) -> list[Sequence]:
-        """Makes some progress, and returns the rows whose turn ended."""
+        """Advances the sampling, and returns the sequences whose turn has ended."""
 
 
 class Sampler(Protocol):
-    name: str = "built in"  # for the plan of a run
-    decoder_start: int | None = None  # set for an encoder-decoder
+    """Samples completions from the policy. An implementation provides `open`, and inherits the other methods."""
+
+    name: str = "built in"  # shown in the plan of a run
+    decoder_start: int | None = None  # the decoder's first token, for an encoder-decoder model
 
     def open(
         self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None
     ) -> AbstractContextManager[Stream]:
-        """Memory is planned for `span` tokens after each prompt, or `max_new_tokens`.
+        """Opens a stream, with memory planned for `span` tokens after each prompt (by default `max_new_tokens`).
 
-        It is freed on leaving, but for what CUDA graphs point into, which stays if training can spare it.
+        Leaving the context frees the memory. Memory that CUDA graphs use is kept, if training does not need it.
         """
 
     def sample(
         self, requests: abc.Sequence[Request], spec: SamplingSpec, version: int = 0, hook: LogitsHook | None = None
     ) -> list[list[Sample]]:
-        """A group for each request, from the policy's weights at `version`."""
+        """Returns a group of samples for each request. `version` is the version of the policy's current weights."""
         groups = [sequences_of(request) for request in requests]
         with self.open(spec, hook) as stream, stream.running():
             for group in groups:
                 stream.submit(group)
             while stream.ready:
                 stream.step()
-        return [[row.to_sample(version, self.decoder_start) for row in group] for group in groups]
+        return [[seq.to_sample(version, self.decoder_start) for seq in group] for group in groups]
 
     def sample_ahead(self, requests: abc.Sequence[Request], spec: SamplingSpec) -> None:
-        """Collective. A hint that this rank will submit `requests` after the next update, and may start them now."""
+        """Announces the `requests` that this rank will submit after the next update. Every rank must call it.
+
+        A sampler may start those requests now, or ignore the hint.
+        """
         return
 
     def settle(self, samples: list[Sample], spec: SamplingSpec, version: int) -> tuple[list[Sample], dict[str, float]]:
-        """Collective. A whole rollout with any missing log-probs filled in, and the sampler's own metrics."""
+        """Fills in a rollout's missing log-probs, and also returns the sampler's metrics. Every rank must call it."""
         return samples, {}
 
 
@@ -168,4 +175,5 @@ def out_of_memory(what: str) -> OutOfMemoryError:
 
 
 def sequences_of(request: Request) -> list[Sequence]:
+    """Creates the request's empty sequences, each with its own random generator."""
     return [Sequence(request.prompt, np.random.default_rng([*request.key, number])) for number in range(request.count)]

@@ -1,4 +1,4 @@
-"""The built-in sampler: in process, on the training weights, with a KV cache of its own."""
+"""The built-in sampler, which runs in the training process on the training weights, with its own KV cache."""
 
 from collections import abc
 from collections.abc import Iterator
@@ -26,21 +26,21 @@ from trunkline.types import SamplingSpec, shared_prefix
 
 
 class TreeSampler(Sampler):
-    """At most `max_rows` rows decode at once, in a cache of about `max_tokens` tokens."""
+    """Decodes at most `max_rows` sequences at once, in a cache of about `max_tokens` tokens."""
 
     name = "fast: built in, on the tree"
 
     def __init__(self, policy: Policy, decode: Decode, max_rows: int, max_tokens: int) -> None:
         self.policy, self.decode = policy, decode
         self.max_rows, self.max_tokens = max_rows, max_tokens
-        self.steps_per_sync = 0  # steps to make on the device before the host looks, if any
+        self.steps_per_sync = 0  # decoding steps between two syncs with the host; 0 turns multi-step decoding off
         self.graphs, self.keeper = Graphs(policy.device), Keeper(policy)
 
     @contextmanager
     def open(self, spec: SamplingSpec, hook: LogitsHook | None = None, span: int | None = None) -> Iterator[Stream]:
         with closing(_TreeStream(self, spec, hook, span or spec.max_new_tokens)) as stream:
             yield stream
-            stream.keep()  # but not after an error, which may have left anything half done
+            stream.keep()  # skipped after an error, which may have left the graphs or the cache inconsistent
 
 
 class _TreeStream:
@@ -53,7 +53,7 @@ class _TreeStream:
         self._kept = False
         earlier = sampler.keeper.take()
         self.decoding = Decoding(policy, earlier.casts if earlier else ())
-        # A tensor that is made in inference mode could not be written to by a later rollout.
+        # Nothing is kept in inference mode, because a later rollout could not write to tensors made there.
         if (
             sampler.steps_per_sync
             and sampler.graphs.enabled
@@ -62,7 +62,7 @@ class _TreeStream:
         ):
             self._adopt(earlier)
         self.cache = self.decoder.cache
-        self._origins: dict[Sequence, Any] = {}  # the random state that each row under way began with
+        self._initial_states: dict[Sequence, Any] = {}  # each active sequence's initial random state, for a retry
 
     @property
     def ready(self) -> bool:
@@ -74,35 +74,35 @@ class _TreeStream:
         return min(budget, CPU_PREFILL) if self.policy.device.type == "cpu" else budget
 
     def submit(self, siblings: abc.Sequence[Sequence]) -> None:
-        self._origins.update((row, row.random.bit_generator.state) for row in siblings)
+        self._initial_states.update((seq, seq.random.bit_generator.state) for seq in siblings)
         self.scheduler.submit(siblings)
 
-    def resume(self, row: Sequence) -> None:
-        self.scheduler.resume(row)
+    def resume(self, seq: Sequence) -> None:
+        self.scheduler.resume(seq)
 
-    def release(self, row: Sequence) -> None:
-        self._origins.pop(row)
-        self.scheduler.release(row)
+    def release(self, seq: Sequence) -> None:
+        self._initial_states.pop(seq)
+        self.scheduler.release(seq)
 
     def running(self) -> AbstractContextManager[None]:
         return self.decoding()
 
     def step(self) -> list[Sequence]:
         try:
-            ended = self._burst() if self.decoder.steps and self.scheduler.steady else self._step()
+            ended = self._multi_step() if self.decoder.steps and self.scheduler.steady else self._step()
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
         else:
-            for row in ended:
-                if not row.resumable:
-                    del self._origins[row]
+            for seq in ended:
+                if not seq.resumable:
+                    del self._initial_states[seq]
             return ended
-        self._start_again()  # outside the handler, because the traceback holds the step's tensors
+        self._restart_smaller()  # outside the handler, because the traceback holds the step's tensors
         return []
 
     def keep(self) -> None:
-        """Offers the graphs to the next rollout."""
+        """Offers the CUDA graphs to the keeper, so that the next rollout can reuse them."""
         if self.signature is not None and self.sampler.graphs.enabled:
             self._kept = self.sampler.keeper.offer(Recordings(self.decoder, self.decoding.casts, self.signature))
 
@@ -113,7 +113,7 @@ class _TreeStream:
         del self.decoder, self.cache  # so that a closed stream does not hold what the keeper frees
 
     def _adopt(self, earlier: Recordings | None) -> None:
-        """Takes over an earlier rollout's graphs, if they compute what a step of this one would."""
+        """Reuses an earlier rollout's graphs, if they compute the same as a step of this rollout."""
         with self.decoding():
             traced = step_signature(self.policy, self.hook)
         settings = self.spec, self.decoder.steps, self.policy.fast_layers, uses_tf32(self.policy.device, None)
@@ -122,57 +122,63 @@ class _TreeStream:
             self.decoder = earlier.decoder
             self.decoder.cache.reset()
 
-    def _start_again(self) -> None:
-        """With half the rows and cache. Unfinished rows draw the same tokens again, but tools cannot be run again."""
-        sampler, rows = self.sampler, min(self.sampler.max_rows, len(self._origins))
-        if rows <= 1 or any(row.resumable for row in self._origins):
-            raise out_of_memory("one completion" if rows <= 1 else "episodes of several turns")
+    def _restart_smaller(self) -> None:
+        """Restarts the unfinished sequences with half the batch size and half the cache, after running out of memory.
+
+        They sample the same tokens again. Episodes of several turns cannot restart, because tools must not run twice.
+        """
+        sampler = self.sampler
+        at_once = min(sampler.max_rows, len(self._initial_states))
+        if at_once <= 1 or any(seq.resumable for seq in self._initial_states):
+            raise out_of_memory("one completion" if at_once <= 1 else "episodes of several turns")
         self.decoder.clear()
         sampler.keeper.release()
         release_memory()
-        sampler.max_rows, sampler.max_tokens = rows // 2, sampler.max_tokens // 2
-        warn(f"Out of memory while sampling, so the cache is halved, and {sampler.max_rows} rows decode at once.")
+        sampler.max_rows, sampler.max_tokens = at_once // 2, sampler.max_tokens // 2
+        warn(f"Out of memory while sampling, so the cache is halved and {sampler.max_rows} sequences decode at once.")
         self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, self.scheduler.span)
         siblings: dict[tuple[int, ...], list[Sequence]] = {}
-        for row, origin in self._origins.items():
-            row.rewind(0, origin)
-            siblings.setdefault(row.prompt, []).append(row)
+        for seq, random_state in self._initial_states.items():
+            seq.rewind(0, random_state)
+            siblings.setdefault(seq.prompt, []).append(seq)
         for group in siblings.values():
             self.scheduler.submit(group)
 
-    def _burst(self) -> list[Sequence]:
-        self.cache.rows = self.scheduler.held
+    def _multi_step(self) -> list[Sequence]:
+        """Decodes several tokens of every sequence, with one sync with the host."""
+        self.cache.sequence_count = self.scheduler.held
         self.cache.copy(self.scheduler.separate())
         branches = list(self.scheduler.branches)
         self.decoder.run(branches, self.hook, self.decode)
         self.cache.copy(self.scheduler.advance())
-        return [row for branch in branches for row in branch.rows if row.finish_reason]
+        return [seq for branch in branches for seq in branch.sequences if seq.finish_reason]
 
     def _step(self) -> list[Sequence]:
+        """Admits what fits, samples one token for every sequence, and returns those whose turn has ended."""
         scheduler = self.scheduler
         states = [self._decode(scheduler.branches)] if scheduler.branches else []
         first = len(scheduler.branches)
         resuming = dict(enumerate(scheduler.readmit(), first))
         entering = scheduler.admit()
-        self.cache.rows, self.cache.span = scheduler.held, scheduler.span
+        self.cache.sequence_count, self.cache.span = scheduler.held, scheduler.span
         self.cache.copy(scheduler.settle())
         states += [self._resume(part) for part in self._parts(resuming)]
         if entering:
             states.append(self._prefill(entering))
         hidden = torch.cat(states) if len(states) > 1 else states[0]  # [branches, hidden]
-        branches = [branch.rows for branch in scheduler.branches]
+        branches = [branch.sequences for branch in scheduler.branches]
         logits = self.policy.head.logits(hidden)
         draw(self.hook(hidden, logits) if self.hook else logits, branches, self.spec, self.decode)
         self.cache.copy(scheduler.advance())
-        return [row for rows in branches for row in rows if row.finish_reason]
+        return [seq for sequences in branches for seq in sequences if seq.finish_reason]
 
     def _decode(self, branches: abc.Sequence[Branch]) -> Tensor:
-        """Feeds each branch's newest token. This, `_resume` and `_prefill` give [branches, hidden]."""
+        """Feeds each branch's newest token, and returns the [branches, hidden] states."""
         step = DecodeStep(self.cache, branches)
         return self.policy.extend(step.ids, step.positions, step)
 
     def _parts(self, branches: dict[int, Branch]) -> Iterator[dict[int, Branch]]:
-        """Runs of resuming branches whose new tokens fit one forward."""
+        """Splits the resuming branches into groups whose new tokens fit in one forward pass."""
         part: dict[int, Branch] = {}
         size = 0
         for slot, branch in branches.items():
@@ -185,14 +191,14 @@ class _TreeStream:
             yield part
 
     def _resume(self, branches: dict[int, Branch]) -> Tensor:
-        """Feeds what lies between each branch's KV and its next turn, and returns the hidden state at the end of it."""
+        """Feeds each branch's tokens that have no KV yet, and returns the last [branches, hidden] states."""
         ids = [np.array(branch.tokens[branch.cached :]) for branch in branches.values()]
         positions = [len(branch.prompt) + np.arange(branch.cached, len(branch.tokens)) for branch in branches.values()]
         hidden = self.policy.extend(np.concatenate(ids), np.concatenate(positions), self.cache.resume(branches))
         return hidden[self.policy.tensor(np.cumsum([len(part) for part in ids]) - 1)]
 
     def _prefill(self, branches: abc.Sequence[Branch]) -> Tensor:
-        """Stores the branches' prompts, and returns the hidden state at the end of each."""
+        """Stores the branches' prompts in the cache, and returns the last [branches, hidden] states."""
         prompts = [np.array(branch.prompt) for branch in branches]
         states: dict[int, Tensor] = {}
         for part in split_tree([[prompt] for prompt in prompts], self._prefill_budget):

@@ -1,4 +1,4 @@
-"""What the sampler asks of vLLM, wherever that runs."""
+"""Defines the interface between the sampler and vLLM, whether vLLM runs in servers or in this process."""
 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -15,32 +15,35 @@ from trunkline.types import SamplingSpec
 T = TypeVar("T")
 LEAST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 BANNED = -100.0  # the lowest bias that vLLM takes
-# It can be no extra, since pip cannot resolve its requirements together with ours.
+# vLLM cannot be an extra of this package, since pip cannot resolve its requirements together with ours.
 INSTALL = "pip install vllm==0.31.0, and then install trunkline again, which restores its newer transformers"
 
 
 class BackendError(TrunklineError):
-    """A failure that waiting, or sending the weights again, may mend."""
+    """A failure that may be fixed by waiting, or by sending the weights again."""
 
 
 def on_first(function: Callable[[], T]) -> T:
-    """As `ranks.on_first`. `BackendError` reaches every rank as itself, so that they all try again together."""
+    """Runs `function` on rank 0, like `distributed.run_on_rank0`.
+
+    A `BackendError` keeps its type on every rank, so that all ranks retry together.
+    """
 
     def guarded() -> Any:
         try:
             return function(), None
-        except BackendError as trouble:
-            return None, str(trouble)
+        except BackendError as error:
+            return None, str(error)
 
-    result, trouble = distributed.run_on_rank0(guarded)
-    if trouble:
-        raise BackendError(trouble)
+    result, error = distributed.run_on_rank0(guarded)
+    if error:
+        raise BackendError(error)
     return result
 
 
 @dataclass(frozen=True)
 class Order:
-    """`count` continuations of `ids`. Equal orders give equal draws from equal weights."""
+    """A request to vLLM for `count` continuations of `ids`. Equal orders give equal samples from equal weights."""
 
     ids: tuple[int, ...]
     count: int
@@ -48,7 +51,7 @@ class Order:
     spec: SamplingSpec
 
     def parameters(self) -> dict[str, Any]:
-        """Every field that shapes a draw, since vLLM fills those left out from the model's generation config."""
+        """Returns every sampling parameter, since vLLM takes missing ones from the model's generation config."""
         spec = self.spec
         return {
             "n": self.count,
@@ -73,6 +76,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Drawn:
+    """One continuation that vLLM has sampled."""
+
     tokens: list[int]
     logprobs: list[float]
 
@@ -82,15 +87,15 @@ Answer = Future[list[Drawn]]
 
 @dataclass(frozen=True)
 class Facts:
-    """What one engine says of itself."""
+    """The settings that one vLLM instance reports."""
 
     name: str  # for messages
     dtype: torch.dtype
     context: int
-    processed: bool  # whether its log-probs come after the temperature and the filters, or before both
+    processed: bool  # True if its log-probs come after the temperature and the filters, False if before both
 
     def gives_logprobs(self, spec: SamplingSpec) -> bool:
-        """Whether they are those of the temperature-scaled full softmax."""
+        """Returns whether vLLM's log-probs under `spec` are those of the temperature-scaled full softmax."""
         if not self.processed:
             return spec.temperature in (0, 1)
         filtered = spec.top_k or spec.top_p < 1 or spec.min_p or spec.repetition_penalty != 1
@@ -99,28 +104,31 @@ class Facts:
 
 
 class Backend(Protocol):
-    """One or more copies of the model. A `place` is an index into `facts`."""
+    """One or more vLLM instances that each hold a copy of the model. A `place` is an instance's index in `facts`."""
 
     facts: list[Facts]
 
     @property
     def own(self) -> range:
-        """The places that this rank checks."""
+        """Returns the instances whose log-probs this rank checks."""
 
     def refresh(self, policy: Policy, changed: bool) -> bool:
-        """Collective. Leaves every place with the policy's weights and no older cache, and says if any were sent."""
+        """Gives every instance the policy's weights and clears its stale cache. Every rank must call it.
+
+        Returns whether any weights were sent.
+        """
 
     def start(self, order: Order, place: int) -> Answer:
-        """Returns at once."""
+        """Submits `order` to an instance, and returns a future without waiting."""
 
     def wait(self, answers: Collection[Answer]) -> None:
-        """Lets work go on for a moment, or until one of `answers` is done."""
+        """Lets vLLM work for a short time, or until one of `answers` is done."""
 
-    def recover(self, place: int, trouble: BackendError, tries: int) -> None:
-        """Makes `place` ready for an order that has failed `tries` times, or raises. It needs no other rank."""
+    def recover(self, place: int, error: BackendError, tries: int) -> None:
+        """Prepares an instance to retry an order that has failed `tries` times, or raises. It needs no other rank."""
 
     def rest(self) -> None:
-        """The rollout is over."""
+        """Signals that the rollout is over, so that vLLM may free its memory."""
 
     def close(self) -> None:
-        """Training is over. A later `refresh` starts again."""
+        """Signals that training is over. A later `refresh` starts the backend again."""

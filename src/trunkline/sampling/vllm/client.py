@@ -18,13 +18,16 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.sampling.vllm.backend import Answer, BackendError, Drawn, Facts, Order
 
 T = TypeVar("T")
-MAX_REQUESTS = 256  # of one rank to one server; the rest wait here, outside their time limit
+MAX_REQUESTS = 256  # from one rank to one server; the rest wait here, before their timeout starts
 CONNECT_SECONDS = 10.0
 POLL_SECONDS = 0.25
 _HINTS = {
     401: "Set VLLM_API_KEY to the server's key.",
     404: "The server must be vLLM 0.31 or later, started with VLLM_SERVER_DEV_MODE=1.",
 }
+# These match the printed module tree, which is all that a stock server reveals about its model's shape.
+_EMBEDDING = re.compile(r"embedding_dim=(\d+), org_vocab_size=(\d+)")
+_LAST_BLOCK = re.compile(r"\((?:\d+-)?(\d+)\): (?:\d+ x )?\w*(?:Layer|Block)\b")
 
 
 class NotFound(TrunklineError):
@@ -35,15 +38,21 @@ def _started(work: Coroutine[Any, Any, T]) -> Future[T]:
     return start_on("vllm", work)
 
 
+def _error_type(status: int) -> type[TrunklineError]:
+    if status >= 500 or status in (408, 429):
+        return BackendError
+    return NotFound if status == 404 else TrunklineError
+
+
 class Client:
-    """Makes one try of each request. Cancelling a future closes its connection, and vLLM then drops the work."""
+    """Sends each request once, with no retry. Cancelling a future closes its connection, and vLLM drops the work."""
 
     def __init__(self, url: str, timeout: float) -> None:
         key = os.environ.get("VLLM_API_KEY")
         address = httpx.URL(url)
         plain = address.copy_with(userinfo=b"")  # httpx logs each request's address
         self.url, self.name, self._key = url, f"the vLLM server at {plain}", address.password or key
-        self._timeout, self._places = timeout, asyncio.Semaphore(MAX_REQUESTS)
+        self._timeout, self._request_slots = timeout, asyncio.Semaphore(MAX_REQUESTS)
         self._http = httpx.AsyncClient(
             base_url=plain,
             auth=(address.username, address.password) if address.userinfo else None,
@@ -64,7 +73,7 @@ class Client:
         return _started(self._call("POST", path, body))
 
     def stamp(self) -> str:
-        """The name that its weights were last given. A restart resets it."""
+        """Returns the version name that the server's weights were last given. A restart resets the name."""
         return str(self.get("/weight_info")["weight_version"])
 
     def wait_until_up(self, seconds: float) -> None:
@@ -73,36 +82,36 @@ class Client:
             try:
                 _started(self._call("GET", "/health", seconds=CONNECT_SECONDS)).result()
                 return
-            except BackendError as trouble:
+            except BackendError as error:
                 if time.monotonic() >= deadline:
                     raise TrunklineError(
-                        f"{trouble} It did not come up within vllm_server_timeout={seconds:g} seconds. Start it, or "
-                        "mend vllm_server_base_url."
+                        f"{error} It did not come up within vllm_server_timeout={seconds:g} seconds. Start it, or "
+                        "fix vllm_server_base_url."
                     ) from None
                 time.sleep(POLL_SECONDS)
 
     def complete(self, order: Order, model: str, stamp: str) -> Answer:
-        """Fails unless the weights bore `stamp` both before and after."""
+        """Starts `order`. The answer fails unless the server's weights have `stamp` both before and after sampling."""
         return _started(self._complete(order, model, stamp))
 
     async def _complete(self, order: Order, model: str, stamp: str) -> list[Drawn]:
         body = order.parameters() | {"model": model, "prompt": list(order.ids), "add_special_tokens": False}
-        async with self._places:
+        async with self._request_slots:
             await self._expect(stamp)
             try:
                 answer = await self._call("POST", "/v1/completions", body | {"return_token_ids": True})
             except TrunklineError as error:
-                if not isinstance(error, BackendError):  # a refusal may come of a restart, which loses the adapter
+                if not isinstance(error, BackendError):  # a restart loses the adapter, and so can cause a refusal
                     await self._expect(stamp)
                 raise
             await self._expect(stamp)
         try:
             choices = sorted(answer["choices"], key=lambda choice: choice["index"])
             drawn = [Drawn(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
-            whole = all(0 < len(one.tokens) == len(one.logprobs) for one in drawn) and len(drawn) == order.count
+            complete = all(0 < len(one.tokens) == len(one.logprobs) for one in drawn) and len(drawn) == order.count
         except (KeyError, TypeError):
-            whole = False
-        if not whole or any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
+            complete = False
+        if not complete or any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
             raise BackendError(f"{self._subject} gave an incomplete answer.")
         return drawn
 
@@ -122,9 +131,7 @@ class Client:
             raise BackendError(f"{self._subject} did not answer {route} ({first_line(error)}).") from None
         if not response.is_success:
             status, said = response.status_code, without_echo(response.text[:2000], self._key)[:400]
-            kind = (
-                BackendError if status >= 500 or status in (408, 429) else NotFound if status == 404 else TrunklineError
-            )
+            kind = _error_type(status)
             raise kind(f"{self._subject} answered {route} with {status}: {said}. {_HINTS.get(status, '')}".rstrip())
         try:
             return response.json() if "json" in response.headers.get("content-type", "") else None
@@ -133,12 +140,8 @@ class Client:
 
     @property
     def _subject(self) -> str:
+        """Returns the server's name with a capital letter, to start a sentence."""
         return "T" + self.name[1:]
-
-
-# In the printed module tree, which is all that a stock server tells of its model's shape.
-_EMBEDDING = re.compile(r"embedding_dim=(\d+), org_vocab_size=(\d+)")
-_LAST_BLOCK = re.compile(r"\((?:\d+-)?(\d+)\): (?:\d+ x )?\w*(?:Layer|Block)\b")
 
 
 @dataclass(frozen=True)
@@ -146,12 +149,12 @@ class Server:
     client: Client
     facts: Facts
     model: str  # the name that requests give
-    lora_rank: int  # the largest that it loads at run time, or 0
-    transport: str | None  # of its native weight transfer
+    lora_rank: int  # the largest adapter rank that it can load at run time, or 0
+    transport: str | None  # the backend of its native weight transfer
 
 
 def describe(client: Client, config: Any) -> Server:
-    """Refuses a server that cannot sample for a model with this transformers `config`."""
+    """Reads the server's settings. Raises if it cannot sample for a model with this transformers `config`."""
     info, models = client.get("/server_info?config_format=json"), client.get("/v1/models")
     inspection = client.post("/collective_rpc", method="get_model_inspection")
     try:
@@ -162,7 +165,7 @@ def describe(client: Client, config: Any) -> Server:
         facts = Facts(client.name, dtype, card["max_model_len"], mode == "processed_logprobs")
         transport = (settings["weight_transfer_config"] or {}).get("backend")
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise TrunklineError(f"What {client.name} says of itself cannot be read ({first_line(error)}).") from error
+        raise TrunklineError(f"The settings of {client.name} cannot be read ({first_line(error)}).") from error
     if not mode.endswith("logprobs"):
         raise TrunklineError(f"Start {client.name} with --logprobs-mode processed_logprobs. It has {mode}.")
     if difference := _difference(tree, config.get_text_config()):
@@ -171,7 +174,10 @@ def describe(client: Client, config: Any) -> Server:
 
 
 def _difference(tree: str, config: Any) -> str | None:
-    """Weights of another shape could break the server, so this is found before any are sent."""
+    """Returns how the server's model differs in shape from `config`, or None.
+
+    This is checked before any weights are sent, because weights of another shape could break the server.
+    """
     embeddings = [(int(size), int(width)) for width, size in _EMBEDDING.findall(tree)]
     size, width = config.vocab_size, getattr(config, "word_embed_proj_dim", config.hidden_size)
     if embeddings and (size, width) not in embeddings:

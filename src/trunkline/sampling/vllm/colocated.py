@@ -1,4 +1,4 @@
-"""vLLM in the trainer's own process, on its device. Each rank has an engine, and hands it tensors directly."""
+"""Runs vLLM in the trainer's process, on its device. Each rank has its own vLLM, and passes it tensors directly."""
 
 import importlib.util
 import os
@@ -28,9 +28,9 @@ from trunkline.sampling.vllm import weights
 from trunkline.sampling.vllm.backend import INSTALL, Answer, Backend, BackendError, Drawn, Facts, Order
 
 NAME = "the colocated vLLM"
-DISCARD_WEIGHTS = 2  # the level of sleep; they are sent again anyway
-WHAT_FITS = -1  # as max_model_len: the model's context, or as much of it as the engine's cache holds
-NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # the model types for which vLLM refuses it
+DISCARD_WEIGHTS = 2  # the sleep level that discards the weights, which are sent again anyway
+WHAT_FITS = -1  # as max_model_len: the model's context, or as much of it as vLLM's cache holds
+NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # the model types for which vLLM refuses float16
 _MORE_ROOM = "Raise vllm_gpu_memory_utilization, or lower max_completion_length or the prompts' length."
 
 
@@ -38,10 +38,10 @@ class Colocated(Backend):
     own = range(1)
 
     def __init__(self, args: OnlineConfig, tokenizer: Any, quantised: bool, longest: Callable[[], int]) -> None:
-        """`longest` gives the tokens of the longest training prompt and its completion, once the rows are read."""
+        """`longest` returns the tokens in the longest training prompt plus its completion, once the data is read."""
         if not importlib.util.find_spec("vllm"):
             raise TrunklineError(
-                f"vllm_mode='colocate' needs vLLM in this environment: {INSTALL}. vllm_mode='server' needs none here."
+                f"vllm_mode='colocate' needs vLLM in this environment: {INSTALL}. vllm_mode='server' does not."
             )
         if quantised:
             raise TrunklineError("An adapter cannot be folded into quantised weights. Use vllm_mode='server'.")
@@ -88,8 +88,8 @@ class Colocated(Backend):
             if output.finished and not (answer := self._answers.pop(output.request_id)).cancelled():
                 answer.set_result([_drawn(one) for one in sorted(output.outputs, key=lambda one: one.index)])
 
-    def recover(self, place: int, trouble: BackendError, tries: int) -> None:
-        raise trouble
+    def recover(self, place: int, error: BackendError, tries: int) -> None:
+        raise error
 
     def rest(self) -> None:
         if self._answers:
@@ -100,17 +100,17 @@ class Colocated(Backend):
             self._asleep = True
 
     def close(self) -> None:
-        """The engine stays, for `generate` and `evaluate`."""
+        """Keeps vLLM running, for `generate` and `evaluate`."""
 
     def _check_room(self, tokens: int, what: str) -> None:
         if tokens > (context := self.facts[0].context):
             raise TrunklineError(
                 f"{what} may take {tokens} tokens, and the cache of {NAME} holds {context}. {_MORE_ROOM} "
-                f"With vllm_max_model_length={context}, prompts and episodes are held to what fits."
+                f"With vllm_max_model_length={context}, prompts and episodes are limited to what fits."
             )
 
     def _launch(self, policy: Policy) -> Any:
-        """It starts from the config alone, so a model that exists only in memory serves too."""
+        """Starts vLLM from the config alone, so that it also works for a model that exists only in memory."""
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         self._folder = tempfile.TemporaryDirectory(prefix="trunkline-vllm-")
         config = deepcopy(policy.config)
@@ -118,12 +118,12 @@ class Colocated(Backend):
         config.save_pretrained(self._folder.name)
         self.tokenizer.save_pretrained(self._folder.name)
         try:
-            with _process_kept(policy.device):
+            with _restoring_process_state(policy.device):
                 from vllm import LLM
 
                 return LLM(self._folder.name, **engine_arguments(self.args, config, policy.dtype, policy.device))
         except Exception as error:
-            # The first line of pydantic's error only counts the faults.
+            # The first line of pydantic's error only counts the problems.
             said = error.errors()[0]["msg"] if isinstance(error, ValidationError) else first_line(error)
             advice = (
                 f" vllm_gpu_memory_utilization={self.args.vllm_gpu_memory_utilization:g} is its share of the whole "
@@ -146,7 +146,7 @@ def engine_arguments(args: OnlineConfig, config: Any, dtype: torch.dtype, device
         "seed": args.seed,
         "model_impl": args.vllm_model_impl,
         "trust_remote_code": args.trust_remote_code,
-        "language_model_only": is_multimodal(config),  # or it builds the towers, and keeps memory for a video
+        "language_model_only": is_multimodal(config),  # or vLLM builds the towers and reserves memory for a video
         "max_model_len": args.vllm_max_model_length or WHAT_FITS,
         "max_num_seqs": _sequences_at_once(args),
         "max_num_batched_tokens": VLLM_PREFILL,
@@ -160,7 +160,10 @@ def engine_arguments(args: OnlineConfig, config: Any, dtype: torch.dtype, device
 
 
 def _sequences_at_once(args: Any) -> int:
-    """Returns this rank's share of a rollout. A hybrid model does not start without a state for each in its cache."""
+    """Returns vLLM's `max_num_seqs`: this rank's share of a rollout, within limits.
+
+    It is kept small because a hybrid model starts only if its cache has room for the state of each sequence.
+    """
     if not hasattr(args, "rollout_shape"):  # RFT samples all of its prompts in one round
         return VLLM_ROWS // 4
     shape, _ = args.rollout_shape()
@@ -173,8 +176,11 @@ def _drawn(output: Any) -> Drawn:
 
 
 @contextmanager
-def _process_kept(device: torch.device) -> Iterator[None]:
-    """vLLM's start seeds every generator, switches TF32 off, and puts its own config classes into transformers."""
+def _restoring_process_state(device: torch.device) -> Iterator[None]:
+    """Undoes what starting vLLM does to the process.
+
+    vLLM seeds every random generator, switches TF32 off, and registers its own config classes with transformers.
+    """
     python, numpy, configs = random.getstate(), np.random.get_state(), dict(CONFIG_MAPPING._extra_content)
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []), tf32_products(False):

@@ -1,8 +1,4 @@
-"""Keeps one or more `vllm serve` processes on the policy's weights, through failures and restarts.
-
-vLLM loads an adapter without complaint if the last part of each name is known. It then skips every layer that it has
-under another path or has not wrapped, as with `--lora-target-modules`. No route tells which, so this tries them.
-"""
+"""Keeps one or more `vllm serve` processes in sync with the policy's weights, through failures and restarts."""
 
 import importlib.util
 import re
@@ -34,72 +30,36 @@ from trunkline.sampling.vllm.client import Client, NotFound, Server, describe
 from trunkline.sampling.vllm.transfer import PREFIX, SHARED_FOLDER, WIRES
 from trunkline.types import SamplingSpec
 
-STRENGTH = 0.5  # the size of a trial adapter's output, relative to its input
-LEAST_EFFECT = 1e-4  # on a log-prob. A layer that is skipped changes no arithmetic, so rounding plays no part
-TOKENS = 8
-
-
-def ignored_layers(client: Client, policy: Policy, root: Path) -> list[str]:
-    """Returns the kinds of layer, such as `mlp.up_proj`, on which an adapter does not change the server's draws."""
-    generator, kinds = torch.Generator().manual_seed(0), defaultdict[str, weights.Chunk](dict)
-    for name, layer in weights.adapter_factors(policy).items():
-        outputs, inputs = shape_of(layer.weight)
-        kind = re.split(r"\.\d+\.", name.rpartition(".lora_")[0])[-1]
-        kinds[kind][name] = torch.randn(outputs, inputs, generator=generator) / inputs**0.5
-    zeros = {name: torch.zeros_like(tensor) for name, tensor in next(iter(kinds.values())).items()}
-    plain = _draw(client, policy, zeros, root)
-    return [kind for kind, tensors in kinds.items() if not _differ(plain, _draw(client, policy, tensors, root))]
-
-
-def _draw(client: Client, policy: Policy, tensors: weights.Chunk, root: Path) -> Drawn | None:
-    """Samples one row with these tensors as the adapter. Returns None if the server refuses them."""
-    name, config = f"{PREFIX}trial-{uuid.uuid4().hex[:12]}", deepcopy(policy.model.active_peft_config)
-    config.lora_alpha, config.use_rslora, folder = STRENGTH * config.r, False, root / f".{name}"
-    size, stamp = policy.text_config.vocab_size, client.stamp()
-    prompt = np.random.default_rng(0).integers(size // 8, size // 2, TOKENS).tolist()
-    try:
-        weights.save_adapter(tensors, config, folder)
-        try:
-            client.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder))
-        except NotFound as error:
-            raise BackendError(f"{error} {SHARED_FOLDER}") from None
-        except TrunklineError as error:
-            if isinstance(error, BackendError) and "expected target modules" not in str(error):
-                raise
-            return None
-        [drawn] = client.complete(Order(tuple(prompt), 1, 0, SamplingSpec(TOKENS)), name, stamp).result()
-        client.post("/v1/unload_lora_adapter", lora_name=name)
-        return drawn
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _differ(plain: Drawn | None, adapted: Drawn | None) -> bool:
-    if plain is None or adapted is None:
-        return False
-    return plain.tokens != adapted.tokens or not np.allclose(plain.logprobs, adapted.logprobs, 0, LEAST_EFFECT)
-
-
 T = TypeVar("T")
-WAIT_SECONDS = 0.02  # tools' results are taken up between waits
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0
+WAIT_SECONDS = 0.02  # short, because tools' results are collected between waits
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds between retries
+TRIAL_STRENGTH = 0.5  # the size of a trial adapter's output, relative to its input
+TRIAL_TOKENS = 8
+LEAST_EFFECT = 1e-4  # on a log-prob; it can be small because a skipped layer leaves even the rounding unchanged
+_QUANTISED = (
+    "An adapter cannot be folded into quantised weights, so vLLM must apply it. That needs LoRA on the blocks' linear "
+    "layers alone, and servers started with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and --max-lora-rank."
+)
 
 
 class Servers(Backend):
+    """The backend for `vllm_mode='server'`."""
+
     def __init__(self, args: OnlineConfig, config: Any, device: torch.device, quantised: bool) -> None:
         """Checks each server against the model's transformers `config`. No weights are needed yet."""
-        self.args, clients = args, [Client(url, args.vllm_request_timeout) for url in args.vllm_urls]
+        self.args = args
+        clients = [Client(url, args.vllm_request_timeout) for url in args.vllm_urls]
         self.servers = [self._describe(client, config) for client in clients]
         self.facts = [server.facts for server in self.servers]
         if quantised and not all(server.lora_rank for server in self.servers):
             raise TrunklineError(_QUANTISED)
         obstacle = _why_not_native(self.servers, device)
         if obstacle and args.vllm_weight_sync == "native":
-            raise TrunklineError(f"vllm_weight_sync='native' cannot be honoured: {obstacle}.")
+            raise TrunklineError(f"vllm_weight_sync='native' cannot be used: {obstacle}.")
         self._native = not obstacle and args.vllm_weight_sync != "folder"
         self._transfer: transfer.Transfer | None = None
         self._run, self._versions = "", count()
-        self._stamp = ""  # of the version that `_transfer` is prepared for
+        self._stamp = ""  # names the version of the weights that `_transfer` is prepared for
 
     @property
     def own(self) -> range:
@@ -107,10 +67,12 @@ class Servers(Backend):
 
     def refresh(self, policy: Policy, changed: bool) -> bool:
         if self._transfer is None:
-            self._transfer, self._run = self._choose(policy), on_first(lambda: uuid.uuid4().hex[:12])
+            self._transfer = self._choose(policy)
+            self._run = on_first(lambda: uuid.uuid4().hex[:12])
             weakref.finalize(self, self._transfer.close)
-        self._stamp = "" if changed else self._stamp
-        return self._patiently(partial(self._refresh, policy, self._transfer))
+        if changed:
+            self._stamp = ""
+        return self._with_retries(partial(self._refresh, policy, self._transfer))
 
     def start(self, order: Order, place: int) -> Answer:
         assert self._transfer
@@ -120,12 +82,12 @@ class Servers(Backend):
     def wait(self, answers: Collection[Answer]) -> None:
         futures.wait(answers, WAIT_SECONDS, futures.FIRST_COMPLETED)
 
-    def recover(self, place: int, trouble: BackendError, tries: int) -> None:
-        self._pause(trouble, tries)
-        self._patiently(partial(self._restore, self.servers[place]))
+    def recover(self, place: int, error: BackendError, tries: int) -> None:
+        self._pause(error, tries)
+        self._with_retries(partial(self._restore, self.servers[place]))
 
     def rest(self) -> None:
-        """Servers have devices of their own."""
+        """Does nothing, because servers have their own devices."""
 
     def close(self) -> None:
         if self._transfer:
@@ -137,15 +99,17 @@ class Servers(Backend):
             client.wait_until_up(self.args.vllm_server_timeout)
             return describe(client, config)
 
-        return self._patiently(attempt)
+        return self._with_retries(attempt)
 
     def _choose(self, policy: Policy) -> transfer.Transfer:
+        """Chooses how the weights reach the servers: as an adapter if they can apply it, and otherwise in full."""
         args, dtype = self.args, max((facts.dtype for facts in self.facts), key=lambda dtype: dtype.itemsize)
         root = Path(args.vllm_sync_dir or args.output_dir).resolve()
         model, rank = policy.model, weights.servable_rank(policy)
-        served, why = rank and all(rank <= server.lora_rank for server in self.servers), ""
+        served = rank and all(rank <= server.lora_rank for server in self.servers)
+        why = ""
         if served and (args.vllm_weight_sync != "native" or weights.is_quantised(model)):
-            why = self._patiently(lambda: on_first(partial(self._why_not_applied, policy, root)))
+            why = self._with_retries(lambda: on_first(partial(self._why_not_applied, policy, root)))
             if not why:
                 notice(f"vLLM gets the adapter through {root}.")
                 return transfer.AdapterTransfer(root, dtype, self.servers)
@@ -166,11 +130,11 @@ class Servers(Backend):
                 return f"An adapter on {', '.join(ignored)} has no effect in {server.facts.name}."
         return ""
 
-    def _refresh(self, policy: Policy, way: transfer.Transfer) -> bool:
+    def _refresh(self, policy: Policy, weight_transfer: transfer.Transfer) -> bool:
         stamps = on_first(lambda: [self._stamp_of(server) for server in self.servers])
         if not self._stamp:
             stamp = f"{transfer.PREFIX}{self._run}-{next(self._versions)}"
-            way.prepare(policy, stamp)
+            weight_transfer.prepare(policy, stamp)
             self._stamp = stamp
         behind = [server for server, stamp in zip(self.servers, stamps, strict=True) if stamp != self._stamp]
         if behind:
@@ -184,7 +148,7 @@ class Servers(Backend):
         if self._transfer.collective and distributed.world_size() > 1:
             raise TrunklineError(
                 f"In mid-rollout, {server.facts.name} lost this run's weights, and the native transfer needs every "
-                "rank. Resume the run. With vllm_weight_sync='folder' it would have gone on."
+                "rank. Resume the run. With vllm_weight_sync='folder' it would have continued."
             )
         self._send([server], lambda function: function())
 
@@ -199,31 +163,27 @@ class Servers(Backend):
             lead(partial(self._commit, server.client))
 
     def _commit(self, client: Client) -> None:
-        """No update of the weights clears the prefix cache, and a reset that fails still answers 200."""
+        """Clears the prefix cache, which a weight update does not do, and names the new version of the weights."""
+        # A reset that fails still answers 200.
         if not client.post("/reset_prefix_cache?reset_running_requests=true")["success"]:
             raise BackendError(f"The prefix cache of {client.name} could not be cleared.")
         client.post("/update_weight_version", new_version=self._stamp)
 
-    def _patiently(self, attempt: Callable[[], T]) -> T:
+    def _with_retries(self, attempt: Callable[[], T]) -> T:
         tries = 0
         while True:
             try:
                 return attempt()
-            except BackendError as trouble:
-                self._pause(trouble, tries := tries + 1)
+            except BackendError as error:
+                tries += 1
+                self._pause(error, tries)
 
-    def _pause(self, trouble: BackendError, tries: int) -> None:
+    def _pause(self, error: BackendError, tries: int) -> None:
         retries = self.args.vllm_server_retries
         if tries > retries:
-            raise TrunklineError(f"{trouble} That was the last try under vllm_server_retries={retries}.") from None
-        warn(f"{trouble} Trying again ({tries} of {retries}).")
+            raise TrunklineError(f"{error} That was the last try under vllm_server_retries={retries}.") from None
+        warn(f"{error} Trying again ({tries} of {retries}).")
         time.sleep(min(FIRST_PAUSE * 2 ** (tries - 1), LONGEST_PAUSE))
-
-
-_QUANTISED = (
-    "An adapter cannot be folded into quantised weights, so vLLM must apply it. That needs LoRA on the blocks' linear "
-    "layers alone, and servers started with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and --max-lora-rank."
-)
 
 
 def _why_not_native(servers: Sequence[Server], device: torch.device) -> str | None:
@@ -235,3 +195,55 @@ def _why_not_native(servers: Sequence[Server], device: torch.device) -> str | No
         if server.transport == "nccl" and not importlib.util.find_spec("vllm"):
             return f"the trainer needs vLLM too: {INSTALL}"
     return None
+
+
+def ignored_layers(client: Client, policy: Policy, root: Path) -> list[str]:
+    """Returns the kinds of layer, such as `mlp.up_proj`, on which an adapter does not change the server's samples.
+
+    vLLM loads an adapter without complaint if it knows the last part of each name. It then skips every layer that it
+    has under another path or has not wrapped, as with `--lora-target-modules`. No route reports those layers, so this
+    function tries a random adapter on each kind.
+    """
+    generator, kinds = torch.Generator().manual_seed(0), defaultdict[str, weights.Chunk](dict)
+    for name, layer in weights.adapter_factors(policy).items():
+        outputs, inputs = shape_of(layer.weight)
+        kind = re.split(r"\.\d+\.", name.rpartition(".lora_")[0])[-1]
+        kinds[kind][name] = torch.randn(outputs, inputs, generator=generator) / inputs**0.5
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in next(iter(kinds.values())).items()}
+    plain = _sample_with_adapter(client, policy, zeros, root)
+    return [
+        kind
+        for kind, tensors in kinds.items()
+        if not _differ(plain, _sample_with_adapter(client, policy, tensors, root))
+    ]
+
+
+def _sample_with_adapter(client: Client, policy: Policy, tensors: weights.Chunk, root: Path) -> Drawn | None:
+    """Samples one sequence with these tensors as the adapter. Returns None if the server refuses them."""
+    name = f"{PREFIX}trial-{uuid.uuid4().hex[:12]}"
+    folder = root / f".{name}"
+    config = deepcopy(policy.model.active_peft_config)
+    config.lora_alpha, config.use_rslora = TRIAL_STRENGTH * config.r, False
+    size, stamp = policy.text_config.vocab_size, client.stamp()
+    prompt = np.random.default_rng(0).integers(size // 8, size // 2, TRIAL_TOKENS).tolist()
+    try:
+        weights.save_adapter(tensors, config, folder)
+        try:
+            client.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(folder))
+        except NotFound as error:
+            raise BackendError(f"{error} {SHARED_FOLDER}") from None
+        except TrunklineError as error:
+            if isinstance(error, BackendError) and "expected target modules" not in str(error):
+                raise
+            return None
+        [drawn] = client.complete(Order(tuple(prompt), 1, 0, SamplingSpec(TRIAL_TOKENS)), name, stamp).result()
+        client.post("/v1/unload_lora_adapter", lora_name=name)
+        return drawn
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _differ(plain: Drawn | None, adapted: Drawn | None) -> bool:
+    if plain is None or adapted is None:
+        return False
+    return plain.tokens != adapted.tokens or not np.allclose(plain.logprobs, adapted.logprobs, 0, LEAST_EFFECT)

@@ -1,4 +1,4 @@
-"""The three ways in which weights reach a server: a model folder, an adapter folder, and vLLM's native transfer."""
+"""Sends weights to vLLM servers in one of three ways: a model folder, an adapter folder or vLLM's native transfer."""
 
 import shutil
 import socket
@@ -24,15 +24,118 @@ from trunkline.sampling.vllm.backend import BackendError, on_first
 from trunkline.sampling.vllm.client import Client, Server
 
 T = TypeVar("T")
+Lead = Callable[[Callable[[], Any]], Any]  # runs a function on the one rank that talks to the servers
+
+# A stamp is the name of one version of the weights.
+PREFIX = "trunkline-"  # starts every stamp, and so every adapter's name
+UNTOUCHED = "default"  # the stamp of a server that still holds the weights that it started with
+SHARED_FOLDER = "It must see vllm_sync_dir, by default output_dir, at the same path as the trainer."
+
+
+class Transfer(Protocol):
+    """One way of sending the weights to the servers."""
+
+    collective: bool = False  # whether `send` needs every rank
+
+    def prepare(self, policy: Policy, stamp: str) -> None:
+        """Prepares a new version of the weights for sending. Every rank must call it, once for each version."""
+
+    def send(self, servers: Sequence[Server], lead: Lead) -> None: ...
+
+    def served_name(self, server: Server) -> str:
+        return server.model
+
+    def close(self) -> None:
+        """Removes any files that were written."""
+
+
+class FolderTransfer(Transfer):
+    """Sends all weights through a folder. The latest version stays on disk, so any rank can restore a server alone."""
+
+    def __init__(self, root: Path, dtype: torch.dtype) -> None:
+        self.root, self.dtype = root, dtype
+        self.folder: Path | None = None
+
+    def prepare(self, policy: Policy, stamp: str) -> None:
+        weights.write_weights(policy.model, self.dtype, self._new_folder(stamp))
+
+    def send(self, servers: Sequence[Server], lead: Lead) -> None:
+        lead(partial(_reload, servers, self.folder))
+
+    def close(self) -> None:
+        if self.folder and distributed.rank() == 0:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _new_folder(self, stamp: str) -> Path:
+        self.close()
+        self.folder = self.root / f".{stamp}"
+        return self.folder
+
+
+class AdapterTransfer(FolderTransfer):
+    """Sends only the adapter, through a folder. Each version has its own name and path, so vLLM cannot mix them up."""
+
+    def __init__(self, root: Path, dtype: torch.dtype, servers: Sequence[Server]) -> None:
+        super().__init__(root, dtype)
+        self.servers, self.name = servers, ""
+
+    def prepare(self, policy: Policy, stamp: str) -> None:
+        if not weights.is_quantised(policy.model):
+            self._restore_base(policy.model, stamp)
+        weights.write_adapter(policy, self._new_folder(stamp))
+        self.name = stamp
+
+    def send(self, servers: Sequence[Server], lead: Lead) -> None:
+        for server in servers:
+            lead(partial(self._load, server.client))
+
+    def served_name(self, server: Server) -> str:
+        return self.name
+
+    def _restore_base(self, model: Any, stamp: str) -> None:
+        """Sends the base weights to any server in which another run may have left its own weights."""
+        ours = (UNTOUCHED, stamp.rpartition("-")[0] + "-")
+        used = on_first(lambda: [not server.client.stamp().startswith(ours) for server in self.servers])
+        if any(used):
+            weights.write_weights(model, self.dtype, self._new_folder(f"{stamp}-base"), adapted=False)
+            super().send([server for server, on in zip(self.servers, used, strict=True) if on], on_first)
+
+    def _load(self, client: Client) -> None:
+        names = _adapters(client)
+        for name in set(names) - {self.name}:
+            with suppress(TrunklineError):  # another rank may have unloaded it already
+                client.post("/v1/unload_lora_adapter", lora_name=name)
+        try:
+            if self.name not in names:
+                client.post("/v1/load_lora_adapter", lora_name=self.name, lora_path=str(self.folder))
+        except TrunklineError as error:
+            if self.name not in _adapters(client):
+                raise BackendError(f"{error} {SHARED_FOLDER}") from None
+
+
+def _adapters(client: Client) -> list[str]:
+    return [card["id"] for card in client.get("/v1/models")["data"] if card["parent"] and card["id"].startswith(PREFIX)]
+
+
+def _reload(servers: Sequence[Server], folder: Path | None) -> None:
+    body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+    try:
+        for loading in [server.client.start_post("/collective_rpc", **body) for server in servers]:
+            loading.result()
+    except BackendError as error:
+        raise BackendError(f"{error} {SHARED_FOLDER}") from None
 
 
 class Wire(Protocol):
-    """Making one, and sending, both block until the workers have done their part, and for ever if those have died."""
+    """A channel that broadcasts tensors to a server's workers.
+
+    Creating a wire and sending both block until the workers have done their part, and for ever if they have died.
+    """
 
     def send(self, tensors: Sequence[Tensor]) -> None: ...
 
     def close(self) -> None:
-        """Also ends a `send` that is under way on another thread."""
+        """Closes the channel, and aborts a `send` that is running on another thread."""
 
 
 class NcclWire:
@@ -56,14 +159,14 @@ class NcclWire:
             self._stream.synchronize()
 
     def close(self) -> None:
-        self._group.destroy()  # which aborts, and waits at most five seconds
+        self._group.destroy()  # aborts the group, and waits at most five seconds
 
 
 WIRES: dict[str, Callable[[str, int, int, torch.device], Wire]] = {"nccl": NcclWire}  # by the name of vLLM's backend
 
 
 def alongside(request: Future[Any], work: Callable[[], T], seconds: float, server: str) -> T:
-    """Runs `work`, which is our side of `request`, and gives it up as soon as that fails or `seconds` have passed."""
+    """Runs `work`, the trainer's side of `request`, on a thread. Raises if either fails or `seconds` have passed."""
     ours: Future[T] = Future()
 
     def run() -> None:
@@ -72,7 +175,8 @@ def alongside(request: Future[Any], work: Callable[[], T], seconds: float, serve
         except Exception as error:
             ours.set_exception(error)
 
-    threading.Thread(target=run, name="trunkline-wire", daemon=True).start()  # an executor's would be awaited at exit
+    # An executor is not used, because Python would wait for its thread at exit.
+    threading.Thread(target=run, name="trunkline-wire", daemon=True).start()
     try:
         done, _ = futures.wait([request, ours], seconds, futures.FIRST_EXCEPTION)
         if request in done:
@@ -90,112 +194,14 @@ def alongside(request: Future[Any], work: Callable[[], T], seconds: float, serve
         request.cancel()
 
 
-PREFIX = "trunkline-"  # of every stamp, and so of every adapter's name
-UNTOUCHED = "default"  # the stamp of a server that holds what it started with
-SHARED_FOLDER = "It must see vllm_sync_dir, by default output_dir, at the same path as the trainer."
-
-Lead = Callable[[Callable[[], Any]], Any]  # runs a function on the one rank that talks to the servers
-
-
-class Transfer(Protocol):
-    collective: bool = False  # whether `send` needs every rank
-
-    def prepare(self, policy: Policy, stamp: str) -> None:
-        """Collective, once for each version of the weights."""
-
-    def send(self, servers: Sequence[Server], lead: Lead) -> None: ...
-
-    def served_name(self, server: Server) -> str:
-        return server.model
-
-    def close(self) -> None:
-        """Removes what was written."""
-
-
-class FolderTransfer(Transfer):
-    """The latest version stays on disk, so any rank can restore a server alone."""
-
-    def __init__(self, root: Path, dtype: torch.dtype) -> None:
-        self.root, self.dtype = root, dtype
-        self.folder: Path | None = None
-
-    def prepare(self, policy: Policy, stamp: str) -> None:
-        weights.write_weights(policy.model, self.dtype, self._new_folder(stamp))
-
-    def send(self, servers: Sequence[Server], lead: Lead) -> None:
-        lead(partial(_reload, servers, self.folder))
-
-    def close(self) -> None:
-        if self.folder and distributed.rank() == 0:
-            shutil.rmtree(self.folder, ignore_errors=True)
-
-    def _new_folder(self, stamp: str) -> Path:
-        self.close()
-        self.folder = self.root / f".{stamp}"
-        return self.folder
-
-
-class AdapterTransfer(FolderTransfer):
-    """Each version has a name and a path of its own, so vLLM cannot take one for another."""
-
-    def __init__(self, root: Path, dtype: torch.dtype, servers: Sequence[Server]) -> None:
-        super().__init__(root, dtype)
-        self.servers, self.name = servers, ""
-
-    def prepare(self, policy: Policy, stamp: str) -> None:
-        if not weights.is_quantised(policy.model):
-            self._restore_base(policy.model, stamp)
-        weights.write_adapter(policy, self._new_folder(stamp))
-        self.name = stamp
-
-    def send(self, servers: Sequence[Server], lead: Lead) -> None:
-        for server in servers:
-            lead(partial(self._load, server.client))
-
-    def served_name(self, server: Server) -> str:
-        return self.name
-
-    def _restore_base(self, model: Any, stamp: str) -> None:
-        """Another run may have left its own weights under the adapter."""
-        ours = (UNTOUCHED, stamp.rpartition("-")[0] + "-")
-        used = on_first(lambda: [not server.client.stamp().startswith(ours) for server in self.servers])
-        if any(used):
-            weights.write_weights(model, self.dtype, self._new_folder(f"{stamp}-base"), adapted=False)
-            super().send([server for server, on in zip(self.servers, used, strict=True) if on], on_first)
-
-    def _load(self, client: Client) -> None:
-        names = _adapters(client)
-        for name in set(names) - {self.name}:
-            with suppress(TrunklineError):  # another rank was first
-                client.post("/v1/unload_lora_adapter", lora_name=name)
-        try:
-            if self.name not in names:
-                client.post("/v1/load_lora_adapter", lora_name=self.name, lora_path=str(self.folder))
-        except TrunklineError as error:
-            if self.name not in _adapters(client):
-                raise BackendError(f"{error} {SHARED_FOLDER}") from None
-
-
-def _adapters(client: Client) -> list[str]:
-    return [card["id"] for card in client.get("/v1/models")["data"] if card["parent"] and card["id"].startswith(PREFIX)]
-
-
-def _reload(servers: Sequence[Server], folder: Path | None) -> None:
-    body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-    try:
-        for loading in [server.client.start_post("/collective_rpc", **body) for server in servers]:
-            loading.result()
-    except BackendError as trouble:
-        raise BackendError(f"{trouble} {SHARED_FOLDER}") from None
-
-
 class NativeTransfer(Transfer):
-    """The first rank and each server's workers form a group. HTTP names the tensors, and the group carries them."""
+    """Sends all weights through a process group of rank 0 and each server's workers. HTTP sends the tensors' names."""
 
     collective = True
 
     def __init__(self, dtype: torch.dtype, servers: Sequence[Server], first_port: int, seconds: float) -> None:
-        self.dtype, self.model, self._seconds, self._device = dtype, None, seconds, torch.device("cpu")
+        self.dtype, self._seconds = dtype, seconds
+        self.model, self._device = None, torch.device("cpu")  # set by `prepare`
         self._ports = {server: port for port, server in enumerate(servers, first_port)}
         self._groups: dict[Server, Wire] = {}
         self._stamps: set[str] = set()
@@ -209,15 +215,15 @@ class NativeTransfer(Transfer):
             for server in servers:
                 lead(partial(self._start, server))
             for chunk in weights.chunks(self.model, self.dtype):
-                lead(partial(self._carry, servers, chunk))
+                lead(partial(self._send_chunk, servers, chunk))
             lead(lambda: [server.client.post("/finish_weight_update") for server in servers])
         except BaseException:
-            for server in servers:  # a group that failed half way is out of step
+            for server in servers:  # a group that failed half way is out of sync
                 self._leave(server)
             raise
 
     def close(self) -> None:
-        """Nothing was written, and the groups serve a later run."""
+        """Does nothing: no files were written, and a later run reuses the groups."""
 
     def _start(self, server: Server) -> None:
         client = server.client
@@ -227,7 +233,7 @@ class NativeTransfer(Transfer):
         try:
             client.post("/start_weight_update")
         except BackendError:
-            client.post("/finish_weight_update")  # one that broke off is still open
+            client.post("/finish_weight_update")  # an interrupted update is still open
             client.post("/start_weight_update")
 
     def _join(self, server: Server) -> Wire:
@@ -240,10 +246,10 @@ class NativeTransfer(Transfer):
         )
 
     def _leave(self, server: Server) -> None:
-        if wire := self._groups.pop(server, None):  # which frees its port
+        if wire := self._groups.pop(server, None):  # closing frees the port
             wire.close()
 
-    def _carry(self, servers: Sequence[Server], chunk: weights.Chunk) -> None:
+    def _send_chunk(self, servers: Sequence[Server], chunk: weights.Chunk) -> None:
         info = {
             "names": list(chunk),
             "dtype_names": [name_of(tensor.dtype) for tensor in chunk.values()],
@@ -258,12 +264,12 @@ class NativeTransfer(Transfer):
         try:
             return alongside(request, work, self._seconds, server.client.name)
         except BaseException:
-            self._ports[server] += len(self._ports)  # the thread that was given up may still hold the port
+            self._ports[server] += len(self._ports)  # the abandoned thread may still hold the port
             raise
 
 
 def _address_towards(url: str) -> str:
-    """This machine's address on the route to a server. Nothing is sent."""
+    """Returns this machine's address on the route to a server, without sending anything."""
     family, kind, _, _, address = socket.getaddrinfo(httpx.URL(url).host, 80, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)

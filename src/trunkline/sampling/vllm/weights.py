@@ -1,4 +1,4 @@
-"""The policy's weights as vLLM loads them: whole, under a checkpoint's names, with any LoRA folded in."""
+"""Converts the policy's weights to the form that vLLM loads: unsharded, with checkpoint names and LoRA folded in."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -44,13 +44,13 @@ def check_ties(model: Any) -> None:
         return
     if hasattr(embedding, "base_layer") or hasattr(head, "base_layer") or head.weight is not embedding.weight:
         raise TrunklineError(
-            "This model's embedding and head are one tensor in vLLM, and the adapter would part them. With use_vllm, "
+            "This model's embedding and head are one tensor in vLLM, and the adapter would untie them. With use_vllm, "
             "leave both out of target_modules and modules_to_save."
         )
 
 
 def check_reloadable(config: Any, changed: Iterable[str] | None = None) -> None:
-    """Refuses weights that vLLM would leave as they were. `changed` names those that it lacks, and None means all."""
+    """Raises for weights that vLLM cannot reload. `changed` names the weights to send, and None means all of them."""
     if config.model_type == "gpt_oss" and (changed is None or any(map(_NOT_RELOADED.search, changed))):
         raise TrunklineError(
             "vLLM cannot take new weights for the experts and attention sinks of gpt-oss. Use vllm_mode='server' with "
@@ -59,9 +59,10 @@ def check_reloadable(config: Any, changed: Iterable[str] | None = None) -> None:
 
 
 def servable_rank(policy: Policy) -> int | None:
-    """The adapter's rank, if vLLM can apply it as it is: LoRA on the blocks' linear layers, and nothing else.
+    """Returns the adapter's rank if vLLM can apply the adapter directly, and otherwise None.
 
-    A server holds the base as it is stored, so that must not be known to differ from the policy's.
+    That needs LoRA on the blocks' linear layers and nothing else. A server holds the base model as it is stored, so the
+    policy's base must not be known to differ from the stored one.
     """
     model, origin = policy.model, policy.origin
     if not is_peft(model) or (origin.config and not origin.holds_weights):
@@ -79,13 +80,14 @@ def is_quantised(model: Any) -> bool:
 
 
 def chunks(model: Any, dtype: torch.dtype, *, adapted: bool = True) -> Iterator[Chunk]:
-    """Collective. About `CHUNK_BYTES` at a time, so that no rank holds the whole model."""
+    """Yields the weights in chunks of about `CHUNK_BYTES`, so that no rank holds them all. Every rank must call it."""
     chunk, size = Chunk(), 0
     for name, tensor in _tensors(model, adapted):
         rounded = tensor.ndim > 1 and tensor.is_floating_point()
         # A copy, since a gathered tensor may be freed before its chunk is full.
         chunk[name] = tensor.detach().to(dtype if rounded else tensor.dtype, copy=True)
-        if (size := size + chunk[name].nbytes) >= CHUNK_BYTES:
+        size += chunk[name].nbytes
+        if size >= CHUNK_BYTES:
             yield _as_in_checkpoints(model, chunk)
             chunk, size = {}, 0
     if chunk:
@@ -93,7 +95,7 @@ def chunks(model: Any, dtype: torch.dtype, *, adapted: bool = True) -> Iterator[
 
 
 def write_weights(model: Any, dtype: torch.dtype, folder: Path, *, adapted: bool = True) -> None:
-    """Collective."""
+    """Writes the weights to `folder` as safetensors files. Every rank must call it, and rank 0 writes."""
     for number, chunk in enumerate(chunks(model, dtype, adapted=adapted)):
         distributed.run_on_rank0(partial(_save, chunk, folder / f"model-{number:05}.safetensors"))
 
@@ -109,7 +111,7 @@ def adapter_factors(policy: Policy) -> dict[str, Any]:
 
 
 def write_adapter(policy: Policy, folder: Path) -> None:
-    """Collective. The frozen weights are not gathered."""
+    """Writes the adapter to `folder`, without gathering the frozen weights. Every rank must call it."""
     tensors = {name: whole(layer.weight).clone() for name, layer in adapter_factors(policy).items()}
     distributed.run_on_rank0(lambda: save_adapter(tensors, policy.model.active_peft_config, folder))
 
@@ -144,6 +146,7 @@ def _tensors(model: Any, adapted: bool) -> Iterator[tuple[str, Tensor]]:
 
 
 def _without_wrappers(base: Any, active: str, adapted: bool) -> Iterator[tuple[str, Tensor]]:
+    """Yields the weights under their names without PEFT's wrappers. With `adapted`, the adapter is folded in."""
     for name, tensor in whole_weights(base):
         path, wrapped, part = name.partition(".base_layer.")
         if path.endswith(".token_adapter"):
@@ -168,6 +171,7 @@ def _without_wrappers(base: Any, active: str, adapted: bool) -> Iterator[tuple[s
 
 
 def _lora_change(layer: Any, active: str) -> Tensor:
+    """Returns the fp32 update that the layer's LoRA adds to its base weight, in that weight's layout."""
     if embedding := active in layer.lora_embedding_A:
         holders, key = (layer.lora_embedding_A, layer.lora_embedding_B), active
     else:
