@@ -1,4 +1,4 @@
-"""A tiny model that plays episodes, and a way to put words in its mouth."""
+"""A tiny model that runs episodes, and a way to put words in its mouth."""
 
 import json
 from dataclasses import replace
@@ -75,17 +75,17 @@ class Stage:
         self.renderer = Renderer(tiny.tokenizer(), decoder_start=start)
         self.renderer.adapt(self.environments.needs)
         self.sampler = build_sampler(build_policy(self.model), self.renderer.text, start)
-        self.player = EpisodeRunner(self.sampler, self.renderer, self.environments, context)
+        self.runner = EpisodeRunner(self.sampler, self.renderer, self.environments, context)
 
     def prompt(self, text, **columns):
         chat, tools = [{"role": "user", "content": text}], self.environments.schemas
         return Prompt(chat, tuple(self.renderer.prompt(chat, tools)), columns, f"row {text}", tools)
 
-    def play(self, *prompts, count=1, spec=SCRIPTED, **changes):
-        with self.player.open(replace(spec, **changes), 0) as play:
+    def run(self, *prompts, count=1, spec=SCRIPTED, **changes):
+        with self.runner.open(replace(spec, **changes), 0) as batch:
             for at, prompt in enumerate(prompts):
-                play.submit(self.prompt(prompt) if isinstance(prompt, str) else prompt, count, (at,))
-            return [episode for _ in prompts for episode in play.next_group()]
+                batch.submit(self.prompt(prompt) if isinstance(prompt, str) else prompt, count, (at,))
+            return [episode for _ in prompts for episode in batch.next_group()]
 
     def count_tokens(self):
         """A list that gains the size of each forward from now on."""

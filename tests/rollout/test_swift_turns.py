@@ -23,11 +23,11 @@ def scheduler(change):
     return Custom
 
 
-def play(monkeypatch, change, turns=("one two", "three"), **options):
+def run(monkeypatch, change, turns=("one two", "three"), **options):
     stage = Stage(scheduler=scheduler(change), **{"max_turns": 2} | options)
     script(monkeypatch, list(turns))
     fed = stage.count_tokens()
-    [episode] = stage.play("Go")
+    [episode] = stage.run("Go")
     tokens = sum(fed)
     stage.assert_stock([episode])
     text, trained = (stage.renderer.text(ids, special=True) for ids in (episode.ids, episode.sample.target_ids))
@@ -53,7 +53,7 @@ def test_hooks_get_the_chat_the_row_and_the_reply(monkeypatch):
     stage = Stage(scheduler="retry", max_turns=5)
     script(monkeypatch, [call("guess", number=3), "4"])
     prompt = stage.prompt("Go", solution="4")
-    [episode] = stage.play(prompt)
+    [episode] = stage.run(prompt)
     assert seen == [(1, 2, "stop"), (2, 4, "stop")] and episode.infos == {"number": 3, "num_turns": 2}
     assert [message["content"] for message in episode.reply] == [call("guess", number=3), "Again.", "4"]
     whole = stage.renderer.tokenizer.apply_chat_template(prompt.content + episode.reply, tokenize=False)
@@ -64,7 +64,7 @@ def test_text_added_to_the_reply_is_continued_and_not_trained(monkeypatch):
     def hint(request, choice):
         request.messages[-1]["content"] += " Wait: "
 
-    episode, text, trained, fed = play(monkeypatch, hint, ["one", "two", "three"], max_turns=3)
+    episode, text, trained, fed = run(monkeypatch, hint, ["one", "two", "three"], max_turns=3)
     assert (text, trained) == ("one Wait: two Wait: three<|end|>", "onetwothree<|end|>")
     assert episode.reply == [{"role": "assistant", "content": "one Wait: two Wait: three"}]
     assert fed == len(episode.sample.ids) - 1
@@ -77,13 +77,13 @@ def test_a_reply_can_be_cut_back(monkeypatch, with_ids):
         ids = choice.token_ids[:3] + encode(", no: ")
         return with_ids and {"response_token_ids": ids, "response_loss_mask": [1] * 3 + [0] * 6}
 
-    episode, text, trained, fed = play(monkeypatch, cut)
+    episode, text, trained, fed = run(monkeypatch, cut)
     assert (text, trained) == ("one, no: three<|end|>", "onethree<|end|>")
     assert fed == len(episode.sample.ids) - 1 + len(" two")
 
 
 def test_a_reply_can_be_dropped_whole(monkeypatch):
-    _, text, trained, _ = play(monkeypatch, lambda request, _: request.messages[-1].update(content=""))
+    _, text, trained, _ = run(monkeypatch, lambda request, _: request.messages[-1].update(content=""))
     assert text == trained == "one two<|end|>"
 
 
@@ -92,13 +92,13 @@ def test_a_loss_mask_leaves_sampled_ids_untrained(monkeypatch):
         request.messages.append({"role": "user", "content": "More."})
         return {"response_token_ids": choice.token_ids, "response_loss_mask": [1] * 3 + [0] * 5}
 
-    episode, _, trained, _ = play(monkeypatch, mask)
+    episode, _, trained, _ = run(monkeypatch, mask)
     assert trained == "onethree<|end|>" and episode.turn_ids[0] == [*encode("one two"), tiny.EOS]
 
 
 def test_a_step_that_times_out_ends_its_episode(monkeypatch):
     released = threading.Event()
-    episode, text, _, _ = play(monkeypatch, lambda *_: released.wait(PATIENCE) and None, tool_timeout=0.5)
+    episode, text, _, _ = run(monkeypatch, lambda *_: released.wait(PATIENCE) and None, tool_timeout=0.5)
     released.set()
     assert text == "one two<|end|>"
     assert episode_metrics([episode]) == {"num_turns": 1, "scheduler/timeout_frequency": 1}
@@ -119,7 +119,7 @@ def test_a_step_that_times_out_ends_its_episode(monkeypatch):
 )
 def test_what_cannot_be_honoured_is_refused(monkeypatch, change, message):
     with pytest.raises(TrunklineError, match=f"row Go: .*{message}"):
-        play(monkeypatch, change)
+        run(monkeypatch, change)
 
 
 def test_unusable_schedulers_are_refused_at_once():

@@ -43,7 +43,7 @@ def test_rewards_see_the_calls_and_their_results(monkeypatch):
     stage = Stage(tools=[add])
     script(monkeypatch, ["Let me see." + call("add", a=1, b=2) + call("add", a=3, b=4), "3 and 7"])
     template = stage.renderer.tokenizer.chat_template
-    [episode] = stage.play("Sums?")
+    [episode] = stage.run("Sums?")
     calls = [{"type": "function", "function": {"name": "add", "arguments": {"a": a, "b": a + 1}}} for a in (1, 3)]
     assert episode.reply == [
         {"role": "assistant", "content": "Let me see.", "tool_calls": calls},
@@ -82,7 +82,7 @@ def test_every_failure_is_an_observation_and_is_counted(monkeypatch):
     }
     stage = Stage(tools=[add, fail, stall], tool_timeout=0.5)
     script(monkeypatch, {f"Case {at}": [text, "ok"] for at, text in enumerate(cases)})
-    episodes = stage.play(*(f"Case {at}" for at in range(len(cases))))
+    episodes = stage.run(*(f"Case {at}" for at in range(len(cases))))
     released.set()
     for episode, expected in zip(episodes, cases.values(), strict=True):
         assert expected in observations(episode)[0] and episode.reply[-1]["content"] == "ok"
@@ -106,7 +106,7 @@ def test_results_become_text(monkeypatch, result, expected):
 
     stage = Stage(tools=[fetch])
     script(monkeypatch, [call("fetch"), "ok"])
-    assert observations(stage.play("Go")[0]) == expected
+    assert observations(stage.run("Go")[0]) == expected
 
 
 def test_calls_run_together_up_to_the_bound(monkeypatch):
@@ -122,7 +122,7 @@ def test_calls_run_together_up_to_the_bound(monkeypatch):
 
     stage = Stage(tools=[meet], max_concurrent_tool_calls=2)
     script(monkeypatch, [call("meet"), "ok"])
-    assert episode_metrics(stage.play("Go", count=6))["tools/failure_frequency"] == 0
+    assert episode_metrics(stage.run("Go", count=6))["tools/failure_frequency"] == 0
     assert most == [2] * 6
 
 
@@ -133,18 +133,18 @@ def test_tools_can_stay_on_the_training_thread(monkeypatch):
 
     stage = Stage(tools=[where], max_concurrent_tool_calls=0)
     script(monkeypatch, [call("where"), "ok"])
-    assert [observations(one) for one in stage.play("Go", count=2)] == [[str(threading.get_ident())]] * 2
+    assert [observations(one) for one in stage.run("Go", count=2)] == [[str(threading.get_ident())]] * 2
 
 
 def test_each_episode_has_its_own_object_which_later_rollouts_reuse(monkeypatch):
     stage = Stage(factory=Counter)
     script(monkeypatch, [call("bump") + call("bump"), "ok"])
-    first = stage.play(stage.prompt("Count.", start=10), stage.prompt("Count.", start=20), count=2)
+    first = stage.run(stage.prompt("Count.", start=10), stage.prompt("Count.", start=20), count=2)
     assert [(one.reward, observations(one)) for one in first] == [(12, ["11", "12"])] * 2 + [(22, ["21", "22"])] * 2
     assert first[2].prompt == [{"role": "user", "content": "Count. It is 20."}]
     assert first[2].sample.ids.tolist() == [*stage.prompt("Count. It is 20.").ids, *first[2].ids]
     objects = {one.environment for one in first}
-    second = stage.play(stage.prompt("Count.", start=0), count=4)
+    second = stage.run(stage.prompt("Count.", start=0), count=4)
     assert len(objects) == 4 and {one.environment for one in second} == objects
     assert stage.environments.reward_name == "Counter"
 
@@ -156,8 +156,8 @@ def test_a_cut_prompt_stays_cut_after_reset(monkeypatch):
     limit = len(prompt.ids) - 100
     cut = cut_chat(prompt.content, limit, partial(stage.renderer.prompt, tools=prompt.tools))
     encoder = PromptEncoder(stage.renderer, 1, None, max_length=limit, strategy="left")
-    stage.player = replace(stage.player, encoder=encoder)
-    [episode] = stage.play(replace(prompt, ids=tuple(cut)))
+    stage.runner = replace(stage.runner, encoder=encoder)
+    [episode] = stage.run(replace(prompt, ids=tuple(cut)))
     assert episode.sample.targets[0] <= limit and "It is 4." in stage.renderer.text(episode.sample.ids)
 
 
@@ -171,7 +171,7 @@ def test_an_object_with_a_call_still_running_is_not_reused(monkeypatch):
 
     stage = Stage(factory=Stuck, tool_timeout=0.5)
     script(monkeypatch, [call("bump"), "ok"])
-    first, second = (stage.play(stage.prompt("Count.", start=0))[0] for _ in range(2))
+    first, second = (stage.run(stage.prompt("Count.", start=0))[0] for _ in range(2))
     released.set()
     assert first.counts["timeouts"] == 1 and first.environment is not second.environment
 
@@ -179,13 +179,13 @@ def test_an_object_with_a_call_still_running_is_not_reused(monkeypatch):
 def test_a_column_picks_the_environment_and_its_tools(monkeypatch):
     stage = Stage(tools=[add], factory={"count": Counter, "quiet": Quiet})
     script(monkeypatch, [call("bump"), "ok"])
-    counted, quiet = stage.play(*(stage.prompt("Go", environment=name, start=1) for name in ("count", "quiet")))
+    counted, quiet = stage.run(*(stage.prompt("Go", environment=name, start=1) for name in ("count", "quiet")))
     assert (counted.reward, quiet.reward, quiet.counts["failures"]) == (2, None, 1)
     for episode, expected in [(counted, ["add", "bump"]), (quiet, ["add", "hum"])]:
         shown = stage.renderer.text(episode.sample.ids[: episode.sample.targets[0]])
         assert [name for name in ("add", "bump", "hum") if f'"{name}"' in shown] == expected
     with pytest.raises(TrunklineError, match=r"row Go: .*'quite'.*Did you mean 'quiet'"):
-        stage.play(stage.prompt("Go", environment="quite"))
+        stage.run(stage.prompt("Go", environment="quite"))
 
 
 def test_a_fault_in_the_environment_stops_the_run_and_names_the_row(monkeypatch):
@@ -196,13 +196,13 @@ def test_a_fault_in_the_environment_stops_the_run_and_names_the_row(monkeypatch)
     stage = Stage(factory=Wordy)
     script(monkeypatch, ["ok"])
     with pytest.raises(TrunklineError, match=r"row Go: Wordy.reset needs start"):
-        stage.play("Go")
+        stage.run("Go")
     with pytest.raises(TrunklineError, match=r"row Go: Wordy.get_reward must return a finite number"):
-        stage.play(stage.prompt("Go", start=0))
+        stage.run(stage.prompt("Go", start=0))
     with pytest.raises(TrunklineError, match=r"row Go: a prompt of 3330 tokens is over"):
-        stage.play(stage.prompt("Go", start="9" * 3000))
+        stage.run(stage.prompt("Go", start="9" * 3000))
     with pytest.raises(TrunklineError, match=r"row Go: .*need a chat"):
-        stage.play(replace(stage.prompt("Go"), content="Go"))
+        stage.run(replace(stage.prompt("Go"), content="Go"))
 
 
 def undocumented(a: int):

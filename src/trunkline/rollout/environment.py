@@ -1,4 +1,4 @@
-"""The protocol between an episode and whatever answers the model, and the threads that run users' code for it."""
+"""Defines the protocol between an episode and its environment, and runs the user's code on other threads."""
 
 import asyncio
 import inspect
@@ -17,15 +17,79 @@ from trunkline.errors import TrunklineError, first_line
 from trunkline.types import FinishReason
 
 T = TypeVar("T")
-POLL_SECONDS = 0.1  # a signal that another thread receives does not wake a wait
+POLL_SECONDS = 0.1  # waits are short, because a signal that another thread receives does not end a wait
+
+
+@dataclass(frozen=True)
+class EpisodeContext:
+    """The inputs that an episode starts from. The chat and the columns are the episode's own copies."""
+
+    messages: Chat
+    columns: dict[str, Any]
+    tools: list[Any] | None  # the definitions that the prompt shows
+    name: str  # the episode's name, which is the same in every run
+    tokenizer: Any
+    call: "Caller"  # runs the user's code
+
+
+@dataclass(frozen=True)
+class ModelTurn:
+    """One reply of the model."""
+
+    number: int  # counted from 1
+    ids: list[int]  # as sampled, with the stop id
+    logprobs: list[float]
+    text: str  # without special tokens
+    message: Message  # parsed into content, and any reasoning_content and tool_calls
+    finish_reason: FinishReason
+    last: bool  # a limit ends the episode here, whatever the response
+
+
+@dataclass(frozen=True)
+class Revision:
+    """Replaces the text of the latest turn. The sampled ids that match its start are kept, and can be trained."""
+
+    text: str
+    ids: list[int] | None = None  # by default, found from `text`
+    mask: list[int] | None = None  # one value for each of `ids`; 0 leaves a sampled id untrained
+
+
+@dataclass(frozen=True)
+class Response:
+    """An environment's answer to a turn. With no `messages` and not `done`, the model continues the same message."""
+
+    said: Message  # the turn, as rewards see it
+    messages: Chat = field(default_factory=list)
+    done: bool = False
+    revision: Revision | None = None
+
+
+@dataclass(frozen=True)
+class EpisodeResult:
+    environment: Any = None  # the user's environment object
+    reward: float | None = None
+    infos: dict[str, Any] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
+
+
+class Environment(Protocol):
+    """Answers the model in one episode. All environments share one event loop, so their methods must not block."""
+
+    async def start(self, context: EpisodeContext) -> Chat:
+        """Returns the chat that the first turn answers."""
+
+    async def respond(self, turn: ModelTurn) -> Response:
+        """Answers a turn. It is called after every turn, including the last."""
+
+    async def finish(self) -> EpisodeResult: ...
 
 
 class TimedOut(Exception):
-    """A call ran past `tool_timeout`. Unlike `TimeoutError`, the function cannot have raised it itself."""
+    """A call ran past `tool_timeout`. It differs from `TimeoutError`, which the function could raise itself."""
 
 
 class Inbox:
-    """Starts coroutines on the loop, and brings their results back to the sampler's thread."""
+    """Starts coroutines on the tools' event loop, and brings their results back to the sampler's thread."""
 
     def __init__(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
         self._waiting = waiting
@@ -33,7 +97,7 @@ class Inbox:
         self._pending: set[Future[Any]] = set()
 
     def start(self, work: Coroutine[Any, Any, T], then: Callable[[Callable[[], T]], None]) -> None:
-        """`then` gets a function that returns what `work` returned, or raises what it raised."""
+        """Starts `work`. Later, `then` is called with a function that returns its result or raises its error."""
 
         def arrive() -> None:
             self._pending.remove(future)
@@ -51,8 +115,8 @@ class Inbox:
             self._jobs.get()()
 
     def wait(self) -> None:
-        """Runs the next job, once there is one."""
-        assert self._pending, "nothing is under way"
+        """Waits for the next job, and runs it."""
+        assert self._pending, "no work is running"
         job = None
         with self._waiting():
             while job is None:
@@ -66,16 +130,17 @@ class Inbox:
 
 
 class Caller:
-    """Awaits a function under the time limit. With `concurrency` 0, plain ones run on the sampler's thread."""
+    """Calls the user's functions with a timeout. With `concurrency` 0, synchronous ones run on the sampler's thread."""
 
     def __init__(self, timeout: float | None, concurrency: int, inbox: Inbox) -> None:
         self._timeout, self._inbox, self._inline = timeout, inbox, concurrency == 0
-        self._places = asyncio.Semaphore(max(concurrency, 1))
+        self._slots = asyncio.Semaphore(max(concurrency, 1))
 
     async def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        bound, on_loop = partial(function, *args, **kwargs), inspect.iscoroutinefunction(function)
+        bound = partial(function, *args, **kwargs)
+        on_loop = inspect.iscoroutinefunction(function)
         untimed = self._inline and not on_loop
-        async with self._places:  # the wait for a place is not the call's own time
+        async with self._slots:  # waiting for a slot does not count towards the timeout
             task = asyncio.ensure_future(_contained(self._run(bound, on_loop)))
             try:
                 # Unlike `wait_for`, this does not wait for a coroutine that ignores its cancellation.
@@ -89,7 +154,7 @@ class Caller:
         return task.result()
 
     async def hook(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """For code whose failure is the user's mistake and not the model's, and so stops the run."""
+        """Calls code whose failure is the user's mistake and not the model's. An error therefore stops the run."""
         try:
             return await self(function, *args, **kwargs)
         except TimedOut:
@@ -103,7 +168,7 @@ class Caller:
         future: Future[Any] = Future()
         if self._inline:
             self._inbox.post(partial(_fill, future, bound, Exception))
-        else:  # a daemon, and not a pool's worker, so that one that hangs blocks neither other calls nor the exit
+        else:  # a daemon thread and not a pool's, so that a hung call blocks neither other calls nor the exit
             threading.Thread(target=_fill, args=(future, bound, BaseException), daemon=True).start()
         result, error = await asyncio.wrap_future(future)
         if error is not None:
@@ -112,7 +177,7 @@ class Caller:
 
 
 def _fill(future: Future[Any], bound: Callable[[], Any], caught: type[BaseException]) -> None:
-    """An error travels as a value, because a future cannot carry StopIteration."""
+    """Sets the future to `(result, error)`. The error is a value because a future cannot carry StopIteration."""
     if future.set_running_or_notify_cancel():
         try:
             future.set_result((bound(), None))
@@ -121,72 +186,8 @@ def _fill(future: Future[Any], bound: Callable[[], Any], caught: type[BaseExcept
 
 
 async def _contained(work: Awaitable[Any]) -> Any:
-    """Code that a model wrote may call `exit()`, which would end the event loop."""
+    """Turns an exit into an ordinary error. Code that a model wrote may call `exit()`, which would end the loop."""
     try:
         return await work
     except (SystemExit, KeyboardInterrupt) as error:
         raise RuntimeError(f"The call raised {error!r}.") from error
-
-
-@dataclass(frozen=True)
-class EpisodeContext:
-    """What an episode starts from. The chat and the columns are the episode's own copies."""
-
-    messages: Chat
-    columns: dict[str, Any]
-    tools: list[Any] | None  # the definitions that the prompt shows
-    name: str  # of the episode; the same in every run
-    tokenizer: Any
-    call: Caller  # the way to run the user's code
-
-
-@dataclass(frozen=True)
-class ModelTurn:
-    """One reply of the model."""
-
-    number: int  # from 1
-    ids: list[int]  # as sampled, with the stop id
-    logprobs: list[float]
-    text: str  # without special tokens
-    message: Message  # parsed into content, and any reasoning_content and tool_calls
-    finish_reason: FinishReason
-    last: bool  # a limit ends the episode here, whatever the response
-
-
-@dataclass(frozen=True)
-class Revision:
-    """Other text for the latest turn. Of the sampled ids, those that still begin it stay, and can be trained."""
-
-    text: str
-    ids: list[int] | None = None  # by default, found from `text`
-    mask: list[int] | None = None  # over `ids`: 0 leaves a sampled id untrained
-
-
-@dataclass(frozen=True)
-class Response:
-    """With no `messages` and not `done`, the model goes on writing the same message."""
-
-    said: Message  # the turn, as rewards see it
-    messages: Chat = field(default_factory=list)
-    done: bool = False
-    revision: Revision | None = None
-
-
-@dataclass(frozen=True)
-class EpisodeResult:
-    environment: Any = None  # the user's object
-    reward: float | None = None
-    infos: dict[str, Any] = field(default_factory=dict)
-    counts: dict[str, float] = field(default_factory=dict)
-
-
-class Environment(Protocol):
-    """Serves one episode. Its methods share an event loop with all the others, so they must not block."""
-
-    async def start(self, context: EpisodeContext) -> Chat:
-        """The chat that the first turn answers."""
-
-    async def respond(self, turn: ModelTurn) -> Response:
-        """Called after every turn, the last included."""
-
-    async def finish(self) -> EpisodeResult: ...

@@ -1,4 +1,4 @@
-"""What the user asked to answer the model, checked before any weights load."""
+"""Collects the user's tools, environments or scheduler, and checks them before any weights load."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,14 +11,14 @@ from trunkline.data.prompts import Prompt
 from trunkline.errors import TrunklineError, first_line, suggest
 from trunkline.rollout.environment import Environment
 from trunkline.rollout.tools import Tool, ToolEnvironment, methods_of, schemas_of
-from trunkline.rollout.transcript import stand_in
+from trunkline.rollout.transcript import dummy_turn
 
 Factory = Callable[[], Any]
 ROUTE = "environment"  # the column that picks among several factories
 
 
 class _Pool:
-    """One factory's objects. Each is built once and reset for many episodes."""
+    """Holds the objects that one factory has built. Each is built once, and reset for many episodes."""
 
     def __init__(self, factory: Factory, tools: list[Tool], hidden: Iterable[str]) -> None:
         if not callable(factory):
@@ -42,6 +42,7 @@ class _Pool:
         return self._lent[-1]
 
     def recall(self) -> None:
+        """Takes back the lent objects, except those that a timed-out call may still be changing."""
         self._free += [lent.instance for lent in reversed(self._lent) if lent.idle]
         self._lent = []
 
@@ -56,6 +57,8 @@ class _Pool:
 
 
 class Environments:
+    """Creates the `Environment` of each episode, from tools, factories or a `custom` scheduler."""
+
     def __init__(
         self,
         options: TurnOptions,
@@ -68,12 +71,14 @@ class Environments:
             raise TrunklineError("tools must be a list of functions.")
         self.options, self._tools, self._custom = options, list(tools or ()), custom
         if custom and (self._tools or environment_factory):
-            raise TrunklineError("A multi_turn_scheduler cannot be used with tools or environment_factory. Give one.")
+            raise TrunklineError(
+                "A multi_turn_scheduler cannot be used with tools or environment_factory. Set only one of them."
+            )
         self._routed = isinstance(environment_factory, Mapping) and bool(environment_factory)
         factories: Any = environment_factory if isinstance(environment_factory, Mapping) else {"": environment_factory}
         hidden = [ROUTE] if self._routed else []
         self._pools = {name: _Pool(one, self._tools, hidden) for name, one in factories.items() if one is not None}
-        self._plays = 0
+        self._open_rollouts = 0
 
         self.multi_turn = bool(custom or self._tools or self._pools)
         self.per_turn = (options.completion_length_limit_scope or ("per_round" if custom else "total")) == "per_round"
@@ -84,16 +89,16 @@ class Environments:
 
     @property
     def code(self) -> list[Any]:
-        """The user's functions and classes that answer the model."""
+        """Returns the user's tool functions and environment classes."""
         return [*self._tools, *(pool.kind for pool in self._pools.values())]
 
     @property
     def needs(self) -> Needs:
-        """What episodes ask of the chat template."""
+        """Returns the features that episodes need from the chat template."""
         needs = Needs()
         if self.multi_turn:
             answer: Chat = [{"role": "tool" if self.schemas else "user", "content": "pong"}]
-            needs.note([{"role": "user", "content": "ping"}, stand_in(answer), *answer], self.schemas)
+            needs.note([{"role": "user", "content": "ping"}, dummy_turn(answer), *answer], self.schemas)
         return needs
 
     def check(self, prompt: Prompt) -> None:
@@ -112,7 +117,7 @@ class Environments:
             self._pool(prompt).check_columns(prompt.columns)
 
     def tools_for(self, prompt: Prompt) -> list[Any] | None:
-        """The definitions that an episode sees: the prompt's, less those of the environments that it is not in."""
+        """Returns the tool definitions that an episode sees: the prompt's, without those of other environments."""
         shown = list(prompt.tools or ())
         own = (self._pool(prompt).schemas if self._pools else self.schemas) or []
         kept = [schema for schema in shown if schema in own or schema not in (self.schemas or ())]
@@ -125,15 +130,18 @@ class Environments:
 
     @contextmanager
     def lending(self) -> Iterator[None]:
-        """Spans a rollout. Rewards may read its objects until the next one begins and takes them back."""
-        if not self._plays:
+        """Lends out environment objects for one rollout.
+
+        Rewards may read them until the next rollout takes them back.
+        """
+        if not self._open_rollouts:
             for pool in self._pools.values():
                 pool.recall()
-        self._plays += 1
+        self._open_rollouts += 1
         try:
             yield
         finally:
-            self._plays -= 1
+            self._open_rollouts -= 1
 
     def _pool(self, prompt: Prompt) -> _Pool:
         return self._pools[prompt.columns[ROUTE] if self._routed else ""]

@@ -1,4 +1,4 @@
-"""Prompts to groups of finished episodes, each of which advances at its own pace."""
+"""Turns prompts into groups of finished episodes. Each episode advances through its turns independently."""
 
 from collections import abc, deque
 from collections.abc import Callable, Coroutine, Iterator
@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from trunkline.data.prompts import Prompt, PromptEncoder
 from trunkline.data.render import Chat, Renderer
-from trunkline.data.rows import Row as DataRow
+from trunkline.data.rows import Row
 from trunkline.errors import TrunklineError
 from trunkline.rollout.environment import Caller, Environment, EpisodeContext, EpisodeResult, Inbox, Response
 from trunkline.rollout.environments import Environments
 from trunkline.rollout.tools import call_format
-from trunkline.rollout.transcript import Limits, Transcript, marking_thought, plain_text
+from trunkline.rollout.transcript import Limits, Transcript, mark_unclosed_thought, plain_text
 from trunkline.sampling.sampler import LogitsHook, Request, Sampler, Sequence, Stream, sequences_of
 from trunkline.types import Sample, SamplingSpec
 
@@ -24,19 +24,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Episode:
-    sample: Sample  # the prompt and every turn, with weight on sampled ids alone
+    """One finished completion of a prompt, with all its turns."""
+
+    sample: Sample  # the prompt and every turn; only sampled tokens have weight
     reply: str | Chat  # text for a text prompt, and otherwise the messages that follow it
-    ids: list[int]  # all that follow the prompt
+    ids: list[int]  # all tokens after the prompt
     turn_ids: list[list[int]]  # the sampled ids of each turn
-    environment: Any = None  # the user's object
-    reward: float | None = None  # from that object
+    environment: Any = None  # the user's environment object
+    reward: float | None = None  # the reward that the environment object gave
     infos: dict[str, Any] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)  # turns, and any calls, failures and timeouts
-    prompt: Chat | None = None  # as the environment left it, if there is one
+    prompt: Chat | None = None  # the prompt after the environment's changes, if there is an environment
 
 
 def episode_metrics(episodes: abc.Sequence[Episode]) -> dict[str, float]:
-    """Calls are per episode. Failures, which include time-outs, are per call."""
+    """Returns the turn and tool metrics. Calls are counted per episode, and failures (timeouts included) per call."""
     totals: dict[str, float] = {}
     for episode in episodes:
         for name, count in episode.counts.items():
@@ -53,16 +55,18 @@ def episode_metrics(episodes: abc.Sequence[Episode]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class EpisodeRunner:
+    """Holds what is needed to run episodes, and opens an `EpisodeBatch` for each rollout."""
+
     sampler: Sampler
     renderer: Renderer
     environments: Environments
     context: int | None
-    waiting: Callable[[], AbstractContextManager[Any]] = nullcontext  # is open while only tools are at work
-    encoder: PromptEncoder | None = None  # holds what an environment adds to the limit on prompts
+    waiting: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered while only tools are running
+    encoder: PromptEncoder | None = None  # applies the prompt length limit to prompts that an environment has changed
 
     @contextmanager
     def open(self, spec: SamplingSpec, version: int, hook: LogitsHook | None = None) -> Iterator["EpisodeBatch"]:
-        """Leaving gives up the episodes that are still under way."""
+        """Opens a batch of episodes. Leaving the context abandons those that are unfinished."""
         environments = self.environments
         limits = Limits(spec.max_new_tokens, environments.per_turn, environments.options.turn_limit, self.context)
         with (
@@ -76,20 +80,24 @@ class EpisodeRunner:
 @dataclass(eq=False)
 class _Group:
     prompt: Prompt
-    rows: list[Sequence]
+    sequences: list[Sequence]
     openings: dict[Sequence, Chat] = field(default_factory=dict)
     episodes: dict[Sequence, Episode] = field(default_factory=dict)
 
     @property
     def finished(self) -> bool:
-        return len(self.episodes) == len(self.rows)
+        return len(self.episodes) == len(self.sequences)
 
 
 class EpisodeBatch:
-    """Only environments run off the caller's thread. The sampler and the tokenizer never do."""
+    """The running episodes of one rollout.
+
+    Only environments run on other threads. The sampler and the tokenizer always run on the caller's thread.
+    """
 
     def __init__(self, runner: EpisodeRunner, stream: Stream, inbox: Inbox, limits: Limits, version: int) -> None:
-        self._player, self._stream, self._inbox, self._limits, self._version = runner, stream, inbox, limits, version
+        self._runner, self._stream, self._inbox = runner, stream, inbox
+        self._limits, self._version = limits, version
         options = runner.environments.options
         self._call = Caller(options.tool_timeout, options.max_concurrent_tool_calls, inbox)
         self._format = call_format(runner.renderer) if runner.environments.schemas else None
@@ -100,110 +108,115 @@ class EpisodeBatch:
         self._cut: set[Sequence] = set()
 
     def submit(self, prompt: Prompt, count: int, key: tuple[int, ...]) -> None:
-        """Adds `count` episodes of `prompt`. Their draws follow from `key` and each one's number."""
+        """Adds `count` episodes of `prompt`. Their random numbers depend only on `key` and their own index."""
         group = _Group(prompt, sequences_of(Request(prompt.ids, count, key)))
-        if self._player.environments.multi_turn:
+        if self._runner.environments.multi_turn:
             with _blaming(prompt):
                 self._start(group, key)
         else:
-            self._stream.submit(group.rows)
+            self._stream.submit(group.sequences)
         self._groups.append(group)
-        self._group_of.update(dict.fromkeys(group.rows, group))
+        self._group_of.update(dict.fromkeys(group.sequences, group))
 
     @property
     def has_finished_group(self) -> bool:
-        """Whether `next_group` would return at once."""
+        """Returns whether `next_group` would return at once."""
         return bool(self._groups) and self._groups[0].finished
 
     def next_group(self) -> list[Episode]:
-        """Samples every episode until the oldest group is finished, and returns that one."""
+        """Advances all episodes until the oldest group is finished, and returns that group."""
         group = self._groups[0]
         with nullcontext() if group.finished else self._stream.running():
             while not group.finished:
                 if self._stream.ready:
-                    for row in self._stream.step():
-                        self._end_turn(row)
+                    for seq in self._stream.step():
+                        self._end_turn(seq)
                 else:
                     self._inbox.wait()
                 self._inbox.drain()
         self._groups.popleft()
-        return [group.episodes[row] for row in group.rows]
+        return [group.episodes[seq] for seq in group.sequences]
 
     def _start(self, group: _Group, key: tuple[int, ...]) -> None:
-        prompt, environments = group.prompt, self._player.environments
+        prompt, environments = group.prompt, self._runner.environments
         environments.check(prompt)
         assert not isinstance(prompt.content, str)
-        tools, tokenizer = environments.tools_for(prompt), self._player.renderer.tokenizer
-        for number, row in enumerate(group.rows):
+        tools, tokenizer = environments.tools_for(prompt), self._runner.renderer.tokenizer
+        for number, seq in enumerate(group.sequences):
             name = "-".join(map(str, (*key, number)))
             context = EpisodeContext(
                 deepcopy(prompt.content), deepcopy(prompt.columns), tools, name, tokenizer, self._call
             )
-            self._environments[row] = environments.make(prompt)
-            self._after(prompt, self._environments[row].start(context), partial(self._opened, group, row))
+            self._environments[seq] = environments.make(prompt)
+            self._after(prompt, self._environments[seq].start(context), partial(self._opened, group, seq))
 
-    def _opened(self, group: _Group, row: Sequence, opening: Chat) -> None:
-        """A group enters once all its prompts are known, so that equal ones are stored once."""
-        group.openings[row] = opening
-        if len(group.openings) < len(group.rows):
+    def _opened(self, group: _Group, seq: Sequence, opening: Chat) -> None:
+        """Records an episode's opening chat. A group is submitted once all are known, so equal prompts share KV."""
+        group.openings[seq] = opening
+        if len(group.openings) < len(group.sequences):
             return
-        prompt, renderer = group.prompt, self._player.renderer
-        tools = self._player.environments.tools_for(prompt)
+        prompt, renderer = group.prompt, self._runner.renderer
+        tools = self._runner.environments.tools_for(prompt)
         siblings: dict[tuple[int, ...], list[Sequence]] = {}
-        for one in group.rows:
+        for one in group.sequences:
             chat = group.openings[one]
             if chat != prompt.content or tools != prompt.tools:
                 one.prompt = self._rendered(one, chat, tools, prompt)
             self._transcripts[one] = Transcript(one, chat, renderer, self._limits, tools, prompt.template_kwargs)
             siblings.setdefault(one.prompt, []).append(one)
-        for rows in siblings.values():
-            self._stream.submit(rows)
+        for sequences in siblings.values():
+            self._stream.submit(sequences)
 
-    def _rendered(self, row: Sequence, chat: Chat, tools: list[Any] | None, prompt: Prompt) -> tuple[int, ...]:
-        """The ids of what an environment made of `prompt`, within a prompt's limit. It is too late to delete it."""
-        encoder = self._player.encoder or PromptEncoder(self._player.renderer, 1, self._player.context)
+    def _rendered(self, seq: Sequence, chat: Chat, tools: list[Any] | None, prompt: Prompt) -> tuple[int, ...]:
+        """Encodes the chat that an environment made from `prompt`. It is too late to drop a long one, so it is cut.
+
+        If the truncation strategy is "raise", a long chat is an error.
+        """
+        encoder = self._runner.encoder or PromptEncoder(self._runner.renderer, 1, self._runner.context)
         encoder = replace(encoder, tools=(), strategy="raise" if encoder.strategy == "raise" else "left")
-        encoded = encoder(DataRow({"prompt": chat, "tools": tools, "chat_template_kwargs": prompt.template_kwargs}, ""))
+        encoded = encoder(Row({"prompt": chat, "tools": tools, "chat_template_kwargs": prompt.template_kwargs}, ""))
         if encoded.length > len(encoded.items[0].ids):
-            self._cut.add(row)
+            self._cut.add(seq)
         return encoded.items[0].ids
 
-    def _end_turn(self, row: Sequence) -> None:
-        prompt = self._group_of[row].prompt
-        if row in self._transcripts:
-            turn = self._transcripts[row].turn(self._format)
-            self._after(prompt, self._environments[row].respond(turn), partial(self._answered, row))
+    def _end_turn(self, seq: Sequence) -> None:
+        prompt = self._group_of[seq].prompt
+        if seq in self._transcripts:
+            turn = self._transcripts[seq].turn(self._format)
+            self._after(prompt, self._environments[seq].respond(turn), partial(self._answered, seq))
         else:
-            text = plain_text(row.tokens, self._player.renderer)
+            text = plain_text(seq.tokens, self._runner.renderer)
             reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
-            self._record(row, reply, [list(row.tokens)])
+            self._record(seq, reply, [list(seq.tokens)])
 
-    def _answered(self, row: Sequence, response: Response) -> None:
-        if self._transcripts[row].take(response):
-            self._stream.resume(row)
+    def _answered(self, seq: Sequence, response: Response) -> None:
+        if self._transcripts[seq].take(response):
+            self._stream.resume(seq)
         else:
-            self._stream.release(row)
-            self._after(self._group_of[row].prompt, self._environments.pop(row).finish(), partial(self._finished, row))
+            self._stream.release(seq)
+            self._after(self._group_of[seq].prompt, self._environments.pop(seq).finish(), partial(self._finished, seq))
 
-    def _finished(self, row: Sequence, outcome: EpisodeResult) -> None:
-        transcript = self._transcripts.pop(row)
+    def _finished(self, seq: Sequence, result: EpisodeResult) -> None:
+        transcript = self._transcripts.pop(seq)
         self._record(
-            row,
+            seq,
             transcript.messages,
             transcript.turn_ids,
-            environment=outcome.environment,
-            reward=outcome.reward,
-            infos=outcome.infos,
-            counts={"turns": len(transcript.turn_ids), **outcome.counts} | ({"cut": 1} if row in self._cut else {}),
+            environment=result.environment,
+            reward=result.reward,
+            infos=result.infos,
+            counts={"turns": len(transcript.turn_ids), **result.counts} | ({"cut": 1} if seq in self._cut else {}),
             prompt=transcript.prompt,
         )
 
-    def _record(self, row: Sequence, reply: str | Chat, turn_ids: list[list[int]], **rest: Any) -> None:
-        sample = row.to_sample(self._version, self._player.sampler.decoder_start)
-        reply = marking_thought(row, reply, self._player.renderer)
-        self._group_of.pop(row).episodes[row] = Episode(sample, reply, row.tokens, turn_ids, **rest)
+    def _record(self, seq: Sequence, reply: str | Chat, turn_ids: list[list[int]], **rest: Any) -> None:
+        sample = seq.to_sample(self._version, self._runner.sampler.decoder_start)
+        reply = mark_unclosed_thought(seq, reply, self._runner.renderer)
+        self._group_of.pop(seq).episodes[seq] = Episode(sample, reply, seq.tokens, turn_ids, **rest)
 
     def _after(self, prompt: Prompt, work: Coroutine[Any, Any, T], then: Callable[[T], None]) -> None:
+        """Starts `work` on the event loop, and later calls `then` with its result on the sampler's thread."""
+
         def arrive(result: Callable[[], T]) -> None:
             with _blaming(prompt):
                 then(result())
@@ -213,6 +226,7 @@ class EpisodeBatch:
 
 @contextmanager
 def _blaming(prompt: Prompt) -> Iterator[None]:
+    """Adds the prompt's location in the data to any `TrunklineError`."""
     try:
         yield
     except TrunklineError as error:

@@ -1,6 +1,6 @@
-"""ms-swift's multi-turn schedulers, as environments.
+"""Runs ms-swift's multi-turn schedulers as environments.
 
-They are here and not in `compat` because `multi_turn_scheduler` is an option of the native trainers too.
+This module is not in `compat`, because the native trainers also accept `multi_turn_scheduler`.
 """
 
 import json
@@ -24,7 +24,7 @@ from trunkline.rollout.environment import (
 )
 
 _UNCALLED = ("run", "async_infer", "on_trajectory_start", "on_turn_end")
-# The sampler's own log-probs of the ids that stay are exact, so `rollout_logprobs` has nothing to add.
+# `rollout_logprobs` is accepted and ignored, because the sampler's own log-probs of the kept ids are exact.
 _STEP_KEYS = ("infer_request", "response_token_ids", "response_loss_mask", "rollout_logprobs", "rollout_infos")
 
 
@@ -66,7 +66,7 @@ class ChatCompletionResponseChoice:
 
 
 class MultiTurnScheduler:
-    """Subclass it and define `step`. One instance serves every episode, from several threads."""
+    """The base class of schedulers. A subclass defines `step`. One instance serves all episodes, on several threads."""
 
     def __init__(self, infer_engine: Any = None, max_turns: int | None = None, *args: Any, **kwargs: Any) -> None:
         self.infer_engine, self.max_turns, self.tokenizer = infer_engine, max_turns, kwargs.get("tokenizer")
@@ -74,7 +74,7 @@ class MultiTurnScheduler:
     def check_finished(
         self, infer_request: RolloutInferRequest, response_choice: ChatCompletionResponseChoice, current_turn: int
     ) -> bool:
-        """Whether the episode ends with this reply, which is already the last of `infer_request.messages`."""
+        """Returns whether the episode ends with this reply, which is already the last of `infer_request.messages`."""
         return response_choice.finish_reason == "length" or 0 < (self.max_turns or 0) <= current_turn
 
     def step(
@@ -85,7 +85,7 @@ class MultiTurnScheduler:
 
     @staticmethod
     def _extract_logprobs_from_choice(response_choice: ChatCompletionResponseChoice) -> list[float]:
-        """Private by name, but schedulers written for ms-swift call it."""
+        """Returns the reply's log-probs. The name is private, but schedulers written for ms-swift call it."""
         return [entry["logprob"] for entry in (response_choice.logprobs or {}).get("content", ())]
 
 
@@ -93,7 +93,10 @@ multi_turns: dict[str, type[MultiTurnScheduler]] = {}
 
 
 def environment_of(scheduler: Any, options: TurnOptions, tokenizer: Any = None) -> Callable[[], Environment]:
-    """`scheduler` is a name in `multi_turns`, a class or an instance. Only its constructor needs `tokenizer`."""
+    """Returns an environment factory for `scheduler`, which is a name in `multi_turns`, a class or an instance.
+
+    `tokenizer` is only passed to the scheduler's constructor.
+    """
     if isinstance(scheduler, str):
         if scheduler not in multi_turns:
             raise TrunklineError(
@@ -134,7 +137,8 @@ class _Scheduled:
         return context.messages
 
     async def respond(self, turn: ModelTurn) -> Response:
-        self._turns, said = turn.number, {"role": "assistant", "content": turn.text}
+        self._turns = turn.number
+        said = {"role": "assistant", "content": turn.text}
         messages = self._request.messages
         begun = (messages.pop()["content"] or "") if messages[-1]["role"] == "assistant" else ""
         self._earlier += deepcopy(messages[len(self._earlier) :])
@@ -155,7 +159,7 @@ class _Scheduled:
         return EpisodeResult(infos=self._infos | {"num_turns": self._turns}, counts={"timeouts": self._timeouts})
 
     async def _consult(self, turn: ModelTurn) -> Mapping[str, Any] | None:
-        """What `step` returns, or None if the episode is over."""
+        """Returns the result of the scheduler's `step`, or None if the episode is over."""
         scheduler, arguments = self._scheduler, (self._request, _choice(turn), turn.number)
         finished = await self._call.hook(f"{self._name}.check_finished", scheduler.check_finished, *arguments)
         if finished or turn.last or 0 < (getattr(scheduler, "max_turns", None) or 0) <= turn.number:
@@ -163,12 +167,13 @@ class _Scheduled:
         result = await self._call.hook(f"{self._name}.step", scheduler.step, *arguments)
         if not isinstance(result, Mapping) or not isinstance(result.get("infer_request"), RolloutInferRequest):
             raise TrunklineError(f"{self._name}.step must return a dict with 'infer_request', not {result!r:.80}")
-        for key in result.keys() - _STEP_KEYS:
+        if unknown := [key for key in result if key not in _STEP_KEYS]:
+            key = unknown[0]
             raise TrunklineError(f"{self._name}.step returned the unknown key {key!r}.{suggest(str(key), _STEP_KEYS)}")
         return result
 
     def _changes(self, earlier: Chat, begun: str) -> tuple[str, Chat]:
-        """The latest turn's text as `step` left it, and the messages that it added."""
+        """Returns the latest turn's text as `step` left it, and the messages that `step` added."""
         messages, at = self._request.messages, len(earlier)
         while len(messages) > at + 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("content"):
             messages.pop()  # an empty reply only asks for the next turn
@@ -176,8 +181,8 @@ class _Scheduled:
         text = turn.get("content") or ""
         if messages[:at] != earlier or turn.get("role") != "assistant" or not text.startswith(begun):
             raise TrunklineError(
-                f"{self._name}.step changed the chat before the latest reply. Earlier turns are trained after the "
-                "very tokens that they were sampled from, so it may only edit that reply and add messages"
+                f"{self._name}.step changed the chat before the latest reply. Earlier turns must keep the exact "
+                "context that they were sampled in, so it may only edit the latest reply and add messages"
             )
         answer = deepcopy(messages[at + 1 :])
         if answer and answer[-1]["role"] == "assistant":
@@ -188,7 +193,8 @@ class _Scheduled:
         for message in answer:
             if not isinstance(message.get("content"), str):
                 raise TrunklineError(f"{self._name}.step added a message whose content is not text: {message!r:.80}")
-            message["role"] = "tool" if message["role"] == "tool_response" else message["role"]
+            if message["role"] == "tool_response":
+                message["role"] = "tool"
         return text[len(begun) :], answer
 
 

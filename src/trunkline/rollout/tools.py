@@ -1,4 +1,4 @@
-"""Reads a model's tool calls, and runs TRL's `tools` and `environment_factory` objects as an `Environment`."""
+"""Runs TRL's `tools` and `environment_factory` objects as an `Environment`, and parses a model's tool calls."""
 
 import ast
 import asyncio
@@ -20,7 +20,8 @@ from trunkline.data.render import Renderer
 from trunkline.errors import TrunklineError, first_line
 from trunkline.rollout.environment import EpisodeContext, EpisodeResult, ModelTurn, Response, TimedOut
 
-Call = tuple[str, dict[str, Any]]
+Tool = Callable[..., Any]
+Call = tuple[str, dict[str, Any]]  # a tool's name and its arguments
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}, "count": {"type": "integer"}}}
 _TOOL = {"type": "function", "function": {"name": "echo", "description": "Echoes.", "parameters": _PARAMETERS}}
 _CALL = {"type": "function", "function": {"name": "echo", "arguments": {"text": "7", "count": 2}}}
@@ -28,13 +29,164 @@ _BARE_KEY = re.compile(r'(?<=[{,])\s*"?([^\s{}\[\],:"][^{}\[\],:"]*)"?(?=:)')
 _NONE = re.compile(r"(?<=[:,\[])None(?=[,}\]])")  # as early Gemma 4 templates write null
 
 
+class ToolEnvironment:
+    """Answers tool calls until the model makes none. `instance` is the user's object, if there is one."""
+
+    def __init__(self, tools: Iterable[Tool], instance: Any = None, hidden: Iterable[str] = ()) -> None:
+        self.instance = instance
+        self._tools = {tool.__name__: tool for tool in (*tools, *(() if instance is None else methods_of(instance)))}
+        self._hidden = set(hidden)  # columns that `reset` does not get
+        self._counts = dict.fromkeys(("calls", "failures", "timeouts"), 0.0)
+        self._unfinished_calls = 0
+
+    @property
+    def idle(self) -> bool:
+        """Returns False if a call was abandoned, since its thread may still be changing `instance`."""
+        return not self._unfinished_calls
+
+    async def start(self, context: EpisodeContext) -> Chat:
+        self._call = context.call
+        if self.instance is None:
+            return context.messages
+        row = {name: value for name, value in context.columns.items() if name not in self._hidden}
+        try:
+            observation = await self._hook(
+                "reset", **_accepted(self.instance.reset, row | {"prompt": context.messages})
+            )
+        except TimedOut as error:
+            raise TrunklineError(f"{self._name('reset')} did not return. {error} Raise tool_timeout") from None
+        if observation is None:
+            return context.messages
+        *earlier, last = context.messages
+        return [*earlier, last | {"content": (last.get("content") or "") + _text(observation, self._name("reset"))}]
+
+    async def respond(self, turn: ModelTurn) -> Response:
+        calls = turn.message.get("tool_calls") or []
+        malformed = any(opener in turn.message["content"] for opener in OPENERS)
+        if turn.last or turn.finish_reason == "length" or not self._tools or not (calls or malformed):
+            return Response(turn.message, done=True)
+        self._counts["calls"] += len(calls) + malformed
+        in_order = asyncio.Lock()  # synchronous tools may share state, so a turn's calls to them run in order
+        results = list(await asyncio.gather(*(self._answer(call, in_order) for call in calls)))
+        if malformed:
+            results.append(_result("unknown", self._failure("The tool call is malformed, and could not be read.")))
+        return Response(turn.message, results)
+
+    async def finish(self) -> EpisodeResult:
+        reward = await self._reward() if hasattr(type(self.instance), "get_reward") else None
+        return EpisodeResult(self.instance, reward, counts=self._counts if self._tools else {})
+
+    async def _answer(self, call: dict[str, Any], in_order: asyncio.Lock) -> Message:
+        function = call.get("function") or {}
+        name = str(function.get("name", "unknown"))
+        if name not in self._tools:
+            content = self._failure(f"There is no tool {name!r}. The tools are: {', '.join(self._tools)}.")
+        elif inspect.iscoroutinefunction(self._tools[name]):
+            content = await self._use(name, function.get("arguments") or {})
+        else:
+            async with in_order:
+                content = await self._use(name, function.get("arguments") or {})
+        return _result(name, content) | ({"tool_call_id": call["id"]} if call.get("id") else {})
+
+    async def _use(self, name: str, arguments: Any) -> str:
+        self._unfinished_calls += 1
+        try:
+            result = await self._call(self._tools[name], **deepcopy(arguments))
+        except TimedOut as error:
+            self._counts["timeouts"] += 1
+            return self._failure(str(error))
+        except Exception as error:
+            result = self._failure(scrubbed(str(error)) or type(error).__name__)
+        self._unfinished_calls -= 1
+        return _text(result, f"the tool {name!r}")
+
+    async def _reward(self) -> float | None:
+        name = self._name("get_reward")
+        try:
+            value = await self._hook("get_reward")
+        except TimedOut as error:
+            warn(f"{name} did not return, so an episode has no reward from it. {error}")
+            return None
+        if value is None:
+            return None
+        if not hasattr(value, "__float__") or math.isinf(value):
+            raise TrunklineError(f"{name} must return a finite number or None, and it returned {value!r:.60}")
+        return None if math.isnan(value) else float(value)
+
+    async def _hook(self, method: str, /, **kwargs: Any) -> Any:
+        self._unfinished_calls += 1
+        result = await self._call.hook(self._name(method), getattr(self.instance, method), **kwargs)
+        self._unfinished_calls -= 1
+        return result
+
+    def _name(self, method: str) -> str:
+        return f"{type(self.instance).__name__}.{method}"
+
+    def _failure(self, reason: str) -> str:
+        self._counts["failures"] += 1
+        return str({"error": reason})
+
+
+def _accepted(function: Tool, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keywords that `function` accepts."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_all or name in parameters}
+
+
+def _result(name: str, content: str) -> Message:
+    return {"role": "tool", "name": name, "content": content}
+
+
+def _text(result: Any, source: str) -> str:
+    """Converts a result to the text that the model reads. A list of typed blocks is joined."""
+    if isinstance(result, list) and result and all(_block_type(part) for part in result):
+        if any(_block_type(part) != "text" for part in result):
+            raise TrunklineError(f"{source} returned an image, audio or video block. Only text is supported")
+        result = "".join(str(part["text"]) for part in result)
+    return str(result).encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
+
+
+def _block_type(part: Any) -> str | None:
+    kind = part.get("type") if isinstance(part, dict) else None
+    return kind if kind in ("text", "image", "audio", "video") and kind in part else None
+
+
+def methods_of(instance: Any) -> list[Tool]:
+    """Returns the methods of an object that are tools. They are looked up on its class, so that no property runs."""
+    names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction)]
+    return [getattr(instance, name) for name in names if name[0] != "_" and name not in ("reset", "get_reward")]
+
+
+def schemas_of(tools: Iterable[Tool]) -> list[dict[str, Any]]:
+    from transformers.utils import get_json_schema
+
+    schemas: dict[str, dict[str, Any]] = {}
+    for tool in tools:
+        name = getattr(tool, "__name__", None)
+        if not callable(tool) or name is None:
+            raise TrunklineError(f"A tool must be a named function or method, and one is {tool!r:.80}.")
+        if name in schemas:
+            raise TrunklineError(f"Two tools are named {name!r}. Rename one.")
+        try:
+            schemas[name] = get_json_schema(tool)
+        except Exception as error:
+            raise TrunklineError(
+                f"The tool {name!r} cannot be described to the model ({first_line(error)}). Give each argument a "
+                "type hint, and a line under `Args:` in the docstring. Prefix a method with _ if it is not a tool."
+            ) from error
+    return list(schemas.values())
+
+
 @dataclass(frozen=True)
 class CallFormat:
-    block: str  # a pattern
+    """One model family's syntax for tool calls."""
+
+    block: str  # a regular expression that matches a block of calls
     read: Callable[[re.Match[str], Tools], list[Call]]
 
     def __call__(self, message: Message, tools: Tools) -> Message:
-        """Moves calls out of the content. One that is not well formed stays there."""
+        """Moves the calls from the message's content to its `tool_calls`. A malformed call stays in the content."""
         calls = list(message["tool_calls"])
 
         def take(match: re.Match[str]) -> str:
@@ -49,7 +201,7 @@ class CallFormat:
 
 
 def _tagged(pair: str, match: re.Match[str], tools: Tools) -> list[Call]:
-    """Values stand bare between tags, so only the tool's definition tells the text "7" from the number."""
+    """Reads arguments that are unquoted between tags. Only the tool's schema distinguishes "7" from the number 7."""
     name, body = match.groups()
     if re.sub(pair, "", body, flags=re.DOTALL).strip():
         raise ValueError(body)
@@ -87,7 +239,7 @@ def _python(match: re.Match[str], tools: Tools) -> list[Call]:
 
 
 def _gemma(match: re.Match[str], tools: Tools) -> list[Call]:
-    """The arguments are JSON, except that keys are bare and that text stands unescaped between two markers."""
+    """Reads Gemma's arguments: JSON, except that keys are unquoted and strings are unescaped between two markers."""
     name, body = match.groups()
     parts = body.split('<|"|>')
     parts[1::2] = map(json.dumps, parts[1::2])
@@ -109,12 +261,12 @@ FORMATS = (
     CallFormat(r"<\|tool_call_start\|>(.*?)<\|tool_call_end\|>", _python),  # LFM2
     CallFormat(r"<\|tool_call>call:([^\s{]+)(\{.*?\})<tool_call\|>", _gemma),  # Gemma 4
 )
-# What opens a call. Left in a reply's content, it marks one that did not parse.
+# These strings open a call. One that remains in a reply's content marks a call that could not be parsed.
 OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call>", "<|tool_call_start|>", "<|python_tag|>", "tool▁calls▁begin")
 
 
 def call_format(renderer: Renderer) -> CallFormat | None:
-    """The format that reads back a call as the template writes it, or None if `parse_reply` does that alone."""
+    """Returns the format that parses a call as the chat template writes it, or None if `parse_reply` already does."""
     chat: Chat = [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
     [sample] = renderer.chat(chat, start=1, tools=[_TOOL])
     prompt = renderer.text(sample.ids[: sample.targets[0]].tolist(), special=True)
@@ -129,154 +281,3 @@ def call_format(renderer: Renderer) -> CallFormat | None:
         f"The chat template writes a tool call as {reply!r:.200}, which cannot be read back, so no tool would ever "
         "run. Give the tokenizer a `response_template`, or a chat template that writes JSON in <tool_call> tags."
     )
-
-
-Tool = Callable[..., Any]
-
-
-def methods_of(instance: Any) -> list[Tool]:
-    """An object's tools. They are looked up on its class, so that no property runs."""
-    names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction)]
-    return [getattr(instance, name) for name in names if name[0] != "_" and name not in ("reset", "get_reward")]
-
-
-def schemas_of(tools: Iterable[Tool]) -> list[dict[str, Any]]:
-    from transformers.utils import get_json_schema
-
-    schemas: dict[str, dict[str, Any]] = {}
-    for tool in tools:
-        name = getattr(tool, "__name__", None)
-        if not callable(tool) or name is None:
-            raise TrunklineError(f"A tool must be a named function or method, and one is {tool!r:.80}.")
-        if name in schemas:
-            raise TrunklineError(f"Two tools are named {name!r}. Rename one.")
-        try:
-            schemas[name] = get_json_schema(tool)
-        except Exception as error:
-            raise TrunklineError(
-                f"The tool {name!r} cannot be described to the model ({first_line(error)}). Give each argument a "
-                "type hint, and a line under `Args:` in the docstring. A method that is no tool needs a leading _."
-            ) from error
-    return list(schemas.values())
-
-
-class ToolEnvironment:
-    """Answers tool calls until the model makes none. `instance` is the user's object, if there is one."""
-
-    def __init__(self, tools: Iterable[Tool], instance: Any = None, hidden: Iterable[str] = ()) -> None:
-        self.instance = instance
-        self._tools = {tool.__name__: tool for tool in (*tools, *(() if instance is None else methods_of(instance)))}
-        self._hidden = set(hidden)  # columns that `reset` does not get
-        self._counts = dict.fromkeys(("calls", "failures", "timeouts"), 0.0)
-        self._unreturned = 0
-
-    @property
-    def idle(self) -> bool:
-        """False if a call was given up, since its thread may still be changing `instance`."""
-        return not self._unreturned
-
-    async def start(self, context: EpisodeContext) -> Chat:
-        self._call = context.call
-        if self.instance is None:
-            return context.messages
-        row = {name: value for name, value in context.columns.items() if name not in self._hidden}
-        try:
-            observation = await self._hook(
-                "reset", **_accepted(self.instance.reset, row | {"prompt": context.messages})
-            )
-        except TimedOut as error:
-            raise TrunklineError(f"{self._name('reset')} did not return. {error} Raise tool_timeout") from None
-        if observation is None:
-            return context.messages
-        *earlier, last = context.messages
-        return [*earlier, last | {"content": (last.get("content") or "") + _text(observation, self._name("reset"))}]
-
-    async def respond(self, turn: ModelTurn) -> Response:
-        calls = turn.message.get("tool_calls") or []
-        malformed = any(opener in turn.message["content"] for opener in OPENERS)
-        if turn.last or turn.finish_reason == "length" or not self._tools or not (calls or malformed):
-            return Response(turn.message, done=True)
-        self._counts["calls"] += len(calls) + malformed
-        in_order = asyncio.Lock()  # plain functions may share state, so one turn's run as they were written
-        results = list(await asyncio.gather(*(self._answer(call, in_order) for call in calls)))
-        if malformed:
-            results.append(_result("unknown", self._failure("The tool call is malformed, and could not be read.")))
-        return Response(turn.message, results)
-
-    async def finish(self) -> EpisodeResult:
-        reward = await self._reward() if hasattr(type(self.instance), "get_reward") else None
-        return EpisodeResult(self.instance, reward, counts=self._counts if self._tools else {})
-
-    async def _answer(self, call: dict[str, Any], in_order: asyncio.Lock) -> Message:
-        function = call.get("function") or {}
-        name = str(function.get("name", "unknown"))
-        if name not in self._tools:
-            content = self._failure(f"There is no tool {name!r}. The tools are: {', '.join(self._tools)}.")
-        elif inspect.iscoroutinefunction(self._tools[name]):
-            content = await self._use(name, function.get("arguments") or {})
-        else:
-            async with in_order:
-                content = await self._use(name, function.get("arguments") or {})
-        return _result(name, content) | ({"tool_call_id": call["id"]} if call.get("id") else {})
-
-    async def _use(self, name: str, arguments: Any) -> str:
-        self._unreturned += 1
-        try:
-            result = await self._call(self._tools[name], **deepcopy(arguments))
-        except TimedOut as error:
-            self._counts["timeouts"] += 1
-            return self._failure(str(error))
-        except Exception as error:
-            result = self._failure(scrubbed(str(error)) or type(error).__name__)
-        self._unreturned -= 1
-        return _text(result, f"the tool {name!r}")
-
-    async def _reward(self) -> float | None:
-        name = self._name("get_reward")
-        try:
-            value = await self._hook("get_reward")
-        except TimedOut as error:
-            warn(f"{name} did not return, so an episode has no reward from it. {error}")
-            return None
-        if value is None:
-            return None
-        if not hasattr(value, "__float__") or math.isinf(value):
-            raise TrunklineError(f"{name} must return a finite number or None, and it returned {value!r:.60}")
-        return None if math.isnan(value) else float(value)
-
-    async def _hook(self, method: str, /, **kwargs: Any) -> Any:
-        self._unreturned += 1
-        result = await self._call.hook(self._name(method), getattr(self.instance, method), **kwargs)
-        self._unreturned -= 1
-        return result
-
-    def _name(self, method: str) -> str:
-        return f"{type(self.instance).__name__}.{method}"
-
-    def _failure(self, reason: str) -> str:
-        self._counts["failures"] += 1
-        return str({"error": reason})
-
-
-def _accepted(function: Tool, keywords: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in keywords.items() if takes_all or name in parameters}
-
-
-def _result(name: str, content: str) -> Message:
-    return {"role": "tool", "name": name, "content": content}
-
-
-def _text(result: Any, source: str) -> str:
-    """A result as the model reads it. A list of typed blocks is joined."""
-    if isinstance(result, list) and result and all(_block_type(part) for part in result):
-        if any(_block_type(part) != "text" for part in result):
-            raise TrunklineError(f"{source} returned an image, audio or video block. Only text is supported")
-        result = "".join(str(part["text"]) for part in result)
-    return str(result).encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
-
-
-def _block_type(part: Any) -> str | None:
-    kind = part.get("type") if isinstance(part, dict) else None
-    return kind if kind in ("text", "image", "audio", "video") and kind in part else None

@@ -1,4 +1,8 @@
-"""One episode's tokens and messages, kept in step. Sampled ids are only ever cut, never encoded again."""
+"""Keeps one episode's tokens and messages consistent. Sampled tokens may be cut off, but are never encoded again.
+
+A *bridge* is the tokens between two sampled turns: the end of one, the environment's messages, and the start of the
+next.
+"""
 
 from collections import abc
 from contextlib import suppress
@@ -15,31 +19,148 @@ from trunkline.rollout.tools import CallFormat
 from trunkline.sampling.sampler import Sequence
 from trunkline.types import shared_prefix
 
-LONGEST_TOKEN = 1024  # in characters; text that could not fit even in such tokens is not worth encoding
-SHORT_OUTLINE = 20  # messages, below which leaving some out saves nothing
+LONGEST_TOKEN = 1024  # in characters; text that is too long even in tokens of this size is not encoded
+SHORT_OUTLINE = 20  # the number of messages below which shortening an outline saves nothing
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits on an episode's length."""
+
     tokens: int  # max_completion_length
-    per_turn: bool  # whether that bounds each turn, or all that follows the prompt
+    per_turn: bool  # whether `tokens` limits each turn, or everything after the prompt
     turns: int | None
     context: int | None
 
     def end(self, prompt: int, start: int) -> int:
-        """How far after a prompt of this length a turn may run, if it begins `start` tokens after it."""
+        """Returns where a turn that begins at `start` must end.
+
+        Both count from the end of a prompt of `prompt` tokens.
+        """
         end = self.tokens + (start if self.per_turn else 0)
         return end if self.context is None else min(end, self.context - prompt)
 
     @property
     def span(self) -> int:
-        """The tokens after a prompt to plan memory for."""
+        """Returns the number of tokens after a prompt to plan memory for."""
         tokens = self.tokens * ((self.turns or 1) if self.per_turn else 1)
         return min(tokens, self.context or tokens)
 
 
-def stand_in(answer: Chat) -> Message:
-    """A plain turn for `answer` to follow, so that nothing the model writes can upset or change the template."""
+class Transcript:
+    """Records an episode's turns, and prepares its sequence for each next turn."""
+
+    def __init__(
+        self, seq: Sequence, prompt: Chat, renderer: Renderer, limits: Limits, tools: Tools, template_kwargs: Kwargs
+    ) -> None:
+        self.seq, self.prompt, self.renderer, self.limits = seq, prompt, renderer, limits
+        self.tools = tools
+        self.messages: Chat = []  # what follows the prompt
+        self.turn_ids: list[list[int]] = []
+        self._outline = Outline(prompt, renderer, tools, template_kwargs)
+        self._bridge_start: int | None = None  # the index in `tokens` of the bridge before the current message
+        self._open = False  # whether the next turn continues the last message
+        seq.resumable, seq.limit = True, limits.end(len(seq.prompt), 0)
+
+    def turn(self, calls: CallFormat | None) -> ModelTurn:
+        """Records the turn that has just been sampled, and returns it parsed."""
+        seq, renderer = self.seq, self.renderer
+        assert seq.finish_reason
+        ids = seq.tokens[seq.turn_start :]
+        self.turn_ids.append(ids)
+        opening = [
+            *(seq.prompt if self._bridge_start is None else ()),
+            *seq.tokens[self._bridge_start : seq.turn_start],
+        ]
+        before = renderer.text(opening, special=True)
+        parsed = renderer.parse_reply(renderer.text(ids, special=True), prompt=before, tools=self.tools)
+        parsed = calls(parsed, self.tools) if calls else parsed
+        return ModelTurn(
+            number=len(self.turn_ids),
+            ids=list(ids),
+            logprobs=seq.logprobs[seq.turn_start :],
+            text=plain_text(ids, renderer),
+            message={name: value for name, value in parsed.items() if value or name == "content"},
+            finish_reason=seq.finish_reason,
+            last=self._last,
+        )
+
+    def take(self, response: Response) -> bool:
+        """Applies the environment's response, and returns whether there is another turn.
+
+        A last turn is never revised: it stays as it was sampled.
+        """
+        if response.done or self._last:
+            self._add_reply(response.said)
+            return False
+        seq, revision = self.seq, response.revision
+        weights, added = self._revised(revision, continues=not response.messages)
+        keep = seq.turn_start + len(weights)
+        between = self._bridge(response.messages, [*seq.tokens[seq.turn_start : keep], *added])
+        start = keep + len(added) + len(between or ())
+        if between is None or (end := self.limits.end(len(seq.prompt), start)) <= start:
+            seq.finish_reason = "length"
+            self._add_reply(response.said)
+            return False
+        self._add_reply(response.said | ({"content": revision.text} if revision else {}))
+        self.messages += response.messages
+        if response.messages:
+            self._outline.add(response.messages)
+            self._bridge_start = keep + len(added)
+        self._open = not response.messages
+        self.turn_ids[-1] = seq.tokens[seq.turn_start : keep]
+        seq.weights[seq.turn_start : keep] = weights
+        seq.begin_turn(keep, added + between, end)
+        return True
+
+    @property
+    def _last(self) -> bool:
+        length = len(self.seq.tokens)
+        full = self.seq.finish_reason == "length" and self.limits.end(len(self.seq.prompt), length) <= length
+        return full or len(self.turn_ids) == self.limits.turns
+
+    def _add_reply(self, message: Message) -> None:
+        if self._open:
+            message = message | {"content": self.messages.pop()["content"] + message["content"]}
+        self.messages.append(message)
+
+    def _revised(self, revision: Revision | None, *, continues: bool) -> tuple[list[float], list[int]]:
+        """Returns a weight for each of the turn's sampled ids that is kept, and the ids that are added after them."""
+        sampled = self.turn_ids[-1]
+        ids, mask = sampled, None
+        if revision:
+            reworded = revision.text != plain_text(sampled, self.renderer)
+            ids, mask = sampled if revision.ids is None else revision.ids, revision.mask
+            _check_revision(ids, mask, sampled, len(self.renderer.tokenizer))
+            if reworded and ids == sampled:
+                ids = self._reworded(sampled, revision.text)
+        if continues and ids and ids[-1] in self.renderer.stop_ids:
+            ids = ids[:-1]
+        kept = shared_prefix(ids, sampled)
+        return [1.0] * kept if mask is None else [float(bit) for bit in mask[:kept]], ids[kept:]
+
+    def _reworded(self, sampled: list[int], text: str) -> list[int]:
+        """Encodes `text`, reusing the sampled ids for as long as they match its start."""
+        kept = len(sampled) - (sampled[-1] in self.renderer.stop_ids)
+        while not text.startswith(begun := self.renderer.reply_text(sampled[:kept])):
+            kept -= 1
+        return sampled[:kept] + Encoder(self.renderer.tokenizer).after(begun, text[len(begun) :]).tolist()
+
+    def _bridge(self, answer: Chat, turn: list[int]) -> list[int] | None:
+        """Returns the ids between `turn` and the next turn, or None if `answer` is far too long."""
+        if not answer:
+            return []
+        most = self.limits.context if self.limits.per_turn else self.limits.tokens
+        if most and sum(len(message.get("content") or "") for message in answer) > most * LONGEST_TOKEN:
+            return None
+        return self._outline.bridge(answer, closed=bool(turn) and turn[-1] in self.renderer.stop_ids)
+
+
+def dummy_turn(answer: Chat) -> Message:
+    """Returns a dummy assistant turn that `answer` can follow.
+
+    It is rendered in place of the sampled turn, so that nothing the model writes can break or change the template.
+    """
     if answer[0]["role"] != "tool":
         return {"role": "assistant", "content": "pong"}
     call = {"type": "function", "function": {"name": answer[0].get("name") or "tool", "arguments": {}}}
@@ -50,24 +171,25 @@ def stand_in(answer: Chat) -> Message:
 
 
 class Outline:
-    """The chat so far, with a stand-in for each sampled turn. It renders what lies between one turn and the next.
+    """The chat so far, with a dummy for each sampled turn. It renders the bridge between one turn and the next.
 
-    Old rounds are left out once that is seen to change nothing, so a late turn costs no more than an early one.
+    Old rounds are dropped once a test shows that this changes no bridge, so a late turn costs no more than an early
+    one.
     """
 
     def __init__(self, prompt: Chat, renderer: Renderer, tools: Tools, template_kwargs: Kwargs) -> None:
         self._renderer, self._tools, self._template_kwargs = renderer, tools, template_kwargs
         self._whole = prompt[:-1] if is_prefill(prompt[-1]) else list(prompt)
         self._excerpt, self._shorten_at = list(self._whole), SHORT_OUTLINE
-        self._answers: dict[frozenset[str], Chat] = {}  # the latest of each kind, by its roles
+        self._answers: dict[frozenset[str], Chat] = {}  # the latest answer for each set of roles
 
     def add(self, answer: Chat) -> None:
         for messages in (self._whole, self._excerpt):
-            messages += [stand_in(answer), *answer]
+            messages += [dummy_turn(answer), *answer]
 
     def bridge(self, answer: Chat, *, closed: bool) -> list[int]:
         kind = frozenset(message["role"] for message in answer)
-        if kind not in self._answers:  # what was left out may matter to this kind
+        if kind not in self._answers:  # the dropped rounds may matter for this new kind of answer
             self._excerpt = list(self._whole)
         self._answers[kind] = answer
         if len(self._excerpt) >= self._shorten_at:
@@ -84,7 +206,7 @@ class Outline:
 
     def _bridge(self, messages: Chat, answer: Chat, closed: bool) -> list[int]:
         return self._renderer.bridge(
-            [*messages, stand_in(answer)],
+            [*messages, dummy_turn(answer)],
             answer,
             closed=closed,
             tools=self._tools,
@@ -93,13 +215,17 @@ class Outline:
 
 
 def plain_text(ids: abc.Sequence[int], renderer: Renderer) -> str:
+    """Decodes a reply, without its final stop token."""
     return renderer.reply_text(ids[:-1] if ids and ids[-1] in renderer.stop_ids else ids)
 
 
-def marking_thought(row: Sequence, reply: str | Chat, renderer: Renderer) -> str | Chat:
-    """A last turn that never closes the think block that its prompt opened is all thought, and must look so."""
-    before = [*row.prompt, *row.tokens[: row.turn_start]]
-    if not renderer.opens_thought(before) or "</think>" in renderer.reply_text(row.tokens[row.turn_start :]):
+def mark_unclosed_thought(seq: Sequence, reply: str | Chat, renderer: Renderer) -> str | Chat:
+    """Adds "<think>" to a last turn that never closes the think block which its prompt opened.
+
+    Such a turn is all reasoning, and would otherwise look like an answer.
+    """
+    before = [*seq.prompt, *seq.tokens[: seq.turn_start]]
+    if not renderer.opens_thought(before) or "</think>" in renderer.reply_text(seq.tokens[seq.turn_start :]):
         return reply
     if isinstance(reply, str):
         return f"<think>\n{reply}"
@@ -107,111 +233,7 @@ def marking_thought(row: Sequence, reply: str | Chat, renderer: Renderer) -> str
     return reply if last.get("reasoning_content") else [*earlier, last | {"content": f"<think>\n{last['content']}"}]
 
 
-class Transcript:
-    def __init__(
-        self, row: Sequence, prompt: Chat, renderer: Renderer, limits: Limits, tools: Tools, template_kwargs: Kwargs
-    ) -> None:
-        self.row, self.prompt, self.renderer, self.limits = row, prompt, renderer, limits
-        self.tools = tools
-        self.messages: Chat = []  # what follows the prompt
-        self.turn_ids: list[list[int]] = []
-        self._outline = Outline(prompt, renderer, tools, template_kwargs)
-        self._bridge_start: int | None = None  # in the row's tokens, of the bridge that opened the present message
-        self._open = False  # whether the next turn continues the last message
-        row.resumable, row.limit = True, limits.end(len(row.prompt), 0)
-
-    def turn(self, calls: CallFormat | None) -> ModelTurn:
-        """Notes the turn that has just been sampled."""
-        row, renderer = self.row, self.renderer
-        assert row.finish_reason
-        ids = row.tokens[row.turn_start :]
-        self.turn_ids.append(ids)
-        opening = [
-            *(row.prompt if self._bridge_start is None else ()),
-            *row.tokens[self._bridge_start : row.turn_start],
-        ]
-        before = renderer.text(opening, special=True)
-        parsed = renderer.parse_reply(renderer.text(ids, special=True), prompt=before, tools=self.tools)
-        parsed = calls(parsed, self.tools) if calls else parsed
-        return ModelTurn(
-            number=len(self.turn_ids),
-            ids=list(ids),
-            logprobs=row.logprobs[row.turn_start :],
-            text=plain_text(ids, renderer),
-            message={name: value for name, value in parsed.items() if value or name == "content"},
-            finish_reason=row.finish_reason,
-            last=self._last,
-        )
-
-    def take(self, response: Response) -> bool:
-        """Sets the row up for its next turn, and returns whether there is one. A last turn stays as it was sampled."""
-        if response.done or self._last:
-            self._say(response.said)
-            return False
-        row, revision = self.row, response.revision
-        weights, added = self._revised(revision, continues=not response.messages)
-        keep = row.turn_start + len(weights)
-        between = self._bridge(response.messages, [*row.tokens[row.turn_start : keep], *added])
-        start = keep + len(added) + len(between or ())
-        if between is None or (end := self.limits.end(len(row.prompt), start)) <= start:
-            row.finish_reason = "length"
-            self._say(response.said)
-            return False
-        self._say(response.said | ({"content": revision.text} if revision else {}))
-        self.messages += response.messages
-        if response.messages:
-            self._outline.add(response.messages)
-            self._bridge_start = keep + len(added)
-        self._open = not response.messages
-        self.turn_ids[-1] = row.tokens[row.turn_start : keep]
-        row.weights[row.turn_start : keep] = weights
-        row.begin_turn(keep, added + between, end)
-        return True
-
-    @property
-    def _last(self) -> bool:
-        length = len(self.row.tokens)
-        full = self.row.finish_reason == "length" and self.limits.end(len(self.row.prompt), length) <= length
-        return full or len(self.turn_ids) == self.limits.turns
-
-    def _say(self, message: Message) -> None:
-        if self._open:
-            message = message | {"content": self.messages.pop()["content"] + message["content"]}
-        self.messages.append(message)
-
-    def _revised(self, revision: Revision | None, *, continues: bool) -> tuple[list[float], list[int]]:
-        """A weight for each of the turn's sampled ids that stays, and the ids that then follow."""
-        sampled = self.turn_ids[-1]
-        ids, mask = sampled, None
-        if revision:
-            reworded = revision.text != plain_text(sampled, self.renderer)
-            ids, mask = sampled if revision.ids is None else revision.ids, revision.mask
-            _check(ids, mask, sampled, len(self.renderer.tokenizer))
-            if reworded and ids == sampled:
-                ids = self._reworded(sampled, revision.text)
-        if continues and ids and ids[-1] in self.renderer.stop_ids:
-            ids = ids[:-1]
-        kept = shared_prefix(ids, sampled)
-        return [1.0] * kept if mask is None else [float(bit) for bit in mask[:kept]], ids[kept:]
-
-    def _reworded(self, sampled: list[int], text: str) -> list[int]:
-        """The sampled ids for as long as they spell `text`, and then ids for the rest of it."""
-        kept = len(sampled) - (sampled[-1] in self.renderer.stop_ids)
-        while not text.startswith(begun := self.renderer.reply_text(sampled[:kept])):
-            kept -= 1
-        return sampled[:kept] + Encoder(self.renderer.tokenizer).after(begun, text[len(begun) :]).tolist()
-
-    def _bridge(self, answer: Chat, turn: list[int]) -> list[int] | None:
-        """The ids from the end of `turn` to the next one, or None if `answer` is far too long."""
-        if not answer:
-            return []
-        most = self.limits.context if self.limits.per_turn else self.limits.tokens
-        if most and sum(len(message.get("content") or "") for message in answer) > most * LONGEST_TOKEN:
-            return None
-        return self._outline.bridge(answer, closed=bool(turn) and turn[-1] in self.renderer.stop_ids)
-
-
-def _check(ids: list[int], mask: list[int] | None, sampled: list[int], vocabulary: int) -> None:
+def _check_revision(ids: list[int], mask: list[int] | None, sampled: list[int], vocabulary: int) -> None:
     kept = shared_prefix(ids, sampled)
     if not all(0 <= token < vocabulary for token in ids[kept:]):
         raise TrunklineError("the token ids given for a turn are not all in the vocabulary")
