@@ -1,4 +1,4 @@
-"""The stand-ins for a model's layers give what the layers give, and only for layers that they really match."""
+"""Fast layers give the same results as a model's own layers, and replace only layers that they really match."""
 
 import pytest
 import torch
@@ -86,7 +86,7 @@ def test_decoding_folds_in_a_plain_adapter_and_no_other(options):
     assert policy.fast_layers and torch.equal(before, naive.weights(model))
 
 
-def test_a_stand_in_that_is_wrong_is_dropped_at_load(monkeypatch, said):
+def test_a_fast_layer_that_is_wrong_is_dropped_at_load(monkeypatch, said):
     monkeypatch.setattr(
         fast_layers,
         "_for_training",
@@ -116,9 +116,9 @@ def test_an_input_that_was_changed_in_place_is_not_made_again_without_the_change
 
 @needs_kernels
 def test_they_keep_for_the_backward_pass_what_the_budget_plans_for():
-    def kept(tuned):
+    def kept(fast):
         policy, sizes = build_policy(tiny.model(num_hidden_layers=8, vocab_size=8, hidden_size=64)), {}
-        policy.fast_layers, [batch] = tuned, policy.batches([Sample.of([4], [5] * 400)])
+        policy.fast_layers, [batch] = fast, policy.batches([Sample.of([4], [5] * 400)])
 
         def note(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -173,7 +173,7 @@ def test_a_norm_that_takes_a_gate_is_left_alone():
 
 
 @pytest.mark.parametrize("family", ["llama", "roberta-decoder"])
-def test_a_classifier_drops_a_wrong_stand_in_too(family, monkeypatch):
+def test_a_classifier_drops_a_wrong_fast_layer_too(family, monkeypatch):
     model = AutoModelForSequenceClassification.from_config(tiny.model(family, num_labels=1).config)
     assert Classifier(model).fast_layers
     monkeypatch.setattr(linear, "product", lambda *arguments: torch.nn.functional.linear(*arguments) * 1.01)

@@ -1,1 +1,1 @@
-"""A stock transformers model behind the one forward, `Policy`."""
+"""Loads, runs and saves stock transformers models. All forward passes go through `Policy`."""

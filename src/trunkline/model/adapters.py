@@ -1,4 +1,4 @@
-"""Putting a PEFT adapter on a model, saving it, and reading it back."""
+"""Adds a PEFT adapter to a model, saves the adapter, and loads it again."""
 
 import json
 import re
@@ -32,8 +32,8 @@ from trunkline.model.sharding.shards import StoredTensors
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 OUTER = "base_model.model."  # PEFT's prefix to a model's own names
-# These LoRA initialisations subtract the adapter's first value from the base weights. PEFT repeats that when it loads
-# the adapter, which gives the same weights for the first two alone.
+# The LoRA initialisations in `_SUBTRACTED` subtract the adapter's initial value from the base weights. PEFT repeats
+# that when it loads the adapter, but only those in `_REPEATABLE` then give the same weights.
 _REPEATABLE, _SUBTRACTED = ("pissa", "olora"), ("pissa", "olora", "corda", "astra", "lora_ga")
 _FIRST_VALUES = "_trunkline_first_values"
 _TRAINED_BESIDE = "trained_base_weights"  # a note in an adapter's config
@@ -50,7 +50,7 @@ _REFUSED = {
 def check_supported(config: Any) -> None:
     """Refuses an adapter that would not be trained as its authors meant, or would not load as it was trained."""
     if config.is_prompt_learning:
-        raise TrunklineError("peft_config: prompt and prefix tuning are not supported. Use LoRA or its like.")
+        raise TrunklineError("peft_config: prompt and prefix tuning are not supported. Use LoRA or a similar method.")
     if reason := _REFUSED.get(getattr(config.peft_type, "value", config.peft_type)):
         raise TrunklineError(f"peft_config: {type(config).__name__} is not supported, because {reason}. Use LoRA.")
     if getattr(config, "alora_invocation_tokens", None):
@@ -64,7 +64,7 @@ def check_trainable(model: Any) -> None:
     """Refuses a model object whose adapters would not be saved or resumed as they are trained."""
     if not is_peft(model) and getattr(model, "_hf_peft_config_loaded", False):
         raise TrunklineError(
-            "The model's adapter was put on by transformers (add_adapter, load_adapter or from_pretrained), and could "
+            "The model's adapter was added by transformers (add_adapter, load_adapter or from_pretrained), and could "
             "not be resumed or saved as trained. Give the plain model and a peft_config, the adapter's folder, or a "
             "peft.PeftModel."
         )
@@ -76,7 +76,7 @@ def check_trainable(model: Any) -> None:
 
 
 def notes_of(config: Any) -> dict[str, Any]:
-    """Returns what `save_adapter` noted in the one field of an adapter's config that PEFT keeps as it is."""
+    """Returns the notes that `save_adapter` stored in `auto_mapping`, the one field that PEFT keeps unchanged."""
     return getattr(config, "auto_mapping", None) or {}
 
 
@@ -85,7 +85,7 @@ def holds_base_weights(config: Any) -> bool:
 
 
 def with_new_adapter(model: Any, config: Any, new_modules: Sequence[str]) -> Any:
-    """`new_modules` are those whose weights the files lacked. The caller's `config` is left as it is."""
+    """Returns the model with a new adapter. `new_modules` had no weights in the files. `config` is not modified."""
     import peft
 
     config = deepcopy(config)
@@ -108,7 +108,10 @@ def with_new_adapter(model: Any, config: Any, new_modules: Sequence[str]) -> Any
 
 
 def with_saved_adapter(model: Any, adapter: Repository, prefixes: dict[str, str], *, trainable: bool) -> Any:
-    """`prefixes` lead from the names of the model's text-only class, which the adapter may be for, to its own."""
+    """Returns the model with a saved adapter.
+
+    The adapter may have been saved for the model's text-only class. `prefixes` maps that class's names to the model's.
+    """
     import peft
 
     with adapter.reading():
@@ -125,7 +128,7 @@ def with_saved_adapter(model: Any, adapter: Repository, prefixes: dict[str, str]
             stored = {moved.get(name, name): tensor for name, tensor in stored.items()}
             _check_all_placed(adapted, stored)
             if half_dtype(adapted.parameters()):
-                _restore_digits(adapted, stored)
+                _restore_precision(adapted, stored)
             for name in notes_of(config).get(_TRAINED_BESIDE, ()) if trainable else ():
                 adapted.get_parameter(name).requires_grad_(True)
         except (ValueError, RuntimeError, KeyError, AttributeError) as error:
@@ -138,12 +141,12 @@ def with_saved_adapter(model: Any, adapter: Repository, prefixes: dict[str, str]
 
 
 def _check_all_placed(model: Any, stored: dict[str, Tensor]) -> None:
-    """PEFT only warns of an adapter's tensors that the files lack, and says nothing of those that the model lacks."""
+    """Raises unless the stored tensors match the adapter's. PEFT only warns of missing ones, and ignores extra ones."""
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as updated
 
     live, prefix = _adapter_state(model).keys(), model.base_model.prefix
     names = stored.keys()
-    if not live <= names:  # they may be those of an earlier transformers
+    if not live <= names:  # the names may come from an earlier version of transformers
         names = updated(model, model.active_peft_config, stored, model.active_adapter).keys()
     if unplaced := [name for name in names - live if prefix in name]:
         raise ValueError(f"the model has no place for {min(unplaced)}")
@@ -151,8 +154,8 @@ def _check_all_placed(model: Any, stored: dict[str, Tensor]) -> None:
         raise ValueError(f"its file lacks {min(lacking)}")
 
 
-def _restore_digits(model: Any, stored: dict[str, Tensor]) -> None:
-    """PEFT rounds `modules_to_save`, biases and other trained weights to the half type of the base."""
+def _restore_precision(model: Any, stored: dict[str, Tensor]) -> None:
+    """Reloads `modules_to_save`, biases and other trained weights in fp32. PEFT rounds them to the base's dtype."""
     import peft
 
     beside = map(model.get_parameter, notes_of(model.active_peft_config).get(_TRAINED_BESIDE, ()))
@@ -168,7 +171,7 @@ def _rename_targets(config: Any, prefixes: dict[str, str]) -> None:
 
 
 def has_auto_class(model: Any) -> bool:
-    """Whether one of PEFT's Auto classes can load this adapter once it is saved."""
+    """Returns whether one of PEFT's Auto classes can load this adapter once it is saved."""
     inner, task = model.get_base_model(), model.active_peft_config.task_type
     if not type(inner).__module__.startswith("transformers.") and (not task or is_multimodal(inner.config)):
         return False  # it would have to import the model's class by name
@@ -176,27 +179,28 @@ def has_auto_class(model: Any) -> bool:
 
 
 def save_adapter(model: Any, origin: Origin, folder: Path, *, grown: bool, copied: bool, final: bool) -> None:
-    """Writes an adapter that stock PEFT loads, on the class that its `origin` declares, as it is now.
+    """Writes the adapter so that stock PEFT can load it onto the class that its `origin` declares.
 
-    The vocabulary may have `grown`. A `copied` base has the weights as they are now, after any initialisation.
+    `grown` says that the vocabulary has grown. `copied` says that the base is saved too, with its current weights,
+    which include any change made by the adapter's initialisation.
     """
     inner, config, prefixes = model.get_base_model(), model.active_peft_config, origin.prefixes
     base = {"base_model_name_or_path": origin.name or None, "revision": origin.revision}
     ends = (inner.get_input_embeddings(), inner.get_output_embeddings())
     adapted = config.peft_type != "TRAINABLE_TOKENS" and any(hasattr(layer, "get_base_layer") for layer in ends)
-    # Left to decide for itself whether to save the embeddings, PEFT would ask the Hub at every save.
+    # Without an explicit `save_embedding_layers`, PEFT would query the Hub at every save.
     with _naming(model.peft_config.values(), base):
         model.save_pretrained(
             str(folder), save_embedding_layers=grown or (adapted and not any(map(has_token_rows, ends)))
         )
-    place = _place(model, folder)
+    place = _adapter_folder(model, folder)
     settings, first = json.loads((place / CONFIG).read_bytes()), vars(model).get(_FIRST_VALUES, {})
     if copied or (not final and str(getattr(config, "init_lora_weights", "")).lower() in _REPEATABLE):
         first = {}
     beside = trained_base_weights(model)  # PEFT leaves these out, but loads any tensor that has a weight's name
     if first or prefixes or beside:
         tensors = load_file(place / WEIGHTS) | {name: weight.detach().cpu() for name, weight in beside.items()}
-        tensors |= {name: _less_first_value(name, tensors[name], value) for name, value in first.items()}
+        tensors |= {name: _minus_initial_value(name, tensors[name], value) for name, value in first.items()}
         save_file(
             {renamed(n, prefixes, OUTER): t.clone() for n, t in tensors.items()}, place / WEIGHTS, {"format": "pt"}
         )
@@ -224,17 +228,17 @@ def save_adapter(model: Any, origin: Origin, folder: Path, *, grown: bool, copie
 
 
 def stored_names(model: Any, folder: Path) -> list[str]:
-    return list(StoredTensors((_place(model, folder) / WEIGHTS).with_suffix("")))
+    return list(StoredTensors((_adapter_folder(model, folder) / WEIGHTS).with_suffix("")))
 
 
 def read_adapter(model: Any, folder: Path, prefixes: dict[str, str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """What `save_adapter` wrote, under the names and in the shapes that `model` has, and the model's own tensors.
+    """Returns the tensors that `save_adapter` wrote, with `model`'s names and shapes, and the adapter's current ones.
 
-    Either side may have the names of a text-only class, from which `prefixes` lead to the declared one's.
+    Either side may use the names of a text-only class. `prefixes` maps those to the declared class's names.
     """
-    file, live = _place(model, folder) / WEIGHTS, _adapter_state(model)
+    file, live = _adapter_folder(model, folder) / WEIGHTS, _adapter_state(model)
     names = {renamed(name, prefixes, OUTER): name for name in [*live, *trained_base_weights(model)]}
-    stored = dict[str, Tensor]()
+    stored: dict[str, Tensor] = {}
     for name, tensor in (load_file(file) if file.exists() else {}).items():
         stored[names.get(renamed(name, prefixes, OUTER), name)] = tensor
     for name in vars(model).get(_FIRST_VALUES, {}).keys() & stored.keys():
@@ -249,7 +253,7 @@ def _adapter_state(model: Any) -> dict[str, Tensor]:
     return peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
 
 
-def _place(model: Any, folder: Path) -> Path:
+def _adapter_folder(model: Any, folder: Path) -> Path:
     return folder if model.active_adapter == "default" else folder / model.active_adapter
 
 
@@ -266,7 +270,7 @@ def _naming(configs: Collection[Any], base: dict[str, Any]) -> Iterator[None]:
 
 
 def changes_base(config: Any, *more: str) -> bool:
-    """Whether its initialisation subtracts the adapter from the base weights, or is one of `more`."""
+    """Returns whether the adapter's initialisation subtracts it from the base weights, or is named in `more`."""
     return str(getattr(config, "init_lora_weights", "")).lower().startswith((*_SUBTRACTED, *more))
 
 
@@ -274,14 +278,17 @@ def _rank_axis(name: str) -> int:
     return 0 if name.endswith("lora_A.weight") else 1
 
 
-def _less_first_value(name: str, factor: Tensor, first: Tensor) -> Tensor:
-    """BA - B₀A₀ is [B, -B₀][A; A₀]: a plain LoRA of twice the rank, for the base weights as they are stored."""
+def _minus_initial_value(name: str, factor: Tensor, first: Tensor) -> Tensor:
+    """Appends a factor's initial value, so that the adapter applies to the base weights as they are stored.
+
+    BA - B₀A₀ equals [B, -B₀][A; A₀], which is a plain LoRA of twice the rank.
+    """
     axis = _rank_axis(name)
     return torch.cat([factor, first.to(factor) * (-1 if axis else 1)], axis)
 
 
 def _doubled_rank(config: Any) -> dict[str, Any]:
-    gain = 2**0.5 if config.use_rslora else 2  # which keeps the scale
+    gain = 2**0.5 if config.use_rslora else 2  # keeps LoRA's scaling factor the same
     return {
         "r": 2 * config.r,
         "lora_alpha": gain * config.lora_alpha,

@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_MULTIMODAL = {
+    "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    "AutoModelForMultimodalLM": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+}
 
 
 def is_peft(model: Any) -> bool:
@@ -17,30 +21,30 @@ def is_peft(model: Any) -> bool:
 
 
 def base_of(model: Any) -> Any:
-    """The transformers model inside a PEFT wrapper, or `model` itself."""
+    """Returns the transformers model inside a PEFT wrapper, or `model` itself."""
     return model.get_base_model() if is_peft(model) else model
 
 
 def unwrapped(layer: Any) -> Any:
-    """The model's own layer inside any of PEFT's wrappers."""
+    """Returns the original layer inside any of PEFT's wrappers."""
     layer = getattr(layer, "original_module", layer)
     return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
 
 
 def has_token_rows(layer: Any) -> bool:
-    """Whether this is an embedding or a head of which the adapter trains single rows."""
+    """Returns whether `layer` is an embedding or a head in which the adapter trains the rows of single tokens."""
     return hasattr(layer, "token_adapter")
 
 
 def trained_base_weights(model: Any) -> dict[str, Tensor]:
-    """The weights that are trained beside a PEFT model's adapter, such as norms that the user has unfrozen."""
+    """Returns a PEFT model's trained weights outside its adapter, such as norms that the user has unfrozen."""
     prefix, adapters = model.base_model.prefix, model.peft_config.keys()
     trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
     return {name: weight for name, weight in trained if prefix not in name and adapters.isdisjoint(name.split("."))}
 
 
 def base_weights(model: Any) -> dict[str, Tensor]:
-    """The state of the model without any adapter, under the names and in the order that it has without one."""
+    """Returns the state dict without any adapter, with the names and the order of the plain model."""
     base = base_of(model)
     state = base.state_dict(keep_vars=True)
     if not is_peft(model):
@@ -49,16 +53,10 @@ def base_weights(model: Any) -> dict[str, Tensor]:
     return {name: plain[name] for name in skeleton(type(base), base.config).state_dict() if name in plain}
 
 
-_MULTIMODAL = {
-    "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    "AutoModelForMultimodalLM": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
-}
-
-
 def auto_class(config: Any) -> Any:
-    """The Auto class that gives the language model class which the checkpoint declares.
+    """Returns the Auto class that loads the language model class which the checkpoint declares.
 
-    For Qwen3.5 and others, `AutoModelForCausalLM` gives a text-only class, whose tensors have other names.
+    For Qwen3.5 and others, `AutoModelForCausalLM` would give a text-only class, whose tensors have different names.
     """
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
@@ -72,7 +70,7 @@ def auto_class(config: Any) -> Any:
 
 
 def is_multimodal(config: Any) -> bool:
-    """Whether it is the config of a language model that stands beside towers for images or sound."""
+    """Returns whether the config describes a language model with towers for images or sound."""
     return config.get_text_config() is not config and not config.is_encoder_decoder
 
 
@@ -81,7 +79,7 @@ def is_classifier_config(config: Any) -> bool:
 
 
 def skeleton(loader: Any, config: Any) -> Any:
-    """The modules of a model, with no memory behind their weights. `loader` is an Auto class or a model class."""
+    """Builds a model on the meta device, so its weights take no memory. `loader` is an Auto class or a model class."""
     with torch.device("meta"):
         return getattr(loader, "from_config", loader)(deepcopy(config))
 
@@ -91,7 +89,7 @@ def path_of(model: nn.Module, module: nn.Module) -> str:
 
 
 def media_paths(model: Any) -> list[str]:
-    """The names of the modules that only images or sound reach: towers and projectors, beside the language model."""
+    """Returns the names of the modules that only images or sound pass through: the towers and the projectors."""
     if not is_multimodal(model.config):
         return []
     parent, _, decoder = path_of(model, model.get_decoder()).rpartition(".")
@@ -106,17 +104,15 @@ def media_paths(model: Any) -> list[str]:
 
 
 def media_weights(model: Any) -> list[nn.Parameter]:
-    """The weights that no text reaches. Some adapters share one tensor among all their layers."""
-    towers, uses = (
-        tuple(f"{path}." for path in media_paths(model)),
-        list(model.named_parameters(remove_duplicate=False)),
-    )
+    """Returns the weights that text never uses. A tensor that an adapter also shares with text layers is left out."""
+    towers = tuple(f"{path}." for path in media_paths(model))
+    uses = list(model.named_parameters(remove_duplicate=False))
     for_text = {id(weight) for name, weight in uses if not name.startswith(towers)}
     return [weight for _, weight in uses if id(weight) not in for_text]
 
 
 def text_only_prefixes(config: Any) -> dict[str, str]:
-    """How tensor names start in a multimodal checkpoint's text-only class, and how in the class that it declares."""
+    """Maps the name prefixes of a multimodal checkpoint's text-only class to those of the class that it declares."""
     loader = auto_class(config)
     if loader.__name__ not in _MULTIMODAL or type(config) not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING:
         return {}
@@ -125,7 +121,7 @@ def text_only_prefixes(config: Any) -> dict[str, str]:
 
 
 def prefixes_between(model: Any, other: Any) -> dict[str, str]:
-    """For the decoder and the head: how their names start in `model`, and how in `other`, where the two differ."""
+    """Maps the name prefixes of `model`'s decoder and head to those in `other`, where they differ."""
 
     def starts(one: Any) -> tuple[str, str]:
         decoder = path_of(one, one.get_input_embeddings()).rpartition(".")[0]  # Llama 4's `get_decoder` has the head
@@ -135,7 +131,7 @@ def prefixes_between(model: Any, other: Any) -> dict[str, str]:
 
 
 def renamed(name: str, prefixes: dict[str, str], outer: str = "") -> str:
-    """`name` with its prefix replaced, unless it has the new one already. `outer` comes before both."""
+    """Returns `name` with its prefix replaced, unless it already has the new one. `outer` precedes both prefixes."""
     for old, new in prefixes.items():
         if name.startswith(outer + old) and not (len(new) > len(old) and name.startswith(outer + new)):
             return outer + new + name.removeprefix(outer + old)

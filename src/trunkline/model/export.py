@@ -1,4 +1,4 @@
-"""Writing a model as a plain Hugging Face folder, and reading such a folder back in place."""
+"""Writes a model as a plain Hugging Face folder, and loads such a folder back into an existing model."""
 
 import json
 import os
@@ -61,17 +61,17 @@ def save_model(
     *,
     resumable: bool = False,
 ) -> None:
-    """The weights (under PEFT, the adapter), the tokenizer and processor, and the ids that end a reply.
+    """Writes the weights (under PEFT, the adapter), the tokenizer, the processor and the stop ids to `folder`.
 
-    `folder` may be a draft, whose files will move to `home`. A `resumable` folder keeps the tensor names that the model
-    has in memory, for `load_weights`. The first rank writes a model that it holds whole, and waits for no other. A
-    sharded one needs them all.
+    `folder` may be temporary, and `home` is where its files will end up. A `resumable` folder keeps the tensor names
+    that the model has in memory, for `load_weights`. Rank 0 writes an unsharded model without waiting for other ranks.
+    For a sharded model, every rank must call this function.
     """
 
     def write() -> None:
-        if not torch.accelerator.is_available():  # saving imports any DeepSpeed, which would print a warning of that
+        if not torch.accelerator.is_available():  # saving imports DeepSpeed if installed, which would warn
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
-        with no_bars(), _true_to_the_weights(base_of(model), stop_ids, quiet=resumable):
+        with no_bars(), _configs_for_saving(base_of(model), stop_ids, quiet=resumable):
             if is_peft(model):
                 _save_adapter(model, origin, len(tokenizer), folder, home, resumable)
             else:
@@ -81,16 +81,17 @@ def save_model(
             for name, content in origin.files.items():
                 (folder / name).write_bytes(content)
 
-    if is_sharded(model):
-        write() if distributed.in_local_section() else distributed.run_and_gather(
-            write
-        )  # a caller's own `each` words the error first
-    elif distributed.rank() == 0:
+    if not is_sharded(model):
+        if distributed.rank() == 0:
+            write()
+    elif distributed.in_local_section():  # the caller's own `run_and_gather` reports any error
         write()
+    else:
+        distributed.run_and_gather(write)
 
 
 def _save_weights(model: Any, origin: Origin, folder: Path, resumable: bool) -> None:
-    """Of a model under PEFT, those of its base."""
+    """Writes the model's full weights. For a PEFT model, it writes those of the base model."""
     base, live, unused = base_of(model), base_weights(model), origin.unused
     if origin.around and not (resumable or is_peft(model)):
         base, unused = _as_declared(base, origin), origin.around
@@ -110,7 +111,8 @@ def _save_weights(model: Any, origin: Origin, folder: Path, resumable: bool) -> 
         (folder / f"{WEIGHTS}.safetensors").unlink(missing_ok=True)
         _declare_fp32(model, base, folder)
     first_names = {id(weight): name for name, weight in reversed(live.items())}  # a tied tensor is stored once
-    blocks, units = [f"{name}." for name in blocks_of(base)], dict[str, list[str]]()
+    blocks = [f"{name}." for name in blocks_of(base)]
+    units: dict[str, list[str]] = {}  # the names that are gathered together
     for name in (name for name, weight in live.items() if first_names[id(weight)] == name):
         units.setdefault(next(filter(name.startswith, blocks), name), []).append(name)
 
@@ -128,8 +130,8 @@ def _save_weights(model: Any, origin: Origin, folder: Path, resumable: bool) -> 
 def as_published(base: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Returns the tensors with the names and the layout of a published checkpoint, which is what vLLM reads.
 
-    transformers renames, fuses and transposes some as it loads them. It does not turn experts back, and it knows
-    transposed ones by their shape alone, so square ones must stay as they are.
+    transformers renames, fuses and transposes some tensors as it loads them, but does not transpose experts back. It
+    recognises transposed experts only by their shape, so square ones must stay as they are.
     """
     transposed = base.config.model_type in _TRANSPOSED_EXPERTS
     experts = {name: tensor for name, tensor in tensors.items() if transposed and ".experts." in name}
@@ -140,10 +142,15 @@ def as_published(base: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch
 
 
 def _declare_fp32(model: Any, base: Any, folder: Path) -> None:
-    """transformers declares the type of the first weight. If that is a frozen one, a load would round the trained."""
+    """Declares fp32 in the saved config if trained weights are in fp32.
+
+    transformers declares the dtype of the first weight. If that one is frozen in half precision, loading would round
+    the trained weights.
+    """
     has_masters = any(weight.requires_grad and weight.dtype == torch.float32 for weight in model.parameters())
     if base.dtype in HALF and has_masters and not is_peft(model):
-        _declare(config := deepcopy(base.config), torch.float32)
+        config = deepcopy(base.config)
+        _declare(config, torch.float32)
         config.save_pretrained(folder)
 
 
@@ -153,7 +160,7 @@ def _declare(config: Any, dtype: torch.dtype) -> None:
 
 
 def _as_declared(text_only: Any, origin: Origin) -> Any:
-    """An empty model of the class that the base declares, with the settings of its `text_only` part."""
+    """Returns an empty model of the class that the base declares, with the settings of its `text_only` part."""
     config = copy(origin.config)
     config.text_config, config.tie_word_embeddings = text_only.config, text_only.config.tie_word_embeddings
     declared = skeleton(auto_class(config), config).to(text_only.dtype)
@@ -162,7 +169,7 @@ def _as_declared(text_only: Any, origin: Origin) -> Any:
 
 
 def _save_adapter(model: Any, origin: Origin, tokens: int, folder: Path, home: Path, resumable: bool) -> None:
-    """With a copy of its base, if stock PEFT could not get that from the name. `tokens` is the tokenizer's size."""
+    """Writes the adapter, and also its base if PEFT could not load that by name. `tokens` is the tokenizer's size."""
     base = base_of(model)
     grown, size = has_grown(origin.config, base.config), getattr(base.config.get_text_config(), "vocab_size", None)
     # PEFT's Auto classes grow the embeddings, but only to the tokenizer's size.
@@ -170,7 +177,7 @@ def _save_adapter(model: Any, origin: Origin, tokens: int, folder: Path, home: P
     copied = not (origin.holds_weights and (regrows or getattr(base, "is_quantized", False)))
     if copied:
         _save_weights(model, origin, folder / ADAPTER_BASE, False)
-        # A resume reads the adapter's file alone, and new embeddings would start at random again.
+        # Resuming reads only the adapter's file, so that file must also hold any new embeddings.
         origin, grown = Origin(os.path.abspath(home / ADAPTER_BASE)), grown and resumable
     with unsharded(model, _adapter_weights(model)) if is_sharded(model) else nullcontext(model) as plain:
         if distributed.rank() > 0:
@@ -188,7 +195,10 @@ def _save_adapter(model: Any, origin: Origin, tokens: int, folder: Path, home: P
 
 
 def _adapter_weights(model: Any) -> list[str]:
-    """With the embeddings, which PEFT stores if they have grown. All this is small enough to gather."""
+    """Returns the names of the adapter's weights and of the embeddings, which PEFT stores if they have grown.
+
+    Together they are small enough to gather.
+    """
     base = base_of(model)
     ends = [layer for layer in (base.get_input_embeddings(), base.get_output_embeddings()) if layer is not None]
     wanted = {id(weight) for layer in ends for weight in layer.parameters()}
@@ -197,7 +207,7 @@ def _adapter_weights(model: Any) -> list[str]:
 
 
 def merged(model: Any) -> Any:
-    """The plain model with the adapter folded in, checked to give the same outputs. `model` is used up."""
+    """Returns the plain model with the adapter merged in, and checks its outputs. `model` is unusable afterwards."""
     base = base_of(model.eval())
     ids = torch.arange(5, 12, device=base.device)[None]
     inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if base.config.is_encoder_decoder else {})
@@ -220,7 +230,7 @@ def merged(model: Any) -> Any:
 
 
 def cast_weights(model: Any, dtype: torch.dtype) -> None:
-    """Buffers, such as a router's bias, and the weights that transformers keeps in float32 stay as they are."""
+    """Casts the weights to `dtype`, except buffers (such as a router's bias) and those transformers keeps in fp32."""
     kept = model._get_dtype_plan(dtype)
     for name, weight in model.named_parameters():
         if weight.is_floating_point() and not any(re.search(pattern, name) for pattern in kept):
@@ -229,18 +239,21 @@ def cast_weights(model: Any, dtype: torch.dtype) -> None:
 
 
 def use_published_names(model: Any) -> None:
-    """transformers saves tensors as it found them, and a resumable folder has them as they are in memory."""
+    """Makes a later save use the published tensor names.
+
+    transformers saves tensors under the names that it loaded, and a resumable folder has the in-memory names.
+    """
     vars(base_of(model)).pop("_weight_conversions", None)
 
 
 @contextmanager
-def _true_to_the_weights(base: Any, stop_ids: Sequence[int], *, quiet: bool) -> Iterator[None]:
-    """While open, the configs hold the stop ids, and claim no tie between weights that have parted."""
+def _configs_for_saving(base: Any, stop_ids: Sequence[int], *, quiet: bool) -> Iterator[None]:
+    """Temporarily puts the stop ids in the configs, and unsets `tie_word_embeddings` if the weights are untied."""
     generation, output = getattr(base, "generation_config", None), base.get_output_embeddings()
     ends = () if output is None else (output, base.get_input_embeddings())
-    parted = len({_memory(unwrapped(layer).weight) for layer in ends}) > 1
+    is_untied = len({_memory(unwrapped(layer).weight) for layer in ends}) > 1
     configs = (base.config, base.config.get_text_config())
-    untied = [config for config in configs if parted and getattr(config, "tie_word_embeddings", False)]
+    untied = [config for config in configs if is_untied and getattr(config, "tie_word_embeddings", False)]
     try:
         if base.can_generate():
             base.generation_config = _with_stop_ids(generation, stop_ids, quiet)
@@ -259,11 +272,14 @@ def _memory(weight: torch.Tensor) -> int:
 
 
 def _with_stop_ids(own: Any, stop_ids: Sequence[int], quiet: bool) -> Any:
-    """Many published configs contradict themselves, and transformers refuses to save those. The rest is kept."""
+    """Returns a valid generation config with the stop ids, and as many of `own`'s settings as possible.
+
+    Many published configs contradict themselves, and transformers refuses to save those.
+    """
     config, waiting = GenerationConfig(), {name: value for name, value in vars(own).items() if value is not None}
     if stop_ids:
         waiting["eos_token_id"] = stop_ids[0] if len(stop_ids) == 1 else list(stop_ids)
-    # One setting may become valid through another, so this goes round until none is taken. The switches come first.
+    # One setting may become valid through another, so there are two passes. The switches come first.
     order = sorted(waiting, key=lambda name: name not in ("do_sample", "num_beams", "use_cache"))
     for name in order * 2:
         if name in waiting:
@@ -274,15 +290,17 @@ def _with_stop_ids(own: Any, stop_ids: Sequence[int], quiet: bool) -> Any:
                 del waiting[name]
     if waiting and not quiet:
         left_out = ", ".join(f"{name}={value!r}" for name, value in waiting.items())
-        notice(f"generation_config.json is saved without {left_out}, which transformers finds at odds with the rest.")
+        notice(
+            f"generation_config.json is saved without {left_out}, which transformers rejects with the other settings."
+        )
     return config
 
 
 @torch.no_grad()
 def load_weights(model: Any, origin: Origin, folder: Path, *, partly: bool = False) -> None:
-    """Fills `model` from a resumable folder. Nothing is changed unless every trained tensor is there.
+    """Loads a resumable folder into `model`. Nothing is changed unless every trained tensor is in the folder.
 
-    With `partly`, those of an adapter that the folder lacks keep their values.
+    With `partly`, an adapter's tensors that the folder lacks keep their values.
     """
     prefixes = origin.prefixes or text_only_prefixes(base_of(model).config)
     if is_peft(model) and is_sharded(model):  # PEFT takes a sharded tensor for a sign of tensor parallelism

@@ -14,9 +14,13 @@ from trunkline.model.precision import MixedPrecision, is_half, layers_in_4bit
 from trunkline.model.sharding.blocks import blocks_of, outside
 from trunkline.tree.attention import fp32_product
 
+_PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
+_BIASED_PRODUCTS = {torch.baddbmm, Tensor.baddbmm}
+_SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax}
+
 
 def uses_tf32(device: torch.device, option: bool | None) -> bool:
-    """Without the `option`, torch's own setting decides."""
+    """Returns whether matrix products use TensorFloat-32. If `option` is None, torch's own setting decides."""
     allowed = torch.backends.cuda.matmul.fp32_precision == "tf32" if option is None else option
     return allowed and device.type == "cuda"
 
@@ -41,7 +45,7 @@ def tf32_products(allowed: bool) -> Iterator[None]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Forbids it in convolutions too, where torch allows it by default."""
+    """Forbids TensorFloat-32 in matrix products and in convolutions, where torch allows it by default."""
     convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     with tf32_products(False), _restoring(convolutions):
         convolutions.fp32_precision = "ieee"
@@ -55,19 +59,22 @@ def _restoring(*switches: Any) -> Iterator[None]:
         yield
     finally:
         for switch, value in zip(switches, before, strict=True):
-            switch.fp32_precision = "none"  # which follows torch's global switch
+            switch.fp32_precision = "none"  # "none" follows torch's global switch
             if switch.fp32_precision != value:
                 switch.fp32_precision = value
 
 
 def can_run_in_fp32(model: Any) -> bool:
-    """Other quantised layers than bitsandbytes' 4-bit ones round by themselves, or take half precision alone."""
+    """Returns False for a quantised model, unless it uses bitsandbytes' 4-bit layers.
+
+    Other quantised layers do their own rounding, or accept only half precision.
+    """
     return not getattr(base_of(model), "is_quantized", False) or bool(layers_in_4bit(model))
 
 
 @contextmanager
 def in_fp32(model: Any) -> Iterator[None]:
-    """While open, the model computes in fp32. Only one block at a time has fp32 copies of its weights."""
+    """Makes the model compute in fp32 inside the context. Only one block at a time has fp32 copies of its weights."""
     halves: dict[Tensor, Tensor] = {}
 
     def widen(weights: Iterable[Tensor]) -> None:
@@ -86,10 +93,13 @@ def in_fp32(model: Any) -> Iterator[None]:
         restore(block.parameters())
 
     blocks = list(blocks_of(model, sharing=True).values())
-    # Looking a token up is exact. Smaller tables may be multiplied, as DeBERTa's of relative positions is.
+    # Token embeddings need no copy, because a lookup is exact. Smaller tables may be used in products, as DeBERTa's
+    # table of relative positions is.
     tokens = len(unwrapped(model.get_input_embeddings()).weight)
     tables = {one.weight for one in model.modules() if isinstance(one, nn.Embedding) and 2 * len(one.weight) > tokens}
-    tables -= {unwrapped(head).weight} if (head := base_of(model).get_output_embeddings()) is not None else set()
+    head = base_of(model).get_output_embeddings()
+    if head is not None:
+        tables.discard(unwrapped(head).weight)
     with ExitStack() as stack:
         stack.callback(lambda: restore(list(halves)))
         stack.enter_context(MixedPrecision(model).fp32_ends())
@@ -97,35 +107,33 @@ def in_fp32(model: Any) -> Iterator[None]:
             stack.callback(setattr, layer, "compute_dtype", layer.compute_dtype)
             layer.compute_dtype = torch.float32
         widen(weight for weight in outside(model, blocks) if weight not in tables)
-        for block in blocks:  # inside the hooks that fetch a block's weights from disk or from other ranks
+        for block in blocks:  # these hooks run inside those that fetch a block's weights from disk or other ranks
             stack.enter_context(block.register_forward_pre_hook(enter))
             stack.enter_context(block.register_forward_hook(leave, prepend=True, always_call=True))
         yield
 
 
-_PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
-_BIASED_PRODUCTS = {torch.baddbmm, Tensor.baddbmm}
-_SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax}
-
-
 @contextmanager
 def fp32_scores(model: nn.Module, config: Any, dtype: torch.dtype) -> Iterator[None]:
-    """Acts while `config` selects eager attention. Keep it open through a backward pass that reruns layers."""
-    under_way: list[ExitStack] = []
+    """Keeps the scores of eager attention in fp32. It has no effect on other attention implementations.
+
+    With gradient checkpointing, keep the context open through the backward pass, which runs the layers again.
+    """
+    open_stacks: list[ExitStack] = []
 
     def wanted() -> bool:
         return dtype != torch.float32 and config._attn_implementation == "eager"
 
     def enter(*_: Any) -> None:
-        under_way.append(ExitStack())
-        if wanted():  # it is not while the model attends over a tree
-            under_way[-1].enter_context(_UntilSoftmax(dtype))
+        open_stacks.append(ExitStack())
+        if wanted():  # false while the model attends over a tree
+            open_stacks[-1].enter_context(_UntilSoftmax(dtype))
 
     def leave(*_: Any) -> None:
-        under_way.pop().close()
+        open_stacks.pop().close()
 
     def leave_all() -> None:
-        while under_way:  # torch calls no hook after a KeyboardInterrupt
+        while open_stacks:  # torch calls no hook after a KeyboardInterrupt
             leave()
 
     with ExitStack() as hooks:
@@ -137,13 +145,13 @@ def fp32_scores(model: nn.Module, config: Any, dtype: torch.dtype) -> Iterator[N
 
 
 def _attention_layers(model: nn.Module) -> list[nn.Module]:
-    """Returns the innermost modules that are named as transformers names its attention classes."""
+    """Returns the innermost modules whose class name contains "Attention"."""
     named = {module for module in model.modules() if "Attention" in type(module).__name__}
     return [module for module in named if named.intersection(module.modules()) == {module}]
 
 
 class _UntilSoftmax(TorchFunctionMode):
-    """Gives fp32 results to the batched products before a softmax. Their operands are rounded as autocast does."""
+    """Makes the batched products before a softmax return fp32. Their operands are rounded as under autocast."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Turns hidden states into log-probs in chunks, so that no [tokens, vocabulary] tensor exists whole."""
+"""Turns hidden states into log-probs in chunks, so that the full [tokens, vocabulary] logits are never stored."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,9 +16,100 @@ from trunkline.cpu.linear import add_product, product
 from trunkline.tree.transfer import indices_to_device
 from trunkline.types import Ints
 
+CHUNK_LOGITS = {"cpu": 1 << 24}  # logits computed at once
+ACCELERATOR_CHUNK_LOGITS = 1 << 26
+KEPT_CHUNKS = {"cpu": 8}  # chunks whose probabilities are saved for the backward pass, which recomputes the others
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """The transform that a model applies to its head's output: a scale, and then a soft cap with tanh."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
+        logits = logits.float()
+        if self.cap:
+            return torch.tanh(logits * (self.scale / self.cap)) * (self.cap / temperature)
+        return logits if self.scale == temperature else logits * (self.scale / temperature)
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    states: slice  # the chunk's range of the distinct hidden states
+    hidden_index: Tensor  # [n] for each target, the index of its state within the chunk
+    target: Tensor  # [n]
+
+
+@dataclass(frozen=True)
+class Head:
+    """The model's output layer, and the transform of its logits.
+
+    Without a `layer`, the model computes its own logits, and they are passed in place of the hidden states.
+    """
+
+    layer: nn.Module | None
+    vocabulary: int
+    transform: LogitTransform = LogitTransform()
+
+    @contextmanager
+    def intercepted(self) -> Iterator[list[Tensor]]:
+        """Collects the hidden states that the model passes to the layer.
+
+        The layer gets an empty input in their place.
+        """
+        seen: list[Tensor] = []
+
+        def take(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            seen.append(inputs[0])
+            return inputs[0][..., :0, :]
+
+        assert self.layer is not None
+        with self.layer.register_forward_pre_hook(take):
+            yield seen
+
+    def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        """Returns fp32 [rows, vocabulary] logits for [rows, hidden] states."""
+        return self.transform(hidden if self.layer is None else self.layer(hidden), temperature)
+
+    def score(
+        self, hidden: Tensor, hidden_index: Ints, target: Ints, temperature: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns three [N] tensors: each target's log-prob, the entropy there, and whether it is the argmax.
+
+        `hidden` is [T, hidden], and `hidden_index` gives the state that predicts each target.
+        """
+        device = hidden.device
+        distinct, state_of = np.unique(hidden_index, return_inverse=True)
+        order = np.argsort(state_of, kind="stable")
+        step = max(1, CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS) // self.vocabulary)
+        starts = np.arange(0, max(len(distinct), 1), step)
+        state_of = state_of[order]
+        sizes = np.diff(np.searchsorted(state_of, starts), append=len(order)).tolist()  # targets in each chunk
+        arrays = distinct, state_of % step, target[order], np.argsort(order)
+        rows, indices, targets, restore = indices_to_device(arrays, device)
+        chunks = [
+            _Chunk(slice(at, at + step), *own)
+            for at, *own in zip(starts.tolist(), indices.split(sizes), targets.split(sizes), strict=True)
+        ]
+        states = hidden.index_select(0, rows)
+        if type(self.layer) is nn.Linear:
+            settings = chunks, self.transform, temperature, torch.is_grad_enabled()
+            results = _LinearHead.apply(states, self.layer.weight, self.layer.bias, *settings)
+        else:  # an adapter or a quantised layer: autograd differentiates it, a chunk at a time
+
+            def read(part: Tensor, chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
+                return _read(self.logits(part, temperature), chunk)
+
+            parts = zip(states.split(step), chunks, strict=True)
+            results = _join([checkpoint(read, part, chunk, use_reentrant=False) for part, chunk in parts])
+        logprobs, entropy, is_argmax = (result[restore] for result in results)
+        return logprobs, entropy, is_argmax
+
 
 def entropy_of(logprobs: Tensor, probs: Tensor) -> Tensor:
-    """[rows] from [rows, vocabulary]. A banned token adds 0 rather than 0 × infinity."""
+    """Returns the [rows] entropy of [rows, vocabulary] distributions. A banned token adds 0, not 0 × infinity."""
     return -(probs * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
 
 
@@ -38,7 +129,7 @@ class Distribution:
     logits: Tensor
     probs: Tensor  # [rows, vocabulary]
     top: Tensor  # [rows] the largest logit
-    log_sum: Tensor  # [rows] of exp(logit - top)
+    log_sum: Tensor  # [rows] log(sum(exp(logit - top)))
     entropy: Tensor  # [rows]
 
     @classmethod
@@ -51,98 +142,18 @@ class Distribution:
         return cls(logits, probs, logits.amax(-1), -logprobs.amax(-1), entropy_of(logprobs, probs))
 
     def logprobs(self, rows: Tensor, tokens: Tensor) -> Tensor:
-        """[n], for [n] tokens and the row of each."""
+        """Returns the [n] log-probs of [n] `tokens`, each in its row of `rows`."""
         return self.logits[rows, tokens] - self.top[rows] - self.log_sum[rows]
-
-
-CHUNK_LOGITS = {"cpu": 1 << 24}  # logits computed at once
-ACCELERATOR_CHUNK_LOGITS = 1 << 26
-KEPT_CHUNKS = {"cpu": 8}  # whose probabilities wait for the backward pass, which computes the others' again
-
-
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to the output of its head: multiply, then cap with tanh."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def __call__(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
-        logits = logits.float()
-        if self.cap:
-            return torch.tanh(logits * (self.scale / self.cap)) * (self.cap / temperature)
-        return logits if self.scale == temperature else logits * (self.scale / temperature)
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    states: slice  # which distinct hidden states
-    source: Tensor  # [n] for each of their targets, its state within the chunk
-    target: Tensor  # [n]
-
-
-@dataclass(frozen=True)
-class Head:
-    """The model's output layer and what follows it.
-
-    Without a `layer`, the model computes its own logits, and those stand in for the hidden states.
-    """
-
-    layer: nn.Module | None
-    vocabulary: int
-    transform: LogitTransform = LogitTransform()
-
-    @contextmanager
-    def intercepted(self) -> Iterator[list[Tensor]]:
-        """Collects the hidden states on their way into the layer, which is handed none of them."""
-        seen: list[Tensor] = []
-
-        def take(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            seen.append(inputs[0])
-            return inputs[0][..., :0, :]
-
-        assert self.layer is not None
-        with self.layer.register_forward_pre_hook(take):
-            yield seen
-
-    def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
-        """[rows, hidden] to [rows, vocabulary], in fp32."""
-        return self.transform(hidden if self.layer is None else self.layer(hidden), temperature)
-
-    def score(self, hidden: Tensor, source: Ints, target: Ints, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-        """From [T, hidden] states, each [N]: a target's log-prob, the entropy there, and whether it is likeliest."""
-        device = hidden.device
-        distinct, state_of = np.unique(source, return_inverse=True)
-        order = np.argsort(state_of, kind="stable")
-        step = max(1, CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS) // self.vocabulary)
-        starts = np.arange(0, max(len(distinct), 1), step)
-        state_of = state_of[order]
-        sizes = np.diff(np.searchsorted(state_of, starts), append=len(order)).tolist()  # targets in each chunk
-        arrays = distinct, state_of % step, target[order], np.argsort(order)
-        rows, sources, targets, restore = indices_to_device(arrays, device)
-        chunks = [
-            _Chunk(slice(at, at + step), *own)
-            for at, *own in zip(starts.tolist(), sources.split(sizes), targets.split(sizes), strict=True)
-        ]
-        states = hidden.index_select(0, rows)
-        if type(self.layer) is nn.Linear:
-            settings = chunks, self.transform, temperature, torch.is_grad_enabled()
-            results = _LinearHead.apply(states, self.layer.weight, self.layer.bias, *settings)
-        else:  # an adapter or a quantised layer: autograd differentiates it, a chunk at a time
-
-            def read(part: Tensor, chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
-                return _read(self.logits(part, temperature), chunk)
-
-            parts = zip(states.split(step), chunks, strict=True)
-            results = _join([checkpoint(read, part, chunk, use_reentrant=False) for part, chunk in parts])
-        logprobs, entropy, is_argmax = (result[restore] for result in results)
-        return logprobs, entropy, is_argmax
 
 
 def _read(logits: Tensor, chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
     logprobs = logits.log_softmax(-1)
-    chosen = logprobs[chunk.source, chunk.target]
-    return chosen, entropy_of(logprobs, logprobs.exp())[chunk.source], chosen >= logprobs.amax(-1)[chunk.source]
+    chosen = logprobs[chunk.hidden_index, chunk.target]
+    return (
+        chosen,
+        entropy_of(logprobs, logprobs.exp())[chunk.hidden_index],
+        chosen >= logprobs.amax(-1)[chunk.hidden_index],
+    )
 
 
 def _join(parts: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, ...]:
@@ -150,7 +161,7 @@ def _join(parts: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, ...]:
 
 
 class _LinearHead(torch.autograd.Function):
-    """Keeps a fixed number of chunks for the backward pass, and adds up one weight gradient in place."""
+    """Scores with a linear head in chunks. It saves a fixed number of chunks, and sums the weight gradient in place."""
 
     @staticmethod
     def forward(
@@ -173,7 +184,7 @@ class _LinearHead(torch.autograd.Function):
         room = KEPT_CHUNKS.get(kind, 0) if training and not transform.cap else 0
         for chunk in chunks:
             found = Distribution.of(transform(product(states[chunk.states], weight, bias), temperature))
-            rows, tokens = chunk.source, chunk.target
+            rows, tokens = chunk.hidden_index, chunk.target
             is_argmax = found.logits[rows, tokens] >= found.top[rows]
             parts.append((found.logprobs(rows, tokens), found.entropy[rows], is_argmax))
             if len(ctx.kept) < room:
@@ -220,14 +231,15 @@ class _LinearHead(torch.autograd.Function):
 def _logit_gradient(
     probs: Tensor, chunk: _Chunk, d_logprob: Tensor | None, d_entropy: tuple[Tensor, Tensor] | None
 ) -> Tensor:
-    """d log p(t) / dz = onehot(t) - p, and dH / dz = -p (log p + H). It overwrites the [states, vocabulary] `probs`.
+    """Returns the gradient of the logits z, written over the [states, vocabulary] `probs`.
 
-    The gradients that come in are [n], and `d_entropy` comes with the logits.
+    d log p(t) / dz = onehot(t) - p, and dH / dz = -p (log p + H). The incoming gradients are [n], and `d_entropy` is
+    paired with the logits.
     """
 
     def per_state(values: Tensor | None) -> Tensor:
         total = probs.new_zeros(len(probs))
-        return (total if values is None else total.index_add_(0, chunk.source, values))[:, None]
+        return (total if values is None else total.index_add_(0, chunk.hidden_index, values))[:, None]
 
     factor = per_state(d_logprob)
     if d_entropy is not None:
@@ -236,5 +248,5 @@ def _logit_gradient(
         factor = factor + per_state(d_spread) * (logprobs + entropy_of(logprobs, probs)[:, None])
     gradient = probs.mul_(-factor)
     if d_logprob is not None:
-        gradient.index_put_((chunk.source, chunk.target), d_logprob, accumulate=True)
+        gradient.index_put_((chunk.hidden_index, chunk.target), d_logprob, accumulate=True)
     return gradient

@@ -1,6 +1,6 @@
-"""The value and Q heads that read a policy's hidden states, and the file that holds them.
+"""Defines the value and Q heads that read a policy's hidden states, and saves and loads them.
 
-A head is called with the [flat positions, hidden] states and the batch, and gives a row for each target.
+A head is called with the [flat positions, hidden] states and the batch, and returns one row for each target.
 """
 
 from copy import deepcopy
@@ -35,12 +35,12 @@ from trunkline.tree.transfer import indices_to_device, to_device
 
 
 def mlp(width: int, outputs: int) -> nn.Sequential:
-    """trlX's shape."""
+    """Builds a two-layer head with the same shape as trlX's."""
     return nn.Sequential(nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, outputs))
 
 
 class ValueHead(nn.Module):
-    """The value of the state in which each target is chosen. Its gradient reaches the trunk."""
+    """Predicts the value of the state in which each target is chosen. Its gradient reaches the policy's layers."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class ValueHead(nn.Module):
 
 
 class ValueModel(nn.Module):
-    """The same from a model of its own, which takes the policy's batches."""
+    """Predicts values with a separate model, which reads the same batches as the policy."""
 
     def __init__(self, backbone: Policy, head: nn.Module) -> None:
         super().__init__()
@@ -62,13 +62,13 @@ class ValueModel(nn.Module):
 
 
 def _values(head: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
-    """Computes in fp32, because an advantage is a difference of close values."""
+    """Returns the [N] values in fp32, because an advantage is a difference of close values."""
     with torch.autocast(hidden.device.type, enabled=False):
         return head(hidden[to_device(batch.hidden_index, hidden.device)].float())[:, 0]
 
 
 def save_heads(heads: nn.ModuleDict, folder: Path) -> None:
-    """Sharded heads need every rank here, since a value model may be as large as the policy."""
+    """Writes the heads to `folder`. If they are sharded, as a large value model may be, every rank must call it."""
     if is_sharded(heads):
         write_spread(whole_weights(heads), size_of(heads.parameters()), folder / HEADS)
     elif heads and distributed.rank() == 0:
@@ -80,7 +80,7 @@ def head_files(folder: str | Path) -> list[Path]:
 
 
 def stored_heads(folder: str | Path) -> dict[str, tuple[int, ...]]:
-    """The shape of each tensor in the folder's heads, if it has any."""
+    """Returns the shape of each tensor in the folder's heads. The result is empty if there are none."""
     return StoredTensors(Path(folder) / HEADS).shapes
 
 
@@ -100,7 +100,7 @@ def load_heads(heads: nn.ModuleDict, folder: str | Path) -> None:
 
 
 class QHeads(nn.Module):
-    """Vocabulary-wide heads, each with a frozen target that trails it."""
+    """ILQL's Q heads, with one output for each token. Each has a frozen target network that follows it slowly."""
 
     def __init__(self, width: int, vocabulary: int, count: int) -> None:
         super().__init__()
@@ -108,9 +108,9 @@ class QHeads(nn.Module):
         self.targets: Any = deepcopy(self.online).requires_grad_(False)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """[N, 3, heads]: each target token's Q, its log-prob with Q as the logits, and its Q under the frozen copy.
+        """Returns [N, 3, heads]: each target's Q, its log-prob with Q as the logits, and its Q in the target network.
 
-        A Q is one row of the last layer, and the log-softmax runs in chunks, so [N, vocabulary] never exists.
+        A Q needs one row of the last layer, and the log-softmax runs in chunks, so [N, vocabulary] is never stored.
         """
         hidden, columns = hidden.float(), []
         distinct, places = np.unique(batch.hidden_index, return_inverse=True)
@@ -125,7 +125,7 @@ class QHeads(nn.Module):
         return torch.stack(columns, 2)
 
     def lowest_target(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden] to [rows, vocabulary]."""
+        """Returns the [rows, vocabulary] minimum of the target networks' Q, for [rows, hidden] states."""
         return torch.stack([target(hidden).float() for target in self.targets]).amin(0)
 
     @torch.no_grad()
@@ -135,21 +135,21 @@ class QHeads(nn.Module):
 
 
 def ilql_heads(policy: Policy, two_qs: bool) -> dict[str, nn.Module]:
-    return {"value": ValueHead(policy.width), "q": QHeads(policy.width, policy.head.vocabulary, 1 + two_qs)}
+    return {"value": ValueHead(policy.width), "q": QHeads(policy.width, policy.head.vocabulary, 2 if two_qs else 1)}
 
 
 def stored_q_heads(folder: str | Path) -> int:
-    """How many Q heads the folder holds."""
+    """Returns the number of Q heads that the folder holds."""
     return len({name.split(".")[2] for name in stored_heads(folder) if name.startswith("q.online.")})
 
 
 def guided_scores(heads: Any, beta: float, hidden: Tensor, logits: Tensor) -> Tensor:
-    """log π + β (Q − V), as [rows, vocabulary]. With its first two arguments bound, it is a sampler's hook."""
+    """Returns log π + β (Q − V), as [rows, vocabulary]. With its first two arguments bound, it is a `LogitsHook`."""
     hidden = hidden.float()
     advantage = heads["q"].lowest_target(hidden) - heads["value"].layers(hidden).float()
     return logits.float().log_softmax(-1) + beta * advantage
 
 
 def _read(layer: nn.Linear, inner: Tensor, action: Tensor) -> Tensor:
-    """[N]: one output of `layer` for each row of `inner`."""
+    """Returns [N]: for each row of `inner`, the output of `layer` that `action` selects."""
     return (inner.float() * layer.weight.index_select(0, action)).sum(-1) + layer.bias.index_select(0, action)

@@ -1,6 +1,6 @@
-"""What a checkpoint takes for granted about its model: the config, the adapter, what is trained, and the weights.
+"""Identifies the model that a checkpoint belongs to, by its config, its adapter, its trained tensors and its weights.
 
-None of it depends on where the model lies, on the ranks and their engine, or on the dtype in which it is loaded.
+The identity does not depend on the model's path, the number of ranks, the strategy or the dtype of loading.
 """
 
 import json
@@ -22,12 +22,12 @@ from trunkline.model.policy import Policy
 from trunkline.model.sharding.blocks import blocks_of
 from trunkline.model.sharding.shards import StoredTensors, shape_of, whole, whole_weights
 
-LISTED = 4  # names in a message
+LISTED = 4  # the most names that a message lists
 _CHUNK = 1 << 20  # values that are converted and hashed at once
 _SAMPLE = 64  # values kept of each tensor
 _SIGNS = 256  # values read from each frozen tensor for the outline
 _OUTLINED = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
-# These tell how a model was loaded or saved, or what it returns, and not what it computes.
+# These settings describe how a model was loaded or saved, or what it returns. They do not affect what it computes.
 _INCIDENTAL = {
     *("architectures", "auto_map", "transformers_version", "name_or_path", "dtype", "torch_dtype"),
     *("quantization_config", "use_cache", "gradient_checkpointing", "tie_word_embeddings", "return_dict"),
@@ -35,24 +35,24 @@ _INCIDENTAL = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "base_model_name_or_path", "revision", "auto_mapping"),
     *("peft_version", "inference_mode", "task_type", "runtime_config", "init_lora_weights"),
 }
-# One set of tensors can be spelled in many ways, so these are only named when the tensors differ.
+# Different values of these settings can select the same tensors, so they are reported only if the tensors differ.
 _TARGETS = (
     *("target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
     *("layers_to_transform", "layers_pattern"),
 )
-_KEEPS_THE_BASE = (None, True, False, "gaussian", "orthogonal", "eva")  # as `init_lora_weights`
+_KEEPS_THE_BASE = (None, True, False, "gaussian", "orthogonal", "eva")  # values of `init_lora_weights`
 
 
 @dataclass(frozen=True)
 class Identity:
-    settings: dict[str, Any]  # of the configs and the adapter
-    trained: dict[str, list[int]]  # the shapes, by name
+    settings: dict[str, Any]  # the settings of the configs and the adapter
+    trained: dict[str, list[int]]  # the shapes of the trained tensors, by name
     weights: dict[str, dict[str, str]]  # digests by name: an adapter's frozen base, or a full model's blocks
     is_full: bool  # the model has no adapter, so a checkpoint holds all its weights
 
     @classmethod
     def of(cls, policy: Policy) -> "Identity":
-        """Reads each weight once. Every rank must call it."""
+        """Computes the policy's identity, reading each weight once. Every rank must call it."""
         model = policy.model
         settings = {"architecture": type(base_of(model)).__name__, "peft_type": None}
         settings |= config_settings(base_of(model).config)
@@ -66,9 +66,10 @@ class Identity:
         return cls(settings, trained, _digests(model), not is_peft(model))
 
     def differences(self, began: "Identity", checkpoint: Path, *, from_this_run: bool) -> list[str]:
-        """Names what differs from the model that the run `began` with.
+        """Lists the differences from the model that the run `began` with.
 
-        A full model may have other weights, if they are `from_this_run` or are those of the `checkpoint`.
+        A model without an adapter may have different weights, if they are `from_this_run` or are those of the
+        `checkpoint`.
         """
         trained = list(_changed_tensors(began.trained, self.trained))
         compared = {name: value for name, value in self.settings.items() if trained or name not in _TARGETS}
@@ -102,13 +103,16 @@ def config_settings(config: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """A setting that only one side has is no change, since libraries add and drop them."""
+    """Lists the settings whose values differ.
+
+    One that only one side has is ignored, since libraries add and drop them.
+    """
     changed = (name for name, value in new.items() if name in old and old[name] != value)
     return [f"{name} {old[name]!r:.120} -> {new[name]!r:.120}" for name in changed]
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Keeps the settings that matter, in the form that they have after a trip through JSON."""
+    """Returns the settings that affect the computation, in the form that they have after a round trip through JSON."""
     kept = {name: value for name, value in settings.items() if not name.startswith("_") and name not in _INCIDENTAL}
     return dict(json.loads(json.dumps(kept, default=lambda one: sorted(one) if isinstance(one, set) else str(one))))
 
@@ -132,7 +136,10 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _digests(model: Any) -> dict[str, dict[str, str]]:
-    """A full model is known by its blocks, because a new head and the embeddings of new tokens start at random."""
+    """Returns digests of an adapter's frozen base weights, or of a full model's blocks.
+
+    Only a full model's blocks count, because a new head and the embeddings of new tokens start at random.
+    """
     if is_peft(model):
         from peft.utils import ModulesToSaveWrapper
 
@@ -142,7 +149,7 @@ def _digests(model: Any) -> dict[str, dict[str, str]]:
         # Some frozen values are buffers, such as GPTQ's codes and a router's bias.
         stored, own = model.state_dict(keep_vars=True), model.base_model.prefix
         weights += [(name, buffer) for name, buffer in model.named_buffers() if name in stored and own not in name]
-        # PiSSA and its kin compute the frozen weights, with rounding that depends on the machine.
+        # PiSSA and similar methods compute the frozen weights, with rounding that depends on the machine.
         exact = getattr(model.active_peft_config, "init_lora_weights", None) in _KEEPS_THE_BASE
     else:
         weights = [named for name, block in blocks_of(model).items() for named in block.named_parameters(name)]
@@ -161,7 +168,9 @@ def _digest(weight: Tensor, *, exact: bool = True, loaded_as: torch.dtype | None
 
     Floats are rounded to bfloat16, so that a float32 and a bfloat16 load have one checksum.
     """
-    values, digest, checksum = weight.flatten(), dict[str, str](), xxhash.xxh3_64()
+    values = weight.flatten()
+    digest: dict[str, str] = {}
+    checksum = xxhash.xxh3_64()
     if not values.is_floating_point():  # quantised, and the codes depend on what was quantised and where
         dtype, precision = values.dtype, f"{values.dtype} from {loaded_as} on {values.device.type}"
     else:
@@ -186,7 +195,7 @@ def _match(old: Mapping[str, str] | None, new: Mapping[str, str] | None) -> bool
 
 
 def outline(model: Any, weights: Iterable[Tensor] | None = None) -> dict[str, str]:
-    """Returns a rough identity, whose form is fixed: every checkpoint holds it, and some hold no other."""
+    """Returns a rough identity. Its format must not change: every checkpoint holds it, and some hold no other."""
     digest = xxhash.xxh3_64()
     for weight in model.parameters() if weights is None else weights:
         if not weight.requires_grad and weight.is_floating_point():
@@ -200,7 +209,7 @@ def outline(model: Any, weights: Iterable[Tensor] | None = None) -> dict[str, st
 
 
 def weights_checksum(model: Any, *, as_fp32: bool) -> str:
-    """With `as_fp32`, it is the same whether the weights are held in float32 or in the half type that they came in."""
+    """Returns a checksum of all weights. With `as_fp32`, half-precision weights and their fp32 copies give the same."""
     digest = xxhash.xxh3_128()
     for name, weight in whole_weights(model):
         digest.update(name.encode())

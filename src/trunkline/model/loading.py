@@ -1,4 +1,4 @@
-"""Loads a model's weights, puts its adapter on, and refuses files that lack some of the model."""
+"""Loads a model's weights, adds its adapter, and refuses files that lack some of the weights."""
 
 import logging
 import re
@@ -47,43 +47,13 @@ from trunkline.model.trunk import freeze, thaw
 logging.getLogger("bitsandbytes.autograd._functions").addFilter(lambda line: "will be cast" not in line.getMessage())
 
 
-def sparing_trained_layers(quantization: Any, adapter: Any, build: Callable[[], Any]) -> Any:
-    """Returns `quantization` so that it skips the head and the adapter's `modules_to_save`.
-
-    transformers skips the head only while `llm_int8_skip_modules` is unset. A tied or new head then cannot run.
-    `build` makes the model from its config.
-    """
-    asked, whole = getattr(quantization, "llm_int8_skip_modules", None), _trained_whole(adapter)
-    if not hasattr(quantization, "llm_int8_skip_modules") or (asked is None and not whole):
-        return quantization
-    with torch.device("meta"):
-        head = get_keys_to_not_convert(build())
-    quantization = deepcopy(quantization)
-    quantization.llm_int8_skip_modules = sorted({*(asked or ()), *head, *(rf".*{re.escape(name)}" for name in whole)})
-    return quantization
-
-
-def check_unquantised(model: Any, adapter: Any) -> None:
-    """Refuses a model that came with quantised weights in a layer that the adapter trains whole."""
-    for path, module in model.named_modules():
-        if path.endswith(_trained_whole(adapter)) and not all(w.is_floating_point() for w in module.parameters()):
-            raise TrunklineError(
-                f"peft_config: modules_to_save trains {path}, which is quantised. Leave it out, or quantise the model "
-                "with it in llm_int8_skip_modules."
-            )
-
-
-def _trained_whole(adapter: Any) -> tuple[str, ...]:
-    return tuple(getattr(adapter, "modules_to_save", None) or ())
-
-
 class ModelSource(ModelMetadata):
     """A model whose weights are read only when `load` or `load_frozen` is called."""
 
-    loader: Any = None  # an Auto class, if not that of a language model
-    origin = Origin()  # once the weights are loaded
+    loader: Any = None  # the Auto class to load with, if it is not a language model's
+    origin = Origin()  # set when the weights are loaded
     _resized = False  # whether some weights start at random because the config gives them another size
-    _new_modules: Sequence[str] = ()  # whose weights the files lacked
+    _new_modules: Sequence[str] = ()  # the modules whose weights the files lacked
 
     def load(
         self,
@@ -94,11 +64,12 @@ class ModelSource(ModelMetadata):
         tokens: Collection[int] = (),
         half: bool = False,
     ) -> Any:
-        """The model on `device`, with its adapter, and with fp32 master weights for whatever is trained.
+        """Returns the model on `device`, with its adapter, and with fp32 master weights for whatever is trained.
 
-        With `to_shard`, the blocks' weights stay on disk until `blocks.read_in`. An adapter is made able to learn
-        `tokens`, even if the base model cannot tell them from others. With `half`, weights that are stored in half
-        precision are read so. Without an adapter, the caller then freezes some and calls `keep_fp32_masters`.
+        With `to_shard`, the blocks' weights stay on disk until `blocks.read_in`. An adapter is extended so that it can
+        learn `tokens`, even if the base model cannot tell them from others. With `half`, weights that are stored in
+        half precision stay in it. If there is no adapter, the caller must then freeze some weights and call
+        `keep_fp32_masters`.
         """
         if peft_config is not None and (self.adapter_base or is_peft(self.given)):
             raise TrunklineError("peft_config was given for a model that has an adapter. Drop it, or merge first.")
@@ -142,7 +113,7 @@ class ModelSource(ModelMetadata):
     def load_frozen(
         self, device: torch.device, *, to_shard: bool = False, to_save: bool = False, half: bool = False, **options: Any
     ) -> Any:
-        """For a model that is not trained. One that was handed in keeps its flags."""
+        """Returns a model that will not be trained. A model object that the user passed keeps its flags."""
         if self.given is not None:
             return self.given if getattr(base_of(self.given), "is_quantized", False) else self.given.to(device)
         model = self._read_weights(device, to_shard, half, **options)
@@ -157,7 +128,7 @@ class ModelSource(ModelMetadata):
         return with_saved_adapter(model, self._files, prefixes, trainable=trainable)
 
     def _origin_of(self, model: Any, adapter: Any = None) -> Origin:
-        """Call it before a new adapter goes on, since some initialisations change the base weights."""
+        """Returns the model's `Origin`. Call it before adding an adapter, whose initialisation may change the base."""
         if self.given is None:
             files = self._base_files
             # An adapter's config has no place for these, so whoever loads its base by name would get other weights.
@@ -192,16 +163,17 @@ class ModelSource(ModelMetadata):
         loader = self.loader or auto_class(self.config)
         build = partial(loader.from_config, deepcopy(self.config), trust_remote_code=options["trust_remote_code"])
         if asked := options.get("quantization_config"):
-            options["quantization_config"] = sparing_trained_layers(asked, adapter or self.adapter_config, build)
+            options["quantization_config"] = skipping_trained_layers(asked, adapter or self.adapter_config, build)
         load = partial(loader.from_pretrained, files.name, output_loading_info=True, **options)
         classifies = loader is transformers.AutoModelForSequenceClassification
-        bars, table = nullcontext if sys.stderr.isatty() else no_bars, no_load_report if classifies else nullcontext
+        bars = nullcontext if sys.stderr.isatty() else no_bars
+        table = no_load_report if classifies else nullcontext
         with files.reading(), bars(), table():
             try:
                 model, report = load_lazily(load, build, device, adapter or self.adapter_config) if lazily else load()
             except (TypeError, AttributeError, ImportError) as error:
                 raise TrunklineError(f"model_init_kwargs were refused ({first_line(error)}).") from error
-        resized = [name for name, *_ in report["mismatched_keys"]]  # which ignore_mismatched_sizes has let through
+        resized = [name for name, *_ in report["mismatched_keys"]]  # allowed by ignore_mismatched_sizes
         self._resized = bool(resized) and not classifies
         missing = sorted([*report["missing_keys"], *(resized if classifies else ())])
         towers = tuple(f"{path}." for path in media_paths(model))
@@ -212,7 +184,7 @@ class ModelSource(ModelMetadata):
         expects_head = classifies and bool(self.adapter_base or resized or not self.is_classifier)
         self._new_modules = _new_head(model, missing, report["unexpected_keys"], files.name, expects_head)
         if self._new_modules and not self.adapter_base:
-            notice(f"{files.name} has no head that scores, so {', '.join(self._new_modules)} starts at random.")
+            notice(f"{files.name} has no scoring head, so {', '.join(self._new_modules)} starts at random.")
         if self.reads_closed_text:
             setattr(model.config, CLOSED, True)
         if self.adapter_base and (tokenizer := self.tokenizer_if_any()):  # it may have been trained with added tokens
@@ -225,15 +197,45 @@ class ModelSource(ModelMetadata):
         return model
 
 
+def skipping_trained_layers(quantization: Any, adapter: Any, build: Callable[[], Any]) -> Any:
+    """Returns `quantization`, changed so that it skips the head and the adapter's `modules_to_save`.
+
+    transformers skips the head only while `llm_int8_skip_modules` is unset, and a tied or new head cannot run if it is
+    quantised. `build` makes the model from its config.
+    """
+    asked, whole = getattr(quantization, "llm_int8_skip_modules", None), _trained_whole(adapter)
+    if not hasattr(quantization, "llm_int8_skip_modules") or (asked is None and not whole):
+        return quantization
+    with torch.device("meta"):
+        head = get_keys_to_not_convert(build())
+    quantization = deepcopy(quantization)
+    quantization.llm_int8_skip_modules = sorted({*(asked or ()), *head, *(rf".*{re.escape(name)}" for name in whole)})
+    return quantization
+
+
+def check_unquantised(model: Any, adapter: Any) -> None:
+    """Refuses a model that came with quantised weights in a layer that the adapter trains whole."""
+    for path, module in model.named_modules():
+        if path.endswith(_trained_whole(adapter)) and not all(w.is_floating_point() for w in module.parameters()):
+            raise TrunklineError(
+                f"peft_config: modules_to_save trains {path}, which is quantised. Leave it out, or quantise the model "
+                "with it in llm_int8_skip_modules."
+            )
+
+
+def _trained_whole(adapter: Any) -> tuple[str, ...]:
+    return tuple(getattr(adapter, "modules_to_save", None) or ())
+
+
 def _new_head(model: Any, missing: list[str], unexpected: Collection[str], name: str, expected: bool) -> list[str]:
-    """The modules that start at random. Only a classifier's new head and pooler may, where one is `expected`."""
+    """Returns the modules that start at random. Raises unless they are an `expected` new classifier head or pooler."""
     trunk = f"{model.base_model_prefix}."
     new = [key for key in missing if expected and (not key.startswith(trunk) or ".pooler." in key)]
     if lacking := [key for key in missing if key not in new]:
         others = f" It holds {_some(sorted(unexpected))}, for which the model has no place." if unexpected else ""
         raise TrunklineError(
             f"{name} lacks weights that {type(model).__name__} needs, and they would start at random: "
-            f"{_some(lacking)}.{others} Check that the files are whole and belong to this config.json."
+            f"{_some(lacking)}.{others} Check that the files are complete and belong to this config.json."
         )
     return sorted({key.rpartition(".")[0] for key in new})
 

@@ -1,7 +1,8 @@
 """Decides what an adapter trains: the layers that its config names, and the tokens that its base cannot tell apart.
 
-Many base models never saw their chat tokens, whose output rows are still all alike. A token with 15 twins cannot pass
-a probability of 1/16 while the head is frozen, so the model would never learn to end its turn.
+Many base models never saw their chat tokens, so those tokens have almost equal rows in the output head. We call them
+*twins*. While the head is frozen, a token with 15 twins cannot exceed a probability of 1/16, so the model would never
+learn to end its turn.
 """
 
 import re
@@ -18,7 +19,7 @@ from trunkline.errors import TrunklineError, suggest
 from trunkline.model.architecture import has_token_rows, media_paths, path_of, unwrapped
 
 ALL_LINEAR = "all-linear"
-# What people call the weights of fused experts, from the time when each expert had linear layers of its own.
+# Users still name the weights of fused experts by the linear layers that each expert used to have.
 _EXPERT_NAMES = {
     "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
     "down_proj": ("w2",),
@@ -26,6 +27,10 @@ _EXPERT_NAMES = {
 _CLASSIFIER_HEADS = {"classifier", "score"}  # PEFT adds both to `modules_to_save`, whichever the model has
 _FUSED_MAMBA = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")  # PEFT refuses their `out_proj`
 _NOT_FOR_EXPERTS = ("use_dora", "lora_bias", "fan_in_fan_out", "velora_config", "kasa_config", "monteclora_config")
+# Two rows are twins if their distance is below this fraction of the median distance from the mean row. For the
+# end-of-turn token, the fraction is 0.02 in SmolLM2-135M and 0.2 in its instruction-tuned version.
+TWIN_DISTANCE = 0.07
+_ROWS_AT_ONCE = 8192
 
 
 def resolve_targets(model: Any, config: Any) -> None:
@@ -39,9 +44,9 @@ def resolve_targets(model: Any, config: Any) -> None:
     modules = [name for name, _ in model.named_modules() if not f"{name}.".startswith(towers)]
     experts = _experts(model, towers)
     _check_names(model, config, modules, experts if is_lora else {}, towers)
-    if targeted := [name for name, aliases in experts.items() if _names_any(config, aliases)]:
+    if targeted := [name for name, aliases in experts.items() if _targets_any(config, aliases)]:
         _target_experts(model, config, targeted, len(targeted) < len(experts), modules)
-    if is_lora and config.lora_dropout and (config.target_parameters or _by_peft(model, config)):
+    if is_lora and config.lora_dropout and (config.target_parameters or _peft_targets_experts(model, config)):
         warn(f"lora_dropout={config.lora_dropout:g} is left at 0: PEFT has no dropout for an adapter on experts.")
         config.lora_dropout = 0.0
     if hasattr(config, "exclude_modules") and config.target_modules == ALL_LINEAR and (unfit := _unfit_layers(model)):
@@ -50,7 +55,7 @@ def resolve_targets(model: Any, config: Any) -> None:
 
 
 def _unfit_layers(model: Any) -> set[str]:
-    """Names the linear layers that no adapter can wrap: routers that return a tuple, and Mamba's fused output."""
+    """Returns the linear layers that no adapter can wrap: routers that return a tuple, and Mamba's fused output."""
     routers = (n for n, m in model.named_modules() if isinstance(m, nn.Linear) and type(m).__name__.endswith("Router"))
     fused = {"out_proj"} if model.config.model_type in _FUSED_MAMBA else set()
     return {name.rpartition(".")[2] for name in routers} | fused
@@ -61,19 +66,20 @@ def _exclude(config: Any, pattern: str) -> None:
 
 
 def _experts(model: Any, towers: tuple[str, ...]) -> dict[str, list[str]]:
-    """Each [experts, ., .] weight, with the module names that it stands for."""
+    """Maps the name of each fused [experts, ., .] weight to the module names that a config may use for it."""
     experts = {}
     for name, weight in model.named_parameters():
         owner, _, leaf = name.rpartition(".")
         if weight.ndim == 3 and "experts" in owner and not name.startswith(towers):
             leaves = (leaf, *_EXPERT_NAMES.get(leaf, ()))
-            # The expert's number repeats the layer's, so that a pattern for another layer cannot match it.
+            # Use the layer's number as the expert's, so that a pattern for another layer cannot match it.
             numbers = ("", *re.findall(r"\.\d+", owner)[:1])
             experts[name] = [f"{owner}{number}.{alias}" for alias in leaves for number in numbers]
     return experts
 
 
-def _names_any(config: Any, names: list[str]) -> bool:
+def _targets_any(config: Any, names: list[str]) -> bool:
+    """Returns whether the config's `target_modules` match any of `names`."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
     targets = getattr(config, "target_modules", None)
@@ -90,7 +96,7 @@ def _matches(target: str, names: list[str]) -> bool:
 def _check_names(
     model: Any, config: Any, modules: list[str], experts: dict[str, list[str]], towers: tuple[str, ...]
 ) -> None:
-    """PEFT is content if any one name matches."""
+    """Raises if any name in the config matches nothing. PEFT only complains when no name matches."""
     weights = [name for name, _ in model.named_parameters() if not name.startswith(towers)]
     aliases = [alias for names in experts.values() for alias in names]
     places = {"target_modules": modules + aliases, "target_parameters": weights, "modules_to_save": modules}
@@ -110,23 +116,24 @@ def _check_names(
 def _target_experts(model: Any, config: Any, targeted: list[str], partly: bool, modules: list[str]) -> None:
     obstacles = [name for name in _NOT_FOR_EXPERTS if getattr(config, name, None)]
     if config.peft_type != "LORA" or obstacles or config.init_lora_weights not in (True, False, "gaussian"):
-        warn("The experts are not trained, because PEFT adapts fused experts with plain LoRA alone.")
+        warn("The experts are not trained, because PEFT adapts fused experts only with plain LoRA.")
         return
-    if _by_peft(model, config):
+    if _peft_targets_experts(model, config):
         return
     decoder = f"{path_of(model, model.get_decoder())}."
     names = {name.removeprefix(decoder) if partly else name[name.rindex("experts") :] for name in targeted}
     config.target_parameters = sorted(names | {*(config.target_parameters or ())})
     if not isinstance(config.target_modules, str):
         config.target_modules = {target for target in config.target_modules if _matches(target, modules)}
-    notice(f"The adapter takes in {len(targeted)} weights of fused experts, as target_parameters.")
+    notice(f"The adapter includes {len(targeted)} weights of fused experts, as target_parameters.")
 
 
-def _by_peft(model: Any, config: Any) -> bool:
-    """Whether PEFT itself turns some of the names into `target_parameters`, as it does for Mixtral and Qwen."""
+def _peft_targets_experts(model: Any, config: Any) -> bool:
+    """Returns whether PEFT itself turns some of the names into `target_parameters`, as for Mixtral and Qwen."""
     from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
-    convert_peft_config_for_transformers(converted := deepcopy(config), model, None)
+    converted = deepcopy(config)
+    convert_peft_config_for_transformers(converted, model, None)
     return bool({*(converted.target_parameters or ())} - {*(config.target_parameters or ())})
 
 
@@ -136,41 +143,35 @@ def exclude_towers(model: nn.Module, config: Any) -> None:
         return
     inside = [name for name, _ in model.named_modules() if f"{name}.".startswith(towers)]
     in_tower, targets = "|".join(rf"{re.escape(path[:-1])}(\..*)?" for path in towers), config.target_modules
-    if hasattr(config, "exclude_modules") and (not targets or _names_any(config, inside)):
+    if hasattr(config, "exclude_modules") and (not targets or _targets_any(config, inside)):
         _exclude(config, in_tower)
-    elif targets != ALL_LINEAR and _names_any(config, inside):
+    elif targets != ALL_LINEAR and _targets_any(config, inside):
         config.target_modules = f"(?!({in_tower})$)({_pattern(targets)})"
 
 
 def _pattern(names: str | Collection[str] | None) -> str:
-    """PEFT takes layers as one regular expression, or as the ends of their names."""
+    """Converts either of PEFT's ways to name layers, a regular expression or name suffixes, to a regular expression."""
     return names if isinstance(names, str) else "|".join(rf"(.*\.)?{re.escape(name)}" for name in sorted(names or ()))
-
-
-# A row has a twin if another is nearer than this share of a typical distance from the mean. The end of a turn stands
-# at 0.02 in SmolLM2-135M, and at 0.2 in its instruction-tuned version.
-ALIKE = 0.07
-_ROWS_AT_ONCE = 8192
 
 
 @torch.no_grad()
 def twinned(rows: Tensor, tokens: Collection[int]) -> list[int]:
-    """Those of `tokens` whose row of the [vocabulary, hidden] `rows` is all but equal to another."""
+    """Returns the `tokens` whose row in the [vocabulary, hidden] `rows` is almost equal to another row."""
     ids = torch.tensor(sorted(token for token in tokens if token < len(rows)), dtype=torch.long, device=rows.device)
     sample = rows[:: max(1, len(rows) // _ROWS_AT_ONCE)].float()
     centre = sample.mean(0)
-    limit, own = ALIKE * (sample - centre).norm(dim=1).median(), rows[ids].float() - centre
+    limit, own = TWIN_DISTANCE * (sample - centre).norm(dim=1).median(), rows[ids].float() - centre
     near = sum((torch.cdist(own, part.float() - centre) <= limit).sum(1) for part in rows.split(_ROWS_AT_ONCE))
     return ids[near > 1].tolist()  # each row is near itself
 
 
 def train_twinned_rows(model: Any, tokens: Collection[int]) -> list[int]:
-    """Adds to the PEFT `model`'s adapter the rows of those `tokens` that have a twin, and returns them."""
+    """Makes the PEFT `model`'s adapter train the rows of the `tokens` that have a twin, and returns those tokens."""
     from peft.utils.other import set_additional_trainable_modules
 
     base, config = model.get_base_model(), model.active_peft_config
     embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
-    # A head that is adapted or trained in full can part its rows already.
+    # A head that is adapted or trained in full can already separate its rows.
     if not (has_token_rows(head) or (type(head) is nn.Linear and not head.weight.requires_grad)):
         return []
     if not (found := twinned(head.weight, set(tokens) - set(_trained_rows(head, model.active_adapter)))):
@@ -203,7 +204,7 @@ def _trained_rows(layer: Any, adapter: str) -> list[int]:
 def _with_rows(
     model: Any, ends: list[Any], tokens: list[int]
 ) -> tuple[dict[str, Any], dict[str, tuple[list[int], Tensor]]]:
-    """The config's new setting, and the rows that were trainable before, whose wrappers are taken off."""
+    """Returns the config's new setting and the rows that were already trainable, and removes those rows' wrappers."""
     base, adapter = model.get_base_model(), model.active_adapter
     ends = [
         layer
@@ -211,7 +212,8 @@ def _with_rows(
         if has_token_rows(layer) or (unwrapped(layer) is layer and not layer.weight.requires_grad)
     ]
     tied = len(ends) == 2 and unwrapped(ends[0]).weight is unwrapped(ends[1]).weight
-    indices, before = dict[str, list[int]](), dict[str, tuple[list[int], Tensor]]()
+    indices: dict[str, list[int]] = {}
+    before: dict[str, tuple[list[int], Tensor]] = {}
     for layer in ends:
         path, earlier = path_of(base, layer), _trained_rows(layer, adapter)
         if not (tied and indices):  # PEFT ties the head's rows to the embedding's

@@ -1,7 +1,7 @@
-"""The memory plan: what a run holds in each phase, and the budgets that follow from the room that is left.
+"""Estimates the memory that a run holds in each phase, and derives the token budgets from the memory that is left.
 
-A trainer takes its choices from here once the weights are loaded, and `trunkline check` from skeletons before that.
-Sizes are in bytes and for one rank.
+A trainer makes the plan once the weights are loaded. `trunkline check` makes it from skeletons, without loading. Sizes
+are in bytes, for one rank.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,32 +16,46 @@ from trunkline.tree.batch import pack
 from trunkline.types import Sample
 
 Step = Sequence[Sequence[Sample]]  # the examples of an update
+Parts = dict[str, int]  # sizes, under the names that the user sees
+
+MIN_BUDGET, MAX_BUDGET = 256, 32768
+MAX_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # the most sequences that decode at once
+PREFILL_BUDGETS = 4  # a prefill has no backward pass, so this many micro-batches' worth of tokens fit at once
+CPU_ACTIVATIONS = CPU_WORKING_BYTES * 5 // 4  # a limit, for models that keep more than `fastest_on_cpu` assumes
+VLLM_PREFILL, VLLM_ROWS = 4096, 256  # the tokens and the sequences that a colocated vLLM reserves memory for
+CPU_PREFILL = 1024  # tokens; a larger prefill is no faster on a CPU, and would not fit its caches
+KEPT_SHARE = 4  # between rollouts the sampler keeps at most a quarter of the free memory; activations get half
+# Memory that the allocator loses to fragmentation, as a fraction of the temporary tensors. Only the CPU's is measured.
+# The CPU loses none under gradient checkpointing, when `engine.process` makes the allocator release large tensors.
+SLACK = {"cpu": 0.25, "mps": 0.1, "cuda": 0.1}
 
 
 @dataclass(frozen=True)
 class RolloutSize:
-    """What is sampled at once."""
+    """The size of one rollout."""
 
     prompts: int
-    group: int  # completions of each
-    prompt_length: int  # the longest
-    completion_length: int  # the limit
+    group: int  # completions of each prompt
+    prompt_length: int  # tokens in the longest prompt
+    completion_length: int  # the most tokens in a completion
 
 
 @dataclass(frozen=True)
 class Workload:
-    length: int  # of the longest row
+    """The size of a run's updates."""
+
+    length: int  # tokens in the longest row
     rows: int  # sequences in an update
     together: int = 1  # sequences that must share a micro-batch
     dropout: bool = False
     reference: bool = False  # whether a copy of the trained weights is kept
     rollout: RolloutSize | None = None
     mixed: bool = False  # whether an update takes completions one by one, and not in whole groups
-    steps: Callable[[], Iterable[Step]] | None = None  # some updates as they will be, the largest among them
+    steps: Callable[[], Iterable[Step]] | None = None  # yields some of the real updates, including the largest
 
     @property
     def smallest_batch(self) -> int:
-        """No budget makes a micro-batch smaller than this, at the longest row."""
+        """Returns the tokens in a micro-batch of the longest rows, which no budget can reduce."""
         return self.length * self.together
 
     def largest_batch(self, budget: int, padded: bool) -> tuple[int, int, int]:
@@ -64,28 +78,14 @@ class Workload:
         return tokens, min(tokens, max(len(batch.target) for batch in batches)), max(map(len, cuts))
 
 
-MIN_BUDGET, MAX_BUDGET = 256, 32768
-MAX_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # that decode at once
-PREFILL_BUDGETS = 4  # without a backward pass to feed, this many micro-batches' worth of tokens fit at once
-CPU_ACTIVATIONS = CPU_WORKING_BYTES * 5 // 4  # at most, for models that keep more than `fastest_on_cpu` supposes
-VLLM_PREFILL, VLLM_ROWS = 4096, 256  # the tokens and the most rows that a colocated engine sets memory aside for
-CPU_PREFILL = 1024  # more would be no faster there, and would leave its caches
-KEPT_SHARE = 4  # between rollouts the sampler keeps at most a quarter of the room, of which activations get half
-# What the allocator loses between the tensors that come and go, as a share of them. Only the CPU's is measured.
-# There it loses nothing under gradient checkpointing, when `engine.process` has it give large tensors back.
-SLACK = {"cpu": 0.25, "mps": 0.1, "cuda": 0.1}
-
-Parts = dict[str, int]  # sizes, under the names that the user sees
-
-
 @dataclass(frozen=True)
 class OptimizerSize:
-    """In multiples of the fp32 weights that it trains."""
+    """An optimizer's memory, in multiples of the fp32 weights that it trains."""
 
     state: float
-    scratch: float = 0.0  # during a step, where it updates all tensors at once
-    scratch_of_one: float = 0.0  # the same where it takes them in turn, in multiples of the largest
-    more_for_embeddings: float = 0.0  # state, where theirs stays in 32 bits
+    scratch: float = 0.0  # temporary memory of a step that updates all tensors at once
+    scratch_of_one: float = 0.0  # the same for a step that updates them in turn, in multiples of the largest
+    more_for_embeddings: float = 0.0  # extra state for embeddings, if theirs stays in 32 bits
 
 
 @dataclass(frozen=True)
@@ -98,20 +98,23 @@ class MemoryPlan:
     ranks: int = 1
     reference_model: int = 0  # the weights of a ref_model
     reward_models: int = 0
-    converted: int = 0  # the files of weights that change their precision as they load
+    converted: int = 0  # the size of the weight files whose dtype is converted on loading
     merged: int = 0  # a copy of the model with its adapter folded in, to be saved
-    vllm_share: float = 0.0  # of the device, for a colocated engine
+    vllm_share: float = 0.0  # the fraction of the device that a colocated vLLM takes
     vllm_sleeps: bool = False
-    samples_itself: bool = True  # and not through vLLM
-    gathers: bool = True  # sharded weights, for the length of a rollout
-    # What the options set. The plan chooses those that are None.
+    samples_itself: bool = True  # False if vLLM samples
+    gathers: bool = True  # whether sharded weights stay gathered during a rollout
+    # These are the values that the user's options set. The plan chooses those that are None.
     given_budget: int | None = None
     given_checkpointing: bool | None = None
     given_cache_tokens: int | None = None
 
     @cached_property
     def checkpointing(self) -> bool:
-        """By default it is on if the longest row would not fit the budget without it."""
+        """Returns whether to use gradient checkpointing.
+
+        By default, it is used if the longest row would not fit without.
+        """
         if self.given_checkpointing is not None:
             return self.given_checkpointing
         work = self.workload
@@ -120,10 +123,10 @@ class MemoryPlan:
 
     @cached_property
     def budget(self) -> int:
-        """The tokens in a micro-batch.
+        """Returns the number of tokens in a micro-batch.
 
-        The cut decides rounding and dropout. A CPU's free memory changes by the second, so there it counts only when
-        it is short, and then in halvings.
+        The budget affects rounding and dropout, so it should be the same in every run. A CPU's free memory changes all
+        the time, so there it is used only when memory is short, and then it only halves the budget.
         """
         if self.given_budget:
             return self.given_budget
@@ -142,9 +145,14 @@ class MemoryPlan:
 
     @cached_property
     def resident(self) -> Parts:
-        """What is held from the first update to the last."""
+        """Returns the memory that is held from the first update to the last."""
         engine, ranks, trained = self.engine, self.ranks, self._trained
-        shards, on_device = ranks if engine.shards_weights else 1, not self._offloads("offload_param")
+        shards = ranks if engine.shards_weights else 1
+        weights = self.models[0].weights // shards
+        value_model = sum(model.weights for model in self.models[1:]) // shards
+        if self._offloads("offload_param"):
+            weights = value_model = 0
+        reference = self.reference_model + (self.models[0].trained if self.workload.reference else 0)
         embeddings = sum(model.trained_embeddings for model in self.models)
         state = self.optimizer.state * trained + self.optimizer.more_for_embeddings * embeddings
         if engine.kind == "deepspeed":
@@ -153,22 +161,22 @@ class MemoryPlan:
             state = 0 if self._offloads("offload_optimizer") else state / ranks
         return {
             "the process itself": self.hardware.overhead,
-            "weights": self.models[0].weights // shards * on_device,
-            "value model": sum(model.weights for model in self.models[1:]) // shards * on_device,
+            "weights": weights,
+            "value model": value_model,
             "optimizer state": int(state),
             "DDP's buckets": trained if engine.kind == "ddp" else 0,
-            "reference": (self.reference_model + self.models[0].trained * self.workload.reference) // shards,
+            "reference": reference // shards,
             "reward models": self.reward_models,
             "vLLM": 0 if self.vllm_sleeps else self.vllm_bytes,
         }
 
     @cached_property
     def phases(self) -> dict[str, Parts]:
-        """What each phase holds beside `resident`. One ends before the next begins."""
+        """Returns the memory that each phase holds in addition to `resident`. Phases do not overlap."""
         policy, checkpointing = self.models[0], self.checkpointing
         tokens, targets, passes = self.workload.largest_batch(self.budget, policy.run.padded)
         kept, backward = (tokens * size for size in self._per_token(checkpointing))
-        # In an update of one micro-batch, the gradients come only as the activations go.
+        # If an update is one micro-batch, gradients are allocated only as the activations are freed.
         held = self._for_training(checkpointing) | ({"gradients": 0} if passes == 1 else {})
         phases = {
             "forward": held | {"activations": kept, "logits": policy.logits(targets)},
@@ -180,13 +188,14 @@ class MemoryPlan:
         slack = 0.0 if checkpointing and self.hardware.kind == "cpu" else SLACK[self.hardware.kind]
         for parts in phases.values():
             parts["allocator's slack"] = int(slack * sum(size for name, size in parts.items() if name != "vLLM"))
-        for name in phases.keys() - {"sampling"} if self.workload.rollout else ():
-            phases[name]["kept for sampling"] = self._kept(phases["sampling"], phases[name])
+        if self.workload.rollout:
+            for name in phases.keys() - {"sampling"}:
+                phases[name]["kept for sampling"] = self._kept(phases["sampling"], phases[name])
         return phases
 
     @property
     def totals(self) -> dict[str, int]:
-        """The peak of each phase."""
+        """Returns the peak memory of each phase."""
         resident = sum(self.resident.values())
         totals = {name: resident + sum(parts.values()) for name, parts in self.phases.items()}
         loaded = self.hardware.overhead + self.resident["weights"]
@@ -207,7 +216,7 @@ class MemoryPlan:
 
     @property
     def vllm_needs(self) -> int:
-        """A colocated engine does not start without room for the weights, a forward and a cache for the longest row."""
+        """Returns the memory that a colocated vLLM needs to start: the weights, a forward and the longest row's KV."""
         policy, rollout = self.models[0], self.workload.rollout
         if not (self.vllm_share and rollout):
             return 0
@@ -233,25 +242,26 @@ class MemoryPlan:
         return int(self.optimizer.scratch_of_one * max(model.largest_trained for model in self.models))
 
     def _offloads(self, section: str) -> bool:
-        """Tells whether the engine keeps that on the host. `section` is DeepSpeed's name for it."""
+        """Returns whether the strategy keeps a part on the host. `section` is DeepSpeed's name for that part."""
         zero: dict[str, Any] = (self.engine.deepspeed or {}).get("zero_optimization", {})
         asked = self.engine.offload or (zero.get(section) or {}).get("device") == "cpu"
         return asked and self.hardware.kind != "cpu"
 
     def _per_token(self, checkpointing: bool) -> tuple[int, int]:
-        """Returns what the forward pass keeps, and what the backward pass needs beside that."""
+        """Returns the bytes per token that the forward pass keeps, and the extra bytes that the backward pass needs."""
         modes = [(model, checkpointing and model.can_checkpoint) for model in self.models]
         kept = sum(model.kept_per_token(on) for model, on in modes)
         return kept, max(model.backward_per_token(on) for model, on in modes)
 
     def _tokens_that_fit(self, checkpointing: bool) -> int:
-        """Activations get half of the room. The rest is for what the plan cannot know."""
+        """Returns how many tokens' activations fit in half of the free memory. The other half is a safety margin."""
         taken = sum((self.resident | self._for_training(checkpointing)).values()) + self.models[0].logits(MAX_BUDGET)
         return max(0, self.hardware.capacity - taken) // 2 // sum(self._per_token(checkpointing))
 
     def _for_training(self, checkpointing: bool) -> Parts:
-        """Returns what a pass holds whatever its size. FSDP gathers blocks in half precision, so none is cast."""
-        policy, engine, gathered = self.models[0], self.engine, 0
+        """Returns the memory that a pass of any size holds. FSDP gathers blocks in half precision, so it casts none."""
+        policy, engine = self.models[0], self.engine
+        gathered = 0
         casts = sum(model.copies(checkpointing or engine.kind == "fsdp") for model in self.models)
         if engine.shards_weights:
             blocks = 2 * policy.largest_block if engine.reshard_after_forward else self._gathered_whole()
@@ -264,11 +274,14 @@ class MemoryPlan:
         }
 
     def _kept(self, sampling: Parts, phase: Parts) -> int:
-        """CUDA graphs hold on to the cache and the weights' copies if those are small, and until memory runs out."""
+        """Returns the memory that CUDA graphs keep during `phase`.
+
+        They keep the cache and the weights' copies if those are small, and only until memory runs out.
+        """
         if self.hardware.kind != "cuda" or not self.samples_itself or self.models[0].run.padded:
             return 0
-        size, room = sampling["KV cache"] + sampling["copies of weights"], self.hardware.capacity
-        room -= sum(self.resident.values())
+        size = sampling["KV cache"] + sampling["copies of weights"]
+        room = self.hardware.capacity - sum(self.resident.values())
         return size if size <= min((room - self._gradients) // KEPT_SHARE, room - sum(phase.values())) else 0
 
     def _gathered_whole(self) -> int:
@@ -278,7 +291,7 @@ class MemoryPlan:
         return policy.weights
 
     def _for_sampling(self) -> Parts:
-        """Returns what a rollout holds whatever its size."""
+        """Returns the memory that a rollout of any size holds."""
         policy, engine = self.models[0], self.engine
         whole = self.gathers or not engine.shards_weights
         gathered = self._gathered_whole() if whole else policy.outside_blocks + policy.largest_block
@@ -290,10 +303,10 @@ class MemoryPlan:
         }
 
     def _decoding(self) -> Parts:
-        """The sampler lets in as many rows as its cache has room for, and always one."""
+        """Returns the memory of decoding. The sampler admits as many sequences as its cache fits, and at least one."""
         policy, rollout = self.models[0], self.workload.rollout
         assert rollout is not None
-        sharing = 1 if policy.run.padded else rollout.group  # rows that have one copy of their prompt
+        sharing = 1 if policy.run.padded else rollout.group  # sequences that share one copy of their prompt
         per_row = rollout.prompt_length / sharing + rollout.completion_length
         rows = max(1, min(rollout.prompts * rollout.group, MAX_ROWS[policy.run.device], self.cache_tokens // per_row))
         prompts = -(-rows // sharing) * rollout.prompt_length
@@ -307,6 +320,9 @@ class MemoryPlan:
 
 
 def cache_tokens(model: Footprint, room: int) -> int:
-    """The sampler's KV cache gets half of the `room` that weights and their copies leave."""
+    """Returns the size of the KV cache in tokens.
+
+    It gets half of `room`, the memory left by weights and their copies.
+    """
     share = max(0, room) // 2
     return max(1, (min(share, CPU_WORKING_BYTES) if model.run.device == "cpu" else share) // model.cache_per_token)

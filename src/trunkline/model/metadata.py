@@ -1,6 +1,6 @@
 """Describes a name, a folder or a model object from its configs and its tokenizer, without reading any weights.
 
-So faults in the options and the data show before the weights load.
+This lets errors in the options and the data be reported before the weights load.
 """
 
 import json
@@ -48,13 +48,17 @@ class ModelMetadata:
             raise TrunklineError("model_init_kwargs cannot apply to a model that is already loaded. Pass its name.")
         self.name: str = os.path.expanduser(model) if self.given is None else base_of(model).name_or_path
         self.init_kwargs = loading_options(init_kwargs, trust_remote_code)
-        self.grow_to: int | None = None  # the vocabulary, after a template has brought tokens of its own
-        self._processor: Any = None  # if one was given in the tokenizer's place
+        self.grow_to: int | None = None  # the vocabulary size, after a template has added its own tokens
+        self._processor: Any = None  # set if a processor was given as the tokenizer
         self._files = Repository(self.name, role, self.init_kwargs)
 
     @cached_property
     def _base_files(self) -> Repository:
-        """Where the config and the weights are. A subfolder is the adapter's, and so is a revision, if it can be."""
+        """Returns the repository with the base model's config and weights.
+
+        For an adapter, `subfolder` applies only to the adapter. So does `revision`, unless the adapter is a local
+        folder.
+        """
         if not self.adapter_base:
             return self._files
         if self._has_own_base:
@@ -68,18 +72,18 @@ class ModelMetadata:
 
     @property
     def _has_own_base(self) -> bool:
-        """Whether this is an adapter that was saved with its base model inside, wherever it has moved since."""
+        """Returns whether this is an adapter that was saved with its base model inside, even if it has moved since."""
         named = Path(self.adapter_base or "").name == ADAPTER_BASE
         return named and self._files.file(f"{ADAPTER_BASE}/config.json") is not None
 
     @cached_property
     def adapter_base(self) -> str | None:
-        """The model that this one adapts, if the name is that of a saved adapter."""
+        """Returns the name of the base model if this is a saved adapter, and otherwise None."""
         return str(self.adapter_config.base_model_name_or_path) if self.given is None and self.adapter_config else None
 
     @cached_property
     def adapter_config(self) -> Any:
-        """That of the adapter which the model comes with, if any."""
+        """Returns the config of the adapter that the model comes with, or None."""
         from peft import PeftConfig
 
         if self.given is not None:
@@ -91,7 +95,7 @@ class ModelMetadata:
 
     @cached_property
     def heads_folder(self) -> Path | None:
-        """The local folder with the PPO or ILQL heads that were saved beside the model, if it has any."""
+        """Returns the local folder with the PPO or ILQL heads that were saved with the model, or None."""
         names = (f"{HEADS}.safetensors", f"{HEADS}-00000-00000.safetensors")
         first = next(filter(None, map(self._files.file, names)), None) if self.given is None else None
         if first is None:
@@ -101,7 +105,7 @@ class ModelMetadata:
 
     @cached_property
     def _config_changes(self) -> dict[str, Any]:
-        """What an adapter's folder says of its base's config, having no config of its own."""
+        """Returns the changes to the base model's config that an adapter's folder records."""
         path = self.adapter_base and self._files.file(CONFIG_CHANGES)
         return json.loads(path.read_text()) if path else {}
 
@@ -111,7 +115,10 @@ class ModelMetadata:
             return base_of(self.given).config
         config = self._base_files.config()
         for name, value in settings_of(config, self._config_changes).items():
-            getattr(config, name).update(value) if name in config.sub_configs else setattr(config, name, value)
+            if name in config.sub_configs:
+                getattr(config, name).update(value)
+            else:
+                setattr(config, name, value)
         for field in _CONTEXT_FIELDS:
             if field in self.init_kwargs:
                 setattr(config, field, self.init_kwargs[field])
@@ -119,19 +126,21 @@ class ModelMetadata:
 
     @cached_property
     def context(self) -> int | None:
-        """The longest sequence that the model takes, where it states one."""
+        """Returns the longest sequence that the model accepts, or None if its config does not say."""
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
             length = int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
             notice(
-                f"This model's context is held to {length} tokens. Past that, LongRoPE lets the longest row of a "
+                f"This model's context is limited to {length} tokens. Past that, LongRoPE lets the longest row of a "
                 "batch change the position encoding of all the others."
             )
             return length
         lengths = (getattr(config, field, None) for field in _CONTEXT_FIELDS)
         stated = next((length for length in lengths if isinstance(length, int) and length > 0), None)
-        return stated and stated - 2 * ("roberta" in config.model_type)  # whose positions start after the pad id
+        if stated and "roberta" in config.model_type:
+            return stated - 2  # its positions start after the pad id
+        return stated
 
     @cached_property
     def generation_config(self) -> Any:
@@ -142,13 +151,15 @@ class ModelMetadata:
 
     @property
     def stop_ids(self) -> list[int]:
-        """The only thing taken from a checkpoint's generation config."""
+        """Returns the checkpoint's EOS ids. Sampling settings are never taken from its generation config."""
         ids = getattr(self.generation_config or self.config.get_text_config(), "eos_token_id", None)
-        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+        if ids is None:
+            return []
+        return [ids] if isinstance(ids, int) else list(ids)
 
     @property
     def decoder_start(self) -> int | None:
-        """The decoder's first token, or None for a causal model."""
+        """Returns the decoder's first token, or None for a causal model."""
         if not self.config.is_encoder_decoder:
             return None
         for field in ("decoder_start_token_id", "bos_token_id"):
@@ -178,19 +189,22 @@ class ModelMetadata:
 
     @property
     def reads_closed_text(self) -> bool:
-        """Whether it is a reward model that was trained on texts that end in EOS. An adapter notes that itself."""
+        """Returns whether this is a reward model that was trained on texts that end in EOS.
+
+        An adapter records this in its own config.
+        """
         adapters = [self.adapter_config, *getattr(self.given, "peft_config", {}).values()]
         notes = [vars(self.config), self._config_changes, *map(notes_of, adapters)]
         return any(note.get(CLOSED) for note in notes)
 
     @property
     def stored_dtype(self) -> Any:
-        """The type that the config says the weights are stored in, if it says."""
+        """Returns the dtype of the stored weights, or None if the config does not say."""
         return self.config.dtype or self.config.get_text_config().dtype
 
     @property
     def has_chosen_dtype(self) -> bool:
-        """Whether the user has decided the type of the weights, by loading them or by naming one."""
+        """Returns whether the user has chosen the weights' dtype, by passing a loaded model or by naming a dtype."""
         return self.given is not None or any(map(self.init_kwargs.get, ("dtype", "torch_dtype")))
 
     @property
@@ -214,7 +228,7 @@ class ModelMetadata:
             return with_processor_template(given.tokenizer, getattr(given, "chat_template", None))
         if not self.name:
             raise TrunklineError("The model has no name to find its tokenizer by. Pass processing_class.")
-        _ = self.config  # a wrong name is the model's fault, and is reported as such
+        _ = self.config  # read first, so that a wrong name is reported as an error of the model
         own = self.adapter_base is None or self._files.file("tokenizer_config.json")
         return (self._files if own else self._base_files).tokenizer()
 
@@ -224,5 +238,5 @@ class ModelMetadata:
         return None
 
     def read_tokenizer(self, **options: Any) -> Any:
-        """From a place that need hold no model."""
+        """Loads the tokenizer from a folder or repository that need not hold a model."""
         return self._files.tokenizer(**options)

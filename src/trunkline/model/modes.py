@@ -1,4 +1,4 @@
-"""Sets train mode, dropout and gradient checkpointing for a while, and then puts them back."""
+"""Sets train mode, dropout and gradient checkpointing on a model."""
 
 import inspect
 from collections.abc import Iterator
@@ -16,11 +16,11 @@ from trunkline.model.architecture import base_of
 
 @contextmanager
 def training_mode(model: nn.Module, training: bool, *, dropout: bool = True) -> Iterator[None]:
-    """Sets every module's mode, and restores each one's own afterwards.
+    """Sets every module's mode, and restores each module's previous mode afterwards.
 
-    Training without dropout means eval mode throughout, which also silences functional dropout, router
-    jitter and adapters. Only the modules that checkpoint stay in train mode, since that is their switch;
-    their own dropout rates are zeroed.
+    Training without dropout uses eval mode, which also turns off functional dropout, router jitter and the dropout of
+    adapters. Modules with gradient checkpointing stay in train mode, because they checkpoint only in that mode. Their
+    own dropout rates are set to zero.
     """
     modes = [(module, module.training) for module in model.modules()]
     rates: list[tuple[object, str, float]] = []
@@ -47,7 +47,7 @@ def is_checkpointing(model: nn.Module) -> bool:
 
 
 def shares_keys(model: nn.Module) -> bool:
-    """Whether later layers attend to an earlier one's keys and values, which pass outside the layers' arguments."""
+    """Returns whether later layers reuse an earlier layer's keys and values, which bypass the layers' arguments."""
     return bool(getattr(base_of(model).config.get_text_config(), "num_kv_shared_layers", 0))
 
 
@@ -74,10 +74,10 @@ def set_checkpointing(model: nn.Module, enabled: bool, options: dict[str, Any] |
 
 @contextmanager
 def repeating_dropout(device: torch.device) -> Iterator[None]:
-    """Must be open for a forward pass and its backward pass.
+    """Makes gradient checkpointing reuse its dropout masks on MPS. Keep it open for the forward and backward passes.
 
-    `torch.utils.checkpoint` restores a device's random generator only through these two attributes, which `torch.mps`
-    lacks. Without them it draws new dropout masks when it recomputes a layer, and the gradient is wrong.
+    `torch.utils.checkpoint` restores a device's random generator only through two attributes that `torch.mps` lacks.
+    Without them it samples new dropout masks when it recomputes a layer, and the gradient is wrong.
     """
     needed = {"_initialized": True, "device": nullcontext} if device.type == "mps" else {}
     missing = {name: value for name, value in needed.items() if not hasattr(torch.mps, name)}

@@ -1,8 +1,8 @@
-"""Mixed precision: which type a run computes in, and which type each weight is held in.
+"""Decides which dtype a run computes in, and which dtype each weight is held in.
 
-Products run in half precision under autocast. Trained weights are fp32 masters, and frozen ones stay in half precision
-if they are stored so. The residual stream and a classifier's score are fp32 either way, so that a model computes the
-same whether its weights are frozen or trained.
+Matrix products run in half precision under autocast. Trained weights are fp32 master weights, and frozen ones stay in
+half precision if they are stored that way. The residual stream and a classifier's score are always fp32, so that a
+model computes the same whether its weights are frozen or trained.
 """
 
 from collections.abc import Iterable, Iterator
@@ -41,7 +41,7 @@ def compute_dtype(
     frozen: torch.dtype | None = None,
     card_has_bf16: bool | None = None,
 ) -> torch.dtype:
-    """Returns the type of the computation. `frozen` is the half type that the user loaded frozen weights in, if any.
+    """Returns the dtype to compute in. `frozen` is the half dtype that the user loaded frozen weights in, if any.
 
     `card_has_bf16` describes a GPU that is not in this machine.
     """
@@ -57,7 +57,7 @@ def compute_dtype(
 
 
 def half_dtype(weights: Iterable[Tensor]) -> torch.dtype | None:
-    """Returns the half type that some of the weights are held in, if any are."""
+    """Returns the dtype of the first half-precision weight, or None."""
     return next((weight.dtype for weight in weights if is_half(weight)), None)
 
 
@@ -66,7 +66,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 class MixedPrecision:
-    """Opens the context in which `model` computes in a given type."""
+    """Calling it with a dtype opens a context in which `model` computes in that dtype."""
 
     def __init__(self, model: Any) -> None:
         embedding = model.get_input_embeddings()
@@ -81,7 +81,7 @@ class MixedPrecision:
 
     @contextmanager
     def __call__(self, dtype: torch.dtype) -> Iterator[None]:
-        """Autocast has no cache here, which would hold a second copy of each weight for a forward that uses it once."""
+        """Opens autocast without its cache, which would keep a copy of each weight that a forward uses only once."""
         half = dtype in HALF
         with (
             torch.autocast(self.device.type, dtype if half else None, enabled=half, cache_enabled=False),
@@ -91,7 +91,7 @@ class MixedPrecision:
 
     @contextmanager
     def fp32_ends(self) -> Iterator[None]:
-        """While open, the embeddings and a classifier's score come out in fp32."""
+        """Makes the embeddings and a classifier's score layer return fp32 inside the context."""
         with ExitStack() as stack:
             for embedding in self._embeddings:
                 stack.enter_context(embedding.register_forward_hook(_fp32_output))
@@ -105,15 +105,16 @@ def _fp32_output(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
 
 
 def _fp32_score(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    """bfloat16 has three digits, so close completions would tie."""
+    """Recomputes a score in fp32. bfloat16 has about three digits, so similar completions would tie."""
     with torch.autocast(output.device.type, enabled=False):
         return F.linear(inputs[0].float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
 
 
 def usable_dtype(model: Any, dtype: torch.dtype, *, required: bool = False) -> torch.dtype:
-    """Tries one forward in `dtype`. Returns float32, with the weights converted, if the model overflows in float16.
+    """Tries one forward pass in `dtype`, and returns the dtype to use.
 
-    If `dtype` is `required`, such a model is refused.
+    If the model overflows in float16, its weights are converted and the result is float32. If `dtype` is `required`,
+    such a model raises an error.
     """
     if dtype not in HALF:
         return dtype
@@ -126,7 +127,7 @@ def usable_dtype(model: Any, dtype: torch.dtype, *, required: bool = False) -> t
     try:
         finite = _is_finite(model, dtype)
     except (AttributeError, TypeError, ValueError):
-        return dtype  # it is no language model, which the probe reports
+        return dtype  # not a language model; the probe reports that
     except RuntimeError as error:
         if is_out_of_memory(error) or not half_dtype(model.parameters()):
             raise
@@ -150,7 +151,7 @@ def usable_dtype(model: Any, dtype: torch.dtype, *, required: bool = False) -> t
 
 
 def _is_finite(model: Any, dtype: torch.dtype) -> bool:
-    """The text starts and ends as real ones do, since activations are largest at those tokens."""
+    """Returns whether a forward pass has no overflow. The input has BOS and EOS, where activations are largest."""
     config, mixed = base_of(model).config, MixedPrecision(model)
     rows = len(unwrapped(model.get_input_embeddings()).weight)
     ids = torch.linspace(rows // 8, rows // 2, 16).long()
@@ -174,7 +175,7 @@ def keep_fp32_masters(model: Any) -> None:
 
 
 def trained_whole(model: Any) -> list[Tensor]:
-    """Returns the trained weights that take the place of the model's own, where an adapter's would add to them."""
+    """Returns the trained weights that replace the model's own, as opposed to adapter weights that add to them."""
     adds = is_peft(model) and model.active_peft_config.peft_type != "LN_TUNING"
     trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
     return [weight for name, weight in trained if not (adds and model.base_model.prefix in name)]
@@ -199,7 +200,7 @@ def match_frozen(model: Any, dtype: torch.dtype) -> None:
 
 
 def fp32_copy(model: Any) -> Any:
-    """Returns a copy in the host's memory, since the device may have no room for one."""
+    """Returns an fp32 copy of the model in host memory, since the device may have no room for one."""
     copies: dict[int, Any] = {
         id(weight): nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True), weight.requires_grad)
         for weight in model.parameters()
@@ -213,14 +214,14 @@ def convert(weights: Iterable[Tensor], dtype: torch.dtype) -> None:
             continue
         if hasattr(weight, STORED):
             empty_out(weight, dtype)
-        elif dtype == torch.float16:  # a checkpoint knows frozen weights by their signs, so none may become zero
+        elif dtype == torch.float16:  # checkpoints identify frozen weights by their signs, so none may become zero
             weight.data = weight.data.abs().clamp_(min=SMALLEST_FP16).mul_(weight.data.sign()).to(dtype)
         else:
             weight.data = weight.data.to(dtype)
 
 
 def is_half(weight: Tensor) -> bool:
-    """4-bit codes may be packed into a half type, and are no such weight."""
+    """Returns whether `weight` is in half precision. 4-bit codes that are packed into a half dtype do not count."""
     return weight.dtype in HALF and not hasattr(weight, "quant_state")
 
 
@@ -241,6 +242,6 @@ def set_4bit_dtype(model: Any, dtype: torch.dtype) -> None:
 def own_rounding(model: Any, dtype: torch.dtype) -> torch.dtype:
     """Returns the precision that the model's own layers round to, in a run that computes in `dtype`."""
     if getattr(base_of(model), "is_loaded_in_8bit", False):
-        return torch.bfloat16  # 8-bit layers round each row by what else is in the batch
+        return torch.bfloat16  # the rounding of 8-bit layers depends on the rest of the batch
     in_4bit = (layer.compute_dtype for layer in layers_in_4bit(model) if layer.compute_dtype in HALF)
     return dtype if dtype in HALF else next(in_4bit, None) or half_dtype(model.parameters()) or dtype

@@ -1,4 +1,4 @@
-"""A folder or a Hub repository that holds a model's files, and what to say when they cannot be read."""
+"""Reads a model's files from a folder or a Hub repository, and explains the error when they cannot be read."""
 
 import json
 import os
@@ -24,13 +24,15 @@ _WHERE = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
 def loading_options(given: Mapping[str, Any] | None, trust_remote_code: bool) -> dict[str, Any]:
-    """Keywords for `from_pretrained`, with which it neither asks a question nor runs code that is not trusted."""
-    remember(options := dict(given or {}))
+    """Returns keywords for `from_pretrained` with which it never prompts the user or runs untrusted code."""
+    options = dict(given or {})
+    remember(options)
     if "use_auth_token" in options:
         options.setdefault("token", options.pop("use_auth_token"))
     if options.get("trust_remote_code") is None:
         options["trust_remote_code"] = trust_remote_code
-    if not isinstance(trusted := options["trust_remote_code"], bool):  # transformers takes "false" for a yes
+    # Transformers would treat the string "false" as true.
+    if not isinstance(trusted := options["trust_remote_code"], bool):
         raise TrunklineError(f"trust_remote_code must be true or false, and is {trusted!r}.")
     if not (options.get("weights_only", True) or trusted):
         raise TrunklineError("weights_only=False lets pickled weights run code, so it needs trust_remote_code.")
@@ -38,9 +40,10 @@ def loading_options(given: Mapping[str, Any] | None, trust_remote_code: bool) ->
 
 
 def with_processor_template(tokenizer: Any, template: Any) -> Any:
-    """A saved model has one template for its tokenizer and its processor, so the one that knows images is used.
+    """Gives the tokenizer the processor's chat template, and returns the tokenizer.
 
-    Some processors' templates take a message as a list of blocks alone, and those are passed over.
+    A saved model has one template for both, so the one that supports images is used. A template that accepts a message
+    only as a list of blocks is skipped.
     """
     chat = [{"role": "user", "content": "Is this shown?"}]
     with suppress(TemplateError, TypeError):
@@ -52,8 +55,10 @@ def with_processor_template(tokenizer: Any, template: Any) -> Any:
 
 
 class Repository:
+    """A local folder or a Hub repository that holds a model's files."""
+
     def __init__(self, name: str, role: str, options: Mapping[str, Any]) -> None:
-        """`role` is what messages call it, and `options` come from `loading_options`."""
+        """`role` is the repository's name in error messages. `options` come from `loading_options`."""
         self.name, self.role, self.trusted = name, role, options["trust_remote_code"]
         self.where = {option: options[option] for option in _WHERE if options.get(option) is not None}
 
@@ -62,7 +67,7 @@ class Repository:
         return os.path.isdir(self.name)
 
     def cached(self) -> "Repository":
-        """The same, read without the network."""
+        """Returns the same repository, read without the network."""
         return Repository(
             self.name, self.role, self.where | {"trust_remote_code": self.trusted, "local_files_only": True}
         )
@@ -77,7 +82,7 @@ class Repository:
         return None
 
     def folder(self, pattern: str) -> Path:
-        """A local folder that holds at least those of its files which match `pattern`."""
+        """Returns a local folder that holds at least the repository's files that match `pattern`."""
         where = dict(self.where)
         subfolder = where.pop("subfolder", "")
         with self.reading(announce=False):
@@ -121,7 +126,7 @@ class Repository:
 
     @contextmanager
     def reading(self, *, announce: bool = True) -> Iterator[None]:
-        """Every load happens in here."""
+        """Turns errors from reading the files into a `TrunklineError` with advice. Wrap every load in it."""
         if not self.is_local:
             self._check_name()
         with nullcontext() if self.is_local else hub.reaching(self.name, "model", self.where) as obstacle:
@@ -138,7 +143,7 @@ class Repository:
         if isinstance(error, pickle.UnpicklingError):
             return "Its weights are a pickle that holds more than tensors, and could run code. Ask for safetensors."
         if not self.trusted and "trust_remote_code" in str(error):
-            return "It needs code of its own. Read that code, and if you trust it, set trust_remote_code."
+            return "It needs custom code. Read that code, and if you trust it, set trust_remote_code."
         if obstacle and isinstance(error, OSError):
             return f"{obstacle}{self._nearest_folder()}"
         if isinstance(error, _NoTokenizer):
@@ -151,10 +156,12 @@ class Repository:
         try:
             validate_repo_id(self.name)
         except HFValidationError:
-            raise self._error(f"There is no such folder, and that is no Hub name.{self._nearest_folder()}") from None
+            raise self._error(
+                f"There is no such folder, and that is not a valid Hub name.{self._nearest_folder()}"
+            ) from None
 
     def _nearest_folder(self) -> str:
-        """A mistyped path such as out/checkpoint-5 looks like a Hub name."""
+        """Suggests a similar local folder, since a mistyped path such as out/checkpoint-5 looks like a Hub name."""
         parent, last = os.path.split(self.name.rstrip("/"))
         with suppress(OSError):
             folders = [entry.name for entry in os.scandir(parent or ".") if entry.is_dir()]

@@ -1,4 +1,4 @@
-"""Models on the meta device, with the shapes, precisions and adapter that loading would give them."""
+"""Builds skeletons: models on the meta device, with the shapes, dtypes and adapter that loading would give them."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -27,7 +27,7 @@ SCALE_BITS = 0.5  # for each 4-bit weight: bitsandbytes keeps one fp32 scale for
 def skeleton_of(
     source: ModelSource, dtype: torch.dtype, adapter: Any = None, bits: int | None = None, *, classifier: bool = False
 ) -> Any:
-    """Builds the model from its config. `bits` quantises it, unless its own options or files do."""
+    """Builds the model from its config. `bits` sets its quantisation, which otherwise follows its options or files."""
     loader = source.loader or (AutoModelForSequenceClassification if classifier else auto_class(source.config))
     config, options = deepcopy(source.config), {"trust_remote_code": source.init_kwargs["trust_remote_code"]}
     config.num_labels = 1 if classifier else source.init_kwargs.get("num_labels", config.num_labels)
@@ -46,14 +46,15 @@ def skeleton_of(
     for weight in media_weights(base_of(model)):
         weight.requires_grad_(False)
     if bits := bits or stored_bits(source):
+        bits_per_weight = bits + SCALE_BITS if bits < 8 else bits
         for layer in layers:
-            size = int(layer.weight.numel() * (bits + SCALE_BITS * (bits < 8)) / 8)
+            size = int(layer.weight.numel() * bits_per_weight / 8)
             layer.weight = nn.Parameter(torch.empty(size, dtype=torch.uint8, device="meta"), requires_grad=False)
     return model
 
 
 def policy_of(model: Any, compute: torch.dtype, unfrozen: int = -1) -> Policy:
-    """Wraps a skeleton that is to be trained. Only the config can tell whether it would take the tree."""
+    """Wraps a skeleton in a `Policy`. It cannot be probed, so its config decides whether it runs on the tree."""
     base = base_of(model)
     if unfrozen >= 0:
         _freeze_below(base, unfrozen)
@@ -67,9 +68,9 @@ def policy_of(model: Any, compute: torch.dtype, unfrozen: int = -1) -> Policy:
 
 
 def weights_dtype(source: ModelSource, *, half: bool) -> torch.dtype:
-    """Returns the type that the weights load in. `half` is that of `ModelSource.load`."""
+    """Returns the dtype that the weights load in. `half` has the same meaning as in `ModelSource.load`."""
     asked = source.init_kwargs.get("dtype") or source.init_kwargs.get("torch_dtype")
-    if isinstance(asked, Mapping):  # by sub-model, of which transformers heeds the outermost
+    if isinstance(asked, Mapping):  # a dtype for each sub-model; transformers uses the outermost
         asked = asked.get("", torch.float32)
     if asked and asked != "auto":
         if not isinstance(dtype := getattr(torch, str(asked).removeprefix("torch."), None), torch.dtype):
@@ -79,7 +80,7 @@ def weights_dtype(source: ModelSource, *, half: bool) -> torch.dtype:
 
 
 def stored_bits(source: ModelSource) -> int | None:
-    """Returns the bits of a quantised model's weights. A format that states none is taken to have four, but for FP8."""
+    """Returns the bits of each weight of a quantised model. If the format states none, FP8 has 8 and others have 4."""
     if not (settings := _quantization(source)):
         return None
     has_eight = settings.get("load_in_8bit") or "fp8" in settings.get("quant_method", "")
@@ -92,19 +93,19 @@ def _quantization(source: ModelSource) -> Mapping[str, Any]:
 
 
 def _quantisable(model: Any, settings: Mapping[str, Any]) -> list[Any]:
-    """Returns the blocks' linear layers that the settings do not spare. Fused experts are no such layers."""
+    """Returns the blocks' linear layers that the settings do not skip. Fused experts are not linear layers."""
     spared = settings.get("llm_int8_skip_modules") or settings.get("modules_to_not_convert")
     modules = (named for path, block in blocks_of(model).items() for named in block.named_modules(prefix=path))
     return [module for name, module in modules if features(module) and should_convert_module(name, spared)]
 
 
 def _with_adapter(model: Any, adapter: Any, *, saved: bool) -> Any:
-    """A `saved` adapter's config is taken as PEFT takes it: it may name layers that this model lacks."""
+    """Adds the adapter. A `saved` adapter may name layers that this model lacks, as PEFT allows."""
     import peft
 
     adapter = deepcopy(adapter)
     adapter.inference_mode = False
-    if isinstance(getattr(adapter, "init_lora_weights", None), str):  # PiSSA and its like read the weights
+    if isinstance(getattr(adapter, "init_lora_weights", None), str):  # PiSSA and similar methods would read the weights
         adapter.init_lora_weights = True
     if not saved:
         return with_new_adapter(model, adapter, ())
@@ -116,7 +117,7 @@ def _with_adapter(model: Any, adapter: Any, *, saved: bool) -> Any:
 
 
 def _freeze_below(model: Any, unfrozen: int) -> None:
-    """`FrozenTrunk` finds these weights by running the model. Here they are known by their place."""
+    """Freezes all but the last `unfrozen` blocks by position, since a skeleton cannot run as `FrozenTrunk` needs."""
     decoder = model.get_decoder()
     blocks = list(blocks_of(decoder).values())
     frozen = [model.get_input_embeddings(), *blocks[: max(0, len(blocks) - unfrozen)]]

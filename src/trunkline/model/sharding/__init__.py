@@ -1,1 +1,1 @@
-"""Weights that are split across ranks: loading, gathering and saving them."""
+"""Loads, gathers and saves weights that are split across ranks."""

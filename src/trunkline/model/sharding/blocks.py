@@ -19,7 +19,10 @@ from trunkline.model.sharding.shards import STORED, whole
 
 
 def blocks_of(root: nn.Module, classes: Sequence[str] = (), *, sharing: bool = False) -> dict[str, nn.Module]:
-    """Returns the members of a model's outermost lists by default. Those that share a weight count with `sharing`."""
+    """Returns the model's blocks by name: the modules of the given `classes`, or else those in its outermost lists.
+
+    A block that shares a weight with another part of the model is included only with `sharing`.
+    """
 
     def walk(module: nn.Module, path: str, in_model: bool) -> Iterator[tuple[str, nn.Module]]:
         in_model = in_model or isinstance(module, PreTrainedModel)
@@ -39,13 +42,13 @@ def blocks_of(root: nn.Module, classes: Sequence[str] = (), *, sharing: bool = F
 
 
 def outside(root: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Parameter]:
-    """The weights that are in none of `blocks`: embeddings, the last norm and the heads."""
+    """Returns the weights that are in none of `blocks`: the embeddings, the last norm and the heads."""
     inside = {id(weight) for block in blocks for weight in block.parameters()}
     return [weight for weight in root.parameters() if id(weight) not in inside]
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Takes no memory. It is NaN, so that nothing can compute with it unnoticed."""
+    """Returns a tensor of this shape that takes no memory. It is NaN, so that any accidental use is noticed."""
     return torch.full((), torch.nan, dtype=dtype, device=device).expand(tuple(shape))
 
 
@@ -54,16 +57,16 @@ def empty_out(weight: Tensor, dtype: torch.dtype | None = None) -> None:
 
 
 def read_in(module: nn.Module) -> None:
-    """Brings those of its weights that are still on disk into memory for good."""
+    """Loads the module's weights that are still on disk into memory, permanently."""
     for weight in module.parameters():
         if hasattr(weight, STORED):
-            weight.data = whole(weight).clone()  # off the mapped file
+            weight.data = whole(weight).clone()  # a copy, so that it no longer maps the file
             delattr(weight, STORED)
 
 
 @contextmanager
 def reading_through(model: nn.Module) -> Iterator[None]:
-    """While open, a block whose weights are on disk has them for the length of its forward."""
+    """Inside the context, loads each on-disk block's weights for its forward pass, and drops them afterwards."""
 
     def read(block: nn.Module, *_: Any) -> None:
         for weight in _on_disk(block):
@@ -90,7 +93,7 @@ def _uses(module: nn.Module) -> Counter[int]:
 
 
 def _reads_weights(adapter: Any, skeleton: nn.Module) -> bool:
-    """Whether adding this PEFT adapter may need the values of a block's weights, as DoRA and PiSSA do."""
+    """Returns whether adding this PEFT adapter may need the values of a block's weights, as DoRA and PiSSA do."""
     if adapter is None:
         return False
     if adapter.peft_type != "LORA" or adapter.init_lora_weights not in (True, False, "gaussian"):
@@ -103,8 +106,9 @@ def _reads_weights(adapter: Any, skeleton: nn.Module) -> bool:
 def load_lazily(
     load: Callable[..., tuple[Any, Any]], build: Callable[[], Any], device: torch.device, adapter: Any
 ) -> tuple[Any, Any]:
-    """`load` is `from_pretrained`, whose disk offload finds each tensor in the files and converts any that need it.
+    """Loads a model with its blocks' weights left on disk, and returns the model and the loading report.
 
+    `load` is `from_pretrained`, whose disk offload finds each tensor in the files and converts any that need it.
     `build` makes the same model from its config.
     """
     from accelerate.hooks import remove_hook_from_module
@@ -128,9 +132,9 @@ def load_lazily(
         hook: Any = getattr(module, "_hf_hook", None)
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.is_meta:
-                standing = nn.Parameter(placeholder(weight.shape, weight.dtype, device), weight.requires_grad)
-                setattr(standing, STORED, partial(_read, hook.weights_map, name, converted))
-                setattr(module, name, standing)
+                lazy_weight = nn.Parameter(placeholder(weight.shape, weight.dtype, device), weight.requires_grad)
+                setattr(lazy_weight, STORED, partial(_read, hook.weights_map, name, converted))
+                setattr(module, name, lazy_weight)
         if hook is not None:
             hook.offload = False  # or removing it would read the weights in
     remove_hook_from_module(model, recurse=True)
@@ -140,12 +144,13 @@ def load_lazily(
 
 @contextmanager
 def _without_offload_warnings() -> Iterator[None]:
-    """Accelerate would tell the user about a device map that they never gave."""
+    """Silences Accelerate's warnings about a device map that the user never gave."""
 
     def keep(record: logging.LogRecord) -> bool:
         return "on the meta device" not in record.getMessage()
 
-    (logger := logging.getLogger("accelerate.big_modeling")).addFilter(keep)
+    logger = logging.getLogger("accelerate.big_modeling")
+    logger.addFilter(keep)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="The following device_map keys")
@@ -155,5 +160,5 @@ def _without_offload_warnings() -> Iterator[None]:
 
 
 def _read(files: Any, name: str, _: TemporaryDirectory[str]) -> Tensor:
-    """The folder lasts for as long as a weight may need it."""
+    """Reads one weight. The last argument keeps the offload folder alive while a weight may still need it."""
     return files[name]

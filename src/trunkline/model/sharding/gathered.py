@@ -1,7 +1,8 @@
-"""Forwards without gradients over sharded weights.
+"""Runs forward passes without gradients on sharded weights.
 
-An engine's hooks expect every rank to make the same passes, and sampling and scoring do not. So those run on a second,
-empty copy of the modules, which asks the other ranks for a block's weights as it reaches the block, or for all at once.
+A strategy's hooks expect every rank to make the same passes, which is not true of sampling and scoring. So these run on
+the *gathered model*: a second copy of the modules that has no weights of its own. It gathers a block's weights from the
+other ranks when it reaches the block, or gathers all weights at once.
 """
 
 import copy
@@ -19,12 +20,12 @@ from trunkline.model.sharding.blocks import blocks_of, empty_out, outside, place
 from trunkline.model.sharding.shards import SHARD, Shard, shard_of, whole
 
 LIVE = 0
-_copies: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()  # of each sharded model
+_copies: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()  # each sharded model's gathered copy
 
 
 class GatheredModel:
     def __init__(self, policy: Any, blocks: Sequence[nn.Module], block_dtype: torch.dtype | None = None) -> None:
-        """Made before `policy` is sharded. The engine gathers blocks in `block_dtype`, if one is given."""
+        """Create it before `policy` is sharded. If `block_dtype` is given, blocks are gathered in that dtype."""
         same = [
             policy.origin,
             *policy.buffers(),
@@ -45,18 +46,21 @@ class GatheredModel:
                 empty_out(weight, block_dtype)
         self._names = {id(weight): name for name, weight in self.policy.named_parameters()}
         self._sharded, self._source = policy, LIVE
-        self._sources: list[Mapping[str, Any]] = [{}]  # the live one overrides no weight
+        self._sources: list[Mapping[str, Any]] = [{}]  # the `LIVE` source overrides no weight
         self._held: dict[int, list[Tensor]] = {}  # by unit, the values that stay between forwards
         self._ask = distributed.Service(self._gather)
 
     def add_source(self, weights: Mapping[str, Any]) -> int:
-        """Shards, by their names in the model, to show in place of the live ones."""
+        """Registers shards, by their names in the model, that can replace the live weights. Returns the source's id."""
         self._sources.append({f"model.{name}": weight for name, weight in weights.items()})
         return len(self._sources) - 1
 
     @contextmanager
     def gathered(self, source: int | None = None, *, whole: bool = False) -> Iterator[None]:
-        """While open, the copy can run. It holds what lies outside the blocks, or with `whole` everything."""
+        """Lets the copy run inside the context.
+
+        It holds the weights outside the blocks, or with `whole` all of them.
+        """
         source_before, held_before = self._source, self._held
         wanted = range(len(self._units) if whole else 1)
         try:
@@ -105,12 +109,13 @@ class GatheredModel:
 
 @contextmanager
 def unsharded(model: nn.Module, names: Sequence[str]) -> Iterator[Any]:
-    """The mirror's copy of `model`, with values for these weights alone. Every rank must be here."""
+    """Yields the gathered copy of `model`, with values only for the named weights. Every rank must call it."""
     weights = [_copies[model].get_parameter(name) for name in names]
     before = [weight.data for weight in weights]
     try:
         for name, weight in zip(names, weights, strict=True):
-            weight.data = whole(own := model.get_parameter(name)).to(weight.device)
+            own = model.get_parameter(name)
+            weight.data = whole(own).to(weight.device)
             weight.requires_grad = own.requires_grad
         yield _copies[model]
     finally:
@@ -119,7 +124,7 @@ def unsharded(model: nn.Module, names: Sequence[str]) -> Iterator[Any]:
 
 
 def shard_frozen(policy: Any) -> None:
-    """For a model that only scores, and so needs no engine."""
+    """Shards a model that only scores, and so needs no training strategy."""
     blocks = list(blocks_of(policy).values())
     policy.gathered_model = GatheredModel(policy, blocks)
     for unit in (*blocks, policy):

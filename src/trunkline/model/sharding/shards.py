@@ -1,6 +1,6 @@
-"""Reads, gathers and writes tensors that are split across ranks. The functions also take plain tensors.
+"""Reads, gathers and writes tensors that are split across ranks. The functions also accept plain tensors.
 
-FSDP2 and ZeRO-3 both leave each rank one run of the flattened tensor, so one type describes either.
+FSDP2 and ZeRO-3 both give each rank one contiguous slice of the flattened tensor, so `Shard` describes either.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,13 +17,16 @@ from torch import Tensor, nn
 
 from trunkline import distributed
 
-STORED, SHARD = "_trunkline_stored", "_trunkline_shard"  # on a weight that is a placeholder: where its values are
+# A placeholder weight has one of these attributes: a function that reads its values from disk, or its `Shard`.
+STORED, SHARD = "_trunkline_stored", "_trunkline_shard"
+FILES_PER_RANK = 8
+MIN_FILE_BYTES, MAX_FILE_BYTES = 16 << 20, 2 << 30
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    shape: tuple[int, ...]  # of the whole
-    part: Tensor  # flat; rank r's starts at r * stride, and the last ranks' may be short or empty
+    shape: tuple[int, ...]  # the shape of the whole tensor
+    part: Tensor  # flat; rank r's part starts at r * stride, and the last ranks' parts may be short or empty
     stride: int
 
     @classmethod
@@ -32,11 +35,11 @@ class Shard:
         return replace(empty, part=empty.own(tensor).clone())
 
     def own(self, tensor: Tensor) -> Tensor:
-        """This rank's run of a whole `tensor`."""
+        """Returns this rank's slice of a whole `tensor`."""
         return tensor.reshape(-1)[distributed.rank() * self.stride :][: self.stride]
 
     def gather(self, dtype: torch.dtype | None = None) -> Tensor:
-        """Every rank must be here."""
+        """Returns the whole tensor. Every rank must call it."""
         on = distributed.device(use_cpu=False) if dist.get_backend() == "nccl" else self.part.device
         mine = torch.zeros(self.stride, dtype=dtype or self.part.dtype, device=on)
         mine[: len(self.part)] = self.part
@@ -49,7 +52,7 @@ Weight = Tensor | Shard
 
 
 def shard_of(weight: Any) -> Shard | None:
-    """A view, through which the weight can also be written."""
+    """Returns this rank's shard of `weight` as a writable view, or None if the weight is not sharded."""
     if hasattr(weight, "ds_tensor"):
         shape, stride = tuple(weight.ds_shape), weight.ds_tensor.numel()
         return Shard(shape, weight.ds_tensor.data[: max(0, prod(shape) - distributed.rank() * stride)], stride)
@@ -69,7 +72,7 @@ def shape_of(weight: Weight) -> tuple[int, ...]:
 
 
 def local(weight: Any) -> Tensor:
-    """What this rank holds of it."""
+    """Returns the part of `weight` that this rank holds."""
     return shard.part if (shard := shard_of(weight)) else weight.data
 
 
@@ -78,7 +81,7 @@ def copy_of(weight: Any) -> Weight:
 
 
 def whole(weight: Any) -> Tensor:
-    """Of a sharded weight, every rank must ask."""
+    """Returns the weight's full values. If the weight is sharded, every rank must call it."""
     if shard := shard_of(weight):
         distributed.barrier("gather weights")
         return shard.gather()
@@ -88,7 +91,7 @@ def whole(weight: Any) -> Tensor:
 
 
 def part_for(weight: Weight, tensor: Tensor) -> Tensor:
-    """What corresponds to `local(weight)` in a whole `tensor`."""
+    """Returns the part of a whole `tensor` that corresponds to `local(weight)`."""
     shard = shard_of(weight)
     return (shard.own(tensor) if shard else tensor).to(local(weight))
 
@@ -101,21 +104,20 @@ def whole_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return ((name, whole(weight)) for name, weight in module.named_parameters())
 
 
-FILES_PER_RANK, MIN_FILE_BYTES, MAX_FILE_BYTES = 8, 16 << 20, 2 << 30
-
-
 def size_of(weights: Iterable[Any]) -> int:
     return sum(prod(shape_of(weight)) * local(weight).element_size() for weight in weights)
 
 
 def write_spread(tensors: Iterable[tuple[str, Tensor]], size: int, stem: Path) -> dict[str, str]:
-    """Writes `stem-<rank>-<n>.safetensors`, and returns each tensor's file. Every rank is given the same `tensors`.
+    """Writes `stem-<rank>-<n>.safetensors`, and returns each tensor's file. Every rank must pass the same `tensors`.
 
-    A file holds whole tensors, so any number of ranks can read them back. A rank keeps one file's worth at a time.
+    A file holds whole tensors, so any number of ranks can read them back. A rank holds one file's tensors at a time.
     """
     world = distributed.world_size()
     limit = min(max(size // (world * FILES_PER_RANK), MIN_FILE_BYTES), MAX_FILE_BYTES)
-    loads, numbers, files, mine = [0] * world, [0] * world, dict[str, str](), dict[str, Tensor]()
+    loads, numbers = [0] * world, [0] * world
+    files: dict[str, str] = {}
+    mine: dict[str, Tensor] = {}
 
     def flush() -> None:
         if mine:
@@ -141,10 +143,11 @@ def files_of(stem: Path) -> list[Path]:
 
 
 class StoredTensors(Mapping[str, Tensor]):
-    """The tensors in `stem`'s one file or many. Each is mapped from its file, so copy what must last."""
+    """The tensors in `stem`'s one or more files. Each is memory-mapped, so copy any that must outlast its file."""
 
     def __init__(self, stem: Path) -> None:
-        self.shapes, self._files = dict[str, tuple[int, ...]](), dict[str, Path]()
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._files: dict[str, Path] = {}
         for file in files_of(stem):
             with safe_open(file, "pt") as stored:
                 for name in stored.keys():  # noqa: SIM118
