@@ -6,6 +6,7 @@ import dataclasses
 import importlib
 import inspect
 import pkgutil
+import re
 import textwrap
 from pathlib import Path
 from unittest import mock
@@ -16,11 +17,13 @@ from trunkline.config.options import Options
 
 PINS = Path(__file__).with_suffix(".txt")
 HEADER = "# What programs may rely on. Nothing here may change or go. `python -m tests.surface` adds to it.\n"
+# Of these classes, only the members that the manual names are public. The others serve the trainers.
+IN_THE_MANUAL = ("Engine", "Sample", "Scores", "SFT", "GRPO")
 
 
 def modules():
     """Those that say what they export."""
-    names = ["trunkline", "trunkline.rewards"]
+    names = ["trunkline", "trunkline.methods", "trunkline.rewards"]
     names += [found.name for found in pkgutil.walk_packages(trunkline.compat.__path__, "trunkline.compat.")]
     return [module for module in map(importlib.import_module, names) if hasattr(module, "__all__")]
 
@@ -46,11 +49,20 @@ def members(cls):
         return
     ours = [base for base in cls.__mro__ if base.__module__.startswith("trunkline")]
     for name in {name for base in ours for name in vars(base) if name in ("__init__", "__call__") or name[0] != "_"}:
+        if cls.__name__ in IN_THE_MANUAL and not documented(cls, name):
+            continue
         if callable(member := getattr(cls, name)) and inspect.isroutine(member):
             yield f"{name}()"
             yield from (f"{name}({one})" for one in parameters(member))
         elif not isinstance(member, type | str | None):
             yield name
+
+
+def documented(cls, name):
+    if name == "__init__":
+        return not cls.__module__.startswith(("trunkline.methods.grpo", "trunkline.methods.sft", "trunkline.model"))
+    pages = (PINS.parents[1] / "docs" / page for page in ("engine.md", "adding-a-method.md"))
+    return any(re.search(rf"`(\w+\.)*{name}\b", page.read_text(encoding="utf-8")) for page in pages)
 
 
 def flags(command):

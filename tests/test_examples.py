@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from examples import ppo_sentiment, ppo_t5, rlhf_pipeline
+from examples import grpo_from_scratch, ppo_sentiment, ppo_t5, rlhf_pipeline
 from tests import naive, tiny
 from tests.runs import lines
 
@@ -24,6 +24,11 @@ def test_sentiment(model_folder, capsys):
     ppo_sentiment.main(model_folder, save(AutoModelForSequenceClassification.from_config(config), "judge"), **SHORT)
     assert "step   0: held-out positive" in capsys.readouterr().out
     assert all(0 < line["reward"] < 1 for line in lines("runs/sentiment/completions.jsonl"))
+
+
+def test_grpo_from_scratch(model_folder, capsys):
+    grpo_from_scratch.main(model_folder, "2")
+    assert "step 2: reward" in capsys.readouterr().out and Path("runs/grpo_from_scratch/model.safetensors").exists()
 
 
 def test_t5():

@@ -16,7 +16,7 @@ from trunkline.data.render import Renderer
 from trunkline.data.rows import Row
 from trunkline.data.supervised import Recipe
 from trunkline.rollout.environment import Response
-from trunkline.rollout.transcript import Limits, Transcript, stand_in
+from trunkline.rollout.transcript import Limits, Transcript, dummy_turn
 from trunkline.sampling.sampler import Request, sequences_of
 
 PROSE = "The sun rose at 6:05,  and déjà vu\n\n\tset in. 雨が降る 😀 <|end|> "
@@ -283,7 +283,7 @@ def test_a_long_episode_has_the_bridges_of_the_whole_chat(name, calls):
     renderer, tools = fitted((TEMPLATES | FAR_SIGHTED)[name], chat_of(24, calls))
     answers, history, expected = answers_of(24, calls), chat_of(0)[:2], []
     for answer in answers:
-        history.append(stand_in(answer))
+        history.append(dummy_turn(answer))
         expected.append(renderer.bridge(history, answer, closed=tiny.EOS in renderer.stop_ids, tools=tools))
         history += answer
     assert played(renderer, tools, answers) == expected

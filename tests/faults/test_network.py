@@ -204,7 +204,7 @@ def test_a_new_adapter_remembers_the_revision_of_its_base(run, local):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("./runs/frist", "no such folder, and that is no Hub name. Did you mean './runs/first'"),
+        ("./runs/frist", "no such folder, and that is not a valid Hub name. Did you mean './runs/first'"),
         ("runs/frist", "Did you mean 'runs/first'"),
         ("runs/first/checkpoint-6", "Did you mean 'runs/first/checkpoint-5'"),
         ("runs/first", "holds no config.json. Did you mean 'runs/first/checkpoint-5'"),

@@ -110,9 +110,7 @@ def marker(tmp_path, model_folder, monkeypatch):
 def test_a_repositorys_code_runs_only_with_the_option(way, marker, capsys):
     argv = WAYS[way].split()
     assert main(argv) == 2 and not marker.exists()
-    assert (
-        "needs code of its own. Read that code, and if you trust it, set trust_remote_code" in capsys.readouterr().err
-    )
+    assert "needs custom code. Read that code, and if you trust it, set trust_remote_code" in capsys.readouterr().err
     assert main([*argv, "--trust_remote_code"]) == 0, capsys.readouterr().err
     assert marker.exists()
 

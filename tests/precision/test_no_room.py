@@ -54,7 +54,7 @@ def test_an_adapter_that_has_no_room_is_not_called_a_misfit(monkeypatch):
 def test_bursts_that_alone_have_no_room_fall_back_with_the_whole_cache(monkeypatch, said):
     policy = probe.build_policy(tiny.model())
     monkeypatch.setattr(choose, "STEPS_PER_SYNC", {"cpu": 4})
-    monkeypatch.setattr("trunkline.sampling.tree_sampler._TreeStream._burst", no_room)
+    monkeypatch.setattr("trunkline.sampling.tree_sampler._TreeStream._multi_step", no_room)
     sampler = choose.build_sampler(policy, tiny.tokenizer().decode, max_tokens=4096)
     assert (sampler.steps_per_sync, sampler.max_tokens) == (0, 4096) and sampler.max_rows > 6
     assert "Decoding one token at a time" in said()

@@ -7,7 +7,7 @@ from trunkline import TrunklineError
 from trunkline.rewards.replies import spoken_text
 from trunkline.rollout.environment import Response
 from trunkline.rollout.tools import OPENERS, call_format
-from trunkline.rollout.transcript import Limits, Transcript, mark_unclosed_thought, plain_text
+from trunkline.rollout.transcript import Limits, Transcript, mark_unclosed_thought
 from trunkline.sampling.sampler import Request, sequences_of
 
 TYPES = {"code": "string", "digits": "string", "sizes": "array", "fast": "boolean"}
@@ -143,7 +143,7 @@ def test_rewards_never_read_an_answer_out_of_thought_that_special_tokens_mark(na
 
     [row] = sequences_of(Request(tuple(ids(prompt)), 1, (0,)))
     row.tokens = ids(reply)
-    seen = mark_unclosed_thought(row, plain_text(row.tokens, renderer), renderer)
+    seen = mark_unclosed_thought(row, renderer.plain_reply(row.tokens), renderer)
     assert seen == expected and spoken_text(seen) == ("Five." if "Five" in expected else "")
 
 

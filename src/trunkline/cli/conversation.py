@@ -10,7 +10,6 @@ from trunkline._util.notices import notice
 from trunkline.data.render import Chat
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
-from trunkline.rollout.transcript import plain_text
 from trunkline.sampling.sampler import Sampler, Sequence
 from trunkline.types import SamplingSpec, shared_prefix
 
@@ -44,7 +43,7 @@ class Conversation:
 
         def grown(last: bool = False) -> None:
             nonlocal shown
-            written = plain_text(row.tokens, self._setup.renderer)
+            written = self._setup.renderer.plain_reply(row.tokens)
             whole = written if last else written.rstrip("\ufffd")  # the first bytes of a character
             if new := whole[shared_prefix([*map(ord, shown)], [*map(ord, whole)]) :]:
                 shown = whole

@@ -15,7 +15,7 @@ from trunkline.errors import TrunklineError
 from trunkline.rollout.environment import Caller, Environment, EpisodeContext, EpisodeResult, Inbox, Response
 from trunkline.rollout.environments import Environments
 from trunkline.rollout.tools import call_format
-from trunkline.rollout.transcript import Limits, Transcript, mark_unclosed_thought, plain_text
+from trunkline.rollout.transcript import Limits, Transcript, mark_unclosed_thought
 from trunkline.sampling.sampler import LogitsHook, Request, Sampler, Sequence, Stream, sequences_of
 from trunkline.types import Sample, SamplingSpec
 
@@ -185,7 +185,7 @@ class EpisodeBatch:
             turn = self._transcripts[seq].turn(self._format)
             self._after(prompt, self._environments[seq].respond(turn), partial(self._answered, seq))
         else:
-            text = plain_text(seq.tokens, self._runner.renderer)
+            text = self._runner.renderer.plain_reply(seq.tokens)
             reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
             self._record(seq, reply, [list(seq.tokens)])
 

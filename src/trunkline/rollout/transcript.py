@@ -4,7 +4,6 @@ A *bridge* is the tokens between two sampled turns: the end of one, the environm
 next.
 """
 
-from collections import abc
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -79,7 +78,7 @@ class Transcript:
             number=len(self.turn_ids),
             ids=list(ids),
             logprobs=seq.logprobs[seq.turn_start :],
-            text=plain_text(ids, renderer),
+            text=renderer.plain_reply(ids),
             message={name: value for name, value in parsed.items() if value or name == "content"},
             finish_reason=seq.finish_reason,
             last=self._last,
@@ -129,7 +128,7 @@ class Transcript:
         sampled = self.turn_ids[-1]
         ids, mask = sampled, None
         if revision:
-            reworded = revision.text != plain_text(sampled, self.renderer)
+            reworded = revision.text != self.renderer.plain_reply(sampled)
             ids, mask = sampled if revision.ids is None else revision.ids, revision.mask
             _check_revision(ids, mask, sampled, len(self.renderer.tokenizer))
             if reworded and ids == sampled:
@@ -212,11 +211,6 @@ class Outline:
             tools=self._tools,
             template_kwargs=self._template_kwargs,
         )
-
-
-def plain_text(ids: abc.Sequence[int], renderer: Renderer) -> str:
-    """Decodes a reply, without its final stop token."""
-    return renderer.reply_text(ids[:-1] if ids and ids[-1] in renderer.stop_ids else ids)
 
 
 def mark_unclosed_thought(seq: Sequence, reply: str | Chat, renderer: Renderer) -> str | Chat:

@@ -40,6 +40,24 @@ def greedy(trainer):
     return ours, runs.grpo(trainer.model).generate(["Rain is"], do_sample=False, max_new_tokens=8)
 
 
+def test_a_loop_on_the_engine_never_samples_from_stale_weights(server):
+    options = {"processing_class": tiny.tokenizer(), "use_cpu": True, "learning_rate": 0.05} | through(server)
+    engine = trunkline.Engine(model(), **options)
+
+    def step():
+        [group] = engine.sample([LONG], n=4, max_new_tokens=6)
+        assert engine.forward_backward(group, lambda batch: -batch.logprobs.sum()).metrics[f"{GAP}/max"] < EXACT
+        engine.optim_step()
+
+    engine.save_state("start")
+    step()
+    step()
+    engine.load_state("start")
+    step()
+    engine.close()
+    assert not list(Path().rglob(".trunkline-*"))
+
+
 def test_grpos_reward_rises(server):
     grpo(server, **LEARNING).train()
     rewards = metrics("reward")

@@ -17,7 +17,6 @@ from trunkline.data.survey import Encoded, Outcome
 from trunkline.errors import RewardError, TrunklineError, counted, first_line
 from trunkline.rewards.calling import untensored
 from trunkline.rewards.traits import Function, accepted, cannot_take
-from trunkline.rollout.transcript import plain_text
 
 SEPARATOR = "<sep>"  # between a seq2seq model's prompt and output
 
@@ -138,7 +137,7 @@ class Texts:
     stop_sequences: Sequence[str]
 
     def output(self, ids: Sequence[int]) -> str:
-        text = plain_text(ids, self.renderer)
+        text = self.renderer.plain_reply(ids)
         for stop in self.stop_sequences:
             if stop in text:
                 text = text[: text.index(stop)].rstrip()
