@@ -1,4 +1,8 @@
-"""Every field of the installed TRL is honoured, has no effect for a stated reason, or is refused with one."""
+"""Every field of the installed TRL is honoured, has no effect for a stated reason, or is refused with a reason.
+
+A field is honoured if another value changes what a run does. effects.py lists such a value for each field, and
+test_trl_effects.py makes the runs.
+"""
 
 import ast
 import dataclasses
@@ -18,6 +22,7 @@ from trl.scripts.utils import DatasetConfig
 
 import trunkline
 from docs import options
+from tests.config.effects import EFFECTS, ONE_BEHAVIOUR, SHOWN_ELSEWHERE
 from trunkline import TrunklineError
 from trunkline.cli.flags import Flags
 from trunkline.cli.grpo import RewardInputs
@@ -46,6 +51,7 @@ COMMANDS = [
     (GRPOScriptArguments, [RewardInputs, trunkline.GRPOConfig]),
     (RLOOScriptArguments, [RewardInputs, trunkline.RLOOConfig]),
 ]
+TRL_NAMES = set(trl.__all__) - set(trl._import_structure)  # its classes and functions, without its submodules
 REQUIRED = {"path": "d", "model": "m", "dataset": "d"}
 # Ours is None, which is later filled in to the same effect, or () for [].
 SAME_IN_EFFECT = {"output_dir", "report_to", "scale_rewards", "vllm_importance_sampling_cap", "datasets"}
@@ -96,6 +102,30 @@ def test_each_field_is_honoured_or_has_its_reason_in_the_docs(theirs, ours):
         if field_of(cls := owner(ours, name), name) is None:
             reason = cls.unsupported[name].refusal or cls.unsupported[name].why_idle
             assert reason and re.search(rf"`{name}`.*\| {re.escape(reason)} \|", page), name
+
+
+def declaration(method, name):
+    """Returns the field that an option of a command sets. Classes that inherit a field share this object."""
+    return field_of(owner([RewardInputs, getattr(trunkline, f"{method}Config")], name), name)
+
+
+# A script reads these two classes itself. COMMANDS has the same fields of TRL where trunkline reads them.
+@each([pair for pair in PAIRS if pair[0] not in (trl.ModelConfig, trl.ScriptArguments)] + COMMANDS)
+def test_each_honoured_field_has_a_run_that_shows_its_effect(theirs, ours):
+    listed = {declaration(effect.method, effect.option) for effect in EFFECTS if not effect.in_entry}
+    listed |= {field_of(script.DatasetConfig, effect.option) for effect in EFFECTS if effect.in_entry}
+    listed |= {declaration("GRPO", name) for name in SHOWN_ELSEWHERE}
+    listed |= {declaration(method, name) for method, name, *_ in ONE_BEHAVIOUR}
+    fields = [field_of(owner(ours, field.name), field.name) for field in dataclasses.fields(theirs) if field.init]
+    assert [field.name for field in fields if field and field not in listed] == [], "Add these to effects.py."
+
+
+@pytest.mark.parametrize("name", SHOWN_ELSEWHERE)
+def test_an_effect_that_is_shown_elsewhere_has_a_test_that_names_the_option(name):
+    file, test = SHOWN_ELSEWHERE[name].split("::")
+    module = ast.parse((Path(__file__).parents[1] / file).read_text(encoding="utf-8"))
+    functions = {node.name: ast.unparse(node) for node in module.body if isinstance(node, ast.FunctionDef)}
+    assert name in functions[test]
 
 
 @each(PAIRS + COMMANDS)
@@ -181,7 +211,7 @@ def names_read():
 
 @each(PAIRS + COMMANDS)
 def test_no_field_is_only_declared(theirs, ours):
-    """Shows that some code names each field. A common name passes by chance: the methods' tests show the effects."""
+    """Shows that some code names each field. A common name passes by chance, so test_trl_effects.py makes runs."""
     fields = [field_of(owner(ours, field.name), field.name) for field in dataclasses.fields(theirs)]
     # transformers' callbacks read the first two, and a script the third. A check refuses what the last two cannot be.
     read_elsewhere = {"save_steps", "trackio_static_space_id", "model_name_or_path"}
@@ -191,10 +221,12 @@ def test_no_field_is_only_declared(theirs, ours):
     assert {field.name for field in fields if field} - names_read() - read_elsewhere == set()
 
 
-@pytest.mark.parametrize("name", sorted(set(trl.__all__) | {"ORPOTrainer", "DataCollatorForCompletionOnlyLM"}))
+@pytest.mark.parametrize("name", sorted(TRL_NAMES | {"ORPOTrainer", "DataCollatorForCompletionOnlyLM"}))
 def test_a_name_of_trl_is_here_or_says_what_to_use(name):
-    if name in trl._import_structure or name in trunkline.__all__ or name == "__version__":
-        assert name in trl._import_structure or getattr(trunkline, name)
+    if name in trunkline.__all__:
+        ours, theirs = getattr(trunkline, name), getattr(trl, name)
+        assert ours.__name__ == name and ours.__module__.startswith("trunkline.")
+        assert inspect.isclass(ours) == inspect.isclass(theirs)
     else:
         with pytest.raises(ImportError, match=rf"^trunkline has no {name}\. \w.{{10,}}\.$"):
             exec(f"from trunkline import {name}")
