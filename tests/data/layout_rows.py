@@ -1,4 +1,4 @@
-"""Messages and readers that the tests of the layouts share."""
+"""Helpers that the layout tests share."""
 
 import csv
 import json

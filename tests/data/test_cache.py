@@ -22,7 +22,7 @@ ROWS = [
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The rows that have been tokenised."""
+    """Records the rows that are tokenised."""
     seen, encode = [], supervised.encode
     monkeypatch.setattr(
         supervised, "encode", wraps(encode)(lambda row, **rest: seen.append(row) or encode(row, **rest))
@@ -128,7 +128,7 @@ def test_a_cache_that_cannot_be_written_does_not_stop_training(said):
     assert "cannot be used" in said()
 
 
-def test_the_command_lists_and_clears_and_a_live_trainer_goes_on(capsys):
+def test_the_command_lists_and_clears_and_a_live_trainer_continues(capsys):
     trainer = sft(ROWS, max_length=99)
     Path("cache/tokens/notes").mkdir()
     assert main(["cache"]) == 0 and "max_length=99  rows=5" in capsys.readouterr().out

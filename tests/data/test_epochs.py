@@ -1,4 +1,4 @@
-"""A data set's transform runs afresh in each epoch, and a resume sees the same rows."""
+"""A data set's transform runs again in each epoch, and a resume sees the same rows."""
 
 import itertools
 import random

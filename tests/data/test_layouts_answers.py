@@ -1,4 +1,4 @@
-"""The gold is the answer, and no part of a reply is lost."""
+"""Tests that the right column becomes the gold answer, and that no part of a reply is lost."""
 
 import pytest
 

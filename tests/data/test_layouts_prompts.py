@@ -1,4 +1,4 @@
-"""The prompt is whole. The rows have the columns of public data sets, and made-up values."""
+"""Tests that prompts are complete. The rows have the columns of public data sets, with made-up values."""
 
 import json
 import re
@@ -307,7 +307,7 @@ def test_max_rows_counts_the_questions_of_a_paragraph():
     assert len(read(row)) == 3 and len(read(row, max_rows=2)) == 2
 
 
-def test_columns_that_describe_a_row_or_serve_the_rewards_are_no_fault():
+def test_columns_that_describe_a_row_or_serve_the_rewards_are_no_error():
     extras = ("title", "source", "topic", "rubric", "test_cases", "expected_output", "json_schema", "answer_text")
     extras += ("domain_description", "generation_config")
     row = dict.fromkeys(extras, WHY) | {"question": LEFT, "answer": "5", "my_own": WHY, "meta": {"why": WHY}}

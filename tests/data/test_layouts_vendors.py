@@ -1,4 +1,4 @@
-"""Vendors' files, in the shapes that their documentation gives."""
+"""Tests vendors' file formats, in the shapes that their documentation gives."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Whatever is cut, dropped or skipped is told in a warning, and clean data gives none."""
+"""Tests that cut, dropped and skipped rows cause a warning, and that clean data causes none."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ METHODS = {
 
 @pytest.fixture
 def warned(caplog):
-    """What a script sees whose logging shows warnings alone."""
+    """Captures what a script would see if its logging showed only warnings."""
     return lambda: "\n".join(
         r.getMessage() for r in caplog.records if r.name == "trunkline" and r.levelno >= logging.WARNING
     )
@@ -76,7 +76,7 @@ def test_each_kind_of_loss_is_a_warning_from_the_cache_too(row, options, message
 @pytest.mark.parametrize("handler", [logging.NullHandler, logging.StreamHandler])
 def test_a_script_sees_a_loss_once_whatever_logging_it_has_set_up(logger, handler, monkeypatch, capsys):
     root = logging.getLogger()
-    with monkeypatch.context() as patch:  # pytest wants its own handlers back before the test ends
+    with monkeypatch.context() as patch:  # pytest needs its own handlers restored before the test ends
         patch.setattr(root, "handlers", [])
         patch.setattr(root, "level", logging.WARNING)
         patch.setattr(logging.getLogger(logger), "handlers", [*logging.getLogger(logger).handlers, handler()])

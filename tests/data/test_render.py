@@ -25,7 +25,7 @@ def adapted(tokenizer, messages, tools=None, **options):
 
 
 def space_prefix_tokenizer():
-    """Like SentencePiece, it puts a space before a text and joins spaces to the word after them."""
+    """Returns a tokenizer that, like SentencePiece, prefixes a space and joins each space to the next word."""
     names = ["<s>", "</s>", *"▁sunye.:\nRpl", "▁y", "su", "\n\n"]
     core = Tokenizer(models.BPE({name: at for at, name in enumerate(names)}, [("▁", "y"), ("s", "u"), ("\n", "\n")]))
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
@@ -276,7 +276,7 @@ def test_a_closing_marker_that_cannot_stop_generation_is_reported(said):
         ([ONE], {"fail": True}, "refused these messages .*no way"),
     ],
 )
-def test_faults_name_their_cause(messages, kwargs, cause):
+def test_errors_name_their_cause(messages, kwargs, cause):
     renderer = Renderer(tiny.tokenizer(template="{{ raise_exception('no way') if fail }}" + tiny.CHATML))
     with pytest.raises(TrunklineError, match=cause):
         renderer.prompt(messages, template_kwargs=kwargs)

@@ -1,4 +1,4 @@
-"""Long rows and long chats: the same tokens as rendering and tokenising whole, for bounded work."""
+"""Tests that long rows and chats get the same tokens as when processed in one piece, with bounded work."""
 
 import random
 import tracemalloc
@@ -30,7 +30,7 @@ DIGITS_IN_THREES = pre_tokenizers.Split(Regex(r"\p{N}{1,3}| ?\p{L}+|\s+(?!\S)|\s
 
 
 def learned(kind):
-    """A tokenizer of each design that models use, trained on the texts so that it has long tokens."""
+    """Returns a tokenizer of the given design, trained on the test texts so that it has long tokens."""
     options = {"vocab_size": 400, "special_tokens": ["<unk>", "<s>", "<|end|>"], "show_progress": False}
     core, trainer = Tokenizer(models.BPE()), trainers.BpeTrainer(**options, max_token_length=12)
     if kind == "bytes":
@@ -59,7 +59,7 @@ def small_windows(monkeypatch):
 
 @pytest.fixture
 def work(monkeypatch):
-    """The characters of each call that renders, tokenises or decodes."""
+    """Records the number of characters in each call that renders, tokenises or decodes."""
     sizes = {"apply_chat_template": [], "__call__": [], "decode": []}
 
     def count(name):
@@ -104,7 +104,7 @@ def listed(encoded):
 
 
 def long_rows(text):
-    """Each kind of row with `text` in each of its places, and the function that encodes it."""
+    """Builds each kind of row, with `text` in each possible place, and the function that encodes it."""
     ask, long_ask, answer, long_answer = (say(role, one) for role in ("user", "assistant") for one in ("su", text))
 
     def prompt(strategy):
@@ -153,7 +153,7 @@ def test_a_cut_row_takes_a_few_bytes_a_token_and_keeps_none(monkeypatch):
 
 
 def chat_of(turns, calls=0.0, reasoning=0.0, weights=(1,)):
-    """A chat in which the given shares of the turns call a tool, and hold reasoning."""
+    """Returns a chat in which the given fractions of the turns call a tool and have reasoning."""
     draw, messages = random.Random(0), [say("system", "Be brief."), say("user", "Begin.")]
     for number in range(turns):
         more = {"loss_weight": draw.choice(weights)}
@@ -172,7 +172,7 @@ def chatml(old, new):
 
 
 SWITCH = "{% set said = messages | map(attribute='content') | join %}"
-# These write a turn in a way that depends on messages long before it.
+# These templates write a turn in a way that depends on messages long before it.
 FAR_SIGHTED = {
     "numbered": chatml("{{ message.role }}", "{{ message.role }} {{ loop.index }}"),
     "numbered prompt": chatml("assistant\n{% endif", "assistant {{ messages | length }}\n{% endif"),
@@ -264,7 +264,7 @@ def answers_of(turns, calls):
 
 
 def played(renderer, tools, answers):
-    """The ids between the turns of an episode in which `answers` follow the model's replies."""
+    """Returns the ids between the turns of an episode in which `answers` follow the model's replies."""
     prompt, bridges = chat_of(0)[:2], []
     [row] = sequences_of(Request(tuple(renderer.prompt(prompt, tools)), 1, (0,)))
     transcript = Transcript(row, prompt, renderer, Limits(10**6, False, None, None), tools, None)

@@ -1,4 +1,4 @@
-"""What a template can write itself is trained as stock `apply_chat_template` writes it."""
+"""Tests that features which a template supports are trained exactly as stock `apply_chat_template` writes them."""
 
 import pytest
 
@@ -137,7 +137,7 @@ def test_inline_reasoning_is_not_text_beside_a_call():
 
 
 def test_a_template_that_takes_reasoning_as_a_block_gets_it_so():
-    """Mistral's reasoning models read it that way."""
+    """Mistral's reasoning models expect reasoning in this form."""
     blocks = (
         "{% if message.content is string %}{{ message.content }}{% else %}{% for block in message.content %}"
         "{{ block.text if block.type == 'text' else '[THINK]' + block.thinking + '[/THINK]' }}{% endfor %}{% endif %}"

@@ -1,4 +1,4 @@
-"""The renderer on every chat template that the installed TRL ships."""
+"""Tests the renderer on every chat template that the installed TRL ships."""
 
 import re
 from importlib.util import find_spec
@@ -57,7 +57,7 @@ def source_of(name):
 
 
 def renderer_on(source, messages=(), tools=None, **kwargs):
-    """A renderer with the template's markers as single tokens, adapted to `messages`."""
+    """Returns a renderer with the template's markers as single tokens, adapted to `messages`."""
     tokenizer = tiny.tokenizer(bos=True, template=source, eos_token="<eos>")
     tokenizer.add_tokens(sorted({*MARKER.findall(source), "<|user|>", "<|eot|>"}), special_tokens=True)
     renderer, needs = Renderer(tokenizer, template_kwargs=kwargs), Needs()
@@ -73,7 +73,7 @@ def inference(renderer, messages, tools=None, **kwargs):
 
 
 def spans(sample):
-    """The context and the ids of each unbroken stretch of targets."""
+    """Returns the context and the ids of each contiguous run of targets."""
     flags = [False, *(sample.weights > 0), False]
     edges = [at for at in range(len(flags) - 1) if flags[at] != flags[at + 1]]
     return [(sample.ids[:a].tolist(), sample.ids[a:b].tolist()) for a, b in zip(edges[::2], edges[1::2], strict=True)]

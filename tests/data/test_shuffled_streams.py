@@ -1,4 +1,4 @@
-"""`shuffle_dataset` on a stream."""
+"""Tests `shuffle_dataset` on a stream."""
 
 import datasets
 import pytest

@@ -240,7 +240,7 @@ def test_a_mark_outranks_the_option_and_a_stray_byte_garbles_nothing():
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cut short"),
         ("a.csv", b"\x89PNG\r\n", "an image"),
         ("a.wav", b"RIFF0000WAVE", "audio"),
-        ("a.parquet", b"PAR1\x15junk", "not sound Parquet"),
+        ("a.parquet", b"PAR1\x15junk", "not valid Parquet"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.xlsx", workbook(Data=[["text"], ["#DIV/0!"]]), "sheet 'Data', row 2: cell A2"),
     ],
@@ -251,7 +251,7 @@ def test_what_is_broken_is_named(name, content, message):
         read(name, content)
 
 
-def test_bad_rows_are_counted_afresh_in_each_pass():
+def test_bad_rows_are_counted_again_in_each_pass():
     data = opened("a.jsonl", JSONL + "oops\n" * 30, skip_bad_rows=True)
     for _ in range(2):
         assert [row.values for row in data] == ROWS

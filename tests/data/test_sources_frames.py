@@ -1,4 +1,4 @@
-"""What pandas and `datasets` hold and write."""
+"""Tests reading the objects and files of pandas and `datasets`."""
 
 import json
 from pathlib import Path

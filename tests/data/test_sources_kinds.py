@@ -72,7 +72,7 @@ def test_a_generator_that_failed_fails_in_every_pass():
 
 
 def test_an_endless_stream_of_bad_rows_stops():
-    with pytest.raises(TrunklineError, match="rows on end were skipped"):
+    with pytest.raises(TrunklineError, match="consecutive rows were skipped"):
         read(({"x": at} for at in count()), skip_bad_rows=True)
 
 

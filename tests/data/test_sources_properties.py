@@ -1,4 +1,4 @@
-"""Any bytes give rows or a clear error, and any rows come back as they were written."""
+"""Tests that any bytes give rows or a clear error, and that any rows are read back as they were written."""
 
 import csv
 import gzip
@@ -48,7 +48,7 @@ CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), m
 PAIRS = st.lists(st.fixed_dictionaries({"prompt": CELLS, "completion": CELLS}), min_size=1, max_size=4)
 
 
-def sound_files():
+def valid_files():
     rows = [{"prompt": "Café, please", "completion": "No"}] * 3
     book, sheet, columns = openpyxl.Workbook(), io.BytesIO(), io.BytesIO()
     for row in (rows[0].keys(), rows[0].values()):
@@ -60,7 +60,7 @@ def sound_files():
     return [*texts, gzip.compress(lines, mtime=0), sheet.getvalue(), columns.getvalue()]
 
 
-SOUND = sound_files()
+SOUND = valid_files()
 
 
 @st.composite

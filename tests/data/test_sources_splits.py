@@ -1,4 +1,4 @@
-"""Test rows are never trained on, and a split that is asked for is given or refused."""
+"""Checks that test rows are never trained on, and that a requested split is either read or reported missing."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ OTHERS = "latest contest attest protest testimony interval value medieval retrie
 
 
 def save(*names):
-    """Each file has one row, which holds the file's name."""
+    """Writes files that each have one row, which holds the file's name."""
     for name in names:
         Path(f"{name}.jsonl").parent.mkdir(parents=True, exist_ok=True)
         Path(f"{name}.jsonl").write_text(json.dumps({"text": name}))
@@ -84,7 +84,7 @@ def test_a_file_is_the_split_that_its_name_or_the_default_says():
         read("data.jsonl", "eval_dataset", dataset_test_split="validation")
 
 
-def test_a_split_column_is_honoured(said):
+def test_a_split_column_selects_the_rows(said):
     Path("training_data.csv").write_text("text,Split\na,train\nb,Test\nc,\nd,val\ne,train\n")
     assert read("training_data.csv") == ["a", "c", "e"]
     assert "leaving out 2 rows of other splits, the first at training_data.csv, line 3" in said()

@@ -1,4 +1,4 @@
-"""Streams of `datasets`, against the rows that the library itself gives in one undisturbed pass."""
+"""Compares streams of `datasets` with the rows that the library itself gives in one undisturbed pass."""
 
 import subprocess
 import sys

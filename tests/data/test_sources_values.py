@@ -1,4 +1,4 @@
-"""Nothing in a workbook or a JSON file is lost unseen."""
+"""Tests that nothing in a workbook or a JSON file is silently lost."""
 
 import copy
 import io

@@ -1,1 +1,1 @@
-"""Files to rows, and rows to token ids."""
+"""Reads data files as rows, and turns rows into token ids."""

@@ -1,4 +1,4 @@
-"""The token cache, which keeps tokenised examples in folders named by a hash of all that went into them."""
+"""The token cache, which stores tokenised examples in folders named by a hash of everything that decides them."""
 
 import json
 import os
@@ -30,36 +30,45 @@ from trunkline.data.survey import Encoded, Survey, Tally, trained_part
 from trunkline.errors import TrunklineError, counted, first_line
 
 T = TypeVar("T")
+Encode = Callable[..., Encoded[supervised.Example]]  # called with (row, renderer, recipe)
+_Encoder = Callable[[Row], Encoded[supervised.Example]]
+
 ENTRY = "entry.json"
+FORMAT = 3  # the version of a cache entry; raise it when rendering or storage changes
 
 
 @dataclass(frozen=True)
 class Entry:
     key: str
-    about: dict[str, Any]  # empty if it is damaged
+    about: dict[str, Any]  # empty if the entry is damaged
     bytes: int
 
 
 class TokenCache:
+    """A folder of cache entries that several processes can share. Each entry is checked against its checksums."""
+
     def __init__(self, folder: str | Path | None = None) -> None:
-        home = folder or os.environ.get("TRUNKLINE_CACHE") or platformdirs.user_cache_path("trunkline")
-        self.folder = Path(home).expanduser() / "tokens"
+        root = folder or os.environ.get("TRUNKLINE_CACHE") or platformdirs.user_cache_path("trunkline")
+        self.folder = Path(root).expanduser() / "tokens"
 
     def get(self, key: str, write: Callable[[Path], dict[str, Any]], read: Callable[[Path], T]) -> T:
-        """Reads the entry, after writing it if need be. `write` returns what a listing should say of it."""
-        home = self.folder / key
-        if _whole(home):
-            with suppress(FileNotFoundError):  # cleared just now
-                return read(home)
+        """Reads the entry for `key`, and first writes it if it is missing or damaged.
+
+        `write` fills a folder and returns the description that `entries` shows for it.
+        """
+        entry_dir = self.folder / key
+        if _is_intact(entry_dir):
+            with suppress(FileNotFoundError):  # another process has just cleared the cache
+                return read(entry_dir)
         with self._locked(key):
-            if not _whole(home):  # or another process wrote it while this one waited
-                if home.exists():
-                    warn(f"The token cache entry {home} is damaged, and is built again.")
-                self._write(home, write)
-            return read(home)
+            if not _is_intact(entry_dir):  # another process may have written it during the wait for the lock
+                if entry_dir.exists():
+                    warn(f"The token cache entry {entry_dir} is damaged, and is built again.")
+                self._write(entry_dir, write)
+            return read(entry_dir)
 
     def has(self, key: str) -> bool:
-        return _whole(self.folder / key)
+        return _is_intact(self.folder / key)
 
     def entries(self) -> list[Entry]:
         return [
@@ -97,41 +106,36 @@ class TokenCache:
         finally:
             lock.release()
 
-    def _write(self, home: Path, write: Callable[[Path], dict[str, Any]]) -> None:
-        draft = home.with_suffix(".tmp")
+    def _write(self, entry_dir: Path, write: Callable[[Path], dict[str, Any]]) -> None:
+        draft = entry_dir.with_suffix(".tmp")
         try:
-            for old in (draft, home):
+            for old in (draft, entry_dir):
                 shutil.rmtree(old, ignore_errors=True)
             draft.mkdir()
             about = write(draft)
             files = {path.name: checksum(path) for path in draft.iterdir()}
             (draft / ENTRY).write_text(json.dumps({"about": about, "files": files}, indent=1))
-            draft.rename(home)
+            draft.rename(entry_dir)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def _description(home: Path) -> dict[str, Any]:
+def _description(entry_dir: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError):
-        if isinstance(found := json.loads((home / ENTRY).read_text()), dict):
+        if isinstance(found := json.loads((entry_dir / ENTRY).read_text()), dict):
             return found
     return {}
 
 
-def _whole(home: Path) -> bool:
+def _is_intact(entry_dir: Path) -> bool:
     with suppress(OSError, AttributeError):
-        files = _description(home).get("files")
-        return bool(files) and all(checksum(home / name) == digest for name, digest in files.items())  # type: ignore[union-attr]
+        files = _description(entry_dir).get("files")
+        return bool(files) and all(checksum(entry_dir / name) == digest for name, digest in files.items())  # type: ignore[union-attr]
     return False
 
 
 def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.glob("*"))
-
-
-Encode = Callable[..., Encoded[supervised.Example]]  # (row, renderer, recipe)
-_Encoder = Callable[[Row], Encoded[supervised.Example]]
-FORMAT = 3  # of a cache entry; raise it when rendering or storage changes
 
 
 def library_versions() -> dict[str, str]:
@@ -147,8 +151,12 @@ def tokenised(
     skip_bad_rows: bool,
     encode: Encode,
 ) -> Corpus[supervised.Example]:
-    """Through the cache. The key holds the rows as they come out of any `formatting_func`, so none can be stale."""
-    encoder, limit = partial(encode, renderer=renderer, recipe=recipe), f"max_length={recipe.max_length}"
+    """Tokenises the rows through the cache. Streams are not cached.
+
+    The key covers the rows as they come out of any `formatting_func`, so an entry cannot be stale.
+    """
+    encoder = partial(encode, renderer=renderer, recipe=recipe)
+    limit = f"max_length={recipe.max_length}"
     if recipe.max_prompt_length:
         limit += f" or max_prompt_length={recipe.max_prompt_length}"
     if survey.data.streaming:
@@ -183,10 +191,11 @@ def _uncached(data: Data, encoder: _Encoder) -> Encoding[supervised.Example]:
 
 
 class _Changed(Exception):
-    """The file was edited between two passes, or a `formatting_func` draws at random."""
+    """The rows differ between two passes, because the file was edited or a `formatting_func` is random."""
 
 
 def _unchanged(survey: Survey) -> Iterator[Row]:
+    """Yields the rows again, and raises `_Changed` at the end if they differ from the surveyed rows."""
     content = xxhash.xxh3_128()
     for row in survey.data:
         content.update(trained_part(row.values, survey.only))
@@ -196,7 +205,7 @@ def _unchanged(survey: Survey) -> Iterator[Row]:
 
 
 def _write(folder: Path, data: Data, rows: Iterable[Row], encoder: _Encoder) -> int:
-    """Returns the number of rows."""
+    """Encodes the rows, writes the examples and their tally into `folder`, and returns the number of rows."""
     tally = Tally()
     (folder / "checksum.txt").write_text(write_examples(folder, tally.encode(data, rows, encoder)))
     (folder / "lengths.bin").write_bytes(tally.lengths)

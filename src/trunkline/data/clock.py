@@ -1,7 +1,8 @@
-"""The date and time that a chat template sees. They stand still for a whole run, resumes included.
+"""The date and time that a chat template sees. They are frozen for a whole run, including its resumes.
 
-Templates such as Llama 3.2's write `strftime_now(format)` into every prompt. transformers lets no function into a
-template, so the stopped clock goes in as a Jinja macro of that name, ahead of the source. It is never saved with it.
+Templates such as Llama 3.2's write `strftime_now(format)` into every prompt. transformers does not let callers pass a
+function to a template, so a Jinja macro of that name is put before the template's source. The macro is never saved with
+the template.
 """
 
 import json
@@ -16,7 +17,7 @@ from typing import Any
 NOW = "strftime_now"
 _FLAGS = "-_0^"  # as in %-d
 _DIRECTIVE = re.compile(rf"(?<!\{{)%([{_FLAGS}]?[a-zA-Z])")
-# Jinja drops the last newline, and still takes the template's first line for the start of one.
+# Jinja drops the macro's final newline, but still treats the template's first line as the start of a line.
 _MACRO = (
     "{% macro strftime_now(format) %}{% set readings = READINGS %}"
     "{% for stretch in format.split('%%') %}"
@@ -28,7 +29,7 @@ _MACRO = (
 
 
 class Clock:
-    """Holds the text of each strftime directive at one moment, so another time zone or locale changes nothing."""
+    """A frozen moment, stored as the text of each strftime directive so that time zone and locale cannot change it."""
 
     def __init__(self) -> None:
         moment, readings = _now(), {}
@@ -43,12 +44,12 @@ class Clock:
         self.macro = _MACRO.replace("READINGS", json.dumps(self.readings))
 
     def shown_by(self, source: str) -> dict[str, str | None]:
-        """Returns the readings that a template with this text can write."""
+        """Returns the readings of the directives that the template `source` uses."""
         return {name: self.readings.get(name) for name in _DIRECTIVE.findall(source)} if NOW in source else {}
 
 
 def apply_template(tokenizer: Any, messages: Any, chat_template: str | None = None, **kwargs: Any) -> Any:
-    """Calls `apply_chat_template`, where the keyword `strftime_now` may be a `Clock`."""
+    """Calls `apply_chat_template`, and also accepts a `Clock` as the keyword `strftime_now`."""
     if isinstance(kwargs.get(NOW), Clock):
         clock, source = kwargs.pop(NOW), tokenizer.get_chat_template(chat_template, kwargs.get("tools"))
         chat_template = clock.macro + source if NOW in source else chat_template

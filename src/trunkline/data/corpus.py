@@ -1,4 +1,4 @@
-"""One data set that is checked and ready for a method, with its items in each epoch and the account of its rows."""
+"""A data set that has been checked and encoded for a method, with a report on what happened to its rows."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -26,22 +26,24 @@ T = TypeVar("T")
 class Encoding(Generic[T]):
     """The result of one pass of an encoder over the rows."""
 
-    items: Sequence[T]  # of a stream, those that were checked
+    items: Sequence[T]  # for a stream, only the items that were checked before training
     tally: Tally
-    checksum: str  # of the items' tokens, in order
+    checksum: str  # a hash of the items' tokens, in order
 
 
 @dataclass
 class Corpus(Generic[T]):
+    """The encoded items of one data set, with the survey and the tally of its rows."""
+
     survey: Survey
     encoder: Callable[[Row], Encoded[T]]
     limit: str  # the option that cuts rows, as in "max_length=128"
     encoding: Encoding[T]
-    encode: Callable[[], Encoding[T]]  # makes `encoding` anew
+    encode: Callable[[], Encoding[T]]  # computes `encoding` again
     notes: list[str] = field(default_factory=list)  # more lines for the report
     streamed: Tally = field(default_factory=Tally)  # the longest pass over a stream so far
-    _skipped: int = 0  # in that pass
-    _warned: int = 0  # how many of a stream's lost rows the user has been told of, after the check
+    _skipped: int = 0  # the number of rows skipped in that pass
+    _warned: int = 0  # how many of a stream's lost rows have been reported since the initial check
 
     @classmethod
     def of(
@@ -51,7 +53,7 @@ class Corpus(Generic[T]):
         limit: str,
         inspect: Callable[[T], None] | None = None,
     ) -> "Corpus[T]":
-        """Checks every row now and encodes it again when it is used. For rows that give one item each."""
+        """Builds a corpus that checks every row now, and encodes it again on use. Each row must give one item."""
         data = survey.data
         items = _OnDemand(list(known_rows(data)) if data.streaming else data.indexed(), encoder)
 
@@ -61,7 +63,7 @@ class Corpus(Generic[T]):
                 digest.update(token_bytes(item))
                 if inspect:
                     inspect(item)
-            items.used = tally.used.tolist()  # in place, since feeds hold `items`
+            items.used = tally.used.tolist()  # updated in place, because feeds hold a reference to `items`
             return Encoding(items, tally, digest.hexdigest())
 
         return cls(survey, encoder, limit, encode(inspect), encode)
@@ -75,7 +77,7 @@ class Corpus(Generic[T]):
         return self.encoding.tally
 
     def encode_again(self) -> None:
-        """Follows a change of the renderer's clock, which may also change the rows that are cut or dropped."""
+        """Encodes the rows again after the renderer's clock has changed, which may change what is cut or dropped."""
         before, self.encoding = self.tally, self.encode()
         if self.tally.outcomes != before.outcomes:
             announce(self)
@@ -84,17 +86,21 @@ class Corpus(Generic[T]):
         return self.in_epoch(0)
 
     def in_epoch(self, epoch: int) -> Iterator[T]:
-        """A stream warns at the first loss that the check did not see, and again at its end if there were more."""
+        """Yields the items of one epoch.
+
+        For a stream, this warns at the first lost row that the initial check did not see, and again at the end if more
+        were lost.
+        """
         data, tally = self.survey.data, Tally()
         if not data.streaming:
             yield from self.items
             return
         checked = losses(self.survey, self.tally)
         for item in tally.encode(data, data.in_epoch(epoch), self.encoder):
-            if self._follow(tally) > checked and not self._warned:
+            if self._track_longest_pass(tally) > checked and not self._warned:
                 self.announce_stream()
             yield item
-        if self._follow(tally) > max(checked, self._warned):
+        if self._track_longest_pass(tally) > max(checked, self._warned):
             self.announce_stream()
 
     @property
@@ -105,18 +111,18 @@ class Corpus(Generic[T]):
         return report(self.survey, self.tally, self.limit, training.survey if training else None) + self.notes
 
     def counts(self) -> dict[str, Any]:
-        """Of a stream, those of the rows that were checked."""
+        """Returns the numbers of used and dropped rows. For a stream, they cover only the checked rows."""
         used, read = len(self.tally.used), len(self.tally.lengths) + self.survey.skipped
         return {"used": used, "dropped": read - used, "stream": self.survey.data.streaming}
 
     def announce_stream(self) -> None:
-        """Tells what became of a stream's rows so far. That is a warning if more were lost since it was last told."""
+        """Reports what has happened to a stream's rows so far, as a warning if more were lost since last time."""
         lost = self.streamed.lost + self._skipped
-        tell = warn if lost > self._warned else notice
-        tell(report_stream(self.survey.data, self.streamed, self._skipped, self.limit))
+        log = warn if lost > self._warned else notice
+        log(report_stream(self.survey.data, self.streamed, self._skipped, self.limit))
         self._warned = lost
 
-    def _follow(self, tally: Tally) -> int:
+    def _track_longest_pass(self, tally: Tally) -> int:
         """Keeps the counts of the longest pass, and returns how many rows that pass has lost."""
         if len(tally.lengths) >= len(self.streamed.lengths):
             self.streamed, self._skipped = tally, self.survey.data.skipped
@@ -124,17 +130,17 @@ class Corpus(Generic[T]):
 
 
 def announce(first: Corpus[Any], *held_out: Corpus[Any]) -> None:
-    """Tells what became of each set's rows: as a warning if any were cut, dropped or skipped, and else as a notice.
+    """Reports what happened to each set's rows, as a warning if any were cut, dropped or skipped.
 
-    The `held_out` sets are also compared with the `first`.
+    The `held_out` sets are also checked for overlap with `first`.
     """
     for corpus in (first, *held_out):
-        tell = warn if losses(corpus.survey, corpus.tally) else notice
-        tell("\n".join(corpus.report(None if corpus is first else first)))
+        log = warn if losses(corpus.survey, corpus.tally) else notice
+        log("\n".join(corpus.report(None if corpus is first else first)))
 
 
 def token_bytes(item: Any) -> bytes:
-    """Returns all that the model is given of an item. Checkpoints hold checksums of these, so the form is fixed."""
+    """Serialises what the model sees of an item. Checkpoints hold checksums of these bytes, so the format is fixed."""
     if isinstance(item, Prompt):
         return np.array([len(item.ids), *item.ids], "<i4").tobytes()
     if isinstance(item, Rewarded):
@@ -144,6 +150,8 @@ def token_bytes(item: Any) -> bytes:
 
 @dataclass
 class _OnDemand(Sequence[T]):
+    """A sequence of items that encodes each row when it is accessed."""
+
     rows: Sequence[Row]
     encoder: Callable[[Row], Encoded[T]]
     used: list[int] = field(default_factory=list)
@@ -156,23 +164,27 @@ class _OnDemand(Sequence[T]):
 
 
 def feed_by_epoch(corpus: Corpus[Any], feed_of: Callable[[Sequence[Any]], Feed[T]]) -> Feed[T]:
-    """`feed_of` puts one epoch's items in order. Most data has the same items in every epoch, and so one feed."""
+    """Returns a feed over the corpus. `feed_of` makes the feed for one epoch's items.
+
+    Most data has the same items in every epoch, and needs only one such feed.
+    """
     first = feed_of(corpus.items)
-    return _EpochFeed(first, lambda epoch: feed_of(items_in(corpus, epoch))) if corpus.survey.data.redrawn else first
+    return _EpochFeed(first, lambda epoch: feed_of(items_in(corpus, epoch))) if corpus.survey.data.recomputed else first
 
 
 def items_in(corpus: Corpus[T], epoch: int) -> Sequence[T]:
-    """Checks and encodes a later epoch's rows as the first one's were, and reports any that it loses."""
+    """Returns the items of an epoch. Rows that change between epochs are checked, encoded and reported again."""
     data = corpus.survey.data
-    if not (epoch and data.redrawn):
+    if not (epoch and data.recomputed):
         return corpus.items
     survey = copy(corpus.survey)
     survey.data = _InEpoch(data, epoch)
     if isinstance(corpus.items, Examples):
-        items = _stored((tally := Tally()).encode(data, survey.data, corpus.encoder))
+        tally = Tally()
+        items = _stored(tally.encode(data, survey.data, corpus.encoder))
     else:
-        drawn = Corpus.of(survey, corpus.encoder, corpus.limit)
-        items, tally = drawn.items, drawn.tally
+        epoch_corpus = Corpus.of(survey, corpus.encoder, corpus.limit)
+        items, tally = epoch_corpus.items, epoch_corpus.tally
     if not len(items):
         raise TrunklineError(f"{data.name} has no row left to train on in epoch {epoch + 1}.")
     survey.skipped, survey.skipped_examples = data.skipped, data.skipped_examples
@@ -182,16 +194,19 @@ def items_in(corpus: Corpus[T], epoch: int) -> Sequence[T]:
 
 
 def varies(data: Data) -> bool:
-    """Whether the second epoch has other rows than the first."""
+    """Returns whether the rows of the second epoch differ from those of the first."""
 
     def checksum(epoch: int) -> list[int]:
         return [hash(trained_part(row.values)) for row in data.in_epoch(epoch)]
 
-    return data.redrawn and checksum(0) != checksum(1)
+    return data.recomputed and checksum(0) != checksum(1)
 
 
 def _stored(examples: Iterator[Any]) -> Sequence[Any]:
-    """Keeps them in a file that goes when they do. The token cache would only fill with rows that never return."""
+    """Stores examples in a temporary file that lasts as long as the result.
+
+    The token cache is not used, because these rows never come again.
+    """
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
             write_examples(Path(scratch), examples)
@@ -201,7 +216,7 @@ def _stored(examples: Iterator[Any]) -> Sequence[Any]:
 
 
 class _InEpoch(Data):
-    """Shows one epoch of `data` to code that reads the first. `data` keeps the counts."""
+    """A view of `data` whose default pass is the given epoch. Rejected rows are still counted in `data`."""
 
     def __init__(self, data: Data, epoch: int) -> None:
         self._data, self._epoch = data, epoch
@@ -217,19 +232,23 @@ class _InEpoch(Data):
 
 
 class _EpochFeed(Feed[T], Generic[T]):
-    """Hands each epoch to a feed of its own. The first epoch's length plans the run."""
+    """A feed that uses a separate inner feed for each epoch. The run is planned from the first epoch's length."""
 
     def __init__(self, first: Feed[T], later: Callable[[int], Feed[T]]) -> None:
-        self._first, self._later, self.cursor = first, later, Cursor()
-        self._epoch, self._feed = 0, first
+        self._first, self._later = first, later
+        self.cursor = Cursor()
+        self._epoch = 0
+        self._feed = first
 
     @property
     def per_epoch(self) -> int | None:
         return self._first.per_epoch
 
     def take(self, count: int) -> list[T]:
-        if (epoch := self.cursor.epoch) != self._epoch:
-            self._epoch, self._feed = epoch, self._later(epoch) if epoch else self._first
+        epoch = self.cursor.epoch
+        if epoch != self._epoch:
+            self._feed = self._later(epoch) if epoch else self._first
+            self._epoch = epoch
         self._feed.cursor = self.cursor
         rows = self._feed.take(count)
         self.cursor = self._feed.cursor

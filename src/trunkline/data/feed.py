@@ -1,4 +1,4 @@
-"""The order in which rows are trained on. It follows from the seed, so a cursor is all that a checkpoint needs."""
+"""The order in which rows are trained on. The seed decides it, so a checkpoint only needs to store a cursor."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,16 +13,18 @@ from trunkline.errors import TrunklineError, counted
 from trunkline.types import Ints
 
 T = TypeVar("T")
-LONGEST_STRETCH = 1024
-SHUFFLE_BUFFER = 1000  # rows of a stream, as in `datasets`
+MAX_SORT_WINDOW = 1024  # the most rows that are sorted by length together
+SHUFFLE_BUFFER = 1000  # rows in a stream's shuffle buffer, as in `datasets`
 
 
 @dataclass(frozen=True)
 class Cursor:
+    """A position in the training data."""
+
     epoch: int = 0
     offset: int = 0
-    checksum: int | None = field(default=None, compare=False)  # of a stream's rows before `offset`
-    shuffled: bool = field(default=False, compare=False)  # whether those came through the shuffle buffer
+    checksum: int | None = field(default=None, compare=False)  # a hash of a stream's rows before `offset`
+    shuffled: bool = field(default=False, compare=False)  # whether those rows came through the shuffle buffer
 
 
 class Feed(Protocol[T]):
@@ -36,16 +38,20 @@ class Feed(Protocol[T]):
         return self.cursor.epoch + (self.cursor.offset / self.per_epoch if self.per_epoch else 0.0)
 
     def take(self, count: int) -> list[T]:
-        """The next `count` rows, or fewer at the end of an epoch."""
+        """Returns the next `count` rows, or fewer at the end of an epoch."""
         ...
 
 
 class ListFeed(Feed[T], Generic[T]):
-    """`seed=None` keeps the given order. An epoch leaves out its last rows, to be a `multiple_of` that many."""
+    """A feed over a sequence, shuffled in each epoch unless `seed` is None.
+
+    An epoch leaves out its last rows so that its length is a multiple of `multiple_of`.
+    """
 
     def __init__(self, items: Sequence[T], seed: int | None, multiple_of: int = 1) -> None:
-        self.items, self.seed, self.multiple_of, self.cursor = items, seed, multiple_of, Cursor()
-        self.lengths: Ints | None = None  # with these, each stretch of the order is sorted, the longest row first
+        self.items, self.seed, self.multiple_of = items, seed, multiple_of
+        self.cursor = Cursor()
+        self.lengths: Ints | None = None  # if set, each window of the order is sorted, longest row first
         self._order: tuple[int, Ints] | None = None
 
     @property
@@ -64,14 +70,14 @@ class ListFeed(Feed[T], Generic[T]):
             if self.seed is not None:
                 order = np.random.default_rng([self.seed, epoch]).permutation(order)
             if self.lengths is not None:
-                stretch = np.arange(len(order)) // min(len(order) // 4 + 1, LONGEST_STRETCH)
-                order = order[np.lexsort((-self.lengths[order], stretch))]
+                window = np.arange(len(order)) // min(len(order) // 4 + 1, MAX_SORT_WINDOW)
+                order = order[np.lexsort((-self.lengths[order], window))]
             self._order = epoch, order
         return self._order[1]
 
 
 class StreamFeed(Feed[T], Generic[T]):
-    """Rows as they come from `start(epoch)`. After a resume it reads the stream again up to the cursor.
+    """A feed over the stream that `start(epoch)` opens. After a resume, it reads the stream again up to the cursor.
 
     `tokens` gives a row's bytes for the cursor's checksum, which shows whether the stream still gives the same rows.
     With a `seed`, the rows are shuffled.
@@ -88,7 +94,7 @@ class StreamFeed(Feed[T], Generic[T]):
         self._cursor = Cursor()
         self._rest: Iterator[T] = iter(())
         self._ahead: list[T] = []  # one row, read early to learn whether the epoch has ended
-        self._is_open = False  # at the cursor
+        self._is_open = False  # whether the stream is open and positioned at the cursor
         self._warned = False
 
     @property
@@ -101,7 +107,7 @@ class StreamFeed(Feed[T], Generic[T]):
 
     @cursor.setter
     def cursor(self, cursor: Cursor) -> None:
-        """Reads up to `cursor` at once, so that a resume is refused before it has changed any file."""
+        """Reads up to `cursor` immediately, so that a resume on changed data fails before it modifies any file."""
         if cursor == self._cursor:
             return
         if cursor.offset:
@@ -112,7 +118,8 @@ class StreamFeed(Feed[T], Generic[T]):
     def take(self, count: int) -> list[T]:
         if not self._is_open:
             self._open(self._cursor)
-        epoch, start, self._is_open = self._cursor.epoch, self._cursor.offset, False
+        epoch, start = self._cursor.epoch, self._cursor.offset
+        self._is_open = False
         rows = [*self._ahead, *islice(self._rest, count + 1 - len(self._ahead))]
         rows, self._ahead = rows[:count], rows[count:]
         if self._ahead:
@@ -132,16 +139,21 @@ class StreamFeed(Feed[T], Generic[T]):
         return self.take(count)
 
     def _open(self, cursor: Cursor) -> None:
-        self._rest, self._ahead, self._is_open = self._start(cursor.epoch), [], False
-        if self._seed is not None and (cursor.shuffled or not cursor.offset):  # an epoch ends as it began
-            self._rest, cursor = shuffled(self._rest, self._seed, cursor.epoch), replace(cursor, shuffled=True)
+        self._rest = self._start(cursor.epoch)
+        self._ahead = []
+        self._is_open = False
+        # An epoch that began unshuffled stays unshuffled after a resume.
+        if self._seed is not None and (cursor.shuffled or not cursor.offset):
+            self._rest = shuffled(self._rest, self._seed, cursor.epoch)
+            cursor = replace(cursor, shuffled=True)
         checksum = self._checksum(islice(self._rest, cursor.offset), 0)
         if cursor.checksum not in (None, checksum):
             raise TrunklineError(
                 f"The stream's first {cursor.offset:,} examples in epoch {cursor.epoch + 1} are not those that the "
-                "checkpoint was trained on. Restore them, or set ignore_data_skip=True to start the data afresh."
+                "checkpoint was trained on. Restore them, or set ignore_data_skip=True to restart the data."
             )
-        self._cursor, self._is_open = replace(cursor, checksum=checksum), True
+        self._cursor = replace(cursor, checksum=checksum)
+        self._is_open = True
 
     def _checksum(self, rows: Iterable[T], checksum: int) -> int:
         for row in rows:
@@ -150,9 +162,11 @@ class StreamFeed(Feed[T], Generic[T]):
 
 
 def shuffled(rows: Iterator[T], seed: int, epoch: int) -> Iterator[T]:
-    """Yields a stream's rows through a buffer, in which each new row takes the place of a random one."""
-    generator, buffer = np.random.default_rng([seed, epoch]), list(islice(rows, SHUFFLE_BUFFER))
+    """Shuffles a stream through a buffer, in which each new row replaces a random one that is then yielded."""
+    generator = np.random.default_rng([seed, epoch])
+    buffer = list(islice(rows, SHUFFLE_BUFFER))
     for row in rows:
-        yield buffer[place := generator.integers(len(buffer))]
+        place = generator.integers(len(buffer))
+        yield buffer[place]
         buffer[place] = row
     yield from (buffer[place] for place in generator.permutation(len(buffer)))

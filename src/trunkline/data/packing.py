@@ -1,6 +1,6 @@
-"""Examples to packs of about `max_length` tokens.
+"""Groups examples into packs of about `max_length` tokens.
 
-A pack only decides which rows share a step. No row ever sees another, so packing cannot change a gradient.
+A pack only decides which rows share a step. No row attends to another, so packing cannot change a row's gradient.
 """
 
 from bisect import bisect_left, insort
@@ -18,7 +18,10 @@ BLOCK = 1000  # rows packed together, as in TRL
 
 
 def pack_block(sizes: Sequence[int], limit: int, in_order: bool) -> list[list[int]]:
-    """Best fit decreasing, or `in_order`: each row goes to the pack in which it would begin if all were joined."""
+    """Groups the indices of `sizes` into packs by best-fit decreasing.
+
+    With `in_order`, each row instead goes to the pack in which it would begin if all rows were concatenated.
+    """
     packs: list[list[int]] = []
     if in_order:
         numbers = (np.cumsum(sizes) - sizes) // limit

@@ -25,7 +25,7 @@ from trunkline.data.survey import Encoded, Outcome
 from trunkline.errors import TrunklineError, first_line
 from trunkline.types import Ints, Sample
 
-CLOSED = "reward_text_ends_with_eos"  # in the config of a model that was trained so
+CLOSED = "reward_text_ends_with_eos"  # the config key that marks a reward model trained with a final EOS
 
 
 def classifier_ids(
@@ -36,11 +36,17 @@ def classifier_ids(
     tools: Any = None,
     template_kwargs: dict[str, Any] | None = None,
 ) -> Ints:
-    """A `closed` plain text gets the tokenizer's special tokens and one EOS. An encoder always gets its own."""
-    encoder, text = tokenizer.cls_token is not None, prompt + reply
+    """Returns the ids that a reward model reads for a prompt and its reply.
+
+    With `closed`, plain text gets the tokenizer's special tokens and one final EOS. An encoder model always gets its
+    special tokens.
+    """
+    encoder = tokenizer.cls_token is not None
+    text = prompt + reply
     if isinstance(text, str):
         eos = "" if encoder or not closed else tokenizer.eos_token or ""
-        text, special = text.removesuffix(eos) + eos, closed or encoder
+        text = text.removesuffix(eos) + eos
+        special = closed or encoder
     elif not tokenizer.chat_template:
         raise TrunklineError("the prompts are chats, and the reward model's tokenizer has no chat template")
     else:
@@ -51,12 +57,12 @@ def classifier_ids(
         special = encoder and not text.startswith(tokenizer.cls_token)
     before, after = (np.array(ids, np.int64) for ids in (special_tokens(tokenizer) if special else ([], [])))
     ids = np.concatenate([before, encode(tokenizer, text), after])
-    doubled = special and ids[-2:].tolist() == [tokenizer.eos_token_id] * 2  # this tokenizer closes a text by itself
+    doubled = special and ids[-2:].tolist() == [tokenizer.eos_token_id] * 2  # the tokenizer has added an EOS itself
     return ids[:-1] if doubled else ids
 
 
 def encode_replies(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
-    """For DPO and KTO: the chosen samples and then the rejected, or those of one labelled completion."""
+    """Encodes a row for DPO or KTO, as the chosen samples followed by the rejected, or one labelled completion."""
     values = row.values
     replies = [("chosen", True), ("rejected", False)] if "chosen" in values else [("completion", values["label"])]
     uncut = [_reply(values, name, renderer) for name, _ in replies]
@@ -64,8 +70,10 @@ def encode_replies(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Exam
     length = max(map(length_of, samples), default=0)
     if not all(uncut):
         return Encoded([], length, Outcome.NO_TARGET)
-    # Every side loses the same start of the prompt. If that is not enough, the replies lose their ends.
-    prompt_length, limit, causal = _prompt_length(samples), recipe.max_length, renderer.decoder_start is None
+    # Both sides lose the same tokens from the start of the prompt. If that is not enough, the replies are truncated.
+    prompt_length = _prompt_length(samples)
+    limit = recipe.max_length
+    causal = renderer.decoder_start is None
     lost = max(prompt_length - (recipe.max_prompt_length or prompt_length), 0)
     left = max(length_of(sample, lost) for sample in samples)
     check_context(left, recipe)
@@ -85,7 +93,7 @@ def encode_replies(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Exam
 
 
 def encode_labelled(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
-    """For KTO. A pair is cut or dropped as a unit, and then gives an example for each side."""
+    """Encodes a row for KTO. A pair is cut or dropped as a unit, and then gives one example for each side."""
     if "chosen" not in row.values and not (isinstance(row.values.get("label"), bool) and "completion" in row.values):
         raise TrunklineError("KTO needs a reply with a true or false label, or a chosen and a rejected one")
     encoded = encode_replies(row, renderer, recipe)
@@ -94,8 +102,9 @@ def encode_labelled(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Exa
 
 
 def encode_scored(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
-    """For a reward model, which reads each side whole. A cut one would lose the end that it is scored at."""
-    values, sides = row.values, []
+    """Encodes a pair for a reward model. A long pair is dropped, not cut, because the score is read at its end."""
+    values = row.values
+    sides = []
     tools, margin = values.get("tools"), values.get("margin", 0.0)
     template_kwargs = renderer.template_kwargs | (values.get("chat_template_kwargs") or {})
     for name in ("chosen", "rejected"):

@@ -1,4 +1,4 @@
-"""One row to a prompt for the online methods."""
+"""Turns one row into a prompt for the online methods."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ RENDERED = ("prompt", "tools", "chat_template_kwargs")
 
 @dataclass(frozen=True)
 class Prompt:
-    content: str | Chat  # as the row has it, even if `ids` are cut
+    content: str | Chat  # the row's full prompt, even if `ids` are truncated
     ids: tuple[int, ...]
     columns: dict[str, Any]  # the rest of the row, for the rewards
     where: str
@@ -29,11 +29,13 @@ class Prompt:
 
 @dataclass(frozen=True)
 class PromptEncoder:
+    """Renders a row's prompt, and applies the truncation strategy if the prompt is too long."""
+
     renderer: Renderer
     new_tokens: int
     context: int | None
     vocabulary: int | None = None
-    columns: Sequence[str] | None = None  # every prompt gets these; None gives each those of its row
+    columns: Sequence[str] | None = None  # the columns that every prompt gets; None means the row's own columns
     max_length: int | None = None
     max_length_cause: str = ""
     strategy: Literal["raise", "left", "right", "delete"] = "raise"
@@ -48,15 +50,17 @@ class PromptEncoder:
 
     @property
     def room(self) -> tuple[int | None, str]:
-        """The most tokens that a prompt may have, and what sets that."""
+        """Returns the maximum prompt length in tokens, and a description of what sets that limit."""
         left = self.context and self.context - (self.new_tokens if self.renderer.decoder_start is None else 0)
         if self.max_length and (left is None or self.max_length <= left):
             return self.max_length, self.max_length_cause
         return left, f"the {left} that max_completion_length={self.new_tokens} leaves of the context of {self.context}"
 
     def __call__(self, row: Row) -> Encoded[Prompt]:
-        values, (limit, cause) = row.values, self.room
-        content, tools = values["prompt"], [*(values.get("tools") or ()), *self.tools] or None
+        values = row.values
+        limit, cause = self.room
+        content = values["prompt"]
+        tools = [*(values.get("tools") or ()), *self.tools] or None
         render = partial(self.renderer.prompt_array, tools=tools, template_kwargs=values.get("chat_template_kwargs"))
         ids = render(content)
         length = len(ids)

@@ -1,4 +1,4 @@
-"""The one place where text becomes a language model's token ids. It owns the special tokens."""
+"""The only place where text becomes a language model's token ids and gets its special tokens."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from trunkline.data.chat.branch import SampleDiff, Uncut
 from trunkline.data.chat.defaults import OWN_TAGS
 from trunkline.data.chat.dialogue import Dialogue, is_prefill
 from trunkline.data.chat.encoder import Encoder, Ids, content_hash, encode, special_tokens
-from trunkline.data.chat.fitted import Fitted
+from trunkline.data.chat.fitted import FittedTemplate
 from trunkline.data.chat.needs import THINK, Chat, Feature, Message, Needs, Tools
 from trunkline.data.chat.reply import parse_tags
 from trunkline.data.chat.template import QUESTION, Source, Template
@@ -25,10 +25,12 @@ from trunkline.types import Ints, Sample
 
 Kwargs = Mapping[str, Any] | None
 _RESERVED = {"chat_template", "add_generation_prompt", "continue_final_message", "tokenize", "conversation", "messages"}
-_MARKER_TOKENS = 16  # the most that a marker of reasoning takes
+_MARKER_TOKENS = 16  # the maximum length of a reasoning marker
 
 
 class Renderer:
+    """Turns plain text and chats into prompts and training samples, and parses generated replies."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -42,22 +44,22 @@ class Renderer:
         self._override = self._template_kwargs.pop("chat_template", None)
         _check_names(self._template_kwargs)
         self.clock = self._template_kwargs[NOW] = Clock()
-        self._last: Fitted | None = None
+        self._last: FittedTemplate | None = None
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """What ends a reply, according to the tokenizer, the generation config and the chat template."""
+        """The ids that end a reply, according to the tokenizer, the generation config and the chat template."""
         return self._fitted.stop_ids
 
     @cached_property
     def unknown_id(self) -> int | None:
-        """The id of text that the vocabulary lacks. None also where that token doubles as a marker, as in GPT-2."""
+        """The id of the unknown token, or None if there is none or it is also a BOS or stop token, as in GPT-2."""
         unknown: int | None = self.tokenizer.unk_token_id
         return None if unknown in (self.tokenizer.bos_token_id, *self.stop_ids) else unknown
 
     @property
     def fingerprint(self) -> str:
-        """Changes with anything here that can change a row's ids. It hashes the whole vocabulary on each use."""
+        """A hash of all the settings that can change a row's ids. Each access hashes the whole vocabulary."""
         source = self._fitted.source
         named = {
             name: str(token)
@@ -71,7 +73,7 @@ class Renderer:
 
     @property
     def specimen(self) -> str:
-        """A small rendered chat. It changes when the template writes something of its own accord, such as the date."""
+        """A small rendered chat, which reveals text that the template adds by itself, such as the date."""
         for messages in ([QUESTION], [{"role": "system", "content": "pong"}, QUESTION]):
             with suppress(TrunklineError):
                 return self._fitted.template.prompt(messages)
@@ -79,7 +81,7 @@ class Renderer:
 
     @property
     def date(self) -> dict[str, str | None]:
-        """The clock's readings that the template can write. Most templates write none."""
+        """The clock readings that the template can write. Most templates write none."""
         return self.clock.shown_by(f"{self._fitted.source} {self._template_kwargs}")
 
     @property
@@ -87,11 +89,11 @@ class Renderer:
         return dict(self._template_kwargs)
 
     def adapt(self, needs: Needs) -> None:
-        """Gives the tokenizer a chat template that shows all of `needs`, unless it has one."""
+        """Creates or extends the tokenizer's chat template, if necessary, so that it can render all of `needs`."""
         self._widen(needs.features, late=False)
 
     def prompt(self, prompt: str | Chat, tools: Tools = None, template_kwargs: Kwargs = None) -> list[int]:
-        """The ids that inference would continue from."""
+        """Returns the ids that generation would continue from."""
         return self.prompt_array(prompt, tools, template_kwargs).tolist()
 
     def prompt_array(self, prompt: str | Chat, tools: Tools = None, template_kwargs: Kwargs = None) -> Ids:
@@ -101,24 +103,24 @@ class Renderer:
             if is_prefill(prompt[-1]):
                 return encode(self.tokenizer, template.render(prompt, continue_final_message=True))
             return encode(self.tokenizer, template.prompt(prompt))
-        return self._dressed(encode(self.tokenizer, prompt))
+        return self._with_special_tokens(encode(self.tokenizer, prompt))
 
     def document(self, text: str, *, eos: bool = True) -> Sample:
-        """Plain text, in which every token but the first is a target."""
+        """Returns a sample of plain text, in which every token but the first is a target."""
         if self.decoder_start is not None:
-            raise TrunklineError("an encoder-decoder model cannot train on plain text. Give a prompt and a completion")
+            raise TrunklineError("an encoder-decoder model cannot train on plain text. Use a prompt and a completion")
         ids = self.prompt_array(text)
-        return _sample([ids[:1], self._closed(ids[1:]) if eos else ids[1:]], first_target=1)
+        return _sample([ids[:1], self._with_eos(ids[1:]) if eos else ids[1:]], first_target=1)
 
     def continuation(self, prompt: str, completion: str, *, train_prompt: bool = False, eos: bool = True) -> Sample:
-        """`completion` after the very ids of `prompt`. An encoder's input is never a target."""
+        """Returns a sample of `completion` after the exact ids of `prompt`. An encoder's input is never a target."""
         encoder = Encoder(self.tokenizer)
-        context = self._dressed(encoder(prompt))
+        context = self._with_special_tokens(encoder(prompt))
         targets = encoder.after(prompt if self.decoder_start is None else "", completion)
         if eos:
-            targets = self._closed(targets)
+            targets = self._with_eos(targets)
         if self.decoder_start is not None:
-            return self._translation(context.astype(np.int64), targets)
+            return self._seq2seq_sample(context.astype(np.int64), targets)
         return _sample([context, targets], first_target=1 if train_prompt else len(context))
 
     def chat(self, messages: Chat, **options: Any) -> list[Sample]:
@@ -134,7 +136,10 @@ class Renderer:
         tools: Tools = None,
         template_kwargs: Kwargs = None,
     ) -> Sequence[Uncut]:
-        """Trains the messages from `start` on: in one sample if the template only appends, and otherwise in several."""
+        """Returns samples that train the messages from `start` on.
+
+        There is one sample if the template only appends as the chat grows, and several if it rewrites earlier turns.
+        """
         if start >= len(messages):
             return []
         template, fitted = self._template(messages, tools, template_kwargs), self._fitted
@@ -143,16 +148,17 @@ class Renderer:
         if self.decoder_start is None:
             return dialogue.branches(everything=train == "all")
         return [
-            self._translation(turn.prompt, self._closed(encoder(fitted.unclosed(turn.reply))), turn.weight)
+            self._seq2seq_sample(turn.prompt, self._with_eos(encoder(fitted.unclosed(turn.reply))), turn.weight)
             for turn in dialogue.turns()
         ]
 
     def bridge(
         self, messages: Chat, new_messages: Chat, *, closed: bool, tools: Tools = None, template_kwargs: Kwargs = None
     ) -> list[int]:
-        """The ids between the sampled turn that ends `messages` and the next one, which answers `new_messages`.
+        """Returns the ids between the sampled turn that ends `messages` and the next turn, after `new_messages`.
 
-        `closed` says that the sampled ids end with a stop id. If they do not, the turn's closing marker comes first.
+        `closed` means that the sampled ids end with a stop id. If they do not, the result starts with the turn's
+        closing marker.
         """
         if not messages or messages[-1]["role"] != "assistant" or not new_messages:
             raise TrunklineError("a bridge needs a chat that ends with an assistant turn, and at least one new message")
@@ -162,9 +168,10 @@ class Renderer:
         return dialogue.bridge(len(messages), fitted.stop_texts, closed=closed).tolist()
 
     def parse_reply(self, text: str, *, prompt: str = "", tools: Tools = None) -> Message:
-        """A reply, decoded with its special tokens, as a message with content, reasoning_content and tool_calls.
+        """Parses a reply, decoded with its special tokens, into content, reasoning_content and tool_calls.
 
-        The tokenizer's `response_template` reads it, after `prompt`, if there is one that still fits the template.
+        The tokenizer's `response_template` does the parsing, with `prompt` as the prefix, if it exists and still
+        matches the chat template.
         """
         fitted = self._fitted
         if getattr(self.tokenizer, "response_template", None) and not fitted.template.fixes & OWN_TAGS:
@@ -179,7 +186,7 @@ class Renderer:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special))
 
     def reply_text(self, ids: Sequence[int]) -> str:
-        """Decodes without special tokens. Reasoning that such tokens set apart gets `<think>` tags in their place."""
+        """Decodes a reply without special tokens, but replaces special reasoning markers with `<think>` tags."""
         tags = self._fitted.hidden_markers
         parts = re.split(f"({'|'.join(map(re.escape, tags))})", self.text(ids, special=True)) if tags else []
         if len(parts) < 2:
@@ -189,18 +196,18 @@ class Renderer:
         return "".join(parts)
 
     def opens_thought(self, ids: Sequence[int]) -> bool:
-        """Tells whether `ids` end with a marker that opens reasoning."""
+        """Returns whether `ids` end with a marker that opens reasoning."""
         own = (marker for marker, tag in self._fitted.hidden_markers.items() if tag == THINK)
         return self.text(ids[-_MARKER_TOKENS:], special=True).rstrip().endswith((THINK, *own))
 
     @property
-    def _fitted(self) -> Fitted:
-        """Follows the tokenizer, whose template the caller may replace."""
+    def _fitted(self) -> FittedTemplate:
+        """The current template. It is rebuilt whenever the caller replaces the tokenizer's template."""
         source: Source | None = self._override or self.tokenizer.chat_template
         if self._override and isinstance(self.tokenizer.chat_template, dict):
             source = self.tokenizer.chat_template.get(self._override, source)
         if self._last is None or self._last.source != source:
-            self._last = Fitted(self.tokenizer, source, self._template_kwargs, self._model_stop_ids)
+            self._last = FittedTemplate(self.tokenizer, source, self._template_kwargs, self._model_stop_ids)
         return self._last
 
     def _widen(self, features: Set[Feature], *, late: bool) -> None:
@@ -212,7 +219,7 @@ class Renderer:
         self.tokenizer.chat_template, self._override = self._last.source, None
 
     def _template(self, messages: Chat, tools: Tools, kwargs: Kwargs) -> Template:
-        """The template for one row, once it is known to show all that the row holds."""
+        """Returns the template for one row, after checking that it can render everything in the row."""
         if not messages:
             raise TrunklineError("the chat has no messages")
         needs = Needs()
@@ -226,30 +233,31 @@ class Renderer:
         _check_names(given)
         return replace(fitted.template, tools=tools, kwargs=self._template_kwargs | given)
 
-    def _dressed(self, ids: Ids) -> Ids:
+    def _with_special_tokens(self, ids: Ids) -> Ids:
         """Returns the ids of a plain prompt with the special tokens that the tokenizer gives it."""
         before, after = self._special_tokens
         if ids[: len(before)].tolist() != before:
             ids = np.insert(ids, 0, before)
         if self.decoder_start is not None and ids[len(ids) - len(after) :].tolist() != after:
-            ids = np.insert(
-                ids, len(ids), after
-            )  # on a causal model, a closing EOS would end the text before the reply
+            # A causal model gets no closing tokens, because an EOS would end the text before the reply.
+            ids = np.insert(ids, len(ids), after)
         if not len(ids) and self.tokenizer.bos_token_id is None:
             raise TrunklineError("the prompt is empty, and the tokenizer has no BOS token to start from")
         return ids if len(ids) else np.array([self.tokenizer.bos_token_id], np.int32)
 
-    def _closed(self, ids: Ids) -> Ids:
-        """`ids` with exactly one EOS at the end."""
+    def _with_eos(self, ids: Ids) -> Ids:
+        """Returns `ids` with exactly one EOS at the end."""
         eos = self.tokenizer.eos_token_id
         if eos is None and not self.stop_ids:
             raise TrunklineError("the tokenizer has no EOS token to end the text with. Set its eos_token")
-        eos, end = self.stop_ids[0] if eos is None else eos, len(ids)
+        if eos is None:
+            eos = self.stop_ids[0]
+        end = len(ids)
         while end and ids[end - 1] == eos:
             end -= 1
         return np.append(ids[:end], np.int32(eos))
 
-    def _translation(self, source: Ints, targets: Ids, weight: float = 1.0) -> Sample:
+    def _seq2seq_sample(self, source: Ints, targets: Ids, weight: float = 1.0) -> Sample:
         sample = _sample([np.array([self.decoder_start], np.int32), targets], first_target=1, weight=weight)
         return replace(sample, source_ids=source)
 

@@ -1,4 +1,4 @@
-"""One row with a reward to the samples that offline RL sees."""
+"""Turns one row that has a reward into samples for offline RL."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ TRAINED = ("messages", "prompt", "completion", "text", "tools", "chat_template_k
 
 @dataclass(frozen=True)
 class Rewarded:
-    """One episode. Its actions are the targets of `samples`, in order, and the last of them earns the reward."""
+    """One episode. Its actions are the targets of `samples`, in order, and the last action earns the reward."""
 
     samples: supervised.Example
     reward: float
@@ -29,7 +29,7 @@ class Rewarded:
 
 def encode(row: Row, renderer: Renderer, recipe: supervised.Recipe) -> Encoded[Rewarded]:
     values, reward = row.values, _reward(row.values)
-    if "text" in values:  # all of it is output, so it follows the empty prompt
+    if "text" in values:  # the whole text is output, so it follows an empty prompt
         values = {"prompt": "", "completion": values["text"].removeprefix(renderer.tokenizer.bos_token or "")}
     chat = isinstance(values.get("messages", values.get("prompt")), list)
     encoded = supervised.encode(Row(values, row.where), renderer, replace(recipe, assistant_only=chat))
@@ -40,7 +40,7 @@ def encode(row: Row, renderer: Renderer, recipe: supervised.Recipe) -> Encoded[R
 
 
 def _as_sampled(sample: Sample, stop_ids: Sequence[int]) -> Sample:
-    """What a template writes after a turn's stop token, such as a newline, is never sampled, and so is no action."""
+    """Masks what the template writes after a turn's stop token, such as a newline, since that is never sampled."""
     weights, targets = sample.weights.copy(), sample.targets
     for turn in np.split(targets, np.flatnonzero(np.diff(targets) > 1) + 1):
         if len(stops := np.flatnonzero(np.isin(sample.ids[turn], stop_ids))):
@@ -50,8 +50,8 @@ def _as_sampled(sample: Sample, stop_ids: Sequence[int]) -> Sample:
 
 def _reward(values: dict[str, Any]) -> float:
     if values.get("reward") is None:
-        raise TrunklineError("it has no 'reward'. Fill it in, or name its column with --columns yours=reward")
+        raise TrunklineError("the row has no 'reward'. Fill it in, or name its column with --columns yours=reward")
     try:
         return number(values["reward"], "'reward'")
-    except BadRow as fault:
-        raise TrunklineError(str(fault)) from fault
+    except BadRow as error:
+        raise TrunklineError(str(error)) from error

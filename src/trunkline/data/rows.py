@@ -1,4 +1,4 @@
-"""The user's data as plain rows in TRL's layouts, each of which can say where it came from."""
+"""Reads the user's data as plain rows in TRL's layouts. Each row records where it came from."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,12 +13,12 @@ from trunkline.data.layouts.columns import CONTENT, LeftOut
 from trunkline.data.layouts.recognise import Kind, Recogniser, Transform, is_shared_context
 from trunkline.data.layouts.renames import has_source, with_text_keys
 from trunkline.data.sources.locate import first, locate
-from trunkline.data.sources.record import BadRow, Reading, Record, Source, Spool, listing
+from trunkline.data.sources.record import BadRow, ReadContext, Record, Source, Spool, listing
 from trunkline.data.sources.splits import STREAM_ROWS, Holdout, digest
 from trunkline.errors import TrunklineError, suggest
 
 MAX_EXAMPLES = 20
-MAX_BAD_STREAK = 10_000  # a stream that skips this many rows on end might never give another
+MAX_BAD_STREAK = 10_000  # a stream that skips this many consecutive rows might never give another
 _REPEATS = "it repeats a row that is held out"
 
 
@@ -30,7 +30,7 @@ class Row:
 
 @contextmanager
 def blaming(where: str) -> Iterator[None]:
-    """Puts a row's place before an error that gives only the cause."""
+    """Prefixes any `TrunklineError` raised inside the block with the row's location."""
     try:
         yield
     except TrunklineError as error:
@@ -38,7 +38,7 @@ def blaming(where: str) -> Iterator[None]:
 
 
 class Data:
-    """Rows that can be read any number of times. `layouts` and the skipped rows describe the latest pass."""
+    """A data set that can be read any number of times. `layouts` and `skipped` describe the latest pass."""
 
     def __init__(self, source: Source, recogniser: Recogniser, skip_bad_rows: bool) -> None:
         self.name, self.streaming, self.files = source.name, source.streaming, source.files
@@ -50,25 +50,25 @@ class Data:
         return self.in_epoch(0)
 
     def in_epoch(self, epoch: int) -> Iterator[Row]:
-        """A pass in that epoch's order, which is the first one's unless the source is a stream that shuffles itself."""
+        """Yields the rows of one epoch. Epochs differ only if the source shuffles itself or computes its rows."""
         self._start()
         for layout, row in self._rows(epoch):
             self.layouts[layout] = self.layouts.get(layout, 0) + 1
             yield row
 
     @property
-    def redrawn(self) -> bool:
-        """Whether the rows keep their places, and the user's code makes them afresh in each epoch."""
+    def recomputed(self) -> bool:
+        """Whether the user's code computes the rows again in each epoch, while their positions stay the same."""
         return self._source.reordered is not None and not self._source.streaming
 
     def indexed(self) -> Sequence[Row]:
-        """Makes one pass, and keeps its rows for random access: on disk, unless they were in memory already."""
+        """Reads all rows and keeps them for random access, spilling to disk unless they were already in memory."""
         if self.streaming:
             raise TrunklineError(f"{self.name} is a stream, and its rows are needed in any order. Pass a Dataset.")
         return list(self) if self._source.in_memory else _Spooled(self)
 
     def reject(self, where: str, cause: str) -> None:
-        """Reports a row that cannot be used: an error, or with `skip_bad_rows` one more in the count."""
+        """Raises an error for a row that cannot be used. With `skip_bad_rows`, it counts the row as skipped."""
         cause = cause.removesuffix(".")
         if not self._skip_bad_rows:
             raise TrunklineError(f"{where}: {cause}. Setting skip_bad_rows leaves such rows out.")
@@ -85,29 +85,34 @@ class Data:
             self.skipped_examples.append(f"{where}: {cause}")
 
     def _rows(self, epoch: int) -> Iterator[tuple[str, Row]]:
-        """Each usable row with the name of its layout."""
-        used, streak, unmet = False, 0, set(self._recogniser.renames)
+        """Yields each usable row with the name of its layout."""
+        used = False
+        streak = 0
+        unmatched = set(self._recogniser.renames)
         for record in self._source.in_epoch(epoch):
-            if unmet and isinstance(record.values, Mapping):
+            if unmatched and isinstance(record.values, Mapping):
                 values = with_text_keys(record.values)
-                unmet = {name for name in unmet if not has_source(values, name)}
-            rows = self._recognise(record, unmet if not used else set())
-            used, streak = used or bool(rows), 0 if rows else streak + 1
+                unmatched = {name for name in unmatched if not has_source(values, name)}
+            rows = self._recognise(record, unmatched if not used else set())
+            used = used or bool(rows)
+            streak = 0 if rows else streak + 1
             if self.streaming and streak >= MAX_BAD_STREAK:
-                raise TrunklineError(f"{record.where}: {streak:,} rows on end were skipped. {self._first_skipped()}")
+                raise TrunklineError(
+                    f"{record.where}: {streak:,} consecutive rows were skipped. {self._first_skipped()}"
+                )
             yield from rows
         if not used:
             raise TrunklineError(self._why_empty())
-        if unmet:
-            warn(f"columns renames {listing(sorted(unmet))}, which no row of {self.name} has.")
+        if unmatched:
+            warn(f"columns renames {listing(sorted(unmatched))}, which no row of {self.name} has.")
 
-    def _recognise(self, record: Record, unmet: set[str]) -> list[tuple[str, Row]]:
+    def _recognise(self, record: Record, unmatched: set[str]) -> list[tuple[str, Row]]:
         try:
             found = self._recogniser(record)
         except LeftOut as reason:
             self._leave_out(record.where, str(reason))
-        except BadRow as fault:
-            self.reject(record.where, f"{fault}{_misspelt(unmet, record)}")
+        except BadRow as error:
+            self.reject(record.where, f"{error}{_rename_hint(unmatched, record)}")
         else:
             self._warn_once(found.warnings, record.where)
             return [(found.layout, Row(values, record.where)) for values in found.rows]
@@ -130,11 +135,11 @@ class Data:
         return f"The first is {self.skipped_examples[0]}."
 
 
-def _misspelt(unmet: set[str], record: Record) -> str:
-    """A rename that has matched nothing is the likely cause of a first bad row."""
-    if not unmet or not isinstance(record.values, Mapping):
+def _rename_hint(unmatched: set[str], record: Record) -> str:
+    """Returns a hint about a rename that has matched no column, which is the likely cause of a first bad row."""
+    if not unmatched or not isinstance(record.values, Mapping):
         return ""
-    name = min(unmet)
+    name = min(unmatched)
     hint = suggest(name, map(str, record.values))
     return f". columns renames {name!r}, which the row lacks" + (f" ({hint.strip()})" if hint else "")
 
@@ -153,14 +158,14 @@ class _Spooled(Sequence[Row]):
         return [self[at] for at in found] if isinstance(found, range) else Row(*self._spool[found])
 
 
-class _Side(Data):
+class _HoldoutSide(Data):
     def __init__(self, whole: Data, holdout: Holdout) -> None:
         super().__init__(whole._source, whole._recogniser, whole._skip_bad_rows)
         self._whole, self._holdout, self._warned = whole, holdout, whole._warned
 
 
-class _Held(_Side):
-    """The rows that a hold-out holds. Bad rows count on the other side."""
+class _Held(_HoldoutSide):
+    """The rows that are held out for evaluation. Bad rows are counted on the training side."""
 
     def __init__(self, whole: Data, holdout: Holdout) -> None:
         super().__init__(whole, holdout)
@@ -172,19 +177,19 @@ class _Held(_Side):
         return (item for index, item in rows if self._holdout.holds(index))
 
 
-class _Kept(_Side):
-    """The rows that a hold-out keeps for training."""
+class _Kept(_HoldoutSide):
+    """The rows that remain for training after the hold-out."""
 
     def _rows(self, epoch: int) -> Iterator[tuple[str, Row]]:
         holdout = self._holdout
-        if epoch and self.redrawn:
+        if epoch and self.recomputed:
             places = {row.where for row in _Held(self._whole, holdout)}
             yield from ((layout, row) for layout, row in super()._rows(epoch) if row.where not in places)
             return
         if epoch and self._source.reordered:
             yield from self._without_held(super()._rows(epoch))
             return
-        held = set(holdout.digests.tolist()) if self.streaming and not holdout.straddles else set()
+        held = set(holdout.digests.tolist()) if self.streaming and not holdout.splits_duplicates else set()
         for index, (layout, row) in enumerate(super()._rows(epoch)):
             if index >= holdout.total and _digest(row, self._recogniser.kind) in held:
                 self._leave_out(row.where, _REPEATS)
@@ -192,24 +197,22 @@ class _Kept(_Side):
                 yield layout, row
 
     def _without_held(self, rows: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
-        """In another order than the hold-out was chosen in, the held rows are known by their content alone."""
-        awaited = Counter(self._holdout.digests.tolist())
+        """Removes the held-out rows by their content, for an epoch whose order differs from the first epoch's."""
+        remaining = Counter(self._holdout.digests.tolist())
         for layout, row in rows:
             key = _digest(row, self._recogniser.kind)
-            if awaited[key]:
-                awaited[key] -= 1
-            elif key in awaited and not self._holdout.straddles:
+            if remaining[key]:
+                remaining[key] -= 1
+            elif key in remaining and not self._holdout.splits_duplicates:
                 self._leave_out(row.where, _REPEATS)
             else:
                 yield layout, row
-        if awaited.total():
-            warn(
-                f"{self.name} gives other rows in each epoch, so held-out rows may be trained on. Give an eval_dataset."
-            )
+        if remaining.total():
+            warn(f"{self.name} gives other rows in each epoch, so held-out rows may be trained on. Set eval_dataset.")
 
 
 def _digest(row: Row, kind: Kind | None) -> int:
-    """Equal for rows that differ only in other columns, such as an id, and for the two rows of a pair."""
+    """Hashes a row's content. Other columns, such as an id, are ignored, and both rows of a pair get one hash."""
     return digest([row.values.get(name) for name in (("prompt",) if kind in ("prompt", "unpaired") else CONTENT)])
 
 
@@ -221,12 +224,14 @@ def open_data(
     *,
     transform: Transform | None = None,
 ) -> Data:
-    """`kind=None` keeps each row's natural layout. `transform` runs after `columns`, before a layout is recognised.
+    """Opens a file, folder, Hub name or Python object as rows for one `kind` of training.
 
-    A `name` that starts with "eval" marks an evaluation set, which takes the test split and ignores `max_rows`.
+    `kind=None` keeps each row's natural layout. `transform` runs after `columns`, before the layout is recognised. A
+    `name` that starts with "eval" marks an evaluation set, which takes the test split and ignores `max_rows`.
     """
-    recogniser, evaluation = Recogniser(options, kind, transform), name.startswith("eval")
-    located = locate(source, name, Reading(options, recogniser.knows, is_shared_context, evaluation))
+    recogniser = Recogniser(options, kind, transform)
+    evaluation = name.startswith("eval")
+    located = locate(source, name, ReadContext(options, recogniser.knows, is_shared_context, evaluation))
     return Data(
         first(_by_question(located, recogniser), None if evaluation else options.max_rows),
         recogniser,
@@ -246,11 +251,16 @@ def _by_question(source: Source, recogniser: Recogniser) -> Source:
 def open_splits(
     train: Any, eval: Any, options: DataOptions, kind: Kind | None, *, transform: Transform | None = None
 ) -> tuple[Data, dict[str, Data]]:
-    """The training rows, and the evaluation sets by the prefix of their metrics. An earlier call's pass as they are."""
+    """Returns the training data, and the evaluation sets keyed by the prefix of their metrics.
+
+    Data that an earlier call has opened is passed through unchanged.
+    """
     if isinstance(train, Data):
         return train, {} if eval is None else {"eval": eval}
     if options.eval_fraction and eval is not None:
-        raise TrunklineError(f"eval_fraction={options.eval_fraction} and an evaluation set are both given. Give one.")
+        raise TrunklineError(
+            f"eval_fraction={options.eval_fraction} and an evaluation set are both given. Set only one of them."
+        )
     data = open_data(train, options, kind, transform=transform)
     if options.eval_fraction:
         return _hold_out(data, options.eval_fraction, kind)
@@ -260,7 +270,7 @@ def open_splits(
 def open_evals(
     source: Any, options: DataOptions, kind: Kind | None, *, transform: Transform | None = None
 ) -> dict[str, Data]:
-    """One evaluation set, or a dict of them, by the prefix of their metrics."""
+    """Opens one evaluation set, or a dict of them, and keys the result by the prefix of each set's metrics."""
     if not isinstance(source, Mapping):
         return {"eval": open_data(source, options, kind, "eval_dataset", transform=transform)}
     return {
@@ -274,6 +284,6 @@ def _hold_out(data: Data, fraction: float, kind: Kind | None) -> tuple[Data, dic
     holdout = Holdout((_digest(row, kind) for row in rows), fraction)
     if not holdout.size:
         raise TrunklineError(f"{data.name} has one usable row, and eval_fraction needs two. Add rows, or set it to 0.")
-    if holdout.straddles:
+    if holdout.splits_duplicates:
         warn(f"{data.name} has so many equal rows that copies of one are both held out and trained on.")
     return _Kept(data, holdout), {"eval": _Held(data, holdout)}

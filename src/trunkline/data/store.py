@@ -1,4 +1,4 @@
-"""Tokenised examples in flat files. They are written as they come and read on demand, so memory stays flat."""
+"""Stores tokenised examples in flat files. They are written one by one and read on demand, to save memory."""
 
 import threading
 import weakref
@@ -15,13 +15,15 @@ from trunkline.data.supervised import Example
 from trunkline.types import Sample, shared_prefix
 
 DATA, INDEX = "examples.bin", "index.bin"
-# An example is 32-bit words: its number of samples, and for each the lengths of its ids, source ids and labels,
-# then those three, then its weights, whether it is preferred (NaN for neither), and its margin.
+# An example is stored as 32-bit words, starting with its number of samples. Each sample then has the lengths of its
+# ids, source ids and labels, those three arrays, its weights, whether it is preferred (NaN for neither), and its
+# margin.
 WORD, WEIGHT, OFFSET = np.dtype("<i4"), np.dtype("<f4"), np.dtype("<i8")
 _PREFERRED = {None: np.nan, False: 0.0, True: 1.0}
 
 
 def distinct_tokens(example: Example) -> int:
+    """Counts an example's tokens. A prefix that consecutive samples share counts once."""
     shared = sum(shared_prefix(a.ids, b.ids) for a, b in pairwise(example) if a.source_ids is None)
     return sum(sample.size for sample in example) - shared
 
@@ -31,11 +33,13 @@ def example_bytes(example: Example) -> bytes:
 
 
 def write_examples(folder: Path, examples: Iterable[Example]) -> str:
-    """Returns a checksum of the examples."""
-    index, digest = array("q"), xxhash.xxh3_128()  # the index has, for each example, where it ends and its tokens
+    """Writes the examples and their index into `folder`, and returns a checksum of the examples."""
+    index = array("q")  # for each example, its end offset and its number of distinct tokens
+    digest = xxhash.xxh3_128()
     with (folder / DATA).open("wb") as file:
         for example in examples:
-            file.write(stored := example_bytes(example))
+            stored = example_bytes(example)
+            file.write(stored)
             digest.update(stored)
             index.extend((file.tell(), distinct_tokens(example)))
     (folder / INDEX).write_bytes(np.array(index, OFFSET).tobytes())
@@ -43,11 +47,12 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> str:
 
 
 class Examples(Sequence[Example]):
-    """Holds its file open, so clearing the cache does not pull it from under a run."""
+    """The examples stored in a folder. The file stays open, so clearing the cache does not break a running job."""
 
     def __init__(self, folder: Path) -> None:
         self._ends, self.sizes = np.fromfile(folder / INDEX, OFFSET).reshape(-1, 2).T
-        self._file, self._lock = (folder / DATA).open("rb", buffering=0), threading.Lock()
+        self._file = (folder / DATA).open("rb", buffering=0)
+        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
@@ -55,7 +60,8 @@ class Examples(Sequence[Example]):
 
     def __getitem__(self, index: Any) -> Any:
         number = range(len(self))[index]
-        start, end = self._ends[number - 1] if number else 0, self._ends[number]
+        start = self._ends[number - 1] if number else 0
+        end = self._ends[number]
         with self._lock:
             self._file.seek(start)
             words = np.frombuffer(self._file.read(end - start), WORD)
@@ -74,7 +80,7 @@ def _sample_bytes(sample: Sample) -> bytes:
 
 
 def _read_sample(words: np.ndarray) -> tuple[Sample, np.ndarray]:
-    """The sample that `words` begin with, and the words after it."""
+    """Returns the sample at the start of `words`, and the remaining words."""
     ends = np.cumsum([3, *words[:3], words[0] + 2])
     ids, source, labels = (words[start:end].astype(np.int64) for start, end in pairwise(ends[:4]))
     floats = words[ends[3] : ends[4]].view(WEIGHT).astype(np.float32)

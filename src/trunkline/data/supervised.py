@@ -1,4 +1,4 @@
-"""Turns one row into the samples that supervised training sees, and shortens what is over the length limit."""
+"""Turns one row into samples for supervised training, and shortens rows that exceed the length limit."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence, Sized
@@ -18,123 +18,27 @@ from trunkline.errors import TrunklineError, counted
 from trunkline.types import Ints, Sample
 
 T = TypeVar("T", bound=Sized)
-
-
-def source_of(sample: Uncut) -> Ints | None:
-    return None if isinstance(sample, SampleDiff) else sample.source_ids
-
-
-def length_of(sample: Uncut, start: int = 0) -> int:
-    """Counts the tokens from `start` on. In an encoder-decoder's sample, `start` is a place in the source."""
-    if isinstance(sample, SampleDiff):
-        return len(sample) - start
-    if sample.source_ids is None:
-        return len(sample.ids) - start
-    return max(len(sample.source_ids) - start, len(sample.ids) - 1)
-
-
-def first_target(sample: Uncut) -> int:
-    """Returns the position of the first target, or 0 if there is none."""
-    return sample.first_target if isinstance(sample, SampleDiff) else int((sample.weights != 0).argmax())
-
-
-def cut_samples(samples: Sequence[Uncut], limit: int | None, keep_end: bool = False, start: int = 0) -> list[Sample]:
-    """Cuts each sample to `limit` tokens from `start` on, or to its last ones, and drops any with no target."""
-    if limit and not keep_end:
-        samples = [sample for sample in samples if first_target(sample) < start + limit]
-    cut = (_cut(sample, limit or length_of(sample), keep_end, start) for sample in samples)
-    return [sample for sample in cut if len(sample.targets)]
-
-
-def _cut(sample: Uncut, limit: int, keep_end: bool, start: int) -> Sample:
-    source = source_of(sample)
-    if source is None:
-        return part_of(sample, slice(-limit, None) if keep_end else slice(start, start + limit))
-    # A decoder cannot start in the middle, and an encoder expects its closing token.
-    source = source[start:]
-    if len(source) > limit:
-        source = source[-limit:] if keep_end else np.append(source[: limit - 1], source[-1])
-    return replace(part_of(sample, slice(limit + 1)), source_ids=source.copy())
-
-
-def pieces_of(sample: Uncut, limit: int) -> list[Sample]:
-    """Returns the pieces that hold a target. Each begins with the last token of the one before, to predict from."""
-    step = limit - 1
-    rest = part_of(sample, slice((first_target(sample) - 1) // step * step, None))
-    pieces = (part_of(rest, slice(start, start + limit)) for start in range(0, len(rest.ids) - 1, step))
-    return [piece for piece in pieces if len(piece.targets)]
-
-
-def part_of(sample: Uncut, span: slice) -> Sample:
-    """Returns a copy, since a view would keep all of a long row in memory."""
-    if isinstance(sample, SampleDiff):
-        return sample.part(span)
-    weights = sample.weights[span].copy()
-    weights[0] = 0
-    labels = None if sample.labels is None else sample.labels[span].copy()
-    return replace(sample, ids=sample.ids[span].copy(), weights=weights, labels=labels)
-
-
-def cut_text(ids: Ids, limit: int, bos: int | None) -> Ids:
-    kept = int(ids[0] == bos and limit > 1)
-    return np.concatenate([ids[:kept], ids[len(ids) - limit + kept :]])
-
-
-def cut_chat(chat: Chat, limit: int, render: Callable[[Chat], T]) -> T:
-    """Gives up the oldest exchanges first, then the start of the remaining turns' text, and the system's last."""
-    system = [message for message in chat[:1] if message["role"] in ("system", "developer")]
-    turns = chat[len(system) :]
-    starts = [0, *(at for at, message in enumerate(turns) if at and message["role"] == "user")]
-
-    def fits(messages: Chat) -> bool:
-        return len(render(messages)) <= limit
-
-    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits(system + turns[start:]))
-    kept = system + turns[starts[first] :]
-    if system and not fits([*system, *({**message, "content": ""} for message in kept[1:])]):
-        kept, system = kept[1:], []  # the question matters more than an instruction that cannot fit whole
-
-    def emptied(end: int) -> Chat:
-        return [*system, *({**message, "content": ""} for message in kept[len(system) : end]), *kept[end:]]
-
-    end = bisect_left(range(len(kept)), True, lo=len(system), key=lambda end: fits(emptied(end)))
-    if end > len(system):
-        kept = _trimmed(emptied(end - 1), end - 1, fits)
-    if len(ids := render(kept)) > limit:
-        raise TrunklineError(f"the template alone takes {len(ids)} tokens, and the prompt may have {limit}")
-    return ids
-
-
-def _trimmed(chat: Chat, at: int, fits: Callable[[Chat], bool]) -> Chat:
-    """Without the shortest start of message `at` that makes it fit, or without all of that message's text."""
-    content = chat[at]["content"]
-
-    def without(count: int) -> Chat:
-        return [*chat[:at], {**chat[at], "content": content[count:]}, *chat[at + 1 :]]
-
-    return without(bisect_left(range(len(content)), True, key=lambda count: fits(without(count))))
-
-
-Example = list[Sample]  # one row; several samples where a template rewrites history
+Example = list[Sample]  # the samples of one row; there are several if the template rewrites history
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Every option that changes a row's tokens, and so the key of the cache."""
+    """Every option that changes a row's tokens. It is part of the token cache's key."""
 
     max_length: int | None = None
     max_prompt_length: int | None = None
     keep_end: bool = False
-    split: bool = False  # a long row becomes several examples, and loses nothing
+    split: bool = False  # split a long row into several examples instead of truncating it
     completion_only: bool | None = None
     assistant_only: bool = False
-    eos: bool = True  # close plain text with one
-    context: int | None = None  # the model's
+    eos: bool = True  # end plain text with an EOS
+    context: int | None = None  # the model's context length
     vocabulary: int | None = None
 
 
 def encode(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Example]:
-    encoded, unknown = _within_limit(row, renderer, recipe), renderer.unknown_id
+    encoded = _within_limit(row, renderer, recipe)
+    unknown = renderer.unknown_id
     if unknown is not None and any(unknown in sample.target_ids for example in encoded.items for sample in example):
         return replace(encoded, unknown=True)
     return encoded
@@ -162,7 +66,7 @@ def _within_limit(row: Row, renderer: Renderer, recipe: Recipe) -> Encoded[Examp
 def check_context(length: int, recipe: Recipe) -> None:
     if recipe.context and min(length, recipe.max_length or length) > recipe.context:
         raise TrunklineError(
-            f"it has {length} tokens, and the model's context is {recipe.context}. Set "
+            f"the row has {length} tokens, and the model's context is {recipe.context}. Set "
             f"max_length to {recipe.context} or less"
         )
 
@@ -176,7 +80,7 @@ def check_ids(samples: list[Sample], recipe: Recipe) -> None:
 def check_vocabulary(token: int, vocabulary: int | None) -> None:
     if vocabulary and token >= vocabulary:
         raise TrunklineError(
-            f"it holds token id {token}, and the model's vocabulary has {vocabulary}. After adding tokens, call "
+            f"the row holds token id {token}, and the model's vocabulary has {vocabulary}. After adding tokens, call "
             "model.resize_token_embeddings"
         )
 
@@ -187,10 +91,15 @@ def _render(values: dict[str, Any], renderer: Renderer, recipe: Recipe) -> Seque
     paired = "prompt" in values and "completion" in values
     if recipe.completion_only and not paired:
         raise TrunklineError(
-            "completion_only_loss=True needs a prompt and a completion, and this row is one piece. For chats, use "
+            "completion_only_loss=True needs a prompt and a completion, and this row has no such split. For chats, use "
             "assistant_only_loss"
         )
-    first = values["prompt"] if paired else values["messages"] if "messages" in values else values["text"]
+    if paired:
+        first = values["prompt"]
+    elif "messages" in values:
+        first = values["messages"]
+    else:
+        first = values["text"]
     if isinstance(first, str):
         if recipe.assistant_only:
             raise TrunklineError("assistant_only_loss=True needs chats, and this row is plain text")
@@ -208,7 +117,11 @@ def _render(values: dict[str, Any], renderer: Renderer, recipe: Recipe) -> Seque
 
 
 def _tokenised(values: dict[str, Any], decoder_start: int | None, recipe: Recipe) -> list[Sample]:
-    """transformers' convention: `labels` are aligned with `input_ids` and unshifted, or are a decoder's output."""
+    """Reads a pre-tokenised row.
+
+    As in transformers, `labels` are aligned with `input_ids` and not shifted. For an encoder-decoder, they are the
+    decoder's output.
+    """
     columns = {name: np.array(values[name], np.int64) for name in TOKENS if name in values}
     ids, labels = columns["input_ids"], columns.get("labels")
     real = columns.get("attention_mask", np.ones_like(ids)) != 0
@@ -238,3 +151,106 @@ def _tokenised(values: dict[str, Any], decoder_start: int | None, recipe: Recipe
     weights = trained[real].astype(np.float32)
     weights[0] = 0
     return [Sample(ids[real], weights, labels=None if labels is None or (labels == ids[real]).all() else labels)]
+
+
+def source_of(sample: Uncut) -> Ints | None:
+    return None if isinstance(sample, SampleDiff) else sample.source_ids
+
+
+def length_of(sample: Uncut, start: int = 0) -> int:
+    """Counts the tokens from `start` on. For an encoder-decoder, `start` is a position in the source."""
+    if isinstance(sample, SampleDiff):
+        return len(sample) - start
+    if sample.source_ids is None:
+        return len(sample.ids) - start
+    return max(len(sample.source_ids) - start, len(sample.ids) - 1)
+
+
+def first_target(sample: Uncut) -> int:
+    """Returns the position of the first target, or 0 if there is none."""
+    return sample.first_target if isinstance(sample, SampleDiff) else int((sample.weights != 0).argmax())
+
+
+def cut_samples(samples: Sequence[Uncut], limit: int | None, keep_end: bool = False, start: int = 0) -> list[Sample]:
+    """Cuts each sample to `limit` tokens from `start` on, or from its end, and drops samples left with no target."""
+    if limit and not keep_end:
+        samples = [sample for sample in samples if first_target(sample) < start + limit]
+    cut = (_cut(sample, limit or length_of(sample), keep_end, start) for sample in samples)
+    return [sample for sample in cut if len(sample.targets)]
+
+
+def _cut(sample: Uncut, limit: int, keep_end: bool, start: int) -> Sample:
+    source = source_of(sample)
+    if source is None:
+        return part_of(sample, slice(-limit, None) if keep_end else slice(start, start + limit))
+    # A decoder cannot start in the middle, and an encoder expects its closing token.
+    source = source[start:]
+    if len(source) > limit:
+        source = source[-limit:] if keep_end else np.append(source[: limit - 1], source[-1])
+    return replace(part_of(sample, slice(limit + 1)), source_ids=source.copy())
+
+
+def pieces_of(sample: Uncut, limit: int) -> list[Sample]:
+    """Splits a sample into pieces of at most `limit` tokens, and returns those that have a target.
+
+    Each piece begins with the last token of the previous one, from which its first target is predicted.
+    """
+    step = limit - 1
+    rest = part_of(sample, slice((first_target(sample) - 1) // step * step, None))
+    pieces = (part_of(rest, slice(start, start + limit)) for start in range(0, len(rest.ids) - 1, step))
+    return [piece for piece in pieces if len(piece.targets)]
+
+
+def part_of(sample: Uncut, span: slice) -> Sample:
+    """Returns a slice of a sample as a copy, because a view would keep the whole of a long row in memory."""
+    if isinstance(sample, SampleDiff):
+        return sample.part(span)
+    weights = sample.weights[span].copy()
+    weights[0] = 0
+    labels = None if sample.labels is None else sample.labels[span].copy()
+    return replace(sample, ids=sample.ids[span].copy(), weights=weights, labels=labels)
+
+
+def cut_text(ids: Ids, limit: int, bos: int | None) -> Ids:
+    """Keeps the last tokens of `ids`, and a leading BOS, up to `limit` in all."""
+    kept = 1 if ids[0] == bos and limit > 1 else 0
+    return np.concatenate([ids[:kept], ids[len(ids) - limit + kept :]])
+
+
+def cut_chat(chat: Chat, limit: int, render: Callable[[Chat], T]) -> T:
+    """Shortens a chat until it fits in `limit` tokens, and returns it rendered.
+
+    The oldest exchanges are removed first, and then the start of the remaining turns' text. The system message is
+    removed only if it cannot fit whole.
+    """
+    system = [message for message in chat[:1] if message["role"] in ("system", "developer")]
+    turns = chat[len(system) :]
+    starts = [0, *(at for at, message in enumerate(turns) if at and message["role"] == "user")]
+
+    def fits(messages: Chat) -> bool:
+        return len(render(messages)) <= limit
+
+    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits(system + turns[start:]))
+    kept = system + turns[starts[first] :]
+    if system and not fits([*system, *({**message, "content": ""} for message in kept[1:])]):
+        kept, system = kept[1:], []  # the question matters more than an instruction that cannot fit whole
+
+    def emptied(end: int) -> Chat:
+        return [*system, *({**message, "content": ""} for message in kept[len(system) : end]), *kept[end:]]
+
+    end = bisect_left(range(len(kept)), True, lo=len(system), key=lambda end: fits(emptied(end)))
+    if end > len(system):
+        kept = _trimmed(emptied(end - 1), end - 1, fits)
+    if len(ids := render(kept)) > limit:
+        raise TrunklineError(f"the template alone takes {len(ids)} tokens, and the prompt may have {limit}")
+    return ids
+
+
+def _trimmed(chat: Chat, at: int, fits: Callable[[Chat], bool]) -> Chat:
+    """Removes as little as possible from the start of message `at` to make the chat fit, or else all its text."""
+    content = chat[at]["content"]
+
+    def without(count: int) -> Chat:
+        return [*chat[:at], {**chat[at], "content": content[count:]}, *chat[at + 1 :]]
+
+    return without(bisect_left(range(len(content)), True, key=lambda count: fits(without(count))))

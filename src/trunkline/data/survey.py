@@ -1,4 +1,4 @@
-"""The two passes over a data set: the survey of its rows, and the tally of what became of each."""
+"""The two passes over a data set. The survey inspects its rows, and the tally records what happened to each."""
 
 import json
 from array import array
@@ -19,10 +19,14 @@ from trunkline.errors import TrunklineError, counted
 STREAM_PREVIEW = 1000  # rows of a stream that are checked before training
 _CHATS = ("messages", "prompt", "completion", "chosen", "rejected")
 _TRAINED = (*_CHATS, "text", "label", "margin", "tools", "chat_template_kwargs", *TOKENS)
+T = TypeVar("T")
+LISTED = 3  # how many rows the report names beside each count
+MAX_CAUSES = 30  # how many error messages are kept for rows that cannot be encoded
+MAX_UNUSED_IN_A_STREAM = 10_000  # consecutive unused rows; without a limit, an endless stream could hang the run
 
 
 def known_rows(data: Data) -> Iterator[Row]:
-    """All of a file, and the start of a stream."""
+    """Yields the rows that are checked before training, which are all rows or the start of a stream."""
     return islice(data, STREAM_PREVIEW if data.streaming else None)
 
 
@@ -32,13 +36,16 @@ def trained_part(values: dict[str, Any], only: tuple[str, ...] | None = None) ->
 
 
 class Survey:
-    """Adds what the rows ask of a chat template to `needs`. `only` names the columns that count."""
+    """Fingerprints a data set's rows, and adds the chat features that they use to `needs`.
+
+    If `only` is given, only those columns count as the row's content.
+    """
 
     def __init__(self, data: Data, needs: Needs, only: tuple[str, ...] | None = None) -> None:
         self.data, self.only = data, only
         content, rows, questions = xxhash.xxh3_128(), array("Q"), array("Q")
         columns: dict[str, Any] = {}
-        others = xxhash.xxh3_64()  # of the columns that `only` leaves out, which rewards may read
+        others = xxhash.xxh3_64()  # hashes the columns outside `only`, which rewards may read
         for row in known_rows(data):
             part = trained_part(row.values, only)
             content.update(part)
@@ -52,18 +59,19 @@ class Survey:
                 needs.note(messages, row.values.get("tools"))
         self.fingerprint, self.other_columns, self.columns = content.hexdigest(), others.hexdigest(), list(columns)
         self.rows, self.questions = np.array(rows), np.array(questions)
-        self.layouts = dict(data.layouts)  # copies, since the next pass over `data` counts afresh
+        self.layouts = dict(data.layouts)  # copied, because the next pass over `data` resets its counts
         self.skipped, self.skipped_examples = data.skipped, list(data.skipped_examples)
 
     def duplicates(self) -> np.ndarray:
-        """Numbers of the rows that repeat an earlier one."""
+        """Returns the indices of the rows that repeat an earlier row."""
         repeated = np.ones(len(self.rows), dtype=bool)
         repeated[np.unique(self.rows, return_index=True)[1]] = False
         return np.flatnonzero(repeated)
 
     def overlap(self, training: "Survey") -> np.ndarray:
-        """Numbers of the rows whose prompt, or whole text, is also in `training`."""
-        return np.flatnonzero(np.isin(self.questions, training.questions, kind="sort"))  # a table overflows
+        """Returns the indices of the rows whose prompt, or whole text, is also in `training`."""
+        # NumPy's table method can overflow on 64-bit hashes.
+        return np.flatnonzero(np.isin(self.questions, training.questions, kind="sort"))
 
 
 def _question(values: dict[str, Any]) -> bytes | None:
@@ -75,13 +83,9 @@ def _question(values: dict[str, Any]) -> bytes | None:
     return json.dumps(prompt, default=repr).encode() if prompt else None
 
 
-T = TypeVar("T")
-LISTED = 3  # rows named beside each count
-MAX_CAUSES = 30  # kept, of the rows that cannot be encoded
-MAX_UNUSED_IN_A_STREAM = 10_000  # in a row; past this an endless one would never give a step
-
-
 class Outcome(IntEnum):
+    """What happened to a row when it was encoded."""
+
     WHOLE = 0
     CUT = 1
     SPLIT = 2
@@ -96,18 +100,20 @@ _LOSSES = (Outcome.CUT, Outcome.NO_TARGET, Outcome.TOO_LONG, Outcome.EQUAL)  # `
 
 @dataclass(frozen=True)
 class Encoded(Generic[T]):
-    items: list[T]  # none if the row is dropped
+    items: list[T]  # empty if the row is dropped
     length: int  # in tokens, before any cut
     outcome: Outcome = Outcome.WHOLE
-    unknown: bool = False  # a target is the tokenizer's unknown token
+    unknown: bool = False  # whether some target is the tokenizer's unknown token
 
 
 @dataclass
 class Tally:
+    """The length and outcome of each row in one encoding pass."""
+
     lengths: array = field(default_factory=lambda: array("i"))
     outcomes: array = field(default_factory=lambda: array("b"))
-    causes: dict[int, str] = field(default_factory=dict)  # of the first bad rows, by number
-    unknown: array = field(default_factory=lambda: array("q"))  # numbers of the rows with an unknown target
+    causes: dict[int, str] = field(default_factory=dict)  # the error messages of the first bad rows, by row index
+    unknown: array = field(default_factory=lambda: array("q"))  # the indices of rows with an unknown target
     lost: int = field(init=False)  # rows that are cut or dropped, and rows that lose text to the unknown token
 
     def __post_init__(self) -> None:
@@ -131,7 +137,7 @@ class Tally:
             unused = 0 if encoded.items else unused + 1
             if unused == MAX_UNUSED_IN_A_STREAM and data.streaming:
                 raise TrunklineError(
-                    f"{row.where}: {unused:,} rows of the stream in a row were too long or had no target."
+                    f"{row.where}: {unused:,} consecutive rows of the stream were too long or had no target."
                 )
             yield from encoded.items
 
@@ -149,14 +155,16 @@ def losses(survey: Survey, tally: Tally) -> int:
 
 
 def report(survey: Survey, tally: Tally, limit: str, training: Survey | None = None) -> list[str]:
-    """The counts that `check` and training both print. `limit` names the option that cuts rows."""
-    data, counts = survey.data, _counts(tally, limit)
+    """Returns the lines of the report that `check` and training print. `limit` names the option that cuts rows."""
+    data = survey.data
+    counts = _counts(tally, limit)
     counts["repeated from an earlier row, and kept"] = survey.duplicates()
     if training is not None:
         counts[f"with a prompt or text that is also in {training.data.name}"] = survey.overlap(training)
     places = _locate(data, [*(number for rows in counts.values() for number in rows[:LISTED]), *tally.causes])
     about = [f"the first {counted(len(tally.lengths), 'row')} of a stream"] if data.streaming else []
-    about += [f"layout: {', '.join(survey.layouts)}"] if survey.layouts else []
+    if survey.layouts:
+        about.append(f"layout: {', '.join(survey.layouts)}")
     read = counted(len(tally.lengths) + survey.skipped, "row")
     lines = [f"{data.name}: {len(tally.used):,} of {read} used ({'; '.join(about)})."]
     for label, rows in counts.items():
@@ -166,12 +174,13 @@ def report(survey: Survey, tally: Tally, limit: str, training: Survey | None = N
     if bad := survey.skipped + len(tally.rows_with(Outcome.BAD)):
         examples = [*survey.skipped_examples, *(f"{places[number]}: {why}" for number, why in tally.causes.items())]
         lines += [f"  {bad:,} skipped:", *(f"    {example}" for example in examples)]
-        lines += [f"    and {bad - len(examples):,} more"] if bad > len(examples) else []
+        if bad > len(examples):
+            lines.append(f"    and {bad - len(examples):,} more")
     return lines
 
 
 def report_stream(data: Data, tally: Tally, skipped: int, limit: str) -> str:
-    """The same counts for all that a run has read of a stream."""
+    """Returns a one-line report on the part of a stream that the run has read so far."""
     counts = {label: len(rows) for label, rows in _counts(tally, limit).items()} | {"skipped": skipped}
     parts = [
         f"{counted(len(tally.used), 'row')} used",
@@ -185,14 +194,17 @@ def _counts(tally: Tally, limit: str) -> dict[str, np.ndarray]:
         f"cut to {limit}": tally.rows_with(Outcome.CUT),
         f"split at {limit}": tally.rows_with(Outcome.SPLIT),
         f"dropped as too long for {limit}": tally.rows_with(Outcome.TOO_LONG),
-        "dropped, as the two sides are equal, or are so once cut": tally.rows_with(Outcome.EQUAL),
+        "dropped, as the two sides are equal, or become equal once cut": tally.rows_with(Outcome.EQUAL),
         "dropped, with no token to train": tally.rows_with(Outcome.NO_TARGET),
         "with targets that the vocabulary lacks, trained as its unknown token": np.array(tally.unknown),
     }
 
 
 def _locate(data: Data, numbers: Sequence[int]) -> dict[int, str]:
-    """A cached tally holds row numbers alone, since the same rows may since have moved to another file."""
+    """Finds the location of each row index.
+
+    A cached tally stores only indices, because the same rows may have moved to another file.
+    """
     wanted, places = set(map(int, numbers)), {}
     for number, row in enumerate(known_rows(data) if wanted else ()):
         if number in wanted:

@@ -1,1 +1,1 @@
-"""The parts of the renderer: templates, what they can show, and the ids and weights of each turn."""
+"""The parts of the renderer, which inspect chat templates and compute the ids and loss weights of each turn."""

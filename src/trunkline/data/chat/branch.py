@@ -10,14 +10,14 @@ from trunkline.types import Floats, Sample
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SampleDiff:
-    """The first `kept` tokens of `parent`, followed by `ids`."""
+    """A sample that consists of the first `kept` tokens of `parent`, followed by `ids`."""
 
     parent: "SampleDiff | None"
     kept: int
     ids: Ids
-    weights: Floats  # of `ids`
-    extends: bool  # whether all of `parent` is kept, with its weights. If not, the kept tokens are context
-    first_target: int  # a position in the whole, or 0 if there is no target
+    weights: Floats  # one loss weight for each of `ids`
+    extends: bool  # whether all of `parent` is kept, with its weights. If not, the kept tokens are not trained
+    first_target: int  # a position in the full sample, or 0 if there is no target
 
     @classmethod
     def empty(cls) -> "SampleDiff":
@@ -27,9 +27,11 @@ class SampleDiff:
         return self.kept + len(self.ids)
 
     def grown(self, dropped: int, ids: Ids, weights: Floats) -> "SampleDiff":
-        """Returns the branch in which `ids` take the place of the last `dropped` tokens."""
-        kept, trained = len(self) - dropped, weights != 0
-        trained[: kept == 0] = False  # nothing predicts the first token
+        """Returns a new sample in which `ids` replace the last `dropped` tokens."""
+        kept = len(self) - dropped
+        trained = weights != 0
+        if kept == 0:
+            trained[:1] = False  # nothing predicts the first token
         own = kept + int(trained.argmax()) if trained.any() else 0
         first_target = self.first_target if self.first_target and not dropped else own
         return SampleDiff(self, kept, ids.copy(), weights.copy(), not dropped, first_target)
@@ -44,7 +46,8 @@ class SampleDiff:
             begin = max(branch.kept, start)
             if begin < end:
                 own, place = slice(begin - branch.kept, end - branch.kept), slice(begin - start, end - start)
-                ids[place], end = branch.ids[own], begin
+                ids[place] = branch.ids[own]
+                end = begin
                 if weighted:
                     weights[place] = branch.weights[own]
             weighted = weighted and branch.extends

@@ -1,6 +1,6 @@
-"""The Jinja that trunkline supplies: a template for models with none, and a prelude for those that lack something.
+"""A default chat template for models that have none, and a Jinja prelude for templates that lack a feature.
 
-The prelude rewrites `messages` and `tools` into what the template after it can show. It is part of the exported
+The prelude rewrites `messages` and `tools` into a form that the model's template can render. It is part of the exported
 template, so inference needs nothing from this library.
 """
 
@@ -32,9 +32,10 @@ OWN_TAGS = THINK_TAGS | {Fix.CALLS}  # these write tags that the model's own for
 
 
 def default_template(*, bos: bool, encoder_decoder: bool) -> str:
-    """A labelled line, the text and EOS for each turn.
+    """Returns a template that writes each turn as a role label, the text and an EOS.
 
-    An encoder's input ends at an EOS. The reply is bare, and so is a lone user turn, like a prompt given as text.
+    For an encoder-decoder, the encoder's input ends at an EOS. The reply has no label, and neither does a lone user
+    turn, which therefore looks like a plain-text prompt.
     """
     start = "{{- bos_token }}\n" if bos else ""
     label = "{{- message.role | capitalize }}:\n{{ message.content }}"
@@ -48,7 +49,10 @@ def default_template(*, bos: bool, encoder_decoder: bool) -> str:
 
 
 def _each_message(body: str) -> str:
-    """A step in which `body` may replace the message `m`, or fold it into user text by setting `folded`."""
+    """Returns a prelude step that runs `body` on each message `m`.
+
+    `body` may replace `m`, and sets `folded` if it has turned the message into user text.
+    """
     return (
         "{%- set trunkline = namespace(done=[], folded=false) %}\n{%- for m in messages %}\n"
         + ("    {%- set folded = false %}" if "folded" in body else "")
@@ -58,7 +62,7 @@ def _each_message(body: str) -> str:
     )
 
 
-# Folded text joins a user turn beside it, since many templates insist that roles alternate.
+# Folded text is merged into an adjacent user turn, because many templates require roles to alternate.
 _APPEND_OR_JOIN = r"""    {%- if (folded or trunkline.folded) and m.role == 'user' and trunkline.done
            and trunkline.done[-1].role == 'user' %}
         {%- set m = dict(m, content=trunkline.done[-1].content ~ '\n\n' ~ m.content) %}
@@ -173,7 +177,7 @@ def with_prelude(source: str, fixes: Fixes) -> str:
 
 
 def without_prelude(source: str) -> tuple[str, Fixes]:
-    """The model's own template, and the fixes that an earlier run put before it."""
+    """Returns the model's own template, and the fixes that an earlier run put before it."""
     match = _PRELUDE.match(source)
     if match is None or not set(match[1].split()) <= set(Fix.__members__):
         return source, frozenset()

@@ -1,7 +1,8 @@
-"""One chat as samples. Each trained turn is its inference prompt followed by its reply.
+"""Turns one chat into samples. Each trained turn is its inference prompt followed by its reply.
 
-Rendering the whole history for every turn would cost the square of a chat's length. So a long chat is rendered a few
-turns at a time, in excerpts that overlap by one turn, and the result is compared with one rendering of the whole.
+Rendering the whole history for every turn would take time quadratic in the chat's length. So a long chat is rendered a
+few turns at a time, in excerpts that overlap by one turn, and the result is checked against one rendering of the whole
+chat.
 """
 
 import math
@@ -20,12 +21,12 @@ from trunkline.data.chat.template import Markers, Template
 from trunkline.errors import TrunklineError
 from trunkline.types import Ints, shared_prefix
 
-SHORT_CHAT = 12  # trained turns, up to which excerpts save nothing
+SHORT_CHAT = 12  # up to this many trained turns, excerpts save no time
 _TURNS_AT_ONCE = 4
 
 
 def is_prefill(message: Message) -> bool:
-    """Whether a prompt that ends with `message` asks the model to continue it."""
+    """Returns whether a prompt that ends with `message` asks the model to continue that message."""
     return message["role"] == "assistant" and not message.get("tool_calls")
 
 
@@ -46,19 +47,22 @@ class _Step:
 
 
 class _Mismatch(Exception):
-    """The template writes a turn differently in an excerpt, as one that numbers its turns does."""
+    """The template renders a turn differently in an excerpt, for example because it numbers its turns."""
 
 
 class Dialogue:
-    """`messages`, of which those from `start` on may be trained."""
+    """A chat in which the messages from `start` on may be trained."""
 
     def __init__(self, template: Template, markers: Markers, encoder: Encoder, messages: Chat, start: int = 0) -> None:
         self._prefill: tuple[Message, Message] | None = None
         if 0 < start < len(messages) and is_prefill(messages[start - 1]) and messages[start]["role"] == "assistant":
-            begun, rest = self._prefill = messages[start - 1], messages[start]
+            begun, rest = messages[start - 1], messages[start]
+            self._prefill = begun, rest
             joined = begun | {"loss_weight": 1} | rest | {"content": begun["content"] + (rest.get("content") or "")}
-            messages, start = [*messages[: start - 1], joined, *messages[start + 1 :]], start - 1
-        self._markers, self._encoder, self._start, self._rounds = markers, encoder, start, Rounds(messages)
+            messages = [*messages[: start - 1], joined, *messages[start + 1 :]]
+            start -= 1
+        self._markers, self._encoder, self._start = markers, encoder, start
+        self._rounds = Rounds(messages)
         self._whole = Excerpt(template, markers, encoder, messages, self._rounds, range(len(messages)))
         self._weights = [_weight(message) if at >= start else 0.0 for at, message in enumerate(messages)]
         # An assistant turn that opens the chat has no prompt, so it is ordinary text.
@@ -70,20 +74,27 @@ class Dialogue:
 
     def turns(self) -> list[Turn]:
         """Returns the trained assistant turns. Prompts that extend one another are views of one array."""
-        turns, ids, shared = [], np.zeros(0, np.int64), False
+        turns = []
+        ids = np.zeros(0, np.int64)
+        shared = False  # whether this turn's tokens are a prefix of `ids`
         for at, step in reversed(list(zip(self._turns, self._steps(everything=False), strict=True))):
-            ids, shared = ids if shared else step.branch.part().ids, step.branch.extends
+            if not shared:
+                ids = step.branch.part().ids
+            shared = step.branch.extends
             turns.append(Turn(ids[: len(step.branch) - step.reply_length], step.reply, self._weights[at]))
         return turns[::-1]
 
     def branches(self, *, everything: bool) -> list[SampleDiff]:
-        """With `everything`, the messages between the trained turns are trained too, where they first appear."""
+        """Returns the samples that train the chat's assistant turns.
+
+        With `everything`, the messages between those turns are trained too, where they first appear.
+        """
         branches = [step.branch for step in self._steps(everything=everything)]
         extended = {branch.parent for branch in branches if branch.extends}
         return [branch for branch in branches if branch.first_target and branch not in extended]
 
     def bridge(self, index: int, stops: Sequence[str], *, closed: bool) -> Ids:
-        """The ids from the end of the turn before `index` to the end of the generation prompt."""
+        """Returns the ids from the end of the turn before `index` to the end of the generation prompt."""
         text = self._whole.template.prompt(self._whole.chat)
         cut = self._whole.boundary(text, index, len(self._whole.chat))
         before = text[:cut].rstrip()
@@ -96,7 +107,7 @@ class Dialogue:
 
     def _steps(self, *, everything: bool) -> list[_Step]:
         if len(self._turns) > SHORT_CHAT:
-            with suppress(_Mismatch, TrunklineError):  # an error that is the chat's own comes again below
+            with suppress(_Mismatch, TrunklineError):  # a real error in the chat is raised again below
                 return self._walk(self._excerpts(), everything)
         return self._walk(iter([(self._whole, self._turns)]), everything)
 
@@ -114,10 +125,11 @@ class Dialogue:
         last: Rendered | None = None
         for excerpt, turns in excerpts:
             if last:
-                last = self._again(excerpt, last, branch)
+                last = self._render_again(excerpt, last, branch)
             for at in turns:
                 rendered = self._turn(excerpt, at)
-                branch, last = self._grown(branch, excerpt, last, rendered, everything), rendered
+                branch = self._grown(branch, excerpt, last, rendered, everything)
+                last = rendered
                 steps.append(_Step(branch, rendered.reply, len(rendered.reply_ids)))
         if everything and any(self._weights[self._after(last) :]):
             steps.append(_Step(self._grown(branch, self._whole, last, self._whole.context(None), everything), "", 0))
@@ -126,8 +138,11 @@ class Dialogue:
     def _turn(self, excerpt: Excerpt, at: int) -> Rendered:
         return excerpt.turn(at, self._prefill if at == self._start else None)
 
-    def _again(self, excerpt: Excerpt, last: Rendered, branch: SampleDiff) -> Rendered:
-        """Renders the latest turn in the next excerpt. In the whole chat, it must give the tokens pieced together."""
+    def _render_again(self, excerpt: Excerpt, last: Rendered, branch: SampleDiff) -> Rendered:
+        """Renders the latest turn again in the next excerpt.
+
+        If that excerpt is the whole chat, the result must equal the tokens assembled so far.
+        """
         assert last.turn is not None
         again = self._turn(excerpt, last.turn)
         if excerpt is self._whole and not np.array_equal(again.ids, branch.part().ids):
@@ -137,7 +152,7 @@ class Dialogue:
     def _grown(
         self, branch: SampleDiff, excerpt: Excerpt, last: Rendered | None, new: Rendered, everything: bool
     ) -> SampleDiff:
-        """Returns `branch`, which ends as `last` does, changed to end as `new` does."""
+        """Returns `branch` with its ending changed from the tokens of `last` to those of `new`."""
         if not len(new.prompt_ids):
             raise TrunklineError("the chat template wrote an empty prompt")
         old = last.ids if last else new.prompt_ids[:0]
@@ -146,7 +161,7 @@ class Dialogue:
         if kept < len(old) and everything:
             weights[excerpt.aside(new, self._after(last) - 1)] = 0
             kept = int(np.flatnonzero(weights[:kept]).min(initial=kept))
-        if not branch.ends_with(old[kept:]):  # the last check will not see tokens that are replaced
+        if not branch.ends_with(old[kept:]):  # the final check cannot see replaced tokens, so check them here
             raise _Mismatch
         reply = np.full(len(new.reply_ids), 0 if new.turn is None else self._weights[new.turn], np.float32)
         return branch.grown(len(old) - kept, new.ids[kept:], np.concatenate([weights[kept:], reply]))
@@ -169,5 +184,5 @@ def _weight(message: Message) -> float:
     if weight is None:
         return 1.0
     if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-        raise TrunklineError(f"a message's loss_weight must be a number from 0 up, and one is {weight!r:.40}")
+        raise TrunklineError(f"a message's loss_weight must be a number of 0 or more, and one is {weight!r:.40}")
     return float(weight)

@@ -1,6 +1,7 @@
-"""Turns text into token ids, also where texts share their beginnings or must follow given ids.
+"""Turns text into token ids, including texts that share a prefix or that must follow given ids.
 
-A fast tokenizer needs over a hundred bytes for each character that it is given at once.
+A fast tokenizer needs over a hundred bytes of memory for each character of its input, so long texts are encoded in
+overlapping windows.
 """
 
 import json
@@ -22,14 +23,19 @@ Ids = NDArray[np.int32]
 
 WINDOW = 1 << 17  # characters
 MARGIN = 1 << 10  # characters at a window's edge, whose tokens may depend on the text beyond it
-_SHIFTS = 8  # starts to try for a window, since one that falls inside a repeated pattern can be out of step with it
+_SHIFTS = 8  # window starts to try, because a start inside a repeated pattern can shift the token boundaries
+_GUARDS = ("\n", "0", "|", "a")  # at least one of these is likely to end a token, whatever follows
+_NEIGHBOURS = ("a", " a ", "\n", ".\n\n")
+_NEAR = 16  # how many tokens on each side of a difference may affect how it is decoded
 
 
 def encode(tokenizer: Any, text: str) -> Ids:
     """Returns the ids of `text`, with no special tokens around them."""
     if len(text) <= WINDOW or not tokenizer.is_fast:
         return np.array(_tokenise(tokenizer, text)["input_ids"], np.int32)
-    parts, window, first = [], _Window(tokenizer, text, 0, WINDOW), 0
+    parts = []
+    window = _Window(tokenizer, text, 0, WINDOW)
+    first = 0  # the first token of `window` that is not in `parts` yet
     while window.end < len(text):
         if following := _following(tokenizer, text, window):
             seam = window.end - 2 * MARGIN
@@ -42,13 +48,13 @@ def encode(tokenizer: Any, text: str) -> Ids:
 
 def special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """Returns what the tokenizer puts before and after plain text."""
-    bare, dressed = encode(tokenizer, "a").tolist(), list(tokenizer("a")["input_ids"])
-    start = next((at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare), 0)
-    return dressed[:start], dressed[start + len(bare) :]
+    bare, wrapped = encode(tokenizer, "a").tolist(), list(tokenizer("a")["input_ids"])
+    start = next((at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare), 0)
+    return wrapped[:start], wrapped[start + len(bare) :]
 
 
 class _Window:
-    """The tokens of a stretch of text. Character positions count from the start of the whole text."""
+    """The tokens of one span of a text. Character positions count from the start of the whole text."""
 
     def __init__(self, tokenizer: Any, text: str, start: int, size: int) -> None:
         self.start, self.end = start, min(start + size, len(text))
@@ -73,16 +79,16 @@ class _Window:
 
 
 def _following(tokenizer: Any, text: str, window: _Window) -> _Window | None:
-    """Returns a later window that agrees with this one on a stretch far from the edges of both, if there is one."""
-    stretch = window.end - 2 * MARGIN, window.end - MARGIN
-    span = window.between(*stretch)
-    # BPE may be joined at any token that both windows hold. Other models weigh a whole word at once.
+    """Returns a later window that has the same tokens as `window` in an overlap far from both edges, or None."""
+    overlap = window.end - 2 * MARGIN, window.end - MARGIN
+    span = window.between(*overlap)
+    # BPE windows can be joined at any token that both contain. Other models tokenise a whole word at once.
     if len(span) < 2 or (window.is_one_word(span) and type(tokenizer.backend_tokenizer.model).__name__ != "BPE"):
         return None
     start = window.position(max(window.token_at(window.end - 3 * MARGIN) - 1, 0))
     for shifted in range(start, max(start - _SHIFTS, window.start), -1):
         following = _Window(tokenizer, text, shifted, window.end - shifted + WINDOW)
-        if following.tokens(following.between(*stretch)) == window.tokens(span):
+        if following.tokens(following.between(*overlap)) == window.tokens(span):
             return following
     return None
 
@@ -94,13 +100,8 @@ def _tokenise(tokenizer: Any, text: str) -> Any:
         raise TrunklineError("the text is not valid Unicode: it holds half of a surrogate pair") from error
 
 
-_GUARDS = ("\n", "0", "|", "a")  # one of these is likely to end a token whatever follows it
-_NEIGHBOURS = ("a", " a ", "\n", ".\n\n")
-_NEAR = 16  # tokens beside a difference that may change how it is decoded
-
-
 def cuts(tokenizer: Any, candidates: Iterable[int]) -> re.Pattern[str] | None:
-    """Matches the added tokens before which text can be cut with no effect on its ids."""
+    """Returns a pattern for the added tokens before which text can be split without changing its ids."""
     added = tokenizer.added_tokens_decoder
     safe = []
     for token in (added[at] for at in candidates if at in added):
@@ -118,32 +119,35 @@ def _joins(first: Ids, second: Ids, whole: Ids) -> bool:
 
 
 class Encoder:
-    """Serves one row. It remembers the pieces between cuts, so a dialogue's history is tokenised once."""
+    """Encodes the texts of one row. It caches the pieces between cuts, so a chat's history is tokenised only once."""
 
     def __init__(self, tokenizer: Any, cuts: re.Pattern[str] | None = None) -> None:
         self._tokenizer, self._cuts = tokenizer, cuts
-        # With no cuts, each piece is a whole prompt, and only the latest come again.
+        # Without cuts, each piece is a whole prompt, and only the most recent ones are requested again.
         self._encode = lru_cache(maxsize=None if cuts else 4)(partial(encode, tokenizer))
 
     def __call__(self, text: str) -> Ids:
         return np.concatenate([np.zeros(0, np.int32), *(self._encode(piece) for piece in self._pieces(text) if piece)])
 
     def after(self, context: str, text: str) -> Ids:
-        """The ids that spell `text` when they follow those of `context`, which stay as they are."""
+        """Returns the ids that spell `text` when they follow the unchanged ids of `context`."""
         context = self._pieces(context)[-1]
         before, joined = self(context), self(context + text)
         if np.array_equal(joined[: len(before)], before):
             return joined[len(before) :]
-        # A token straddles the seam. Alone, `text` may gain a leading space, which it does not behind a guard.
+        # A token spans the boundary. Encoded alone, `text` may gain a leading space, which a guard before it prevents.
         for guard in ("", *_GUARDS):
             lead, ids = self(guard), self(guard + text)
             rest = ids[len(lead) :]
-            if np.array_equal(ids[: len(lead)], lead) and self._spell_alike(np.concatenate([before, rest]), joined):
+            if np.array_equal(ids[: len(lead)], lead) and self._decode_alike(np.concatenate([before, rest]), joined):
                 return rest
         return self(text)
 
-    def _spell_alike(self, a: Ids, b: Ids) -> bool:
-        """Decodes only where the two differ, since decoding a huge row takes as much memory as encoding it."""
+    def _decode_alike(self, a: Ids, b: Ids) -> bool:
+        """Returns whether two id sequences decode to the same text.
+
+        Only the part that differs is decoded, because decoding a huge row takes as much memory as encoding it.
+        """
         start = max(shared_prefix(a, b) - _NEAR, 0)
         end = max(shared_prefix(a[start:][::-1], b[start:][::-1]) - 2 * _NEAR, 0)
         first, second = (self._tokenizer.decode(ids[start : len(ids) - end].tolist()) for ids in (a, b))
@@ -155,7 +159,7 @@ class Encoder:
 
 
 def content_hash(tokenizer: Any) -> str:
-    """Covers all that decides the ids of a text, apart from the special tokens put around it."""
+    """Hashes everything in the tokenizer that decides a text's ids, except the special tokens put around it."""
     if hasattr(tokenizer, "backend_tokenizer"):
         state = json.loads(tokenizer.backend_tokenizer.to_str())
         parts = [state.get(name) for name in ("model", "normalizer", "pre_tokenizer", "added_tokens")]
@@ -167,7 +171,7 @@ def content_hash(tokenizer: Any) -> str:
             {at: repr(token) for at, token in tokenizer.added_tokens_decoder.items()},
             list(getattr(tokenizer, "bpe_ranks", ())),
             xxhash.xxh3_128_hexdigest(pieces.serialized_model_proto()) if pieces else None,
-            encode(tokenizer, " Déjà  vu,\tＡ 12\n").tolist(),  # shows the options of a normaliser written in Python
+            encode(tokenizer, " Déjà  vu,\tＡ 12\n").tolist(),  # reveals the options of a Python normaliser
         ]
     parts.append(getattr(tokenizer, "split_special_tokens", False))
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())

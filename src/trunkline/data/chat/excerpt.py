@@ -15,18 +15,21 @@ from trunkline.data.chat.reply import prefilled_reply, reply_text
 from trunkline.data.chat.template import SENTINEL, Markers, Refusal, Template, shared_start
 from trunkline.types import Floats, shared_prefix
 
+_AT_ONCE = 8  # how many messages are located in one excerpt
+
 
 class Rounds:
-    """A round is an assistant turn and the messages that answer it. Round 0 is all that comes before the first turn.
+    """Divides a chat into rounds. A round is an assistant turn and the messages that answer it.
 
-    Leaving out whole rounds keeps a chat well formed: roles still alternate, and results still follow their calls.
+    Round 0 is everything before the first assistant turn. Leaving out whole rounds keeps a chat well formed: roles
+    still alternate, and results still follow their calls.
     """
 
     def __init__(self, messages: Chat) -> None:
         turns = [at for at, message in enumerate(messages) if at and message["role"] == "assistant"]
         self._starts = [0, *turns, len(messages)]
         roles = [{message["role"] for message in messages[start:end]} for start, end in pairwise(self._starts)]
-        # For each round, the latest one up to it in which the user speaks.
+        # For each round, the latest round up to it that has a user message.
         self._asked = list(accumulate((number if "user" in held else 0 for number, held in enumerate(roles)), max))
         self._first_results = next((number for number, held in enumerate(roles) if "tool" in held), 0)
 
@@ -41,9 +44,9 @@ class Rounds:
         return {at for number in rounds for at in range(self._starts[number], self._starts[number + 1])}
 
     def rewritable(self, first: int, last: int) -> int:
-        """Returns the earliest message that a template may write anew as the chat grows from `first` to `last`.
+        """Returns the earliest message that a template may rewrite as the chat grows from `first` to `last`.
 
-        A new question makes templates drop the reasoning of every turn since the question before it.
+        A new question makes templates drop the reasoning of every turn since the previous question.
         """
         begin = self._round(first)
         if begin and self._asked[self._round(last)] >= begin:
@@ -52,9 +55,6 @@ class Rounds:
 
     def _round(self, at: int) -> int:
         return bisect_right(self._starts, at) - 1
-
-
-_AT_ONCE = 8  # messages that are located in one excerpt
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Excerpt:
         return replace(self, held=sorted(held))
 
     def turn(self, at: int, prefill: tuple[Message, Message] | None = None) -> Rendered:
-        """Renders an assistant turn. `prefill` is that turn as two messages, of which the prompt ends in the first."""
+        """Renders an assistant turn. `prefill` is that turn split into the part in the prompt and the rest."""
         history, message = self._before(at), self.chat[at]
         if prefill:
             begun, rest = prefill
@@ -97,16 +97,17 @@ class Excerpt:
             prompt = self.template.prompt(history)
             reply = reply_text(self.template, history, prompt, message)
         missing = self.markers.after_calls if message.get("tool_calls") else self.markers.after_text
-        reply += "" if reply.endswith(missing) else missing
+        if not reply.endswith(missing):
+            reply += missing
         return Rendered(at, prompt, reply, self.encoder(prompt), self.encoder.after(prompt, reply))
 
     def context(self, turn: int | None) -> Rendered:
-        """Renders the prompt for message `turn`, or else the whole chat."""
+        """Renders the prompt for message `turn`, or the whole chat if `turn` is None."""
         text = self._render(self._before(turn), turn)
         return Rendered(turn, text, "", self.encoder(text), self.encoder(""))
 
     def weights(self, rendered: Rendered, last: Rendered | None, changes: dict[int, float]) -> Floats:
-        """Returns a weight for each token of the prompt. `changes` maps messages to the weight from there on."""
+        """Returns a weight for each prompt token. `changes` maps a message's position to the weight from there on."""
         text, ids, later = rendered.prompt, rendered.prompt_ids, list(changes)
         starts = []
         if last and later and later[0] - 1 == last.turn and text.startswith(done := last.prompt + last.reply):
@@ -114,11 +115,15 @@ class Excerpt:
         starts += self._starts(rendered, later)
         weights, end = np.zeros(len(ids), np.float32), len(ids)
         for start, weight in reversed(list(zip(starts, changes.values(), strict=True))):
-            weights[start:end], end = weight, min(start, end)
+            weights[start:end] = weight
+            end = min(start, end)
         return weights
 
     def aside(self, rendered: Rendered, at: int) -> slice:
-        """Returns the tokens of the text beside the calls of message `at`, which a template may put after results."""
+        """Returns the token span of the text that accompanies the tool calls of message `at`.
+
+        Some templates move that text after the tool results.
+        """
         message = self.chat[at]
         content = (message.get("content") or "").strip() if message.get("tool_calls") else ""
         begin = self._content_start(rendered.prompt, at, rendered.turn) if content else 0
@@ -127,13 +132,13 @@ class Excerpt:
         return slice(self._token(rendered, begin), self._token(rendered, begin + len(content)))
 
     def boundary(self, text: str, at: int, turn: int | None) -> int:
-        """Returns where message `at` begins in `text`: the prompt for message `turn`, or else the whole chat."""
+        """Returns where message `at` begins in `text`, which is the prompt for message `turn` or the whole chat."""
         if at == 0:
             return 0
         with suppress(Refusal):
             if text.startswith(before := self.template.render(self._before(at))):
                 return len(before)
-        # The template rewrote what came before. The message begins after the last closer ahead of its content.
+        # The template rewrote earlier text, so the message begins after the last closing marker before its content.
         end = len(text) if at == turn else self._content_start(text, at, turn)
         begin = self._content_start(text, at - 1, turn)
         begin = begin if begin < end else 0
@@ -141,7 +146,7 @@ class Excerpt:
         return end - len(text[max(ends, default=end) : end].lstrip())
 
     def _starts(self, rendered: Rendered, messages: list[int]) -> list[int]:
-        """Returns the token at which each of `messages` begins. Many are measured a few at a time, in excerpts."""
+        """Returns the token at which each of `messages` begins. A long list is handled in excerpts."""
         if len(messages) <= 2 * _AT_ONCE:
             return [self._start(rendered, at) for at in messages]
         starts = [self._start(rendered, messages[0])]
@@ -151,7 +156,10 @@ class Excerpt:
         return starts
 
     def _in_excerpt(self, rendered: Rendered, messages: list[int], start: int) -> list[int] | None:
-        """Locates the rest of `messages`, given the `start` of the first, if an excerpt has the same tokens there."""
+        """Locates `messages[1:]` in an excerpt, given the `start` of the first.
+
+        Returns None if the excerpt's tokens differ from those of the full prompt.
+        """
         end = len(self.chat) - 1 if rendered.turn is None else rendered.turn
         excerpt = self.only(self.rounds.around(messages[0], messages[-1]) | self.rounds.around(end, end))
         with suppress(Refusal):

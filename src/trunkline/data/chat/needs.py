@@ -1,4 +1,4 @@
-"""What a data set asks of a chat template."""
+"""Finds the features that a data set needs from a chat template."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 class Feature(StrEnum):
-    """Something that a template may be unable to show, by the name that the user reads."""
+    """Something that a template may be unable to render. The value is the name used in messages."""
 
     CHATS = "plain-text messages"
     REPLIES = "assistant turns"
@@ -42,7 +42,7 @@ class Needs:
 
     def note(self, messages: Chat, tools: Tools = None) -> None:
         self.features.add(Feature.CHATS)
-        if tools:  # whoever is offered tools must be able to call them
+        if tools:  # a model that is offered tools must be able to call them
             self.features.update((Feature.TOOLS, Feature.CALLS))
         previous = None
         for message in messages:
@@ -85,7 +85,10 @@ def _of_reply(message: Message, previous: str | None) -> Iterator[Feature]:
 
 
 def split_reasoning(content: str) -> tuple[str | None, str]:
-    """The think block that begins `content`, if any, and the rest. The prompt may have held its opening tag."""
+    """Splits `content` into its leading think block, or None, and the rest.
+
+    The opening tag may be missing, because the prompt may have contained it.
+    """
     inside, closed, rest = content.partition(END_THINK)
     if not closed:
         return None, content

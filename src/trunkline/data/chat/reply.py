@@ -20,15 +20,25 @@ from trunkline.data.chat.template import (
 )
 from trunkline.errors import TrunklineError
 
-_OPENING = re.compile(rf"\s*{THINK}\s*")
+_THINK_OPEN = re.compile(rf"\s*{THINK}\s*")
 _THINKING_OFF = (
     "the turn has reasoning, and the template's generation prompt leaves no room for it. "
     "Set enable_thinking to true in chat_template_kwargs, or remove the reasoning"
 )
+_CALL_OPEN, _CALL_CLOSE = re.compile(r"<tool_call>\s*"), re.compile(r"\s*</tool_call>")
+# Reasoning models write these markers, even when their template never does.
+_KNOWN_MARKERS = (
+    ThoughtMarkers(THINK, END_THINK),
+    ThoughtMarkers("[THINK]", "[/THINK]"),  # Mistral
+    ThoughtMarkers("<|channel>thought", "<channel|>"),  # Gemma 4
+)
 
 
 def reply_text(template: Template, history: Chat, prompt: str, message: Message) -> str:
-    """What follows `prompt`, which is `template.prompt(history)`. No part of `message` is left out."""
+    """Returns the text of `message` that follows `prompt`, which is `template.prompt(history)`.
+
+    It is an error if the template leaves out any part of the message.
+    """
     reasoning, content = message.get("reasoning_content"), message.get("content") or ""
     opened = _opens_block(prompt)
     if not reasoning:
@@ -49,7 +59,7 @@ def reply_text(template: Template, history: Chat, prompt: str, message: Message)
 
 
 def prefilled_reply(template: Template, messages: Chat, prompt: str, rest: Message, ending: str) -> str:
-    """What follows `prompt` when it stops inside the last of `messages`, of which `rest` is the new part."""
+    """Returns the text after a `prompt` that stops inside the last message. `rest` is that message's remainder."""
     whole, content = template.render(messages), rest.get("content") or ""
     reply = whole[len(prompt) :] if whole.startswith(prompt) else content + ending
     _check(reply, rest, rest.get("reasoning_content") or "", content)
@@ -61,7 +71,7 @@ def _opens_block(prompt: str) -> bool:
 
 
 def _has_place_for_reasoning(template: Template) -> bool:
-    """Whether the model has a reasoning format of its own. If not, inline tags are ordinary text."""
+    """Returns whether the model has its own reasoning format. If not, inline tags are ordinary text."""
     return not template.fixes & THINK_TAGS and shows_reasoning(template)
 
 
@@ -75,7 +85,7 @@ def _with_reasoning(template: Template, history: Chat, prompt: str, message: Mes
 
     Early Gemma 4 templates write the thought channel before a call, and leave it out before text.
     """
-    # The turn's own words are no evidence: a short thought may well be a part of the answer.
+    # Test with a sentinel, because a short thought may also occur in the answer by chance.
     if SENTINEL in _written(template, history, prompt, message | {"reasoning_content": SENTINEL}):
         return reply
     markers = thought_markers(template)
@@ -83,7 +93,7 @@ def _with_reasoning(template: Template, history: Chat, prompt: str, message: Mes
 
 
 def _following(template: Template, history: Chat, prompt: str, message: Message) -> str | None:
-    """The rest of the rendered chat, unless adding the turn changes the text before it."""
+    """Returns the text that `message` adds after `prompt`, or None if adding it changes the earlier text."""
     whole = template.render([*history, message])
     if whole.startswith(prompt):
         return whole[len(prompt) :]
@@ -94,13 +104,13 @@ def _following(template: Template, history: Chat, prompt: str, message: Message)
             if filled.startswith(prompt + SENTINEL):
                 return filled[len(prompt + SENTINEL) :]
     if _opens_block(prompt) and whole.startswith(head := prompt.rstrip().removesuffix(THINK)):
-        opening = _OPENING.match(whole, len(head))
+        opening = _THINK_OPEN.match(whole, len(head))
         return whole[opening.end() if opening else len(head) :]
     return None
 
 
 def _without_history(template: Template, message: Message) -> str:
-    """The turn as the template writes it after a single question, where there is no history to rewrite."""
+    """Renders the turn after a single question, where the template has no history to rewrite."""
     prompt = template.prompt([QUESTION])
     reply = _following(template, [QUESTION], prompt, message)
     if reply is not None:
@@ -125,17 +135,8 @@ def _check(reply: str, message: Message, reasoning: str, content: str) -> None:
             )
 
 
-_OPEN, _CLOSE = re.compile(r"<tool_call>\s*"), re.compile(r"\s*</tool_call>")
-# Reasoning models write these, and some of their templates never do.
-_KNOWN_MARKERS = (
-    ThoughtMarkers(THINK, END_THINK),
-    ThoughtMarkers("[THINK]", "[/THINK]"),  # Mistral
-    ThoughtMarkers("<|channel>thought", "<channel|>"),  # Gemma 4
-)
-
-
 def hidden_markers(tokenizer: Any, own: ThoughtMarkers | None) -> dict[str, str]:
-    """Maps each marker of reasoning that holds a special token, and so is lost in decoding, to the text to show."""
+    """Maps each reasoning marker that decoding would drop, as it has a special token, to the text to show instead."""
     tags: dict[str, str] = {}
     for markers in filter(None, (own, *_KNOWN_MARKERS)):
         tags |= {markers.opening.strip(): THINK, markers.closing.strip(): END_THINK, markers.answer.strip(): ""}
@@ -144,20 +145,20 @@ def hidden_markers(tokenizer: Any, own: ThoughtMarkers | None) -> dict[str, str]
 
 
 def parse_tags(text: str, prompt: str = "", markers: ThoughtMarkers | None = None) -> Message:
-    """Reads the reasoning, and JSON `<tool_call>` blocks. A call that is not well formed stays in the content."""
+    """Parses reasoning and JSON `<tool_call>` blocks into a message. A malformed call stays in the content."""
     reasoning, text = _reasoning(text, prompt, markers)
     calls, content, done = [], "", 0
-    for opening in _OPEN.finditer(text):
+    for opening in _CALL_OPEN.finditer(text):
         if opening.start() >= done and (found := _call(text, opening.end())):
             content += text[done : opening.start()]
-            calls.append(found[0])
-            done = found[1]
+            call, done = found
+            calls.append(call)
     content = (content + text[done:]).strip()
     return {"role": "assistant", "content": content, "reasoning_content": reasoning or "", "tool_calls": calls}
 
 
 def _reasoning(text: str, prompt: str, markers: ThoughtMarkers | None) -> tuple[str | None, str]:
-    """Splits off the reasoning, in the template's own markers or in `<think>` tags. It may have been cut off."""
+    """Splits off the reasoning, which is in the template's markers or in `<think>` tags and may be truncated."""
     if markers and THINK not in markers.opening:
         opening, answer = markers.opening.strip(), markers.answer.strip()
         if text.lstrip().startswith(opening) or prompt.rstrip().endswith(opening):
@@ -171,10 +172,10 @@ def _reasoning(text: str, prompt: str, markers: ThoughtMarkers | None) -> tuple[
 
 
 def _call(text: str, start: int) -> tuple[dict[str, Any], int] | None:
-    """The call whose JSON begins at `start`, and where its closing tag ends."""
+    """Returns the call whose JSON begins at `start` and the end of its closing tag, or None if it is malformed."""
     with suppress(ValueError, RecursionError):
         call, end = json.JSONDecoder().raw_decode(text, start)
-        closing = _CLOSE.match(text, end)
+        closing = _CALL_CLOSE.match(text, end)
         if closing and isinstance(call, dict) and isinstance(call.get("name"), str):
             arguments = call.get("arguments", {})
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

@@ -1,4 +1,4 @@
-"""A chat template as a function from messages to text, and the markers with which it ends a turn."""
+"""Wraps a chat template as a function from messages to text, and finds the markers that end its turns."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -51,7 +51,7 @@ class Template:
             raise Refusal(f"the chat template refused these messages ({first_line(error)})") from error
 
     def prompt(self, messages: Chat) -> str:
-        """The text before a new assistant turn."""
+        """Returns the text that comes before a new assistant turn."""
         return self.render(messages, add_generation_prompt=True)
 
     @cached_property
@@ -59,7 +59,7 @@ class Template:
         return without_prelude(self._choose(False))[1]
 
     def fixed(self, fixes: Fixes) -> "Template":
-        """The model's own template behind a prelude of `fixes`."""
+        """Returns the model's own template with a prelude that applies `fixes`."""
         if isinstance(self.source, str):
             return replace(self, source=with_prelude(without_prelude(self.source)[0], fixes))
         named = {name: with_prelude(without_prelude(text)[0], fixes) for name, text in self.source.items()}
@@ -77,7 +77,7 @@ class Template:
 
 @dataclass(frozen=True)
 class ThoughtMarkers:
-    """What a template writes around the reasoning that opens a turn."""
+    """The text that a template writes around the reasoning at the start of a turn."""
 
     opening: str
     closing: str
@@ -85,7 +85,7 @@ class ThoughtMarkers:
 
 
 def shows_reasoning(template: Template) -> bool:
-    """Whether the template writes the reasoning of a turn with text, or of one with a call."""
+    """Returns whether the template writes reasoning, either in a turn with text or in a turn with a call."""
     for turn in _KINDS_OF_TURN:
         with suppress(Refusal):
             if SENTINEL in template.render([QUESTION, turn | {"reasoning_content": SENTINEL}]):
@@ -94,7 +94,7 @@ def shows_reasoning(template: Template) -> bool:
 
 
 def thought_markers(template: Template) -> ThoughtMarkers | None:
-    """Finds the markers in a turn with text, or else in one with a call. Some templates show only one of the two."""
+    """Finds the reasoning markers in a turn with text, or else with a call. Some templates show them in only one."""
     for turn in _KINDS_OF_TURN:
         with suppress(Refusal):
             prompt, bare = template.prompt([QUESTION]), template.render([QUESTION, turn])
@@ -108,7 +108,7 @@ def thought_markers(template: Template) -> ThoughtMarkers | None:
 
 
 class Markers:
-    """How a template ends turns, found by rendering small chats."""
+    """The markers with which a template ends turns, found by rendering small chats."""
 
     def __init__(self, template: Template) -> None:
         self._template, self._tokenizer = template, template.tokenizer
@@ -123,7 +123,7 @@ class Markers:
 
     @cached_property
     def stops(self) -> dict[str, int]:
-        """The added tokens that end a reply, and one that ends a reply with a tool call."""
+        """The text and id of the added tokens that end a text reply and a reply with a tool call."""
         found = [self._leading((self.ending + self.after_text).strip())]
         with suppress(TrunklineError):
             text = self._template.render([QUESTION, _CALLING]).rstrip() + self.after_calls
@@ -132,14 +132,14 @@ class Markers:
 
     @cached_property
     def closers(self) -> tuple[str, ...]:
-        """Whatever can end a message of any role, longest first."""
+        """The strings that can end a message of any role, longest first."""
         after_user = self._after_sentinel([QUESTION | {"content": SENTINEL}]) or ""
         found = {self.ending.strip(), after_user.strip(), self._eos, *self.stops}
         return tuple(sorted(found - {""}, key=lambda text: (-len(text), text)))
 
     @cached_property
     def thought(self) -> ThoughtMarkers | None:
-        """The markers of reasoning, which a model may write even where the prompt discourages it."""
+        """The reasoning markers, which a model may write even if the prompt turns thinking off."""
         template = replace(self._template, kwargs={**self._template.kwargs, "enable_thinking": True})
         with suppress(Refusal):
             found = thought_markers(template.fixed(template.fixes | {Fix.REASONING_KEYS}))

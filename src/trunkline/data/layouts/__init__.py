@@ -1,1 +1,1 @@
-"""Rows in any known layout as rows in TRL's. Each row is recognised alone, so its neighbours cannot change it."""
+"""Converts rows in any known layout to TRL's layouts. Each row is recognised independently of the others."""

@@ -1,4 +1,4 @@
-"""A row's answer: the one reply in a list of them, and the gold that the rewards get as `solution`."""
+"""Finds a row's answer, either as the reply to train on or as the gold answer that rewards get as `solution`."""
 
 import re
 from collections.abc import Mapping
@@ -12,21 +12,21 @@ from trunkline.data.layouts.columns import QUERIES, REPLIES, Columns, is_blank, 
 from trunkline.data.layouts.values import cell_structure, field_of, is_prose, native, shown
 from trunkline.data.sources.record import BadRow
 
-WORKED = "worked_solution"  # holds a `solution` that a short answer has replaced
+WORKED = "worked_solution"  # the column that keeps a `solution` after a short answer has replaced it
 FINALS = ("final_answer", "final_answers", "finalanswer", "short_answer", "final_decision")
 GOLDS = ("ground_truth", "reference_answer", "expected_answer", "correct_answer", "gold_answer", "gt_answer")
-_VERL = "reward_model.ground_truth"  # all that verl scores against, whatever columns its source has left beside it
+_VERL = "reward_model.ground_truth"  # verl scores only against this, whatever other columns the row has
 _SHORT = (*FINALS, "answer", "answer_key", "answerkey", *GOLDS, "correct", "golden_answers")
 _PLURALS = ("answers", "answers_spans", "targets", "golden_answers")
-_INSIDE = ("final_answer", "answer", "solution", "ground_truth", "target")  # the keys of a gold that is an object
-_NO_ANSWER = ("proof", "notfound")  # NuminaMath's words for a problem that has none
+_INSIDE = ("final_answer", "answer", "solution", "ground_truth", "target")  # where to look when the gold is an object
+_NO_ANSWER = ("proof", "notfound")  # NuminaMath's placeholders for a problem with no answer
 _SAVED_LIST = re.compile(r"""\s*\[\s*['"]""")
 _SAVED_WRAPPER = re.compile(r"""["'](answer_start|aliases)["']\s*:""")
 _MARKED = re.compile(r"\\boxed|\\fbox|####|<answer>")
 
 
 def _accepted_answers(value: Any) -> list[Any] | None:
-    """Returns the answers of an object in SQuAD's or TriviaQA's form, any one of which is right."""
+    """Returns the equally valid answers of a value in SQuAD's or TriviaQA's form, or None for any other value."""
     if (
         isinstance(value, list)
         and value
@@ -41,7 +41,10 @@ def _accepted_answers(value: Any) -> list[Any] | None:
 
 
 def single_reply(row: Columns, name: str) -> Any:
-    """Returns a reply column's value, or the one reply in it. Several could be alternatives, or the parts of one."""
+    """Returns a reply column's value, unwrapping a list that holds one reply.
+
+    A list of several is an error, because they could be alternatives or the parts of one reply.
+    """
     value, path = _unpacked(row, name)
     if isinstance(value, Mapping) and not is_message(value):
         raise BadRow(
@@ -59,7 +62,7 @@ def single_reply(row: Columns, name: str) -> Any:
 
 
 def _unpacked(row: Columns, name: str) -> tuple[Any, str]:
-    """Returns the answer in a data set's usual wrapping, or else the list of them, and the path to that."""
+    """Takes an answer out of a known data set's wrapper, and returns the answer, or a list of them, with its path."""
     value, path = native(row.peek(name)), row.origin(name)
     if isinstance(value, str):
         if not (row.cells and (name in _PLURALS or _SAVED_WRAPPER.search(value))):
@@ -69,22 +72,24 @@ def _unpacked(row: Columns, name: str) -> tuple[Any, str]:
         if len(set(map(str, accepted))) > 1:
             row.remarks.append(f"the first of the accepted {name}")
         value = accepted[:1]
-    if name == "answers_spans" and isinstance(value, Mapping) and "spans" in value:  # DROP's
+    if name == "answers_spans" and isinstance(value, Mapping) and "spans" in value:  # the DROP data set
         value, path = native(value["spans"]), f"{path}.spans"
     if isinstance(value, list) and not is_chat(value, cells=False):
-        count = len(set(map(str, value))) if name in _PLURALS else len(value)  # an `answer` [0, 0] is not 0
+        count = len(set(map(str, value))) if name in _PLURALS else len(value)  # an `answer` of [0, 0] is not 0
         value = native(value[0]) if count == 1 else value
     return value, path
 
 
 @dataclass(frozen=True)
 class Gold:
+    """A gold answer and the column that it came from."""
+
     value: Any
     column: str
 
 
 def read_gold(row: Columns) -> Gold | None:
-    """Finds the gold: the column that the user has named, or else a short answer before a worked one."""
+    """Finds the gold answer. A column that the user has named comes first, then a short answer, then a worked one."""
     solution = row.peek("solution")
     if named := row.find(*(name for name in ("solution", *POSITIONS) if name in row.named)):
         return _gold(row, named)
@@ -98,12 +103,16 @@ def read_gold(row: Columns) -> Gold | None:
 
 
 def hides_answer(solution: Any) -> bool:
-    """Whether a solution is prose in which no final answer is marked."""
+    """Returns whether a solution is prose with no marked final answer."""
     return is_prose(solution) and not _MARKED.search(str(solution))
 
 
 def _replaces(row: Columns, short: Gold, solution: Any) -> bool:
-    """Rewards written for TRL expect `solution` as it is, so there only a column named as the gold replaces a proof."""
+    """Returns whether the short answer should replace `solution` as the gold.
+
+    Rewards written for TRL expect `solution` unchanged. So in TRL's layout, only a column whose name marks it as the
+    gold can replace a worked solution.
+    """
     is_shorter = len(str(short.value)) < len(str(solution))
     if row.in_trl_layout and (row.find("prompt") or not row.find(*QUERIES)):
         is_gold = short.column in FINALS or (short.column in (*GOLDS, _VERL) and is_shorter)
@@ -129,12 +138,13 @@ def _short_answer(row: Columns) -> Gold | None:
 def _gold(row: Columns, name: str) -> Gold:
     value = row.peek(name)
     if is_chat(value, cells=row.cells):
-        with suppress(BadRow):  # a structure of the user's own, for the rewards
+        with suppress(BadRow):  # otherwise it is the user's own structure, which rewards get unchanged
             reply, *more = read_chat(value, name, padded=row.padded)
             if reply["role"] == "assistant" and not more:
                 return Gold(reply["content"] or reply.get("tool_calls", ""), name)
     if name in FINALS:
-        is_saved = row.cells and _SAVED_LIST.match(str(value)) is not None  # but [0, 1] is an interval
+        # The quote tells a saved list from an interval such as [0, 1].
+        is_saved = row.cells and _SAVED_LIST.match(str(value)) is not None
         parts = cell_structure(value, repr(name), cells=is_saved)
         if isinstance(parts, list) and all(isinstance(part, str | int | float) for part in parts):
             value = ", ".join(map(str, parts))

@@ -1,4 +1,4 @@
-"""A message's content as text or typed blocks, and tool definitions and calls in OpenAI's form."""
+"""Reads message content, given as text or typed blocks, and converts tools and tool calls to OpenAI's form."""
 
 import json
 from collections.abc import Mapping
@@ -10,26 +10,35 @@ from trunkline.data.layouts.values import field_of, mapping, native, plain, sequ
 from trunkline.data.sources.record import TEXT_ONLY, BadRow
 
 _GEMINI_TYPES = ("STRING", "NUMBER", "INTEGER", "BOOLEAN", "ARRAY", "OBJECT", "NULL")
+_MEDIA = ("image", "audio", "video", "file", "document", "inline")
+# Gemini's parts and Bedrock's blocks have no `type` field, and are recognised by their only key.
+_TYPES_BY_KEY = {
+    **dict.fromkeys(("functionCall", "function_call", "toolUse"), "tool_call"),
+    **dict.fromkeys(("functionResponse", "function_response", "toolResult"), "tool_result"),
+    "reasoningContent": "reasoning",
+}
 
 
 def read_tools(value: Any, *, padded: bool) -> list[dict[str, Any]]:
-    tools = [mapping(tool, "a tool") for tool in _several(value, "'tools'")]
+    tools = [mapping(tool, "a tool") for tool in _as_list(value, "'tools'")]
     return [_tool(function, padded) for tool in tools for function in _declared(tool)]
 
 
 def read_calls(value: Any, *, padded: bool) -> list[dict[str, Any]]:
-    return [_call(mapping(call, "a tool call"), padded) for call in _several(value, "a tool call")]
+    return [_call(mapping(call, "a tool call"), padded) for call in _as_list(value, "a tool call")]
 
 
-def _several(value: Any, what: str) -> list[Any]:
+def _as_list(value: Any, what: str) -> list[Any]:
     value = None if is_blank(value) else structure(value, what)
-    return [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _declared(tool: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns the functions in one item of `tools`: Gemini lists several there, and Bedrock wraps one."""
     if (listed := field_of(tool, "functionDeclarations", "function_declarations")) is not None:
-        return [_from_gemini(mapping(function, "a tool")) for function in _several(listed, "'functionDeclarations'")]
+        return [_from_gemini(mapping(function, "a tool")) for function in _as_list(listed, "'functionDeclarations'")]
     if tool.get("toolSpec") is None:
         return [tool]
     function = mapping(tool["toolSpec"], "a tool")
@@ -44,7 +53,7 @@ def _from_gemini(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _lower_types(schema: Any) -> Any:
-    """Gemini writes a type as STRING, and JSON Schema as string."""
+    """Lower-cases type names, because Gemini writes STRING where JSON Schema writes string."""
     if isinstance(schema, list):
         return [_lower_types(item) for item in schema]
     if not isinstance(schema, dict):
@@ -81,15 +90,6 @@ def _name(function: dict[str, Any], what: str) -> str:
     return name
 
 
-_MEDIA = ("image", "audio", "video", "file", "document", "inline")
-# Gemini's parts and Bedrock's blocks have no `type`, and are known by their one key.
-_TYPES_BY_KEY = {
-    **dict.fromkeys(("functionCall", "function_call", "toolUse"), "tool_call"),
-    **dict.fromkeys(("functionResponse", "function_response", "toolResult"), "tool_result"),
-    "reasoningContent": "reasoning",
-}
-
-
 @dataclass
 class Content:
     text: str = ""
@@ -99,8 +99,9 @@ class Content:
 
 
 def read_content(value: Any, *, padded: bool) -> Content:
-    """Blocks of one type are joined with nothing between them."""
-    value, content = native(value), Content()
+    """Reads a message's content. Blocks of the same type are joined without a separator."""
+    value = native(value)
+    content = Content()
     if not isinstance(value, list | Mapping):
         return Content("" if value is None else text(value, "'content'", numbers=True))
     for block in value if isinstance(value, list) else [value]:
@@ -108,7 +109,7 @@ def read_content(value: Any, *, padded: bool) -> Content:
             content.text += text(block, "'content'")
         elif isinstance(block, Mapping):
             given = {str(key): item for key, item in block.items() if item is not None}
-            if given.keys() != {"cachePoint"}:  # Bedrock's mark for its own cache
+            if given.keys() != {"cachePoint"}:  # Bedrock's marker for its prompt cache has no content
                 _add(content, _typed(given, padded), padded)
         else:
             raise BadRow(f"'content' must be text or a list of typed blocks, and holds {shown(block)}")
@@ -116,7 +117,7 @@ def read_content(value: Any, *, padded: bool) -> Content:
 
 
 def read_result(value: Any, *, padded: bool) -> str:
-    """What a tool returned. Data that is not made of blocks becomes JSON text."""
+    """Returns a tool's result as text. Data that is not made of blocks becomes JSON."""
     value = native(value)
     blocks = isinstance(value, list) and value and all(isinstance(b, Mapping) and _is_block(b) for b in value)
     if isinstance(value, list | Mapping | bool) and not blocks:
@@ -155,9 +156,9 @@ def _bedrock_result(blocks: Any, padded: bool) -> str:
 def _add(content: Content, block: dict[str, Any], padded: bool) -> None:
     kind = fold(str(block.get("type", "text" if "text" in block else "")))
     if kind in ("text", "input_text", "output_text"):
-        content.text += _words(block, "text")
+        content.text += _block_text(block, "text")
     elif kind in ("reasoning", "thinking"):
-        content.reasoning += _words(block, kind)
+        content.reasoning += _block_text(block, kind)
     elif kind in ("tool_call", "tool_use", "function_call"):
         content.calls += read_calls(block.get("value", block.get("tool_call", block)), padded=padded)
     elif kind == "tool_result":
@@ -167,7 +168,7 @@ def _add(content: Content, block: dict[str, Any], padded: bool) -> None:
         if "name" in block:
             result["name"] = text(block["name"], "a tool result's 'name'")
         if content.calls:
-            raise BadRow("a tool call and its result are in one turn. Give the result in a turn of its own")
+            raise BadRow("a tool call and its result are in one turn. Put the result in a turn of its own")
         content.results.append(result)
     elif media := next((word for word in _MEDIA if word in kind or (not kind and _has_key(block, word))), None):
         held = "file" if media == "inline" else media
@@ -180,7 +181,7 @@ def _has_key(block: dict[str, Any], word: str) -> bool:
     return any(key.startswith(word) for key in block)
 
 
-def _words(block: dict[str, Any], kind: str) -> str:
+def _block_text(block: dict[str, Any], kind: str) -> str:
     key = next((key for key in (kind, "text", "value", "content") if key in block), None)
     if key is None:
         raise BadRow(f"a {kind} block needs a 'text' or a 'value', and one is {shown(block)}")

@@ -1,4 +1,4 @@
-"""Conversations in any spelling as lists of `{role, content}` messages."""
+"""Converts conversations in any known format to lists of `{role, content}` messages."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,8 +6,8 @@ from typing import Any
 
 from trunkline.data.chat.needs import END_THINK, THINK, Chat, Message
 from trunkline.data.layouts.blocks import Content, read_calls, read_content, read_result
-from trunkline.data.layouts.columns import fold, is_blank, medium
-from trunkline.data.layouts.context import whole_turn
+from trunkline.data.layouts.columns import fold, is_blank, media_kind
+from trunkline.data.layouts.context import merge_context
 from trunkline.data.layouts.values import mapping, native, number, sequence, shown, structure, text, truth
 from trunkline.data.sources.record import TEXT_ONLY, BadRow, listing
 
@@ -36,7 +36,7 @@ def turn(role: str, content: str) -> Message:
 
 
 def is_chat(value: Any, *, cells: bool) -> bool:
-    """Whether a column that may hold text or messages holds messages. In a table, they are saved as text."""
+    """Returns whether a value holds messages and not plain text. In a table cell, messages are saved as text."""
     if isinstance(value, str):
         return cells and _SAVED_CHAT.match(value) is not None
     value = native(value)
@@ -44,7 +44,7 @@ def is_chat(value: Any, *, cells: bool) -> bool:
 
 
 def is_message(value: Mapping[Any, Any]) -> bool:
-    """Whether an object is a message, or an item with several turns, as opposed to a record with fields."""
+    """Returns whether an object is a message or an item with several turns, and not some other record."""
     keys = {fold(str(key)) for key in value}
     return not keys.isdisjoint(("role", "from", "parts")) or keys <= _ROLES.keys()
 
@@ -67,7 +67,7 @@ def read_chat(value: Any, column: str, *, padded: bool) -> Chat:
 
 
 def refuse_empty_replies(chat: Chat, first: int = 1) -> None:
-    """An assistant's turn with nothing in it would teach the model to say nothing."""
+    """Rejects an empty assistant turn, which would teach the model to say nothing."""
     for position, message in enumerate(chat, first):
         says = not is_blank(message["content"]) or "tool_calls" in message or "reasoning_content" in message
         if message["role"] == "assistant" and not says and message.get("loss_weight") != 0:
@@ -75,20 +75,20 @@ def refuse_empty_replies(chat: Chat, first: int = 1) -> None:
 
 
 def _is_ordinary(item: Any) -> bool:
-    """Most messages are in their final form already, and need none of the work below."""
+    """Returns whether a message is already in its final form, as most are, and so needs no conversion."""
     if type(item) is not dict or len(item) != 2 or type(item.get("content")) is not str:
         return False
     return type(role := item.get("role")) is str and role in ("user", "assistant", "system")
 
 
 def _turns(item: Any) -> Iterator[dict[str, Any]]:
-    """One message, or the several of an item such as {"human": ..., "assistant": ...}."""
+    """Yields the message in `item`, or several for an item such as {"human": ..., "assistant": ...}."""
     if not (isinstance(item, Mapping) or (isinstance(item, str) and item.lstrip().startswith("{"))):
         raise BadRow(f"{_NEEDS}, and this one is {shown(item)}")
     given = mapping(item, "the message")
     fields = {fold(key) if fold(key) in _READ else key: value for key, value in given.items() if value is not None}
     if "parts" in fields and "from" not in fields:
-        fields.setdefault("role", "user")  # as Gemini reads a turn without one
+        fields.setdefault("role", "user")  # Gemini's default role
     if "role" in fields or "from" in fields:
         if not any(fold(key) in (*_CONTENT, *_REASONING, "tool_calls", "function_call") for key in given):
             raise BadRow(f"{_NEEDS}, and this one has only {listing(given)}")
@@ -103,13 +103,13 @@ def _turns(item: Any) -> Iterator[dict[str, Any]]:
 
 
 def _append(chat: Chat, fields: dict[str, Any], padded: bool) -> None:
-    spelt = fields.get("role", fields.get("from"))
-    if spelt == "pretrain":
+    given_role = fields.get("role", fields.get("from"))
+    if given_role == "pretrain":
         raise BadRow("a 'pretrain' message is plain text, and must be its row's only message. Give it a row of its own")
     if native(fields.get("replies")):
         raise BadRow("the message has 'replies', and so is a tree. Give the tree's first message as 'prompt'")
-    if not isinstance(spelt, str) or (role := _ROLES.get(fold(spelt))) is None:
-        raise BadRow(f"the role {shown(spelt)} is unknown. Use system, developer, user, assistant or tool")
+    if not isinstance(given_role, str) or (role := _ROLES.get(fold(given_role))) is None:
+        raise BadRow(f"the role {shown(given_role)} is unknown. Use system, developer, user, assistant or tool")
     content = _content(role, fields, padded)
     if (content.calls or content.reasoning) and role not in ("assistant", _CALL):
         raise BadRow(f"a {role} turn has tool calls or reasoning. Move them to an assistant turn")
@@ -117,7 +117,7 @@ def _append(chat: Chat, fields: dict[str, Any], padded: bool) -> None:
     if content.results and not (content.text or content.calls):
         return
     if role == "user":
-        content.text = whole_turn(fields, content.text)
+        content.text, fields = merge_context(fields, content.text)
     message = _message("assistant" if role == _CALL else role, content, fields)
     if role == _CALL and chat and _continues(chat[-1], message):
         chat[-1]["tool_calls"] = chat[-1].get("tool_calls", []) + content.calls
@@ -126,7 +126,7 @@ def _append(chat: Chat, fields: dict[str, Any], padded: bool) -> None:
 
 
 def _continues(last: Message, call: Message) -> bool:
-    """Whether a call belongs to the assistant's turn before it."""
+    """Returns whether a tool call belongs to the assistant turn before it."""
     same_weight = last.get("loss_weight", 1.0) == call.get("loss_weight", 1.0)
     return last["role"] == "assistant" and same_weight and "reasoning_content" not in call
 
@@ -165,7 +165,7 @@ def _message(role: str, content: Content, fields: dict[str, Any]) -> Message:
     if (weight := _weight(fields)) is not None:
         message["loss_weight"] = weight
     for key, value in fields.items():
-        if (held := medium(key)) and native(value):
+        if (held := media_kind(key)) and native(value):
             raise BadRow(f"{key!r} holds {held} data, {TEXT_ONLY}")
     return message | {key: value for key, value in fields.items() if key not in _READ}  # a template may read them
 
@@ -175,5 +175,5 @@ def _weight(fields: dict[str, Any]) -> float | None:
     if len(scales) > 1 or min(scales, default=0) < 0:
         raise BadRow(f"a message takes one loss weight of 0 or more, and this one has {listing(sorted(scales))}")
     if "loss" in fields:
-        return max(scales, default=1.0) * truth(fields["loss"], "'loss'")
+        return max(scales, default=1.0) if truth(fields["loss"], "'loss'") else 0.0
     return max(scales, default=None)

@@ -1,4 +1,4 @@
-"""The options of a multiple-choice question, and the answer that points to one."""
+"""Reads the options of a multiple-choice question, and the answer that selects one."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from trunkline.data.layouts.columns import CHOICES, REPLIES, Columns, fold
 from trunkline.data.layouts.values import cell_structure, native, shown, text
 from trunkline.data.sources.record import BadRow
 
-POSITIONS = {"answer_index": 0, "answer_number": 1}  # columns that count the options, and where they start
+POSITIONS = {"answer_index": 0, "answer_number": 1}  # columns that give an option's position, and their first index
 _ONE_CHOICE = re.compile(r"(?:opt(?:ion)?|(?:answer_)?choice)_?([a-j]|\d\d?)|(?:op|answer_)?([a-j])")
 _LABELLED = re.compile(r"\s*\(?([A-Za-z])\s?[).:]")
 
@@ -20,11 +20,11 @@ _LABELLED = re.compile(r"\s*\(?([A-Za-z])\s?[).:]")
 class Choices:
     labels: list[str]
     texts: list[str]
-    lines: str  # as the prompt shows them
+    lines: str  # the options as the prompt shows them
     own_labels: bool = True  # whether the row gave the labels
 
     def are_in(self, prompt: str) -> bool:
-        """Whether the prompt lists each option after its label already."""
+        """Returns whether the prompt already lists each option after its label."""
         if not self.labels:
             return self.lines in prompt
         pairs = zip(self.labels, self.texts, strict=True)
@@ -36,7 +36,7 @@ def choice_columns(row: Columns) -> list[str]:
     if name := row.find(*(name for name in CHOICES if name in row.named)):
         return [name]
     if name := row.find(*CHOICES):
-        return [] if str(row.peek(name)).isdigit() else [name]  # a number only counts them
+        return [] if str(row.peek(name)).isdigit() else [name]  # a number is only the count of the options
     if not (labels := {label: name for name in map(fold, row.values) if (label := _label_of(name))}):
         return []
     ordered = sorted(labels, key=lambda label: (len(label), label))
@@ -47,7 +47,10 @@ def choice_columns(row: Columns) -> list[str]:
 
 
 def _are_options(row: Columns, labels: list[str], names: list[str]) -> bool:
-    """Columns a and b may be the numbers that a question was made from, and answer_a and answer_b two replies."""
+    """Returns whether lettered columns are really options.
+
+    Columns a and b may instead be the numbers in a question, and answer_a and answer_b may be two replies.
+    """
     answers = (row.peek(name) for name in row.names if name in REPLIES or name.endswith("_answer"))
     is_chosen = any(isinstance(answer, str) and answer.strip().upper() in labels for answer in answers)
     return is_chosen or (len(labels) > 2 and row.key(names[0]) not in ascii_lowercase)
@@ -64,7 +67,8 @@ def read_choices(row: Columns) -> Choices | None:
         return None
     if names[0] not in CHOICES:
         return _labelled({_label_of(name): row.peek(name) for name in names}, "the options")
-    value, what = cell_structure(row.peek(names[0]), repr(names[0]), cells=row.cells), repr(names[0])
+    what = repr(names[0])
+    value = cell_structure(row.peek(names[0]), what, cells=row.cells)
     if isinstance(value, str):
         return Choices([], [], value.strip())
     if isinstance(value, list) and value and all(isinstance(item, Mapping) and "text" in item for item in value):
@@ -93,10 +97,11 @@ def _labelled(options: Mapping[Any, Any], what: str, *, own_labels: bool = True)
 
 
 def _listed(texts: list[str]) -> Choices:
-    """Options get the letters A, B, C and so on, unless they start with them already."""
+    """Labels the options A, B, C and so on, unless they already start with those letters."""
     if len(texts) > len(ascii_uppercase):
         return Choices([], [], "\n".join(texts))
-    letters, marks = list(ascii_uppercase[: len(texts)]), [mark for item in texts if (mark := _LABELLED.match(item))]
+    letters = list(ascii_uppercase[: len(texts)])
+    marks = [mark for item in texts if (mark := _LABELLED.match(item))]
     if [mark[1].upper() for mark in marks] != letters:
         return _labelled(dict(zip(letters, texts, strict=True)), "the options", own_labels=False)
     bare = [item[mark.end() :].strip() for item, mark in zip(texts, marks, strict=True)]
@@ -104,29 +109,32 @@ def _listed(texts: list[str]) -> Choices:
 
 
 def as_label(row: Columns, name: str, answer: Any) -> Any:
-    """An answer that gives an option's position becomes the label that the prompt shows for it."""
-    spelt = str(answer).strip() if isinstance(answer, str | int) and not isinstance(answer, bool) else ""
-    if not row.shows_choices or name == "response" or not re.fullmatch(r"[0-9]{1,2}", spelt):
+    """Converts an answer that gives an option's position to the label that the prompt shows for that option."""
+    digits = str(answer).strip() if isinstance(answer, str | int) and not isinstance(answer, bool) else ""
+    if not row.shows_choices or name == "response" or not re.fullmatch(r"[0-9]{1,2}", digits):
         return answer
     choices = read_choices(row)
     if choices is None or not choices.labels:
         return answer
     count, given = len(choices.labels), row.origin(name)
     is_mmlu = given == "answer" and count == 4 and not choices.own_labels and row.has("subject") and row.has("choices")
-    if name in POSITIONS or (is_mmlu and int(spelt) < count):
-        if not 0 <= (position := int(spelt) - POSITIONS.get(name, 0)) < count:
-            raise BadRow(f"{given!r} is {spelt}, and there are {count} options, counted from {POSITIONS[name]}")
+    if name in POSITIONS or (is_mmlu and int(digits) < count):
+        if not 0 <= (position := int(digits) - POSITIONS.get(name, 0)) < count:
+            raise BadRow(f"{given!r} is {digits}, and there are {count} options, counted from {POSITIONS[name]}")
         return choices.labels[position]
-    if spelt in choices.labels or int(spelt) > count or _is_an_option(row, answer, choices):
+    if digits in choices.labels or int(digits) > count or _is_an_option(row, answer, choices):
         return answer
     raise BadRow(
-        f"{given!r} is {spelt}, which could count the options from 0 or from 1. Choose with --columns "
+        f"{given!r} is {digits}, which could count the options from 0 or from 1. Choose with --columns "
         f"{given}=answer_index (from 0), {given}=answer_number (from 1) or {given}=response (the answer itself)"
     )
 
 
 def _is_an_option(row: Columns, answer: Any, choices: Choices) -> bool:
-    """A number among options that are text, as 2 beside ["1", "2", "3"], may still be a position."""
+    """Returns whether the answer equals one of the options.
+
+    The number 2 among the texts ["1", "2", "3"] does not count, because it may still be a position.
+    """
     if isinstance(answer, str):
         return answer.strip() in choices.texts
     listed = native(row.peek(choice_columns(row)[0]))

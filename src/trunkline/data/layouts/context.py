@@ -1,4 +1,4 @@
-"""Passages, tables and options that belong in the prompt, although they have columns of their own."""
+"""Adds passages, tables and options that have their own columns to the prompt."""
 
 import json
 import re
@@ -10,9 +10,9 @@ from trunkline.data.layouts.choices import choice_columns, read_choices
 from trunkline.data.layouts.columns import (
     CHOICES,
     CHOSEN,
+    NOT_PROMPT,
     REPLIES,
     Columns,
-    Meaning,
     fold,
     is_context,
     is_missing,
@@ -21,15 +21,14 @@ from trunkline.data.layouts.columns import (
 from trunkline.data.layouts.values import cell_structure, native, plain, text
 from trunkline.data.sources.record import BadRow
 
-_STARTER = "starter_code"  # follows the question, as options do
-_ALWAYS_TEXT = ("context", "passage", "body")  # but a `document` or a `table` may only be named
+_STARTER = "starter_code"  # goes after the question, as options do
+_ALWAYS_TEXT = ("context", "passage", "body")  # but a `document` or a `table` column may hold only a name
 _REFERENCE = re.compile(r"\w+://\S+|(?=.*(\d|\w[./_]\w))[\w./-]+", re.ASCII)
 _TEXT_KEYS = ("text", "content", "contents", "page_content", "sentences", "snippet")
-_BESIDE_A_TEXT = (Meaning.BOOKKEEPING, Meaning.DESCRIPTION, Meaning.ANSWER)
 
 
 def is_reference(value: Any) -> bool:
-    """Whether a value only points to a text, as a number, an id, an address and a file's name do."""
+    """Returns whether a value only refers to a text, as a number, an id, a URL or a file name does."""
     if isinstance(value, list):
         return all(isinstance(item, str) and is_reference(item) for item in value)
     if isinstance(value, str):
@@ -38,7 +37,10 @@ def is_reference(value: Any) -> bool:
 
 
 def holds(whole: str, part: str) -> bool:
-    """Whether `part` stands in `whole`, whatever the whitespace. A short part must be whole words."""
+    """Returns whether `part` occurs in `whole`, ignoring differences in whitespace.
+
+    A short part must be whole words.
+    """
     whole, part = " ".join(whole.split()), " ".join(part.split())
     return part in whole and (len(part) > 30 or re.search(rf"(?<!\w){re.escape(part)}(?!\w)", whole) is not None)
 
@@ -52,7 +54,9 @@ def _gives_context(row: Columns, name: str) -> bool:
     if name in row.named:
         return True
     value = native(row.peek(name))
-    return not row.is_split_up(name) and ((name in _ALWAYS_TEXT and isinstance(value, str)) or not is_reference(value))
+    return not row.has_named_fields(name) and (
+        (name in _ALWAYS_TEXT and isinstance(value, str)) or not is_reference(value)
+    )
 
 
 def take_context(row: Columns, prompt: str, *, named_only: bool = False) -> list[str]:
@@ -70,48 +74,56 @@ def take_context(row: Columns, prompt: str, *, named_only: bool = False) -> list
 
 
 def _refuse_reply_as_context(row: Columns, name: str, passages: list[str]) -> None:
-    """A `story` or a `body` may be the column that the reply was made from, and would give that away in the prompt."""
+    """Rejects a context that the reply repeats.
+
+    A `story` or a `body` may be the column that the reply was made from, and would leak the reply into the prompt.
+    """
     if name in row.named or "context" in name or "passage" in name:
         return
     for column in filter(row.find, (*REPLIES, "completion", *CHOSEN)):
         if isinstance(reply := row.peek(column), str) and all(holds(reply, passage) for passage in passages):
-            raise BadRow(f"{name!r} may be part of the prompt, but {column!r} repeats it. {flags_for(row.key(name))}")
+            raise BadRow(
+                f"{name!r} may be part of the prompt, but {column!r} repeats it. {columns_hint(row.key(name))}"
+            )
 
 
-def flags_for(path: str) -> str:
+def columns_hint(path: str) -> str:
     target = "choices" if re.search("choice|option|candidate|ending", path.lower()) else "context"
     inside, outside = (shlex.quote(f"{path[:80]}={name}") for name in (target, "unused"))
-    return f"Put it there with --columns {inside}, or leave it out with --columns {outside}"
+    return f"Add it to the prompt with --columns {inside}, or leave it out with --columns {outside}"
 
 
 def _remark_on_fields(row: Columns, name: str, written: str) -> None:
-    """Names the fields of a context that hold words and were left out, such as a passage's `author`."""
+    """Records the text fields of a context that were left out of the prompt, such as a passage's `author`."""
     value = cell_structure(row.peek(name), repr(name), cells=row.cells, strict=False)
     fields = value[0] if isinstance(value, list) and value else value
     if isinstance(fields, Mapping) and not written.startswith("{"):
         firsts = {key: item[0] if isinstance(item, list) and item else item for key, item in fields.items()}
-        if absent := [
-            str(key)[:60] for key, item in firsts.items() if isinstance(item, str) and item.strip() not in written
-        ]:
-            row.remarks.append(f"{name} without its {' and '.join(absent[:8])}")
+        absent = [key for key, item in firsts.items() if isinstance(item, str) and item.strip() not in written]
+        if absent:
+            row.remarks.append(f"{name} without its {' and '.join(str(key)[:60] for key in absent[:8])}")
 
 
 def take_choices(row: Columns, prompt: str, *, named_only: bool = False) -> list[str]:
-    """Takes what follows a question, and returns the parts that `prompt` lacks."""
+    """Takes the starter code and the options, which follow a question, and returns those that `prompt` lacks."""
     parts = []
-    if not named_only and row.find(_STARTER) and not holds(prompt, code := text(row.take(_STARTER), repr(_STARTER))):
-        parts.append(code)
+    if not named_only and row.find(_STARTER):
+        code = text(row.take(_STARTER), repr(_STARTER))
+        if not holds(prompt, code):
+            parts.append(code)
     names = choice_columns(row)
     if names and not row.is_taken(names[0]) and (names[0] in row.named or not named_only):
-        choices, row.shows_choices = read_choices(row), True
-        parts += [choices.lines] if choices and not choices.are_in(prompt) else []
+        choices = read_choices(row)
+        row.shows_choices = True
+        if choices and not choices.are_in(prompt):
+            parts.append(choices.lines)
         for name in names:
             row.take(name)
     return parts
 
 
 def add_named(row: Columns, values: dict[str, Any]) -> dict[str, Any]:
-    """Adds the columns that the user has named `context` or `choices` to a prompt that was given whole."""
+    """Adds the columns that the user has named `context` or `choices` to a prompt that is otherwise used as given."""
     key = next((key for key in ("prompt", "messages", "text") if key in values), None)
     if key is None or not row.named:
         return values
@@ -130,27 +142,27 @@ def add_named(row: Columns, values: dict[str, Any]) -> dict[str, Any]:
     return values | {key: chat}
 
 
-def whole_turn(fields: dict[str, Any], content: str) -> str:
-    """Moves the passages and options that a message holds under other keys into its text, and returns that."""
+def merge_context(fields: dict[str, Any], content: str) -> tuple[str, dict[str, Any]]:
+    """Adds passages and options from a message's other keys to its text. Returns the text and the remaining keys."""
     extras = {key: value for key, value in fields.items() if is_context(fold(key)) or fold(key) in CHOICES}
     if not extras:
-        return content
+        return content, fields
     row = Columns({key: value for key, value in extras.items() if isinstance(native(value), str | list)})
     whole = joined(*take_context(row, content), content, *take_choices(row, content))
-    for key in row.values.keys() - row.rest().keys():
-        del fields[key]
-    return whole or content
+    taken = row.values.keys() - row.rest().keys()
+    return whole or content, {key: value for key, value in fields.items() if key not in taken}
 
 
 def lacks(row: Columns, name: str, prompt: str) -> bool:
-    """Whether a column of context or options holds text that `prompt` does not."""
+    """Returns whether a column of context or options holds text that is not in `prompt`."""
     try:
         if name not in CHOICES:
-            openings = [" ".join(passage.split()[:20]) for passage in _passages_of(row, name)]  # it may have been cut
+            # The prompt may hold a truncated passage.
+            openings = [" ".join(passage.split()[:20]) for passage in _passages_of(row, name)]
             return bool(openings) and not any(holds(prompt, opening) for opening in openings)
         choices = read_choices(row)
         return choices is not None and not all(holds(prompt, item) for item in choices.texts or [choices.lines])
-    except BadRow:  # a structure of the user's own
+    except BadRow:  # the column holds the user's own structure
         return False
 
 
@@ -164,7 +176,7 @@ def _passages_of(row: Columns, name: str) -> list[str]:
 
 
 def _passages(value: Any, name: str, *, any_object: bool) -> list[str]:
-    """Writes a value as text. `any_object` allows JSON for an object of no known shape."""
+    """Converts a value to text passages. With `any_object`, an object of unknown shape is written as JSON."""
     value = native(value)
     if is_missing(value, cells=True):
         return []
@@ -202,8 +214,8 @@ def _grid(rows: list[Any]) -> str:
 
 
 def _titled(fields: dict[str, Any], name: str) -> list[str] | None:
-    """Reads a text and its title, or lists of both. Fields that describe them, as `is_selected` does, are left out."""
-    keys = [key for key in fields if meaning(key) not in _BESIDE_A_TEXT]
+    """Reads a text and its title, or lists of both. Descriptive fields such as `is_selected` are left out."""
+    keys = [key for key in fields if meaning(key) not in NOT_PROMPT]
     if len(keys) != 1 or not (keys[0] in _TEXT_KEYS or is_context(keys[0])):
         return None
     body, title = fields[keys[0]], fields.get("title")

@@ -1,4 +1,4 @@
-"""A row's prompt and reply, in whichever columns it has them."""
+"""Reads a row's prompt and reply from whichever columns hold them."""
 
 import re
 from collections.abc import Mapping
@@ -22,10 +22,10 @@ _SAVED_BLOCKS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|parts|text|type)["']\s*
 
 @dataclass(frozen=True)
 class Opening:
-    """What comes before a reply, or a whole conversation."""
+    """The text or messages that come before a reply, or a complete conversation if `whole` is set."""
 
     content: Part
-    name: str  # of the layout, or of its first column
+    name: str  # the name of the layout, or of its first column
     whole: bool = False
 
 
@@ -41,14 +41,18 @@ def read_part(row: Columns, name: str) -> Part:
 
 
 def read_opening(row: Columns) -> Opening | None:
-    """A `prompt` with a `completion` comes first, as in TRL, then a conversation, a `prompt` and a query."""
+    """Reads what precedes the reply.
+
+    A `prompt` with a `completion` has priority, as in TRL. Then come a conversation, a `prompt` alone and a query.
+    """
     column = row.find(*CHATS)
     if column and not (row.find("prompt") and row.find("completion")):
         return read_conversation(row, column)
     if opening := read_prompt(row):
         return opening
     if row.cells and not row.find(*QUERIES) and row.has("prompt") and row.find("completion") and row.find("reward"):
-        return Opening("", "empty prompt")  # a scored text needs none, and a table cannot tell empty from missing
+        # A scored text needs no prompt, and a table cannot tell an empty cell from a missing one.
+        return Opening("", "empty prompt")
     return read_query(row)
 
 
@@ -75,10 +79,9 @@ def read_query(row: Columns) -> Opening | None:
     row.in_trl_layout = False
     row.drop("instruction", "input")
     question: Part = ""
-    if name is not None:  # Alpaca's input is text, even if it looks like a saved chat
-        question = (
-            text(row.take(name), "'input'") if is_alpaca and isinstance(row.peek(name), str) else read_part(row, name)
-        )
+    if name is not None:
+        is_text = is_alpaca and isinstance(row.peek(name), str)  # even if Alpaca's input looks like a saved chat
+        question = text(row.take(name), "'input'") if is_text else read_part(row, name)
     if not isinstance(question, str):
         if not is_blank(instruction):
             raise BadRow(f"{name!r} is a chat, and has no place for 'instruction'. Use --columns instruction=system")
@@ -94,7 +97,7 @@ def read_query(row: Columns) -> Opening | None:
 
 
 def as_chat(row: Columns, prompt: Part) -> Chat:
-    """A text prompt as the user's turn, after the row's `system` and `history`."""
+    """Turns a text prompt into a user turn that follows the row's `system` and `history`."""
     return with_system(row, [*_history(row), turn("user", prompt)]) if isinstance(prompt, str) else prompt
 
 
@@ -111,7 +114,7 @@ def with_system(row: Columns, chat: Chat) -> Chat:
 
 
 def _system_text(row: Columns, name: str) -> str:
-    """Bedrock gives the system prompt as blocks, and Gemini as a message with parts."""
+    """Reads the system prompt, which Bedrock gives as blocks and Gemini as a message with parts."""
     value = row.take(name)
     is_saved = row.cells and isinstance(value, str) and _SAVED_BLOCKS.match(value) is not None
     value = cell_structure(value, repr(name), cells=is_saved, strict=False)
@@ -121,10 +124,14 @@ def _system_text(row: Columns, name: str) -> str:
 
 
 def read_reply(row: Columns, opening: Opening) -> tuple[Part, str] | None:
-    """The reply and the name of its column. `solution` stays a column as well."""
-    name = row.find("completion", *(name for name in ("response", *POSITIONS) if name in row.named))
-    name = name or (row.find("output") if opening.name == "instruction" else None)
-    if not (name := name or row.only(REPLIES, "reply", "response") or _text_as_reply(row)):
+    """Returns the reply and the name of its column. A text `solution` also remains a column of the row."""
+    name = (
+        row.find("completion", *(name for name in ("response", *POSITIONS) if name in row.named))
+        or (row.find("output") if opening.name == "instruction" else None)
+        or row.only(REPLIES, "reply", "response")
+        or _text_as_reply(row)
+    )
+    if not name:
         return None
     if name != "completion":
         row.in_trl_layout = False
@@ -137,7 +144,7 @@ def read_reply(row: Columns, opening: Opening) -> tuple[Part, str] | None:
 
 
 def text_holds_query(row: Columns) -> bool:
-    """Whether `text` is a whole example, as when it was formatted from the other columns or there is no query."""
+    """Returns whether `text` is a complete example, because it contains the row's query or there is no query."""
     name = next((name for name in ("prompt", *CHATS, *QUERIES) if row.find(name) and not is_blank(row.peek(name))), "")
     if not name:
         return True
@@ -153,7 +160,7 @@ def _text_as_reply(row: Columns) -> str | None:
 
 
 def split_reply(chat: Chat) -> tuple[Chat, Chat]:
-    """A conversation as a prompt and its final assistant turn."""
+    """Splits a conversation into a prompt and its final assistant turn."""
     if len(chat) < 2 or chat[-1]["role"] != "assistant":
         raise BadRow("the messages must be a prompt and then an assistant's reply. Add what is missing")
     return chat[:-1], chat[-1:]

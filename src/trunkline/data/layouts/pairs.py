@@ -1,4 +1,4 @@
-"""Preference pairs, with the prompt that their sides share taken out."""
+"""Reads preference pairs, and separates the shared prompt from the two replies."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trunkline.data.chat.needs import Chat
-from trunkline.data.layouts.columns import CHATS, CHOSEN, REJECTED, Columns, Found
+from trunkline.data.layouts.columns import CHATS, CHOSEN, REJECTED, Columns, Recognised
 from trunkline.data.layouts.exchanges import (
     Part,
     as_chat,
@@ -22,7 +22,7 @@ from trunkline.data.layouts.exchanges import (
 from trunkline.data.layouts.values import number
 from trunkline.data.sources.record import BadRow
 
-_PART_OF_A_WORD = re.compile(r"[^\W\u0e00-\U0010ffff]{0,40}")  # in the scripts that put spaces between words
+_PART_OF_A_WORD = re.compile(r"[^\W\u0e00-\U0010ffff]{0,40}")  # only in scripts that put spaces between words
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Pair:
         return "preference pairs with an implicit prompt" if self.implicit else "preference pairs"
 
 
-def for_preference(row: Columns) -> Found:
+def for_preference(row: Columns) -> Recognised:
     pair = read_pair(row)
     values: dict[str, Any] = {"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected}
     if row.find("margin"):
         values["margin"] = number(row.take("margin"), "'margin'")
-    return Found(pair.name, [values])
+    return Recognised(pair.name, [values])
 
 
 def read_pair(row: Columns) -> Pair:
@@ -54,14 +54,14 @@ def read_pair(row: Columns) -> Pair:
     chosen = read_part(row, name)
     if _is_whole(chosen) or _is_whole(rejected):
         return _implicit(row, chosen, rejected)
-    # Beside a `prompt`, `messages` is a copy of the chosen side for SFT.
+    # If there is a `prompt`, then `messages` is only a copy of the chosen side for SFT.
     if (opening := read_prompt(row) or read_opening(row)) is None:
         return _implicit(row, chosen, rejected)
     return _explicit(row, opening.content, chosen, rejected)
 
 
 def _beside_a_reply(row: Columns, rejected: Part) -> Pair:
-    """In ms-swift's layout, the row's own reply is the chosen one."""
+    """Reads ms-swift's layout, in which the row's ordinary reply is the chosen one."""
     if column := row.find(*CHATS):
         conversation = read_conversation(row, column)
         chat = as_reply(conversation.content)
@@ -100,7 +100,7 @@ def _implicit(row: Columns, chosen: Part, rejected: Part) -> Pair:
 
 
 def _shared_words(chosen: str, rejected: str) -> str:
-    """The common start, less a closing space or part of a word, which would be cut into tokens that no text has."""
+    """Returns the common prefix without a trailing space or partial word, which would give unnatural tokens."""
     start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (texts, not paths)
     if any(side[len(start) : len(start) + 1].isalnum() for side in (chosen, rejected)):
         start = start[: len(start) - len(_PART_OF_A_WORD.match(start[::-1])[0])]  # type: ignore[index]
@@ -108,6 +108,6 @@ def _shared_words(chosen: str, rejected: str) -> str:
 
 
 def _shared(chosen: Chat, rejected: Chat) -> int:
-    """How many first messages are the same, leaving each side at least one."""
+    """Counts the leading messages that both sides share, leaving each side at least one message."""
     most = min(len(chosen), len(rejected)) - 1
     return next((at for at in range(most) if chosen[at] != rejected[at]), most)

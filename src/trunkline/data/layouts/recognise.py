@@ -21,13 +21,13 @@ from trunkline.data.layouts.columns import (
     REPLIES,
     SYSTEMS,
     Columns,
-    Found,
     Meaning,
+    Recognised,
     fold,
     is_blank,
     is_context,
     meaning,
-    medium,
+    media_kind,
 )
 from trunkline.data.layouts.context import add_named
 from trunkline.data.layouts.exchanges import (
@@ -41,37 +41,189 @@ from trunkline.data.layouts.exchanges import (
 from trunkline.data.layouts.pairs import for_preference, read_pair
 from trunkline.data.layouts.renames import has_source, rename, with_text_keys
 from trunkline.data.layouts.supervised import for_sft, for_unpaired, is_answered, is_pair, read_single, read_text
-from trunkline.data.layouts.unused import context_warnings, not_in_prompt, not_using, refuse_unsure
+from trunkline.data.layouts.unused import context_warnings, not_in_prompt_note, refuse_ambiguous_columns, unused_note
 from trunkline.data.layouts.values import is_prose, mapping, native, plain, shown, truth
 from trunkline.data.layouts.vendors import unwrap
 from trunkline.data.sources.record import HELD_OUT_SPLITS, TEXT_ONLY, TOO_DEEP, BadRow, Record
 from trunkline.errors import first_line
 
-_HIDDEN = (
+Kind = Literal["sft", "prompt", "preference", "unpaired"]
+Transform = Callable[[dict[str, Any]], dict[str, Any]]
+_SHARED = ("tools", "chat_template_kwargs")
+_READ_BY_TRAINERS = ("prompt", "solution", *_SHARED, *SYSTEMS)
+
+_UNMARKED_SOLUTION = (
     "'solution' is a worked text with no marked answer, and the rewards get it as given. To score against 'answer', "
     "use --columns answer=solution"
 )
+_QUESTION_KEYS = frozenset([*QUERIES, "prompt"]) - {"input"}  # a list of inputs and outputs may be a program's tests
+_EXAMPLE_KEYS = frozenset([*QUERIES, *CHATS, *CONTENT, "content"])
+_HELD_OUT = re.compile("|".join(rf"(^|_){split}" for split in HELD_OUT_SPLITS))
+_CONTEXTS = (Meaning.CONTEXT, Meaning.MAYBE_CONTEXT)
+_MAX_LEVELS = 3  # SQuAD's file has articles, their paragraphs and their questions
 
 
-def for_prompt(row: Columns) -> Found:
+class Recogniser:
+    """Converts records to rows in the TRL layout that `kind` needs."""
+
+    def __init__(self, options: DataOptions, kind: Kind | None, transform: Transform | None) -> None:
+        self.kind, self.renames, self._transform = kind, options.columns or {}, transform
+        self._text_field = fold(options.dataset_text_field or "text")
+        self._text_is_named = options.names_text_field
+        sources = {fold(name) for source in self.renames for name in (source, source.partition(".")[0])}
+        self._known = KNOWN | {self._text_field, "contents", *sources}
+
+    def knows(self, column: str) -> bool:
+        return fold(column) in self._known
+
+    def split(self, record: Record) -> Iterable[Record]:
+        """Splits a record that holds several questions, unless a transform or a named text field needs it whole."""
+        takes_whole = self._transform or self._text_field != "text"
+        return [record] if takes_whole else split_questions(record, self.renames)
+
+    def __call__(self, record: Record) -> Recognised:
+        """Returns the record's rows, or raises `BadRow`."""
+        if record.problem:
+            raise BadRow(record.problem)
+        try:
+            return self._recognise(record)
+        except RecursionError:
+            raise BadRow(TOO_DEEP) from None
+
+    def _recognise(self, record: Record) -> Recognised:
+        given = rename(with_text_keys(self._as_mapping(record.values)), self.renames)
+        if self._transform:
+            values = _transformed(given.values, self._transform)
+            row = Columns(values, padded=record.padded)
+        else:
+            row = Columns(given.values, cells=record.cells, padded=record.padded, naming=given.naming)
+        _refuse_media(row)
+        found, shared = self._layout(row), _shared(row)
+        online = self.kind == "prompt"
+        rows = found.rows if online else _with_named(row, found.rows)
+        refuse_ambiguous_columns(row, rows)
+        layout = ", ".join([found.layout, *row.remarks]) + ("" if online else unused_note(row, rows))
+        rest = _for_rewards(row, given.unused) if online else self._rest(row)
+        rows = [own | shared | {k: v for k, v in rest.items() if k not in own} for own in rows]
+        warnings = context_warnings(row, rows, deliberate=online or self._transform is not None)
+        return Recognised(layout, rows, (*found.warnings, *warnings))
+
+    def _as_mapping(self, values: Any) -> Mapping[Any, Any]:
+        if isinstance(values, Mapping):
+            return values
+        if isinstance(values, str):
+            return {"prompt" if self.kind == "prompt" else self._text_field: values}
+        if isinstance(values, list) and is_chat(values, cells=False):
+            return {"messages": values}
+        raise BadRow(f"a row must be an object with named columns, and is {type(values).__name__}: {shown(values)}")
+
+    def _layout(self, row: Columns) -> Recognised:
+        if self.kind in ("sft", None) and self._text_is_named and not row.find("input_ids"):
+            if row.find(self._text_field):
+                return read_text(row, self._text_field)
+            if self._text_field != "text" and not self._transform:  # TRL's scripts name `text` for chats as well
+                raise row.lacks(f"column {self._text_field!r}, which dataset_text_field names", self._text_field)
+        unwrap(row)
+        _refuse_lone_message(row)
+        return _READERS[self.kind](row)
+
+    def _rest(self, row: Columns) -> dict[str, Any]:
+        """Returns the remaining columns, except those that would make the trainer see a second layout."""
+        row.drop(*CONTENT, *CHATS, "margin")
+        return {key: value for key, value in row.rest().items() if self.kind is None or key not in CONTENT}
+
+
+def _for_rewards(row: Columns, unused: dict[str, Any]) -> dict[str, Any]:
+    """Returns the columns for the rewards, which are all but the prompt, including a `question` and its `context`."""
+    rest = Columns(row.values, cells=row.cells)
+    for name in (rest.find("prompt", *CHATS), *_SHARED):
+        rest.take(name)
+    rest.drop(*_SHARED)
+    return rest.rest() | {key: value for key, value in unused.items() if fold(key) not in _READ_BY_TRAINERS}
+
+
+def _with_named(row: Columns, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Adds the named context and options to the prompt, which both rows of a pair share."""
+    first = add_named(row, rows[0])
+    return [first, *(values | {"prompt": first["prompt"]} for values in rows[1:])]
+
+
+def _transformed(values: dict[str, Any], transform: Transform) -> dict[str, Any]:
+    try:
+        result = transform(values)
+    except Exception as error:  # the user's own code
+        raise BadRow(f"the function that formats rows raised {first_line(error).rstrip('.')}") from error
+    if not isinstance(result, Mapping):
+        raise BadRow(f"the function that formats rows must give named columns, and gave {shown(result)}")
+    return with_text_keys(result)
+
+
+def _refuse_media(row: Columns) -> None:
+    for name in filter(media_kind, row.values):
+        value = row.peek(fold(name))
+        if value is not None and not (isinstance(value, str | list | tuple) and value in ("", "[]", [], ())):
+            raise BadRow(
+                f"the column {name!r} holds {media_kind(name)} data, {TEXT_ONLY}. To train on "
+                f"the text alone, rename it with --columns {name}=unused"
+            )
+
+
+def _refuse_lone_message(row: Columns) -> None:
+    if not row.find("role", "from") or row.find("prompt", *CHATS, *QUERIES):
+        return
+    if row.find("content", "value", "parts") or (row.find("text") and row.has("parent_id")):
+        raise BadRow("the row is a single message. Put each conversation's messages in a list named 'messages'")
+
+
+def _shared(row: Columns) -> dict[str, Any]:
+    """Reads the columns that any layout may have."""
+    shared: dict[str, Any] = {}
+    listed = row.take("tools")
+    if listed is not None and (tools := read_tools(listed, padded=row.padded and not isinstance(listed, str))):
+        shared["tools"] = tools
+    given = native(row.take("chat_template_kwargs"))
+    if given is not None and not is_blank(given):
+        shared["chat_template_kwargs"] = plain(mapping(given, "'chat_template_kwargs'"), nulls=False)
+    row.drop(*_SHARED)
+    return shared
+
+
+def _natural(row: Columns) -> Recognised:
+    """Reads the row in the TRL layout that loses least. A `prompt` with an `answer` stays a prompt-only row."""
+    if is_pair(row):
+        return for_preference(row)
+    replies = ({fold(key) for key in row.values} & {"completion", *REPLIES}) | (POSITIONS.keys() & row.named.keys())
+    if row.find("prompt") and not row.find(*LABELS, *CHATS):
+        replies -= {"answer", "solution"}
+    if not (replies or row.find("input_ids", "text") or _has_answered_chat(row)) and (opening := read_opening(row)):
+        return Recognised(f"{opening.name} only", [{"prompt": opening.content}])
+    return read_single(row)
+
+
+def _has_answered_chat(row: Columns) -> bool:
+    column = row.find(*CHATS)
+    return column is not None and is_answered(read_chat(row.peek(column), column, padded=row.padded))
+
+
+def for_prompt(row: Columns) -> Recognised:
     layout, prompt, reply = _prompt(row)
     values = add_named(row, {"prompt": prompt})
-    layout += not_in_prompt(row, values["prompt"])
+    layout += not_in_prompt_note(row, values["prompt"])
     if (gold := read_gold(row)) is None:
         if reply is not None and not _undesirable(row):
-            return Found(f"{layout}, with the last reply as solution", [{**values, "solution": reply}])
-        return Found(layout, [values | ({"solution": row.values["solution"]} if "solution" in row.values else {})])
+            return Recognised(f"{layout}, with the last reply as solution", [{**values, "solution": reply}])
+        return Recognised(layout, [values | ({"solution": row.values["solution"]} if "solution" in row.values else {})])
     values["solution"] = gold.value
     if gold.column == "solution":
         is_hidden = row.find("answer") and "solution" not in row.named and hides_answer(gold.value)
-        return Found(layout, [values], (_HIDDEN,) if is_hidden and row.in_trl_layout else ())
+        return Recognised(layout, [values], (_UNMARKED_SOLUTION,) if is_hidden and row.in_trl_layout else ())
     if row.find("solution") and not row.has(WORKED):
         values[WORKED] = row.peek("solution")
-    return Found(f"{layout}, with {gold.column} as solution", [values])
+    return Recognised(f"{layout}, with {gold.column} as solution", [values])
 
 
 def _prompt(row: Columns) -> tuple[str, Any, str | None]:
-    """The layout's name, the prompt, and the reply that was taken off it."""
+    """Returns the layout's name, the prompt, and any final reply that was removed from the prompt."""
     if row.find("prompt"):
         return "prompt", read_part(row, "prompt"), None
     if column := row.find(*CHATS):
@@ -91,19 +243,15 @@ def _prompt(row: Columns) -> tuple[str, Any, str | None]:
 def _undesirable(row: Columns) -> bool:
     try:
         return (name := row.find(*LABELS)) is not None and not truth(row.peek(name), name)
-    except BadRow:  # a label of the user's own, for the rewards
+    except BadRow:  # the label is the user's own, meant for the rewards
         return False
 
 
-_ASKS = frozenset([*QUERIES, "prompt"]) - {"input"}  # a list of inputs and outputs may be a program's tests
-_STANDS_ALONE = frozenset([*QUERIES, *CHATS, *CONTENT, "content"])
-_HELD_OUT = re.compile("|".join(rf"(^|_){split}" for split in HELD_OUT_SPLITS))
-_CONTEXTS = (Meaning.CONTEXT, Meaning.MAYBE_CONTEXT)
-_MAX_LEVELS = 3  # SQuAD's file has articles, their paragraphs and their questions
-
-
 def split_questions(record: Record, renames: Mapping[str, str]) -> Iterator[Record]:
-    """Gives each question the columns of the objects around it. Any other record is given back as it is."""
+    """Yields one record for each nested question, with the columns of the objects around it.
+
+    A record without nested questions is yielded unchanged.
+    """
     if not isinstance(record.values, Mapping) or (key := _question_list(record.values, renames, _MAX_LEVELS)) is None:
         yield record
         return
@@ -118,22 +266,24 @@ def split_questions(record: Record, renames: Mapping[str, str]) -> Iterator[Reco
 
 
 def is_shared_context(key: str, value: Any) -> bool:
-    """Whether a field beside a file's list of rows may be what they ask about, and is not the file's own `schema`."""
+    """Returns whether a field next to a file's list of rows may be context for them, unlike the file's `schema`."""
     if fold(key) in ("context", "passage", "story", "article"):
-        return not (isinstance(value, list) and any(isinstance(item, dict) for item in value))  # those may be the rows
+        # Such a list may be the rows.
+        return not (isinstance(value, list) and any(isinstance(item, dict) for item in value))
     return isinstance(value, str) and is_prose(value) and meaning(fold(key)) in _CONTEXTS
 
 
 def _question_list(values: Mapping[Any, Any], renames: Mapping[str, str], levels: int) -> Any:
-    """Returns the one key that leads to questions, in a record that is no example by itself."""
-    if not levels or not _STANDS_ALONE.isdisjoint(_names(values, renames)):
+    """Returns the only key that leads to a list of questions, or None. A record that is itself an example has none."""
+    if not levels or not _EXAMPLE_KEYS.isdisjoint(_names(values, renames)):
         return None
     lists = {key: items for key, value in values.items() if isinstance(items := native(value), list) and items}
     firsts = {key: items[0] for key, items in lists.items() if isinstance(items[0], Mapping)}
     keys = [
         key
         for key, first in firsts.items()
-        if not _ASKS.isdisjoint(_names(first, renames)) or _question_list(first, renames, levels - 1) is not None
+        if not _QUESTION_KEYS.isdisjoint(_names(first, renames))
+        or _question_list(first, renames, levels - 1) is not None
     ]
     return keys[0] if len(keys) == 1 and not _HELD_OUT.search(fold(str(keys[0]))) else None
 
@@ -144,153 +294,7 @@ def _names(values: Mapping[Any, Any], renames: Mapping[str, str]) -> Iterator[st
     yield from (fold(new) for old, new in renames.items() if has_source(with_text_keys(values), old))
 
 
-Kind = Literal["sft", "prompt", "preference", "unpaired"]
-Transform = Callable[[dict[str, Any]], dict[str, Any]]
-_SHARED = ("tools", "chat_template_kwargs")
-_READ_BY_TRAINERS = ("prompt", "solution", *_SHARED, *SYSTEMS)
-
-
-class Recogniser:
-    def __init__(self, options: DataOptions, kind: Kind | None, transform: Transform | None) -> None:
-        self.kind, self.renames, self._transform = kind, options.columns or {}, transform
-        self._text_field = fold(options.dataset_text_field or "text")
-        self._text_is_named = options.names_text_field
-        sources = {fold(name) for source in self.renames for name in (source, source.partition(".")[0])}
-        self._known = KNOWN | {self._text_field, "contents", *sources}
-
-    def knows(self, column: str) -> bool:
-        return fold(column) in self._known
-
-    def split(self, record: Record) -> Iterable[Record]:
-        """A function that formats rows, and a text field that the user has named, get each record whole."""
-        takes_whole = self._transform or self._text_field != "text"
-        return [record] if takes_whole else split_questions(record, self.renames)
-
-    def __call__(self, record: Record) -> Found:
-        """Raises `BadRow`."""
-        if record.fault:
-            raise BadRow(record.fault)
-        try:
-            return self._recognise(record)
-        except RecursionError:
-            raise BadRow(TOO_DEEP) from None
-
-    def _recognise(self, record: Record) -> Found:
-        given = rename(with_text_keys(self._as_mapping(record.values)), self.renames)
-        if self._transform:
-            values = _transformed(given.values, self._transform)
-            row = Columns(values, padded=record.padded)
-        else:
-            row = Columns(given.values, cells=record.cells, padded=record.padded, naming=given.naming)
-        _refuse_media(row)
-        found, shared = self._layout(row), _shared(row)
-        online = self.kind == "prompt"
-        rows = found.rows if online else _with_named(row, found.rows)
-        refuse_unsure(row, rows)
-        layout = ", ".join([found.layout, *row.remarks]) + ("" if online else not_using(row, rows))
-        rest = _for_rewards(row, given.unused) if online else self._rest(row)
-        rows = [own | shared | {k: v for k, v in rest.items() if k not in own} for own in rows]
-        warnings = context_warnings(row, rows, deliberate=online or self._transform is not None)
-        return Found(layout, rows, (*found.warnings, *warnings))
-
-    def _as_mapping(self, values: Any) -> Mapping[Any, Any]:
-        if isinstance(values, Mapping):
-            return values
-        if isinstance(values, str):
-            return {"prompt" if self.kind == "prompt" else self._text_field: values}
-        if isinstance(values, list) and is_chat(values, cells=False):
-            return {"messages": values}
-        raise BadRow(f"a row must be an object with named columns, and is {type(values).__name__}: {shown(values)}")
-
-    def _layout(self, row: Columns) -> Found:
-        if self.kind in ("sft", None) and self._text_is_named and not row.find("input_ids"):
-            if row.find(self._text_field):
-                return read_text(row, self._text_field)
-            if self._text_field != "text" and not self._transform:  # TRL's scripts name `text` for chats as well
-                raise row.lacks(f"column {self._text_field!r}, which dataset_text_field names", self._text_field)
-        unwrap(row)
-        _refuse_lone_message(row)
-        return _READERS[self.kind](row)
-
-    def _rest(self, row: Columns) -> dict[str, Any]:
-        """The other columns. The trainer goes by the names that are present, so no second layout may show."""
-        row.drop(*CONTENT, *CHATS, "margin")
-        return {key: value for key, value in row.rest().items() if self.kind is None or key not in CONTENT}
-
-
-def _for_rewards(row: Columns, unused: dict[str, Any]) -> dict[str, Any]:
-    """The rewards get every column but the one that was the prompt, so also a `question` or its `context`."""
-    rest = Columns(row.values, cells=row.cells)
-    for name in (rest.find("prompt", *CHATS), *_SHARED):
-        rest.take(name)
-    rest.drop(*_SHARED)
-    return rest.rest() | {key: value for key, value in unused.items() if fold(key) not in _READ_BY_TRAINERS}
-
-
-def _with_named(row: Columns, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The two rows of a pair have one prompt."""
-    first = add_named(row, rows[0])
-    return [first, *(values | {"prompt": first["prompt"]} for values in rows[1:])]
-
-
-def _transformed(values: dict[str, Any], transform: Transform) -> dict[str, Any]:
-    try:
-        result = transform(values)
-    except Exception as error:  # the user's own code
-        raise BadRow(f"the function that formats rows raised {first_line(error).rstrip('.')}") from error
-    if not isinstance(result, Mapping):
-        raise BadRow(f"the function that formats rows must give named columns, and gave {shown(result)}")
-    return with_text_keys(result)
-
-
-def _refuse_media(row: Columns) -> None:
-    for name in filter(medium, row.values):
-        value = row.peek(fold(name))
-        if value is not None and not (isinstance(value, str | list | tuple) and value in ("", "[]", [], ())):
-            raise BadRow(
-                f"the column {name!r} holds {medium(name)} data, {TEXT_ONLY}. To train on "
-                f"the text alone, rename it with --columns {name}=unused"
-            )
-
-
-def _refuse_lone_message(row: Columns) -> None:
-    if not row.find("role", "from") or row.find("prompt", *CHATS, *QUERIES):
-        return
-    if row.find("content", "value", "parts") or (row.find("text") and row.has("parent_id")):
-        raise BadRow("the row is a single message. Put each conversation's messages in a list named 'messages'")
-
-
-def _shared(row: Columns) -> dict[str, Any]:
-    """The columns that any layout may have."""
-    shared: dict[str, Any] = {}
-    listed = row.take("tools")
-    if listed is not None and (tools := read_tools(listed, padded=row.padded and not isinstance(listed, str))):
-        shared["tools"] = tools
-    given = native(row.take("chat_template_kwargs"))
-    if given is not None and not is_blank(given):
-        shared["chat_template_kwargs"] = plain(mapping(given, "'chat_template_kwargs'"), nulls=False)
-    row.drop(*_SHARED)
-    return shared
-
-
-def _natural(row: Columns) -> Found:
-    """The TRL layout that loses least. A `prompt` with an `answer` is one already, for the online methods."""
-    if is_pair(row):
-        return for_preference(row)
-    replies = ({fold(key) for key in row.values} & {"completion", *REPLIES}) | (POSITIONS.keys() & row.named.keys())
-    if row.find("prompt") and not row.find(*LABELS, *CHATS):
-        replies -= {"answer", "solution"}
-    if not (replies or row.find("input_ids", "text") or _has_answered_chat(row)) and (opening := read_opening(row)):
-        return Found(f"{opening.name} only", [{"prompt": opening.content}])
-    return read_single(row)
-
-
-def _has_answered_chat(row: Columns) -> bool:
-    column = row.find(*CHATS)
-    return column is not None and is_answered(read_chat(row.peek(column), column, padded=row.padded))
-
-
-_READERS: dict[Kind | None, Callable[[Columns], Found]] = {
+_READERS: dict[Kind | None, Callable[[Columns], Recognised]] = {
     "sft": for_sft,
     "prompt": for_prompt,
     "preference": for_preference,

@@ -1,4 +1,4 @@
-"""The `columns` option: it renames columns, reaches into nested ones, joins several and sets some aside."""
+"""Applies the `columns` option, which renames columns, selects nested fields, joins columns and hides them."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,7 +17,7 @@ _ABSENT = object()
 class Renamed:
     values: dict[str, Any]
     naming: Naming = field(default_factory=Naming)
-    unused: dict[str, Any] = field(default_factory=dict)  # hidden from the layouts, and still given to the rewards
+    unused: dict[str, Any] = field(default_factory=dict)  # hidden from the layouts, but still given to the rewards
 
 
 def with_text_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def with_text_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def rename(row: dict[str, Any], renames: Mapping[str, str]) -> Renamed:
-    """Applies all renames at once. A new name replaces a column that had it, and a nested field is copied."""
+    """Applies all renames at once. A new name replaces any column with that name, and a nested field is copied."""
     if not renames:
         return Renamed(row)
     kept, paths, unused = dict(row), [], {}
@@ -45,7 +45,8 @@ def rename(row: dict[str, Any], renames: Mapping[str, str]) -> Renamed:
         unused[column] = row[column]
         if column in kept:
             kept[column] = _without(kept[column], steps)
-    if "context" in sources and "context" in kept and origins["context"] != "context":  # more context replaces none
+    # New context adds to the existing one.
+    if "context" in sources and "context" in kept and origins["context"] != "context":
         sources["context"].insert(0, kept["context"])
     values = {key: value for key, value in kept.items() if key not in sources}
     values |= {new: _joined(found, new) for new, found in sources.items()}
@@ -53,7 +54,7 @@ def rename(row: dict[str, Any], renames: Mapping[str, str]) -> Renamed:
 
 
 def has_source(row: dict[str, Any], name: str) -> bool:
-    """Whether a name is a column of the row, or a path into one."""
+    """Returns whether `name` is a column of the row, or a path into one."""
     column, steps = _locate(row, name)
     return column is not None and _follow(row[column], steps, UNUSED) is not _ABSENT
 
@@ -72,7 +73,7 @@ def _locate(row: dict[str, Any], name: str) -> tuple[str | None, list[str]]:
 
 
 def _follow(value: Any, steps: list[str], target: str) -> Any:
-    """Walks down keys and list positions. The items that `*` stands for are joined line by line."""
+    """Returns the value at a path of keys and list positions. The items that `*` matches are joined line by line."""
     if not steps:
         return value
     value, keys = _step(value, steps[0])
@@ -104,12 +105,14 @@ def _step(value: Any, step: str) -> tuple[Any, list[Any]]:
 
 
 def _joined(found: list[Any], target: str, separator: str = "\n\n") -> Any:
-    """Several values under one name become one text where a layout reads that name, and otherwise a list."""
+    """Joins several values that have one name, as text if a layout reads that name, and otherwise as a list."""
     given = [value for value in map(native, found) if not is_missing(value, cells=True)]
     if len(found) == 1 or not given:
         return found[0]
-    if len(given) == 1 or fold(target) not in KNOWN:
-        return given[0] if len(given) == 1 else given
+    if len(given) == 1:
+        return given[0]
+    if fold(target) not in KNOWN:
+        return given
     if all(isinstance(value, list | Mapping) for value in given):  # the turns of a conversation
         return [item for value in given for item in (value if isinstance(value, list) else [value])]
     return separator.join(text(value, f"each part of {target!r}", numbers=True) for value in given)

@@ -1,4 +1,4 @@
-"""Rows for supervised training, as text or as token ids, and the unpaired rows that also have a label."""
+"""Reads rows for supervised training, as text or token ids, and unpaired rows that also have a label."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ from trunkline.data.layouts.columns import (
     REPLIES,
     TOKENS,
     Columns,
-    Found,
     LeftOut,
+    Recognised,
     is_blank,
 )
 from trunkline.data.layouts.exchanges import (
@@ -36,66 +36,38 @@ IGNORED = -100  # a label that is not trained
 _ID_LIMIT = 2**31
 
 
-def read_tokens(row: Columns) -> dict[str, list[int]]:
-    """`labels` may have any length, since an encoder-decoder's are a sequence of their own."""
-    values = {name: _integers(row, name) for name in TOKENS if row.find(name)}
-    if not (length := len(values["input_ids"])):
-        raise BadRow("'input_ids' is empty. Fill it in")
-    for name, items in values.items():
-        is_mask = name not in ("input_ids", "labels")
-        if is_mask and len(items) != length:
-            entries = counted(len(items), "entry", "entries")
-            raise BadRow(f"{name!r} has {entries} and 'input_ids' has {length}. Give one for each token")
-        distinct = set(items) - {IGNORED} if name == "labels" else set(items)
-        if distinct and not 0 <= min(distinct) <= max(distinct) < (2 if is_mask else _ID_LIMIT):
-            allowed = "0 or 1" if is_mask else "token ids or -100" if name == "labels" else "token ids"
-            raise BadRow(
-                f"{name!r} must hold {allowed}, and holds {min(distinct) if min(distinct) < 0 else max(distinct)}"
-            )
-    return values
-
-
-def _integers(row: Columns, name: str) -> list[int]:
-    items = sequence(row.take(name), repr(name))
-    if set(map(type, items)) <= {int}:
-        return items
-    for item in map(native, items):
-        if not isinstance(item, int) and not (isinstance(item, float) and item.is_integer()):
-            raise BadRow(f"{name!r} must hold whole numbers, and holds {shown(item)}")
-    return [int(item) for item in items]
-
-
-def for_sft(row: Columns) -> Found:
+def for_sft(row: Columns) -> Recognised:
     found = _example(row)
     values = found.rows[0]
-    if not row.find("reward"):  # offline RL learns from the reward that silence earns
+    if not row.find("reward"):  # offline RL can learn from the reward of an empty reply
         parts = (values.get(name) for name in ("messages", "prompt", "completion"))
         refuse_empty_replies([message for part in parts if isinstance(part, list) for message in part])
     return found
 
 
-def _example(row: Columns) -> Found:
+def _example(row: Columns) -> Recognised:
     if is_pair(row) and not _stands_alone(row):
         pair = read_pair(row)
-        if pair.implicit and isinstance(pair.prompt, str):  # the cut may fall inside a word of the reply
-            return Found(f"{pair.name}, the whole chosen text only", [{"text": f"{pair.prompt}{pair.chosen}"}])
+        if pair.implicit and isinstance(pair.prompt, str):  # the shared prefix may end inside the reply
+            return Recognised(f"{pair.name}, the whole chosen text only", [{"text": f"{pair.prompt}{pair.chosen}"}])
         if is_blank(pair.chosen):
             raise BadRow("the chosen reply is empty. Fill it in")
-        return Found(f"{pair.name}, the chosen side only", [{"prompt": pair.prompt, "completion": pair.chosen}])
+        return Recognised(f"{pair.name}, the chosen side only", [{"prompt": pair.prompt, "completion": pair.chosen}])
     found = read_single(row)
-    if "label" not in (values := found.rows[0]):
+    values = found.rows[0]
+    if "label" not in values:
         return found
     if not values.pop("label"):
         raise LeftOut("its label marks it as undesirable")
-    return Found(f"{found.layout}, the desirable rows only", [values])
+    return Recognised(f"{found.layout}, the desirable rows only", [values])
 
 
-def for_unpaired(row: Columns) -> Found:
+def for_unpaired(row: Columns) -> Recognised:
     if is_pair(row):
         pair = read_pair(row)
         sides = [(pair.chosen, True), (pair.rejected, False)]
         rows = [{"prompt": pair.prompt, "completion": side, "label": label} for side, label in sides]
-        return Found(f"{pair.name}, two rows each", rows)
+        return Recognised(f"{pair.name}, two rows each", rows)
     if not row.find(*LABELS):
         raise row.lacks("'label' column and no chosen and rejected pair", *LABELS)
     found = _exchange(row)
@@ -113,10 +85,10 @@ def is_answered(chat: Chat) -> bool:
     return any(message["role"] == "assistant" for message in chat)
 
 
-def read_single(row: Columns) -> Found:
-    """TRL's layouts come first, so that a `text` column made from the others is what is trained."""
+def read_single(row: Columns) -> Recognised:
+    """Reads a row that is not a pair. TRL's layouts have priority, so a `text` made from other columns is trained."""
     if row.find("input_ids"):
-        return Found("tokenised", [dict(read_tokens(row))])
+        return Recognised("tokenised", [dict(read_tokens(row))])
     if row.find("text") and not row.find(*CHATS) and not (row.find("prompt") and row.find("completion")):
         if text_holds_query(row):
             return read_text(row, "text")
@@ -131,14 +103,14 @@ def read_single(row: Columns) -> Found:
     return _exchange(row)
 
 
-def read_text(row: Columns, name: str) -> Found:
+def read_text(row: Columns, name: str) -> Recognised:
     if is_blank(content := text(row.take(name), repr(name), numbers=True)):
         raise LeftOut(f"{name!r} is empty")
-    return Found("plain text", [{"text": content}])
+    return Recognised("plain text", [{"text": content}])
 
 
 def _stands_alone(row: Columns) -> bool:
-    """Whether a row with a pair also has a whole example of its own."""
+    """Returns whether a row with a pair also holds a complete example of its own."""
     if not row.find(*CHOSEN):
         return False
     if row.find("messages"):
@@ -146,7 +118,7 @@ def _stands_alone(row: Columns) -> bool:
     return bool(row.find("text", "completion", "input_ids"))
 
 
-def _exchange(row: Columns) -> Found:
+def _exchange(row: Columns) -> Recognised:
     if (opening := read_opening(row)) is None:
         names = ("prompt", "messages", "text", *QUERIES, *CHATS)
         raise row.lacks("prompt, question, instruction, messages or text column", *names)
@@ -164,13 +136,13 @@ def _exchange(row: Columns) -> Found:
         prompt, completion = split_reply(as_reply(opening.content))
         layout, values = opening.name, {"prompt": prompt, "completion": completion}
     if label is None:
-        return Found(layout, [values])
-    return Found(f"{layout} with a label", [{**values, "label": label}])
+        return Recognised(layout, [values])
+    return Recognised(f"{layout} with a label", [{**values, "label": label}])
 
 
 def _label(row: Columns) -> bool | None:
     if name := row.find(*LABELS):
-        return truth(row.take(name), repr(name), f"If it is no verdict on the reply, use --columns {name}=category")
+        return truth(row.take(name), repr(name), f"If it does not rate the reply, use --columns {name}=category")
     if row.cells and row.has(*LABELS):
         raise row.lacks("label", *LABELS)
     return None
@@ -186,3 +158,31 @@ def _with_reply(
         prompt, reply = as_chat(row, prompt), as_reply(reply)
     layout = "Alpaca" if (opening.name, name) == ("instruction", "output") else f"{opening.name} and {name}"
     return layout, {"prompt": prompt, "completion": reply}
+
+
+def read_tokens(row: Columns) -> dict[str, list[int]]:
+    """Reads a pre-tokenised row. `labels` may have any length, since an encoder-decoder's are a separate sequence."""
+    values = {name: _integers(row, name) for name in TOKENS if row.find(name)}
+    if not (length := len(values["input_ids"])):
+        raise BadRow("'input_ids' is empty. Fill it in")
+    for name, items in values.items():
+        is_mask = name not in ("input_ids", "labels")
+        if is_mask and len(items) != length:
+            entries = counted(len(items), "entry", "entries")
+            raise BadRow(f"{name!r} has {entries} and 'input_ids' has {length}. Give one for each token")
+        distinct = set(items) - {IGNORED} if name == "labels" else set(items)
+        if distinct and not 0 <= min(distinct) <= max(distinct) < (2 if is_mask else _ID_LIMIT):
+            allowed = {"input_ids": "token ids", "labels": "token ids or -100"}.get(name, "0 or 1")
+            wrong = min(distinct) if min(distinct) < 0 else max(distinct)
+            raise BadRow(f"{name!r} must hold {allowed}, and holds {wrong}")
+    return values
+
+
+def _integers(row: Columns, name: str) -> list[int]:
+    items = sequence(row.take(name), repr(name))
+    if set(map(type, items)) <= {int}:
+        return items
+    for item in map(native, items):
+        if not isinstance(item, int) and not (isinstance(item, float) and item.is_integer()):
+            raise BadRow(f"{name!r} must hold whole numbers, and holds {shown(item)}")
+    return [int(item) for item in items]

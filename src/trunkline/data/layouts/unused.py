@@ -1,4 +1,4 @@
-"""Columns that the model does not see: which are refused, since the prompt may need them, and which are only named."""
+"""Handles columns that the model does not see. Those that the prompt may need are errors, and others are reported."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ from trunkline.data.layouts.columns import (
     CHOSEN,
     CONTENT,
     KNOWN,
+    NOT_PROMPT,
     QUERIES,
     REPLIES,
     SYSTEMS,
@@ -19,29 +20,30 @@ from trunkline.data.layouts.columns import (
     is_context,
     meaning,
 )
-from trunkline.data.layouts.context import context_columns, flags_for, holds, is_reference, lacks
+from trunkline.data.layouts.context import columns_hint, context_columns, holds, is_reference, lacks
 from trunkline.data.layouts.values import cell_structure, is_prose, native
 from trunkline.data.sources.record import BadRow
 
-_NAMED = 8
-_SAMPLED = 8  # items of a list that are looked at
+_MAX_NAMED = 8
+_SAMPLED = 8  # how many items of a list are inspected
 _OF_A_PROMPT = {*QUERIES, *SYSTEMS, *CHOICES, "history"}
-_NOT_ASKED = (Meaning.BOOKKEEPING, Meaning.DESCRIPTION, Meaning.ANSWER)
-_REMARKS = ("note", "notes", "comment", "comments", "description")  # about the row, if they follow its question
+_REMARKS = ("note", "notes", "comment", "comments", "description")  # comments on the row, if after its question
 _LETTER = re.compile(r"[^\W\d_]")
 
 
-def refuse_unsure(row: Columns, rows: list[dict[str, Any]]) -> None:
-    """Refuses a row with a column that may or may not be part of its prompt. TRL's layouts are taken as they are."""
+def refuse_ambiguous_columns(row: Columns, rows: list[dict[str, Any]]) -> None:
+    """Rejects a row with a column that might belong in its prompt. Rows in TRL's layouts are accepted as they are."""
     if row.in_trl_layout or "prompt" not in rows[0]:
         return
-    names = (name for name in row.untaken if name not in row.named)
-    for path, value in (doubt for name in names for doubt in _doubts(row, name)):
-        if not row.is_split_up(path) and _is_new(value, _seen(rows), row.peek(row.query)):
-            raise BadRow(f"{path[:80]!r} may be part of the prompt. {flags_for(path)}")
+    for name in row.untaken:
+        if name in row.named:
+            continue
+        for path, value in _possible_context(row, name):
+            if not row.has_named_fields(path) and _is_new(value, _seen(rows), row.peek(row.query)):
+                raise BadRow(f"{path[:80]!r} may be part of the prompt. {columns_hint(path)}")
 
 
-def _doubts(row: Columns, name: str) -> list[tuple[str, Any]]:
+def _possible_context(row: Columns, name: str) -> list[tuple[str, Any]]:
     """Returns the column, or the fields in it, that a question may need, each with its path."""
     value, key = native(row.peek(name)), row.key(name)
     if name in KNOWN:
@@ -62,12 +64,15 @@ def _is_second_question(row: Columns, name: str, value: Any) -> bool:
 
 
 def _is_suspect(row: Columns, name: str, value: Any) -> bool:
-    """Judges by the name, and else by the place: people write what a question needs before its answer."""
+    """Returns whether a column may be context, judging by its name or else by its position.
+
+    People usually put what a question needs before its answer.
+    """
     if name == "source" and row.has("target"):
         return is_prose(value)
     if meaning(name) is Meaning.MAYBE_CONTEXT:
         return is_prose(value) or any(len(item.split()) > 2 for item in _texts(value))
-    if meaning(name) in _NOT_ASKED or not is_prose(value):
+    if meaning(name) in NOT_PROMPT or not is_prose(value):
         return False
     return row.stands_before(name, row.query) or (name not in _REMARKS and row.stands_before(name, *REPLIES, *CHOSEN))
 
@@ -88,7 +93,7 @@ def _nested(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _may_be_asked(name: str, value: Any) -> bool:
-    """Judges a nested field. One that is named `text` or `content` may be anything, such as a message."""
+    """Returns whether a nested field may be context. One named `text` or `content` could be anything, so it is not."""
     if name in CHOICES:
         return isinstance(value, list)
     if is_context(name):
@@ -106,7 +111,10 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _is_new(value: Any, seen: str, query: Any) -> bool:
-    """Whether a value has text that the model does not see. One that holds the question is a formatted copy."""
+    """Returns whether a value has text that the model does not see.
+
+    A value that contains the question is only a formatted copy, and does not count.
+    """
     texts = [item for item in _texts(value) if not is_blank(item)]
     is_copy = isinstance(query, str) and not is_blank(query) and any(holds(item, query) for item in texts)
     return not is_copy and not all(holds(seen, item) for item in texts)
@@ -127,8 +135,8 @@ def _parts(rows: list[dict[str, Any]]) -> Iterator[str]:
 def context_warnings(row: Columns, rows: list[dict[str, Any]], *, deliberate: bool) -> list[str]:
     """Returns a warning for each column of context or options that a row in TRL's layout keeps out of its prompt.
 
-    That can be `deliberate` where rewards read the column or the user's code made the row, and in a chat, which is
-    whole by its form. Otherwise a bare `prompt` may be only the question, and the row is refused.
+    Leaving it out may be `deliberate` if rewards read the column or the user's code made the row. A chat is also taken
+    as complete. Otherwise a plain `prompt` may be only the question, so the row is rejected.
     """
     if not row.in_trl_layout or not row.untaken or not ("prompt" in rows[0] or "messages" in rows[0]):
         return []
@@ -142,18 +150,18 @@ def context_warnings(row: Columns, rows: list[dict[str, Any]], *, deliberate: bo
         ):
             absent.append(row.key("input"))
         if absent:
-            raise BadRow(f"{absent[0][:80]!r} may be part of the prompt. {flags_for(absent[0])}")
-    return [f"{key[:80]!r} is not in the prompt, which is used as given. {flags_for(key)}" for key in absent]
+            raise BadRow(f"{absent[0][:80]!r} may be part of the prompt. {columns_hint(absent[0])}")
+    return [f"{key[:80]!r} is not in the prompt, which is used as given. {columns_hint(key)}" for key in absent]
 
 
-def not_using(row: Columns, used: list[dict[str, Any]]) -> str:
-    """Names the columns with words that are not trained on, less copies and those that only describe the row."""
-    rest = {key: value for key, value in row.rest().items() if row.find(fold(key)) and _bears_text(fold(key), value)}
+def unused_note(row: Columns, used: list[dict[str, Any]]) -> str:
+    """Returns a note that names the untrained text columns, except for copies and bookkeeping."""
+    rest = {key: value for key, value in row.rest().items() if row.find(fold(key)) and _has_text(fold(key), value)}
     return _note("not using", rest, used)
 
 
-def not_in_prompt(row: Columns, prompt: Any) -> str:
-    """Other columns are for the rewards, so only those that could be part of a question are named."""
+def not_in_prompt_note(row: Columns, prompt: Any) -> str:
+    """Returns a note that names the unused columns that could be part of a question. The rest are for the rewards."""
     rest = {key: value for key, value in row.rest().items() if row.find(fold(key)) and _could_ask(fold(key), value)}
     return _note("not in the prompt:", rest, [{"prompt": prompt}])
 
@@ -161,7 +169,7 @@ def not_in_prompt(row: Columns, prompt: Any) -> str:
 def _could_ask(name: str, value: Any) -> bool:
     if name in _OF_A_PROMPT or is_context(name):
         return True
-    return name not in KNOWN and meaning(name) not in _NOT_ASKED and is_prose(value)
+    return name not in KNOWN and meaning(name) not in NOT_PROMPT and is_prose(value)
 
 
 def _note(label: str, rest: dict[str, Any], used: list[dict[str, Any]]) -> str:
@@ -169,7 +177,7 @@ def _note(label: str, rest: dict[str, Any], used: list[dict[str, Any]]) -> str:
         return ""
     texts = set(_parts(used))
     names = [key[:60] for key, value in rest.items() if not _is_empty(value) and not _is_among(value, texts)]
-    return f" ({label} {', '.join(names[:_NAMED])}{', ...' if len(names) > _NAMED else ''})" if names else ""
+    return f" ({label} {', '.join(names[:_MAX_NAMED])}{', ...' if len(names) > _MAX_NAMED else ''})" if names else ""
 
 
 def _is_empty(value: Any) -> bool:
@@ -183,7 +191,7 @@ def _is_among(value: Any, texts: set[str]) -> bool:
     return str(value) in texts or (is_prose(value) and any(str(value) in whole for whole in texts))
 
 
-def _bears_text(name: str, value: Any) -> bool:
+def _has_text(name: str, value: Any) -> bool:
     if name in KNOWN or name in _OF_A_PROMPT:
         return True
     return is_prose(value) if meaning(name) is Meaning.BOOKKEEPING else _has_words(value, depth=3)

@@ -1,4 +1,4 @@
-"""Single values in the forms that files and frames give them."""
+"""Reads single values as text, numbers, booleans or structures, from the forms that files and frames use."""
 
 import ast
 import io
@@ -14,12 +14,12 @@ from itertools import pairwise
 from numbers import Real
 from typing import Any
 
-from trunkline.data.sources.json_files import StrictDecoder, complaint, too_deep
+from trunkline.data.sources.json_files import StrictDecoder, describe_json_error, too_deep
 from trunkline.data.sources.record import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadRow
 
 _TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _MAX_LITERAL_CHARS = 2**20
-_NUMPY = re.compile(r"\}\s+\{'|[\[ ]array\(\[|^\[\s*-?\d+\s+-?\d|' +'|'\n '")  # it prints no commas between items
+_NUMPY = re.compile(r"\}\s+\{'|[\[ ]array\(\[|^\[\s*-?\d+\s+-?\d|' +'|'\n '")  # NumPy prints no commas
 _QUOTES_MEET = re.compile(r"""['"]\s+['"]""")
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # scripts with no spaces between words
 _SENTENCE_END = re.compile(r"""[.!?\u3002\uff01\uff1f]["')]?\s*$""")
@@ -30,7 +30,7 @@ def shown(value: Any) -> str:
 
 
 def native(value: Any) -> Any:
-    """Arrays, tensors and tuples as lists, and their scalars as Python's."""
+    """Converts arrays, tensors and tuples to lists, and array scalars to Python scalars."""
     if isinstance(value, tuple):
         return list(value)
     return value.tolist() if hasattr(value, "tolist") else value
@@ -39,7 +39,7 @@ def native(value: Any) -> Any:
 def text(value: Any, what: str, *, numbers: bool = False) -> str:
     value = native(value)
     if numbers and _is_number(value):
-        return str(value)  # a reader's numbers print as the file spells them, such as 19.90
+        return str(value)  # the readers' numbers print as the file spells them, such as 19.90
     if not isinstance(value, str):
         raise BadRow(f"{what} must be text, and is {shown(value)}")
     if len(value) > MAX_ROW_CHARS:
@@ -59,7 +59,7 @@ def _is_number(value: Any) -> bool:
 
 
 def is_prose(value: Any) -> bool:
-    """Whether a value is, or holds, a sentence or a longer text, as opposed to a name or a tag."""
+    """Returns whether a value is or contains a sentence or longer text, and not just a name or a tag."""
     value = native(value)
     if isinstance(value, list | Mapping):
         return any(map(is_prose, value.values() if isinstance(value, Mapping) else value[:8]))
@@ -71,8 +71,8 @@ def is_prose(value: Any) -> bool:
 
 def truth(value: Any, what: str, fix: str = "Write true or false") -> bool:
     value = native(value)
-    spelt = str(value).strip().lower() if isinstance(value, str | int | float) else ""
-    if (found := _TRUTHS.get(re.sub(r"\.0+$", ".0", spelt))) is None:
+    spelling = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+    if (found := _TRUTHS.get(re.sub(r"\.0+$", ".0", spelling))) is None:
         raise BadRow(f"{what} is {shown(value)}, which is not true, false, yes, no, 1 or 0. {fix}")
     return found
 
@@ -117,7 +117,7 @@ def _parsed(value: str, what: str) -> Any:
                     f"{what} is a list as NumPy prints it, which to_csv writes and may shorten. Save the data with "
                     "to_json or to_parquet instead"
                 ) from None
-            raise BadRow(f"{what} is text that is not JSON ({complaint(error)}). Correct it") from None
+            raise BadRow(f"{what} is text that is not JSON ({describe_json_error(error)}). Correct it") from None
         return literal
 
 
@@ -133,7 +133,7 @@ def _literal(source: str) -> Any:
 
 
 def _has_adjacent_strings(source: str) -> bool:
-    """Python would read NumPy's ['a' 'b'] as ['ab']."""
+    """Returns whether two string literals are adjacent. Python would misread NumPy's ['a' 'b'] as ['ab']."""
     kinds = (
         token.type for token in tokenize.generate_tokens(io.StringIO(source).readline) if token.type != tokenize.NL
     )
@@ -160,7 +160,7 @@ def field_of(fields: Mapping[str, Any], *names: str) -> Any:
 
 
 def plain(value: Any, *, nulls: bool) -> Any:
-    """A copy of nested data in Python's own types, without None-valued keys unless `nulls`."""
+    """Copies nested data into built-in types. Keys whose value is None are dropped unless `nulls` is set."""
     if too_deep(value):
         raise BadRow(TOO_DEEP)
 
@@ -168,7 +168,8 @@ def plain(value: Any, *, nulls: bool) -> Any:
         item = native(item)
         if isinstance(item, Mapping):
             return {str(key): copy(inner) for key, inner in item.items() if nulls or inner is not None}
-        if isinstance(item, float):  # a template may print its spelling, which no checksum of the rows would show
+        # Drop the spelling, which a template could print but no checksum of the rows covers.
+        if isinstance(item, float):
             return float(item)
         return [copy(inner) for inner in item] if isinstance(item, list) else item
 

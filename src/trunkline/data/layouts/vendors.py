@@ -1,4 +1,4 @@
-"""Rows that wrap their conversation or question, rewritten with the columns that the layouts read."""
+"""Unwraps vendor formats that nest their conversation or question, into the columns that the layouts read."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from trunkline.data.sources.record import BadRow
 
 def unwrap(row: Columns) -> None:
     if not row.cells and not row.find(*CHATS) and all(isinstance(value, str) for value in row.values.values()):
-        return  # it holds no structure
+        return  # plain text columns have nothing to unwrap
     if not row.find("prompt", *CHATS):
         _lift_input(row)
         _name_the_chat(row)
@@ -35,10 +35,10 @@ def _object(row: Columns, name: str, mark: str = "") -> Any:
 
 
 def _lift_input(row: Columns) -> None:
-    """Spreads an object that holds the whole prompt, as OpenAI's `input` and ARC's `question` do."""
+    """Turns an object that holds the whole prompt, such as OpenAI's `input` or ARC's `question`, into columns."""
     for name in filter(row.find, ("input", "inputs", "question")):
         value = _object(row, name)
-        is_alpaca = row.find("instruction") and isinstance(row.peek(name), str)  # whose input is text, JSON or not
+        is_alpaca = row.find("instruction") and isinstance(row.peek(name), str)  # Alpaca's input is always text
         if not isinstance(value, Mapping) or is_message(value) or is_alpaca:
             continue
         fields = {"question" if key == "stem" else str(key): item for key, item in value.items() if item is not None}
@@ -54,7 +54,7 @@ def _lift_input(row: Columns) -> None:
 
 
 def _name_the_chat(row: Columns) -> None:
-    """Gemini's chat is `contents` and OpenAssistant's is `thread`. Either name may also hold other things."""
+    """Renames Gemini's `contents` or OpenAssistant's `thread` to `messages`, if that column holds a chat."""
     for name, key in (("contents", "parts"), ("thread", "role")):
         turns = _object(row, name)
         if isinstance(turns, list) and turns and isinstance(turns[0], Mapping) and key in turns[0]:
@@ -62,7 +62,7 @@ def _name_the_chat(row: Columns) -> None:
 
 
 def _follow_tree(row: Columns) -> None:
-    """Reads an OpenAssistant message tree along its best-ranked replies, less those that its reviewers rejected."""
+    """Reads an OpenAssistant message tree along its best-ranked replies, skipping deleted and rejected ones."""
     node = _object(row, "prompt", "replies")
     if not (isinstance(node, Mapping) and node.get("role") == "prompter" and "replies" in node):
         return
@@ -70,8 +70,8 @@ def _follow_tree(row: Columns) -> None:
     while node is not None:
         turns.append({"role": node.get("role"), "content": node.get("text")})
         replies = [mapping(item, "a reply") for item in sequence(native(node.get("replies")) or [], "'replies'")]
-        sound = [reply for reply in replies if not reply.get("deleted") and reply.get("review_result") is not False]
-        answered = [reply for reply in sound if reply.get("role") != "prompter" or native(reply.get("replies"))]
+        accepted = [reply for reply in replies if not reply.get("deleted") and reply.get("review_result") is not False]
+        answered = [reply for reply in accepted if reply.get("role") != "prompter" or native(reply.get("replies"))]
         node = min(answered, key=_rank, default=None)
     row.replace("prompt", {"messages": turns[:-1] if len(turns) > 1 and turns[-1]["role"] == "prompter" else turns})
     row.remarks.append("the best-ranked path of the tree")
@@ -82,7 +82,7 @@ def _rank(reply: dict[str, Any]) -> float:
 
 
 def _read_pretraining(row: Columns, column: str) -> None:
-    """xtuner gives plain text as one `pretrain` message, or as one `output` with an empty `input`."""
+    """Reads xtuner's plain text, which is one `pretrain` message, or one `output` with an empty `input`."""
     turns = _object(row, column, "output" if column == "conversation" else "pretrain")
     if not (isinstance(turns, list) and len(turns) == 1 and isinstance(turn := turns[0], Mapping)):
         return
@@ -93,7 +93,7 @@ def _read_pretraining(row: Columns, column: str) -> None:
 
 
 def _read_candidates(row: Columns) -> None:
-    """Bedrock's preference rows end in a turn with a preferred and a non-preferred candidate."""
+    """Reads Bedrock's preference rows, which end in a turn with a preferred and a non-preferred candidate."""
     turns = _object(row, "messages", "preferenceLabel")
     if not (isinstance(turns, list) and turns and isinstance(turns[-1], Mapping)):
         return
@@ -108,7 +108,7 @@ def _read_candidates(row: Columns) -> None:
 
 
 def _read_scored_completions(row: Columns) -> None:
-    """Gemini's preference rows have two `completions`, of which the preferred one has the higher `score`."""
+    """Reads Gemini's preference rows, in which the preferred one of two `completions` has the higher `score`."""
     items = _object(row, "completions")
     if not (isinstance(items, list) and items and all(isinstance(item, Mapping) for item in items)):
         return

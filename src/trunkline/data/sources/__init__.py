@@ -1,1 +1,1 @@
-"""Files, folders, Hub names and Python objects as records. Nothing here knows what a row means."""
+"""Reads files, folders, Hub data sets and Python objects as records, without interpreting their columns."""

@@ -1,4 +1,4 @@
-"""One file to records. Its content decides the format, and its name only breaks ties."""
+"""Reads one file as records. The content decides the format, and the file name only breaks ties."""
 
 import lzma
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trunkline.data.sources.frames import read_arrow
 from trunkline.data.sources.json_files import json_reader, starts_with_json
-from trunkline.data.sources.record import TEXT_ONLY, Reading, Record, Source
+from trunkline.data.sources.record import TEXT_ONLY, ReadContext, Record, Source
 from trunkline.data.sources.tables import Dialect, read_table, sniff, split
 from trunkline.data.sources.text import TextFile, open_bytes, text_file
 from trunkline.data.sources.workbook import Workbook
@@ -19,8 +19,8 @@ from trunkline.errors import TrunklineError, first_line
 _JSON = {".json", ".jsonl", ".ndjson"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _PLAIN = {".txt", ".text", ".md", ""}
-_BINARY = {".xlsx", ".xlsm", ".parquet", ".arrow", ".feather"}
-SUFFIXES = {*_JSON, *_SEPARATORS, *_BINARY, ".txt"}
+BINARY_FORMATS = {".xlsx": "workbook", ".xlsm": "workbook", ".parquet": "arrow", ".arrow": "arrow", ".feather": "arrow"}
+SUFFIXES = {*_JSON, *_SEPARATORS, *BINARY_FORMATS, ".txt"}
 _REFUSED = {
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP": f"an image, {TEXT_ONLY}",
     rb"RIFF....WAVE|ID3[\x02-\x04]|fLaC|OggS\x00|....ftyp[\w ]{4}\x00": f"audio or video, {TEXT_ONLY}",
@@ -38,8 +38,8 @@ def suffix_of(name: str) -> str:
     return Path(re.sub(r"\.(gz|bz2|xz)$", "", name.lower())).suffix
 
 
-def file_source(path: Path, name: str, reading: Reading) -> Source:
-    """The format is worked out at the first pass, so a folder's later files cost nothing until they are reached."""
+def file_source(path: Path, name: str, reading: ReadContext) -> Source:
+    """Returns a source that detects the format on its first pass, so that unread files in a folder cost nothing."""
     reader = cache(lambda: _reader(path, name, reading))
 
     def records() -> Iterator[Record]:
@@ -60,7 +60,7 @@ def _unreadable(name: str) -> Iterator[None]:
         raise TrunklineError(f"{name} cannot be read ({cause}).") from error
 
 
-def _reader(path: Path, name: str, reading: Reading) -> Reader:
+def _reader(path: Path, name: str, reading: ReadContext) -> Reader:
     with open_bytes(path) as stream:
         start = stream.read(64)
     for magic, what in _REFUSED.items():
@@ -75,9 +75,10 @@ def _reader(path: Path, name: str, reading: Reading) -> Reader:
     file, suffix = text_file(path, name, reading.options.dataset_encoding), suffix_of(name)
     if suffix in _JSON or starts_with_json(file.head()):
         return json_reader(file, reading)
-    dialect, told = sniff(file, reading, _SEPARATORS.get(suffix, "\t")), set[str]()
+    dialect = sniff(file, reading, _SEPARATORS.get(suffix, "\t"))
+    reported: set[str] = set()
     if suffix in _SEPARATORS or _is_table(file, dialect):
-        return lambda: read_table(split(file, file.lines(), dialect), reading, ragged=False, told=told)
+        return lambda: read_table(split(file, file.lines(), dialect), reading, ragged=False, reported=reported)
     if suffix not in _PLAIN:
         raise TrunklineError(
             f"{name} holds no JSON, table, workbook or Parquet data. If it is plain text, name it with .txt."
@@ -86,10 +87,11 @@ def _reader(path: Path, name: str, reading: Reading) -> Reader:
 
 
 def _is_table(file: TextFile, dialect: Dialect) -> bool:
-    """Whether a file with no telling name is a spreadsheet's export rather than prose."""
-    signs = (dialect.known >= 2) + (dialect.separator == "\t" and max(dialect.width, dialect.known) >= 2)
+    """Returns whether a file without a table suffix is a spreadsheet export and not prose."""
+    has_header = dialect.known >= 2
+    has_tabs = dialect.separator == "\t" and max(dialect.width, dialect.known) >= 2
     mostly_rows = not dialect.above or (dialect.width >= 2 and dialect.below > dialect.above)
-    if signs == 2 or (signs and mostly_rows):
+    if (has_header and has_tabs) or ((has_header or has_tabs) and mostly_rows):
         return True
     first = file.head().lstrip().partition("\n")[0]
     return any(cell.strip(' "').lower() in ("text", "prompt") for cell in first.split("\t"))
@@ -98,4 +100,4 @@ def _is_table(file: TextFile, dialect: Dialect) -> bool:
 def _plain_lines(file: TextFile) -> Iterator[Record]:
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
-            yield Record(line.rstrip("\n"), f"{file.name}, line {number}", file.fault_in(line))
+            yield Record(line.rstrip("\n"), f"{file.name}, line {number}", file.problem_in(line))

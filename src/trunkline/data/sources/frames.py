@@ -1,15 +1,17 @@
-"""Reads Parquet and Arrow files, and pandas frames in memory or as `to_json` writes them."""
+"""Reads Parquet and Arrow files, pandas frames in memory, and frames saved by `to_json`."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from trunkline.data.sources.numbers import spell_float32
-from trunkline.data.sources.record import Reading, Record, listing
+from trunkline.data.sources.record import ReadContext, Record, listing
 from trunkline.data.sources.text import open_bytes
 from trunkline.errors import TrunklineError, first_line
 
 _BATCH_ROWS = 256
+_EXACT = 2**53  # floats represent every integer below this exactly
+_MESSAGE_KEYS = {"role", "from"}
 
 
 def read_arrow(path: Path, name: str) -> Iterator[Record]:
@@ -25,14 +27,14 @@ def read_arrow(path: Path, name: str) -> Iterator[Record]:
                     yield Record(values, f"{name}, row {number}", padded=True)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise TrunklineError(
-            f"{name}, row {number + 1}: not sound Parquet or Arrow ({first_line(error)}). Copy or write the file again."
+            f"{name}, row {number + 1}: not valid Parquet or Arrow ({first_line(error)}). Copy or write the file again."
         ) from error
 
 
 def rows_of(table: Any) -> Iterator[dict[str, Any]]:
-    single = [field.name for field in table.schema if str(field.type) == "float"]
+    float32_columns = [field.name for field in table.schema if str(field.type) == "float"]
     for start in range(0, table.num_rows, _BATCH_ROWS):
-        yield from spell_float32(table.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"), single)
+        yield from spell_float32(table.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"), float32_columns)
 
 
 def _batches(stream: IO[bytes]) -> Iterator[Any]:
@@ -50,25 +52,26 @@ def _batches(stream: IO[bytes]) -> Iterator[Any]:
         yield from ipc.open_stream(stream)
 
 
-_EXACT = 2**53  # floats hold every whole number below this
-_OF_A_MESSAGE = {"role", "from"}
-
-
 def frame_rows(frame: Any) -> Iterator[dict[Any, Any]]:
     if frame.columns.has_duplicates:
         raise ValueError(f"several columns are named {listing(frame.columns[frame.columns.duplicated()])}")
     widened = [name for name, column in frame.items() if _was_integer(column)]
-    single = [name for name, dtype in frame.dtypes.items() if str(dtype).lower() == "float32"]
+    float32_columns = [name for name, dtype in frame.dtypes.items() if str(dtype).lower() == "float32"]
     for start in range(0, len(frame), 1024):
         part = frame.iloc[start : start + 1024].astype(object)
-        yield from spell_float32(_narrowed(part.where(part.notna(), None).to_dict("records"), widened), single)
+        yield from spell_float32(
+            _restore_integers(part.where(part.notna(), None).to_dict("records"), widened), float32_columns
+        )
 
 
-def saved_frame(value: Any, reading: Reading) -> list[dict[Any, Any]] | None:
-    """The rows of a JSON object in pandas' orient "columns", "index" or "split"."""
-    if not isinstance(value, dict) or not value or not (rows := _split(value) or _nested(value, reading)):
+def saved_frame(value: Any, reading: ReadContext) -> list[dict[Any, Any]] | None:
+    """Returns the rows of a JSON object in pandas' orient "columns", "index" or "split", or None for other values."""
+    if not isinstance(value, dict) or not value:
         return None
-    return _narrowed(rows, [name for name in rows[0] if _were_integers([row[name] for row in rows])])
+    rows = _split(value) or _nested(value, reading)
+    if not rows:
+        return None
+    return _restore_integers(rows, [name for name in rows[0] if _were_integers([row[name] for row in rows])])
 
 
 def _split(value: dict[str, Any]) -> list[dict[Any, Any]] | None:
@@ -81,11 +84,11 @@ def _split(value: dict[str, Any]) -> list[dict[Any, Any]] | None:
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
-def _nested(value: dict[str, Any], reading: Reading) -> list[dict[Any, Any]] | None:
+def _nested(value: dict[str, Any], reading: ReadContext) -> list[dict[Any, Any]] | None:
     first = next(iter(value.values()))
     if not all(isinstance(inner, dict) and inner.keys() == first.keys() for inner in value.values()):
         return None
-    if _OF_A_MESSAGE & first.keys() and any(map(reading.known, value)):  # one row, with a message in each column
+    if _MESSAGE_KEYS & first.keys() and any(map(reading.known, value)):  # one row, with a message in each column
         return None
     if any(map(reading.known, value)) or all(map(str.isdigit, first)):
         return [{name: column[index] for name, column in value.items()} for index in first]
@@ -93,7 +96,7 @@ def _nested(value: dict[str, Any], reading: Reading) -> list[dict[Any, Any]] | N
 
 
 def _was_integer(column: Any) -> bool:
-    """pandas turns a column of integers into floats when a value is missing."""
+    """Returns whether a float column held integers, which pandas turns into floats when a value is missing."""
     if column.dtype.kind != "f" or not column.hasnans:
         return False
     values = column.dropna()
@@ -107,7 +110,7 @@ def _were_integers(values: list[Any]) -> bool:
     )
 
 
-def _narrowed(rows: list[dict[Any, Any]], names: list[Any]) -> list[dict[Any, Any]]:
+def _restore_integers(rows: list[dict[Any, Any]], names: list[Any]) -> list[dict[Any, Any]]:
     for row in rows:
         row.update({name: int(row[name]) for name in names if row[name] is not None})
     return rows

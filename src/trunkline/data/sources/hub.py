@@ -7,11 +7,11 @@ from typing import Any
 from trunkline._util import hub
 from trunkline._util.notices import notice
 from trunkline.config.script import DatasetConfig, DatasetMixtureConfig
-from trunkline.data.sources.record import Reading, listing
+from trunkline.data.sources.record import ReadContext, listing
 from trunkline.errors import TrunklineError, first_line
 
 
-def load_from_hub(name: str, subset: str | None, reading: Reading) -> Any:
+def load_from_hub(name: str, subset: str | None, reading: ReadContext) -> Any:
     import datasets
 
     streaming = reading.options.dataset_streaming and not reading.evaluation
@@ -21,17 +21,17 @@ def load_from_hub(name: str, subset: str | None, reading: Reading) -> Any:
             loaded = datasets.load_dataset(name, subset, split=split, streaming=streaming)
         except Exception as error:  # the library has no common base for its own and the network's errors
             if obstacle and isinstance(error, OSError):
-                why = f"{obstacle}{' dataset_streaming never reads the cache.' * streaming}"
-                raise TrunklineError(f"Cannot load the data set {name!r}, which is no file. {why}") from error
+                why = f"{obstacle} dataset_streaming never reads the cache." if streaming else obstacle
+                raise TrunklineError(f"Cannot load the data set {name!r}, which is not a file. {why}") from error
             raise TrunklineError(
-                f"{name!r} is neither a file nor a data set that the Hub gives ({first_line(error)}). Check the name, "
+                f"{name!r} is neither a file nor a data set on the Hub ({first_line(error)}). Check the name, "
                 f"dataset_config and {reading.split_option}."
             ) from error
     hub.announce_cached(name, obstacle)
     return loaded if split else choose_split(loaded, name, reading)
 
 
-def choose_split(splits: Any, name: str, reading: Reading) -> Any:
+def choose_split(splits: Any, name: str, reading: ReadContext) -> Any:
     for split in reading.splits:
         if split in splits:
             return splits[split]
@@ -41,7 +41,10 @@ def choose_split(splits: Any, name: str, reading: Reading) -> Any:
 
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
-    """A `DatasetDict` with `train`, and with `test` if `test_split_size` is set. Every call gives the same rows."""
+    """Loads a mixture as a `DatasetDict` with `train`, and `test` if `test_split_size` is set.
+
+    Every call gives the same rows.
+    """
     import datasets
 
     mixture_config.validate()
@@ -83,7 +86,7 @@ def _load(entry: DatasetConfig, streaming: bool) -> Any:
 
 
 def _in_shares(parts: list[Any], entries: list[Any]) -> list[Any]:
-    """The largest mixture with these shares that repeats no row."""
+    """Truncates the parts to the largest mixture that has the requested fractions and repeats no row."""
     pairs = list(zip(parts, entries, strict=True))
     scale = min(len(part) / entry.fraction for part, entry in pairs if entry.fraction)
     kept = [part.take(round(entry.fraction * scale)) for part, entry in pairs]

@@ -1,4 +1,4 @@
-"""Numbers that keep their spelling, as a file writes them or as a spreadsheet's format code shows them."""
+"""Keeps the spelling of numbers, as a file writes them or as a spreadsheet's format code displays them."""
 
 import operator
 import re
@@ -10,9 +10,17 @@ from typing import Any, Self
 
 import numpy as np
 
+_TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|general|e[+-]|.', re.IGNORECASE | re.DOTALL)
+_CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)\s*(-?\d+\.?\d*)\]")
+_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "=": "eq", "<>": "ne"}
+_DIGITS = ("0", "#", "?")
+_ROUNDING = Context(prec=1000, rounding=ROUND_HALF_UP)
+
+Tokens = tuple[str, ...]
+
 
 class SpelledFloat(float):
-    """A float whose `str` is the source's own spelling. To arithmetic and to JSON it is any other float."""
+    """A float whose `str` is its spelling in the source. In arithmetic and JSON it behaves as a plain float."""
 
     __slots__ = ("spelling",)
     spelling: str
@@ -50,13 +58,13 @@ class FormattedNumber(str):
 
 
 def parse_float(spelling: str) -> float:
-    """Returns a plain float where Python would spell it the same."""
+    """Parses a float and keeps its spelling, or returns a plain float if Python would spell it the same way."""
     value = float(spelling)
     return value if repr(value) == spelling else SpelledFloat(value, spelling)
 
 
 def spell_float32(rows: Iterable[dict[Any, Any]], columns: Sequence[Any]) -> Iterator[dict[Any, Any]]:
-    """Spells single-precision columns with their own digits: 19.9, which Python widens to 19.899999618530273."""
+    """Gives float32 columns their short spelling, such as 19.9, which Python would print as 19.899999618530273."""
     for row in rows:
         for name in columns:
             if isinstance(value := row.get(name), float):
@@ -64,17 +72,8 @@ def spell_float32(rows: Iterable[dict[Any, Any]], columns: Sequence[Any]) -> Ite
         yield row
 
 
-_TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|general|e[+-]|.', re.IGNORECASE | re.DOTALL)
-_CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)\s*(-?\d+\.?\d*)\]")
-_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "=": "eq", "<>": "ne"}
-_DIGITS = ("0", "#", "?")
-_ROUNDING = Context(prec=1000, rounding=ROUND_HALF_UP)
-
-Tokens = tuple[str, ...]
-
-
 def formatted(value: float, code: str) -> str:
-    """Leaves out colours and the padding that aligns a column. A code that hides the number is ignored."""
+    """Formats a number by an Excel format code, without colours or padding. A code that hides it is ignored."""
     tokens, signed = _section(value, _sections(code))
     text = _rendered(Decimal(_general(abs(value))), tokens).strip()
     if not text or (not value and text.endswith("-")):  # accounting formats show zero as a dash
@@ -83,13 +82,13 @@ def formatted(value: float, code: str) -> str:
 
 
 def _general(value: float) -> str:
-    """Excel keeps 15 digits."""
+    """Formats a number as Excel's General format does, with 15 significant digits."""
     return str(int(value)) if value == int(value) and abs(value) < 1e21 else f"{value:.15g}"
 
 
 @lru_cache(maxsize=256)
 def _sections(code: str) -> list[Tokens]:
-    """The parts for positive numbers, negative ones and zero. A part for text is no use to a number."""
+    """Splits a format code into its sections for positive numbers, negative numbers and zero, without that for text."""
     sections: list[Tokens] = [()]
     for token in _TOKEN.findall(code[:255]):  # Excel's own limit
         if token == ";":
@@ -100,17 +99,22 @@ def _sections(code: str) -> list[Tokens]:
 
 
 def _section(value: float, sections: list[Tokens]) -> tuple[Tokens, bool]:
-    """The part that applies, and whether a minus sign has to be put before it."""
+    """Returns the section that applies to `value`, and whether a negative value needs a minus sign added."""
     conditions = [next(filter(None, map(_CONDITION.fullmatch, section)), None) for section in sections]
     if any(conditions):
         for section, condition in zip(sections, conditions, strict=True):
             if not condition or getattr(operator, _COMPARISONS[condition[1]])(value, float(condition[2])):
                 return section, "-" not in map(_literal, section)
         return (), True
-    at = 1 if value < 0 else 2 if value == 0 else 0
+    if value < 0:
+        at = 1
+    elif value == 0:
+        at = 2
+    else:
+        at = 0
     if at >= len(sections):
         return sections[0], True
-    return sections[at], not {"-", "("} & set("".join(map(_literal, sections[at])))  # red alone is a sign too
+    return sections[at], not {"-", "("} & set("".join(map(_literal, sections[at])))  # colour alone shows no sign
 
 
 def _rendered(number: Decimal, tokens: Tokens) -> str:
@@ -120,7 +124,8 @@ def _rendered(number: Decimal, tokens: Tokens) -> str:
     start, end = min(places[0], tokens.index(".") if "." in tokens else places[0]), places[-1] + 1
     if tail := re.match(r"/?\d+|,+", "".join(tokens[end:])):  # a fixed denominator, or thousands
         end += len(tail[0])
-    body, number = tokens[start:end], number * 100 ** tokens.count("%")
+    body = tokens[start:end]
+    number *= 100 ** tokens.count("%")
     marker = next((token for token in body if token.lower() in ("e+", "e-")), None)
     if marker:
         text = _scientific(number, body, marker)
@@ -150,7 +155,7 @@ def _decimal(number: Decimal, body: Tokens) -> str:
 
 
 def _whole(digits: str, tokens: Tokens) -> str:
-    """Fills the places from the right, around any text between them, as in `000-0000`."""
+    """Fills the digit placeholders from the right, keeping any text between them, as in `000-0000`."""
     digits = digits.lstrip("0").zfill(tokens.count("0") or 1)
     if "," in tokens:
         return re.sub(r"(?<=\d)(?=(\d{3})+$)", ",", digits)

@@ -18,51 +18,9 @@ from trunkline._util.notices import warn
 from trunkline.data.sources.frames import frame_rows, rows_of
 from trunkline.data.sources.hub import choose_split
 from trunkline.data.sources.numbers import spell_float32
-from trunkline.data.sources.record import TEXT_ONLY, Reading, Record, Source, Spool, listing
+from trunkline.data.sources.record import TEXT_ONLY, ReadContext, Record, Source, Spool, listing
 from trunkline.data.sources.splits import digest
 from trunkline.errors import TrunklineError, first_line
-
-
-def own_pass(stream: Any) -> Any:
-    """Returns a copy for one pass. Each step keeps its position in itself, so two passes at once would lose rows."""
-    if not hasattr(stream, "_ex_iterable"):
-        return stream
-    stream = copy(stream)
-    stream._ex_iterable = _copied(stream._ex_iterable)
-    return stream
-
-
-def epoch_moves_a_cut(stream: Any) -> bool:
-    """Returns whether `set_epoch` would change the rows that `skip` or `take` keeps, and so train on held-out ones.
-
-    It seeds a shuffle before the cut anew, and it has a concatenation after the cut make that in each shard.
-    """
-    for step in _steps(stream._ex_iterable) if hasattr(stream, "_ex_iterable") else ():
-        if _is_cut(step) and any(hasattr(source, "shift_rngs") for source in _steps(step)):
-            return True
-        if type(step).__name__.startswith("VerticallyConcatenated") and any(map(_is_cut, _steps(step))):
-            return True
-    return False
-
-
-def _is_cut(step: Any) -> bool:
-    return type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
-
-
-def _copied(step: Any) -> Any:
-    step = copy(step)
-    if hasattr(step, "ex_iterable"):
-        step.ex_iterable = _copied(step.ex_iterable)
-    if hasattr(step, "ex_iterables"):
-        step.ex_iterables = [_copied(source) for source in step.ex_iterables]
-    return step
-
-
-def _steps(step: Any) -> Iterator[Any]:
-    yield step
-    for source in [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", ()):
-        yield from _steps(source)
-
 
 _END = object()
 _PROBED_ROWS = 8
@@ -70,13 +28,13 @@ _TABLE_FORMATS = ("pandas", "polars", "arrow")
 _passes = WeakSet[Any]()
 
 
-def object_source(data: Any, name: str, reading: Reading) -> Source:
+def object_source(data: Any, name: str, reading: ReadContext) -> Source:
     data = _without_table_format(data)
     source = _by_type(data, name, reading)
     if not (source.streaming and hasattr(data, "set_epoch")):
         return source
 
-    keeps_order = epoch_moves_a_cut(data)
+    keeps_order = epoch_changes_selection(data)
 
     def in_epoch(epoch: int) -> Iterator[Record]:
         data.set_epoch(0 if keeps_order else epoch)
@@ -86,14 +44,14 @@ def object_source(data: Any, name: str, reading: Reading) -> Source:
 
 
 def _without_table_format(data: Any) -> Any:
-    """A data set that is formatted as pandas, Polars or Arrow would give each row as a table of its own."""
+    """Removes a pandas, Polars or Arrow format from a data set, which would otherwise give each row as a table."""
     if isinstance(settings := getattr(data, "format", None), dict) and settings.get("type") in _TABLE_FORMATS:
         return data.with_format(None, settings["columns"], settings["output_all_columns"])
     is_table = getattr(getattr(data, "_formatting", None), "format_type", None) in _TABLE_FORMATS
     return data.with_format(None) if is_table else data
 
 
-def _by_type(data: Any, name: str, reading: Reading) -> Source:
+def _by_type(data: Any, name: str, reading: ReadContext) -> Source:
     if isinstance(data, Mapping):
         if data and all(hasattr(split, "column_names") for split in data.values()):
             return object_source(choose_split(data, name, reading), name, reading)
@@ -109,9 +67,13 @@ def _by_type(data: Any, name: str, reading: Reading) -> Source:
         if hasattr(data, "__len__") and getattr(data, "format", {}).get("type") == "custom":
             return _computed(data, name, reading, padded=True)
         features = getattr(data, "features", None) or {}
-        single = [column for column, feature in features.items() if getattr(feature, "dtype", None) == "float32"]
+        float32_columns = [
+            column for column, feature in features.items() if getattr(feature, "dtype", None) == "float32"
+        ]
         streaming = not hasattr(data, "__len__")
-        return _source(lambda: spell_float32(own_pass(data), single), name, padded=True, streaming=streaming)
+        return _source(
+            lambda: spell_float32(copy_for_pass(data), float32_columns), name, padded=True, streaming=streaming
+        )
     if isinstance(data, Iterator):
         return _source(_Replay(data, name), name, streaming=True)
     if isinstance(data, Iterable) and not isinstance(data, bytes | set | frozenset):
@@ -136,7 +98,8 @@ def _source(rows: Callable[[], Iterable[Any]], name: str, *, padded: bool = Fals
             raise TrunklineError(f"{name}, row {index}: getting the row raised {first_line(error)}.") from error
 
     def start() -> Iterator[Record]:
-        _passes.add(started := records())
+        started = records()
+        _passes.add(started)
         return started
 
     return Source(name, start, **traits)
@@ -144,14 +107,14 @@ def _source(rows: Callable[[], Iterable[Any]], name: str, *, padded: bool = Fals
 
 @atexit.register
 def _close_passes() -> None:
-    """A run ends in mid-stream, and a Parquet reader that is closed while Python shuts down prints tracebacks."""
+    """Closes unfinished passes, because a Parquet reader that is closed during Python's shutdown prints tracebacks."""
     for started in list(_passes):
-        if not started.gi_running:  # on another thread
+        if not started.gi_running:  # a pass may be running on another thread
             started.close()
 
 
-def _computed(data: Any, name: str, reading: Reading, *, padded: bool = False) -> Source:
-    """A data set whose own code makes each row, as `with_transform` does, and does so again in each epoch."""
+def _computed(data: Any, name: str, reading: ReadContext, *, padded: bool = False) -> Source:
+    """Returns a source for a data set that computes each row again in each epoch, as `with_transform` does."""
     seed = getattr(reading.options, "seed", 0)
 
     def row(epoch: int, index: int) -> Any:
@@ -165,14 +128,14 @@ def _computed(data: Any, name: str, reading: Reading, *, padded: bool = False) -
     if first != again and not reading.evaluation:
         warn(
             f"{name} makes its rows with a state or a random generator of its own, so a resumed run will not see the "
-            "same rows. Draw from random, numpy.random or torch, which are seeded for each row."
+            "same rows. Use random, numpy.random or torch, which are seeded for each row."
         )
     return Source(name, in_epoch, reordered=in_epoch)
 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Seeds the global generators and then puts them back, so that a row does not depend on what was read before."""
+    """Seeds the global generators and restores them afterwards, so that a row does not depend on earlier reads."""
     torch = sys.modules.get("torch")
     generator = torch.default_generator if torch else None
     states = random.getstate(), np.random.get_state(), generator and generator.get_state()
@@ -190,7 +153,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _refuse_media(dataset: Any, name: str) -> None:
-    """Before the first row, since decoding one needs libraries that may be missing."""
+    """Rejects media columns before any row is read, because decoding one needs libraries that may be missing."""
     for column, feature in (getattr(dataset, "features", None) or {}).items():
         kind = type(getattr(feature, "feature", feature)).__name__
         if kind in ("Image", "Audio", "Video"):
@@ -201,7 +164,7 @@ def _refuse_media(dataset: Any, name: str) -> None:
 
 
 class _Replay:
-    """An iterator gives its rows once, so they are kept for later passes."""
+    """Stores the rows of a one-shot iterator, so that later passes can read them again."""
 
     def __init__(self, rows: Iterator[Any], name: str) -> None:
         self._rows, self._name, self._seen = rows, name, Spool()
@@ -216,10 +179,58 @@ class _Replay:
             yield self._seen[index][0]
 
     def _next(self) -> Any:
-        """A generator that has raised looks finished, and must not pass for a shorter one."""
+        """Returns the next row.
+
+        An earlier error is raised again, because a failed generator looks like a finished one.
+        """
         if self._failure is None:
             try:
                 return next(self._rows, _END)
             except Exception as error:
                 self._failure = error
         raise self._failure
+
+
+def copy_for_pass(stream: Any) -> Any:
+    """Copies a `datasets` stream for one pass.
+
+    Each step of a stream stores its own position, so two passes at once over one object would lose rows.
+    """
+    if not hasattr(stream, "_ex_iterable"):
+        return stream
+    stream = copy(stream)
+    stream._ex_iterable = _copied(stream._ex_iterable)
+    return stream
+
+
+def epoch_changes_selection(stream: Any) -> bool:
+    """Returns whether `set_epoch` would change the rows that `skip` or `take` keeps, and so leak held-out rows.
+
+    `set_epoch` reseeds a shuffle that comes before the `skip` or `take`. It also makes a later concatenation apply the
+    `skip` or `take` in each shard.
+    """
+    for step in _steps(stream._ex_iterable) if hasattr(stream, "_ex_iterable") else ():
+        if _is_skip_or_take(step) and any(hasattr(source, "shift_rngs") for source in _steps(step)):
+            return True
+        if type(step).__name__.startswith("VerticallyConcatenated") and any(map(_is_skip_or_take, _steps(step))):
+            return True
+    return False
+
+
+def _is_skip_or_take(step: Any) -> bool:
+    return type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
+
+
+def _copied(step: Any) -> Any:
+    step = copy(step)
+    if hasattr(step, "ex_iterable"):
+        step.ex_iterable = _copied(step.ex_iterable)
+    if hasattr(step, "ex_iterables"):
+        step.ex_iterables = [_copied(source) for source in step.ex_iterables]
+    return step
+
+
+def _steps(step: Any) -> Iterator[Any]:
+    yield step
+    for source in [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", ()):
+        yield from _steps(source)

@@ -1,4 +1,4 @@
-"""The records that every reader gives, the limits that it keeps, and a list of them that spills to disk."""
+"""The records and sources that all readers produce, their limits, and a list of rows that spills to disk."""
 
 import pickle
 import tempfile
@@ -15,42 +15,50 @@ from trunkline.errors import TrunklineError
 
 MAX_ROW_CHARS = 32 * 2**20
 MAX_DEPTH = 100
-HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")  # the best first
+HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")  # in order of preference
 TEXT_ONLY = "and trunkline trains on text only"
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it into several rows"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels. Flatten it"
+_SCALARS = {str, int, float, bool, bytes, type(None), SpelledFloat, FormattedNumber}
+_MEMORY_BYTES = 2**24
 
 
 class BadRow(Exception):
-    """One row cannot be used. The message is the cause and the fix, without a place or a final stop."""
+    """One row cannot be used. The message gives the cause and the fix, without a location or a final full stop."""
 
 
 @dataclass(frozen=True)
 class Record:
+    """One row as a reader found it, before its layout is recognised."""
+
     values: Any
     where: str
-    fault: str | None = None  # why there are no values; the reader can go on
-    cells: bool = False  # from a table, so every value is text and "" means none
-    padded: bool = False  # through Arrow, which gives each nested object the keys of all the others, as None
+    problem: str | None = None  # why there are no values; the reader can still continue
+    cells: bool = False  # read from a table, so every value is text and "" means missing
+    padded: bool = False  # read through Arrow, which pads each nested object with the others' keys, set to None
     part: str = ""  # the sheet or the list that holds it, where a file has several
 
 
 @dataclass(frozen=True)
 class Source:
+    """Records that can be read any number of times."""
+
     name: str
     records: Callable[[], Iterator[Record]]  # starts a pass
     streaming: bool = False
     in_memory: bool = False
-    # Starts a pass, if each epoch has its own: a stream in another order, or other rows through a transform.
+    # Starts one epoch's pass, if epochs differ, as for a reshuffled stream or rows that a transform computes.
     reordered: Callable[[int], Iterator[Record]] | None = None
-    files: tuple[Path, ...] = ()  # on this machine, which a run must leave where they are
+    files: tuple[Path, ...] = ()  # the local files, which a run must not move
 
     def in_epoch(self, epoch: int) -> Iterator[Record]:
         return self.reordered(epoch) if self.reordered else self.records()
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadContext:
+    """The options and callbacks that readers need to choose a split and to find a header."""
+
     options: DataOptions
     known: Callable[[str], bool]  # whether a layout reads a column of this name, which tells a header from a title
     is_context: Callable[[str, Any], bool]  # whether a field beside a list of rows may belong in their prompts
@@ -65,7 +73,7 @@ class Reading:
 
     @property
     def splits(self) -> tuple[str, ...]:
-        """The names of the wanted split, the best first."""
+        """The possible names of the wanted split, in order of preference."""
         if not self.evaluation:
             return (self.options.dataset_split or "train",)
         chosen = self.options.dataset_test_split
@@ -77,18 +85,14 @@ class Reading:
 
 
 def listing(names: Any, most: int = 12) -> str:
-    """Names from the user's data, quoted and few enough for a message."""
+    """Formats names from the user's data for a message, quoted and limited to `most`."""
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(repr(str(name)[:60]) for name in names[:most]) + more or "none"
 
 
-_SCALARS = {str, int, float, bool, bytes, type(None), SpelledFloat, FormattedNumber}
-_MEMORY_BYTES = 2**24
-
-
 class Spool:
-    """Values that are not plain data, such as dates and arrays, stay in memory as they are."""
+    """A list of rows that spills to disk. Values that are not plain data, such as dates and arrays, stay in memory."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
@@ -100,7 +104,7 @@ class Spool:
         return len(self._ends) - 1
 
     def append(self, values: Any, where: str) -> None:
-        values, objects = _parted(values)
+        values, objects = _split_plain(values)
         if objects is not None:
             self._objects[len(self)] = objects
         try:
@@ -120,8 +124,8 @@ class Spool:
         return values, where
 
 
-def _parted(values: Any) -> tuple[Any, Any]:
-    """What can be written, and what must stay in memory, if anything: a row's other columns, or else all of it."""
+def _split_plain(values: Any) -> tuple[Any, Any]:
+    """Splits a row into the part that can be written to disk, and the part that must stay in memory, or None."""
     if not isinstance(values, Mapping) or not _plain(list(values)):
         return (values, None) if _plain(values) else (None, values)
     objects = {key: value for key, value in values.items() if not _plain(value)}

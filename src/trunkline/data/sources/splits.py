@@ -12,11 +12,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from trunkline._util.notices import notice, warn
-from trunkline.data.sources.record import Reading, Record, Source, listing
+from trunkline.data.sources.record import ReadContext, Record, Source, listing
 from trunkline.errors import TrunklineError, counted
 
 ALL = "all"
-# The held-out splits stand in the order in which an evaluation prefers them.
+STREAM_ROWS = 10_000  # a stream may be endless, so its hold-out comes from this many first rows
+# The held-out splits are listed in the order in which evaluation prefers them.
 _WORDS = {
     "train": "train(?:ing)?s?|trainval|entrenamiento|treino|entra[iî]nement|обучение|训练|訓練|훈련",
     "test": "test(?:s|ing|e|es)?|pruebas?|тест|测试|測試|テスト|테스트",
@@ -35,14 +36,17 @@ _COLUMNS = [form for name in _MARKS for form in (name, name.title(), name.upper(
 
 
 def named_splits(name: str) -> tuple[str, ...]:
-    """Finds whole words only: `TestSet` and `gsm8k_test` name a split, and `latest` and `contest` do not."""
+    """Returns the splits named by whole words. `TestSet` and `gsm8k_test` name one, but `latest` does not."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=\d[km])|[-_]", " ", name)
     return tuple(str(match.lastgroup) for match in _NAME.finditer(spaced.lower()))
 
 
 @lru_cache(maxsize=4096)
 def split_of(path: str, ignored: tuple[str, ...] = ()) -> str | None:
-    """The last split that a path names, so `training_data/test.jsonl` is a test file. So is all that `test/` holds."""
+    """Returns the last split that a path names, so `training_data/test.jsonl` is a test file.
+
+    A file named as training data directly inside a folder such as `test/` belongs to that folder's split.
+    """
     folder = _exact_split(path.rpartition("/")[0].rpartition("/")[2])
     last = next((split for split in reversed(named_splits(path)) if split not in ignored), None)
     return folder if last == "train" and folder and folder not in ignored else last
@@ -55,18 +59,19 @@ def _exact_split(word: str) -> str | None:
 
 
 def is_in(name: str, split: str, ignored: tuple[str, ...] = ()) -> bool:
-    """`split` is one of the usual ones under any of its names, or a name of the user's own, such as `train_sft`."""
+    """Returns whether `name` belongs to `split`, a usual split under any alias or a custom one such as `train_sft`."""
     if usual := _exact_split(split):
         return split_of(name, ignored) == usual
     return re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", name, re.IGNORECASE) is not None
 
 
 def choose(
-    names: Sequence[str], source: str, reading: Reading, ignored: tuple[str, ...] = (), *, unnamed_too: bool = False
+    names: Sequence[str], source: str, reading: ReadContext, ignored: tuple[str, ...] = (), *, unnamed_too: bool = False
 ) -> list[str]:
-    """The parts of a source that are in the wanted split, or else those that name none. It reports the others.
+    """Returns the parts of a source that are in the wanted split, or else those that name no split.
 
-    `ignored` are splits whose names mean nothing here. `unnamed_too` adds the parts that name none to the split.
+    The other parts are reported. The names of `ignored` splits have no meaning here. `unnamed_too` also includes the
+    parts that name no split.
     """
     asked = reading.asked_splits
     if ALL in asked:
@@ -78,7 +83,7 @@ def choose(
         wanted = wanted + unnamed if unnamed_too or not wanted else wanted
     elif all(found.values()):
         wanted = [name for part in found.values() for name in part]
-    else:  # their rows may yet say which split they are in
+    else:  # a column in the rows may still give the split
         wanted = unnamed if len(unnamed) == len(names) else []
     if not wanted:
         missing = next(split for split, part in found.items() if not part)
@@ -92,13 +97,13 @@ def choose(
         is_split = bool(asked) or kept.isdisjoint(unnamed)
         read = f"the {'+'.join(asked) or split_of(wanted[0], ignored)} split" if is_split else listing(wanted, 3)
         is_doubtful = unnamed or any(split_of(wanted[0], ignored) in named_splits(name) for name in left)
-        tell = warn if is_doubtful and not asked else notice
-        tell(f"{source}: reading {read}, and not {listing(left, 5)}. {reading.split_option}={ALL} reads everything.")
+        log = warn if is_doubtful and not asked else notice
+        log(f"{source}: reading {read}, and not {listing(left, 5)}. {reading.split_option}={ALL} reads everything.")
     return [name for name in names if name in kept]
 
 
-def is_ambiguous(names: Sequence[str], reading: Reading) -> bool:
-    """Whether a part of a file that names no split has a rival, and the user has not chosen between them."""
+def is_ambiguous(names: Sequence[str], reading: ReadContext) -> bool:
+    """Returns whether a part that names no split competes with another part, and the user has not chosen one."""
     if any(split == ALL or is_in(name, split) for split in reading.asked_splits for name in names):
         return False
     splits = [split_of(name) for name in names]
@@ -107,17 +112,18 @@ def is_ambiguous(names: Sequence[str], reading: Reading) -> bool:
     return None in splits and splits.count(None) + splits.count("train") > 1
 
 
-def _defaults(reading: Reading) -> list[str]:
+def _defaults(reading: ReadContext) -> list[str]:
     return list(_WORDS)[1:] if reading.evaluation else ["train"]
 
 
-def rows_in_split(source: Source, reading: Reading, *, whole_is_asked: bool, strict: bool = False) -> Source:
-    """Leaves out the rows that a `split` column puts elsewhere, and refuses a split that nothing here is in.
+def rows_in_split(source: Source, reading: ReadContext, *, whole_is_asked: bool, strict: bool = False) -> Source:
+    """Leaves out rows whose `split` column names another split, and raises an error if the asked split is missing.
 
-    `whole_is_asked` means that the source's own name, or the names of its files, are those of the asked split. A source
-    with no splits is `train` to training and `test` to an evaluation, as scripts assume, unless it is `strict`.
+    `whole_is_asked` means that the name of the source, or of its files, is that of the asked split. Unless `strict` is
+    set, a source with no splits counts as `train` for training and as `test` for evaluation, as scripts assume.
     """
-    asked, told = reading.asked_splits, False
+    asked = reading.asked_splits
+    reported = False
     if ALL in asked:
         return source
     wanted = {_exact_split(split) or split.lower() for split in asked or _defaults(reading)}
@@ -125,13 +131,13 @@ def rows_in_split(source: Source, reading: Reading, *, whole_is_asked: bool, str
     takes_unmarked = whole_is_asked or not asked or is_default
 
     def is_wanted(record: Record) -> bool:
-        mark = _mark(record)
+        mark = _split_column(record)
         if mark in wanted or split_of(mark):
             return mark in wanted or split_of(mark) in wanted
-        return takes_unmarked or bool(record.fault) or any(is_in(record.part, split) for split in asked)
+        return takes_unmarked or bool(record.problem) or any(is_in(record.part, split) for split in asked)
 
     def records() -> Iterator[Record]:
-        nonlocal told
+        nonlocal reported
         used, left, first = 0, 0, ""
         try:
             for record in source.records():
@@ -139,10 +145,11 @@ def rows_in_split(source: Source, reading: Reading, *, whole_is_asked: bool, str
                     used += 1
                     yield record
                 else:
-                    left, first = left + 1, first or record.where
+                    left += 1
+                    first = first or record.where
         finally:  # max_rows may end the pass early
-            if used and left and not told:
-                told = True
+            if used and left and not reported:
+                reported = True
                 warn(
                     f"{source.name}: leaving out {counted(left, 'row')} of other splits, the first at {first}. "
                     f"{reading.split_option}={ALL} reads everything."
@@ -153,16 +160,16 @@ def rows_in_split(source: Source, reading: Reading, *, whole_is_asked: bool, str
                     f"{source.name} has no {'+'.join(asked)!r} split: no name, sheet, list or split column there "
                     f"gives one. Leave {reading.split_option} out to read it whole, or use max_rows for its first rows."
                 )
-            if not (asked or reading.evaluation or told):
-                told = True
+            if not (asked or reading.evaluation or reported):
+                reported = True
                 warn(f"Training on {source.name}, although each of its rows is marked as held-out data.")
-            yield from source.records()  # it is all one split, and the user has named it
+            yield from source.records()  # the whole source is one split, and the user chose this source
 
     return replace(source, records=records)
 
 
-def _mark(record: Record) -> str:
-    """The row's `split` column, where blank means train. One named `set` counts only if it holds a split's name."""
+def _split_column(record: Record) -> str:
+    """Returns the row's `split` column, where blank means train. A column such as `set` must hold a split's name."""
     if isinstance(record.values, dict) and not record.values.keys().isdisjoint(_COLUMNS):
         for name in _COLUMNS:
             value = record.values.get(name)
@@ -171,22 +178,19 @@ def _mark(record: Record) -> str:
     return ""
 
 
-STREAM_ROWS = 10_000  # a stream may be endless, so its hold-out comes from this many first rows
-
-
 def digest(content: Any) -> int:
     text = json.dumps(content, default=lambda value: type(value).__name__, skipkeys=True)
     return xxhash.xxh3_64_intdigest(text.encode())
 
 
 class Holdout:
-    """Holds `fraction` of the rows, and at least one on each side. Equal rows stay together if that count allows."""
+    """Selects `fraction` of the rows, leaving at least one on each side. Equal rows stay together where possible."""
 
     def __init__(self, digests: Iterable[int], fraction: float) -> None:
         keys = np.fromiter(digests, np.uint64)
         self.total = len(keys)
         self.size = min(max(round(self.total * fraction), 1), self.total - 1)
-        self._held, self.straddles = _choose(keys, self.size)
+        self._held, self.splits_duplicates = _choose(keys, self.size)
         self.digests = keys[self._held]  # one for each held row
 
     def holds(self, index: int) -> bool:
@@ -194,14 +198,15 @@ class Holdout:
 
 
 def _choose(keys: NDArray[np.uint64], size: int) -> tuple[NDArray[np.bool_], bool]:
-    """A mask of `size` rows, and whether a group of equal rows had to be divided."""
+    """Returns a mask that selects `size` rows, and whether a group of equal rows had to be divided."""
     _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     taken, room = np.zeros(len(sizes), bool), size
     for group, members in enumerate(sizes):
         if not room:
             break
         if members <= room:
-            taken[group], room = True, room - members
+            taken[group] = True
+            room -= members
     held = taken[groups]
     if room:
         held[np.flatnonzero(groups == np.argmin(taken))[:room]] = True

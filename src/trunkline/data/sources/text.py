@@ -1,4 +1,4 @@
-"""A file's bytes as text: compression, encodings and line ends."""
+"""Reads a file's bytes as text, handling compression, encodings and line endings."""
 
 import bz2
 import codecs
@@ -25,13 +25,13 @@ _ASCII_RUN = re.compile(rb"[^\0\x1b\x80-\xff]+")
 _COMPRESSIONS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\x00": lzma.open}
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
-# No decoder gives a lone surrogate, so one can stand for bad bytes and leave the other rows readable.
+# No decoder produces a lone surrogate, so one can mark bad bytes while the other rows stay readable.
 _UNDECODED = "\udcff"
 codecs.register_error("trunkline.mark", lambda error: (_UNDECODED, getattr(error, "end", 0)))
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    """The file's content, decompressed whatever its name."""
+    """Opens a file, and decompresses it if its first bytes show that it is compressed."""
     with path.open("rb") as file:
         start = file.read(16)
     opener = next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, start)), open)
@@ -52,14 +52,14 @@ class TextFile:
             return stream.read(HEAD_CHARS).lstrip("\ufeff")
 
     def lines(self) -> Iterator[str]:
-        """Each line with its end. Files joined by `cat` have byte-order marks in the middle, which are dropped."""
+        """Yields each line with its newline. Byte-order marks, which `cat` leaves in mid-file, are dropped."""
         with self.open() as stream:
             for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARS + 1), ""), 1):
                 if len(line) > MAX_ROW_CHARS:
                     raise TrunklineError(f"{self.name}, line {number}: {TOO_LONG}.")
                 yield line.lstrip("\ufeff")
 
-    def fault_in(self, text: str) -> str | None:
+    def problem_in(self, text: str) -> str | None:
         if _UNDECODED in text:
             name = self.encoding.removesuffix("-sig").upper()
             return f"some bytes are not {name} text. Save the whole file as UTF-8, or set dataset_encoding"
@@ -69,7 +69,7 @@ class TextFile:
 
 
 def text_file(path: Path, name: str, encoding: str | None) -> TextFile:
-    """A byte-order mark decides the encoding, then the user, then chardet."""
+    """Finds a file's encoding from its byte-order mark, or else from the user's option, or else with chardet."""
     with open_bytes(path) as stream:
         marked = stream.read(4).startswith(_MARKS)
     return TextFile(path, name, encoding if encoding and not marked else _detected(path, name))
@@ -91,27 +91,27 @@ def _detected(path: Path, name: str) -> str:
 
 
 def _sample(path: Path) -> bytes:
-    """The bytes that tell encodings apart, with some context. They may come late, and an ASCII file has none."""
+    """Returns the bytes that distinguish encodings, with some context. They may come late, and ASCII has none."""
     sample = b""
     with open_bytes(path) as stream:
         for chunk in islice(iter(lambda: stream.read(2**20), b""), _SCANNED_MEGABYTES):
             if not chunk.isascii() or b"\0" in chunk or b"\x1b$" in chunk:  # the last two: UTF-16 and ISO 2022
                 sample += _ASCII_RUN.sub(_shortened, chunk)
             elif sample:
-                sample += chunk[:2]  # which may end a character
+                sample += chunk[:2]  # these may complete a multi-byte character
             if len(sample) > chardet.DEFAULT_MAX_BYTES:
                 break
     return sample
 
 
 def _shortened(run: re.Match[bytes]) -> bytes:
-    """An even number of bytes is cut, so that UTF-16 stays aligned."""
+    """Cuts the middle out of an ASCII run. An even number of bytes is removed, so that UTF-16 stays aligned."""
     cut = max(len(run[0]) // 2 - _CONTEXT_BYTES, 0) * 2
     return run[0][:_CONTEXT_BYTES] + run[0][_CONTEXT_BYTES + cut :]
 
 
 def _refuse_mixed(file: TextFile, sample: bytes) -> None:
-    """Any code page would garble all the sound rows of a UTF-8 file that has a few foreign bytes."""
+    """Rejects a mostly UTF-8 file with a few other bytes, because any code page would garble its valid rows."""
     words = [word.decode("utf-8", "trunkline.mark") for word in re.findall(rb"[\x80-\xff]+", sample)]
     if 4 * sum(_UNDECODED not in word for word in words) > len(words):
         number = next((number for number, line in enumerate(file.lines(), 1) if _UNDECODED in line), 1)

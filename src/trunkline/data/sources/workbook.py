@@ -14,16 +14,20 @@ from xml.etree.ElementTree import Element, iterparse
 
 from trunkline._util.notices import warn
 from trunkline.data.sources.numbers import FormattedNumber, formatted
-from trunkline.data.sources.record import Reading, Record, listing
+from trunkline.data.sources.record import ReadContext, Record, listing
 from trunkline.data.sources.splits import choose, is_ambiguous
 from trunkline.data.sources.tables import HEAD_ROWS, Line, read_table
 from trunkline.data.sources.text import open_bytes
 from trunkline.errors import TrunklineError, first_line
 
+MAX_UNPACKED_BYTES = 2**31
+_MAX_SHEET_ROWS = 2**20  # Excel's own limit
+_NOTES = re.compile(r"\b(notes?|read ?me|about|info|cover|legend|guidelines|metadata|summary)\b", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Merge:
-    """Rows and columns count from 1, and the last ones are included."""
+    """A range of merged cells. Rows and columns count from 1, and the ends are inclusive."""
 
     left: int
     top: int
@@ -33,51 +37,19 @@ class Merge:
 
 @dataclass
 class SheetLayout:
+    """The merged cells and uncalculated formulas of one sheet."""
+
     merges: dict[int, list[Merge]] = field(default_factory=dict)  # by their top row
-    uncalculated: dict[int, str] = field(default_factory=dict)  # the first such cell of a row, by row
-
-
-def read_layout(xml: IO[bytes], zero_is_placeholder: bool) -> SheetLayout:
-    """XlsxWriter saves 0 for every formula, and marks the workbook as one to calculate when it is opened."""
-    from openpyxl.utils import get_column_letter, range_boundaries
-
-    layout, row = SheetLayout(), 0
-    for _, element in iterparse(xml):
-        tag = element.tag.rpartition("}")[2]
-        if tag == "row":
-            row = int(float(element.get("r", row + 1)))
-            for column, cell in enumerate(element, 1):
-                if _is_uncalculated(cell, zero_is_placeholder):
-                    layout.uncalculated.setdefault(row, cell.get("r") or f"{get_column_letter(column)}{row}")
-            element.clear()
-        elif tag == "mergeCell":
-            merge = Merge(*range_boundaries(element.attrib["ref"]))
-            layout.merges.setdefault(merge.top, []).append(merge)
-    return layout
-
-
-def _is_uncalculated(cell: Element, zero_is_placeholder: bool) -> bool:
-    namespace = cell.tag.removesuffix("c")
-    if cell.find(f"{namespace}f") is None or cell.get("t") == "inlineStr":
-        return False
-    saved = cell.findtext(f"{namespace}v")
-    if cell.get("t") == "str":  # whose result may be the empty text
-        return saved is None
-    return not saved or (zero_is_placeholder and saved == "0")
-
-
-MAX_UNPACKED_BYTES = 2**31
-_MAX_SHEET_ROWS = 2**20  # Excel's own limit
-_NOTES = re.compile(r"\b(notes?|read ?me|about|info|cover|legend|guidelines|metadata|summary)\b", re.IGNORECASE)
+    uncalculated: dict[int, str] = field(default_factory=dict)  # the first uncalculated cell in each row
 
 
 class Workbook:
-    """The sheets are chosen and scanned in the first pass, and reported once."""
+    """An xlsx file. Its sheets are chosen, scanned and reported in the first pass only."""
 
-    def __init__(self, path: Path, name: str, reading: Reading) -> None:
+    def __init__(self, path: Path, name: str, reading: ReadContext) -> None:
         self._path, self._name, self._reading = path, name, reading
         self._layouts: dict[str, SheetLayout] = {}  # of the chosen sheets, by title
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     def records(self) -> Iterator[Record]:
         name, reading = self._name, self._reading
@@ -87,13 +59,15 @@ class Workbook:
                     title: _layout(book[title], stream) for title in _choose(book.worksheets, name, reading)
                 }
                 for title, layout in self._layouts.items():
-                    for record in read_table(_lines(book[title], name, layout), reading, ragged=True, told=self._told):
+                    for record in read_table(
+                        _lines(book[title], name, layout), reading, ragged=True, reported=self._reported
+                    ):
                         yield replace(record, part=title)
         except TrunklineError:
             raise
         except Exception as error:  # openpyxl passes on whatever zipfile and the XML parser raise
             raise TrunklineError(
-                f"{name} is not a sound workbook ({first_line(error)}). Save it again as xlsx."
+                f"{name} is not a valid workbook ({first_line(error)}). Save it again as xlsx."
             ) from error
 
 
@@ -116,8 +90,8 @@ def _layout(sheet: Any, stream: IO[bytes]) -> SheetLayout:
         return read_layout(xml, zero_is_placeholder=re.search(rb'fullCalcOnLoad="(1|true)"', settings) is not None)
 
 
-def _choose(sheets: list[Any], name: str, reading: Reading) -> list[str]:
-    """Refuses to choose among sheets that could each hold rows, unless their names tell the splits apart."""
+def _choose(sheets: list[Any], name: str, reading: ReadContext) -> list[str]:
+    """Chooses the sheets to read. Several candidates are an error, unless their names identify the splits."""
     if wanted := reading.options.dataset_sheet:
         titles = {sheet.title.strip().lower(): sheet.title for sheet in sheets}
         if missing := [title for title in wanted.split("/") if title.strip().lower() not in titles]:
@@ -141,8 +115,8 @@ def _head(sheet: Any, name: str) -> list[Line]:
     return list(islice((line for line in _lines(sheet, name, SheetLayout()) if line.filled), HEAD_ROWS))
 
 
-def _tables(heads: dict[str, list[Line]], reading: Reading) -> list[str]:
-    """The sheets with a known header, and those that are as wide: they may continue one, under any header or none."""
+def _tables(heads: dict[str, list[Line]], reading: ReadContext) -> list[str]:
+    """Returns the sheets with a known header, and equally wide ones, which may continue them under any or no header."""
     known = {title: max((line.known(reading) for line in head), default=0) for title, head in heads.items()}
     width = max(known.values())
     if not width:
@@ -156,26 +130,26 @@ def _tables(heads: dict[str, list[Line]], reading: Reading) -> list[str]:
 
 
 def _lines(sheet: Any, name: str, layout: SheetLayout) -> Iterator[Line]:
-    """A cell that is merged downwards belongs to each of its rows."""
+    """Yields a sheet's rows. A vertically merged cell is repeated in each of its rows."""
     sheet.reset_dimensions()  # some programs state a size that leaves rows out
-    merged: list[tuple[Merge, str]] = []  # those that reach this row, with their text
+    merged: list[tuple[Merge, str]] = []  # the merges that cover this row, with their text
     for number, cells in enumerate(sheet.iter_rows(), 1):
         where = f"{name}, sheet {sheet.title!r}, row {number}"
         if number > _MAX_SHEET_ROWS:
             raise TrunklineError(f"{where}: no workbook has so many rows. Save it again as xlsx.")
-        texts, fault = [_text(cell) for cell in cells], _fault(cells, layout.uncalculated.get(number))
+        texts, problem = [_text(cell) for cell in cells], _row_problem(cells, layout.uncalculated.get(number))
         merged = [(merge, text) for merge, text in merged if merge.bottom >= number]
         starting = (merge for merge in layout.merges.get(number, ()) if merge.left <= len(texts))
         merged += [(merge, texts[merge.left - 1]) for merge in starting]
-        if any(text.strip() for text in texts):  # or else the row only makes the one above it taller
+        if any(text.strip() for text in texts):  # an empty row only makes the row above it taller
             for merge, text in merged:
                 texts += [""] * (merge.left - len(texts))
                 texts[merge.left - 1] = text
         spans = tuple(slice(merge.left - 1, merge.right) for merge, text in merged if text and merge.right > merge.left)
-        yield Line(texts, where, fault, spans)
+        yield Line(texts, where, problem, spans)
 
 
-def _fault(cells: Any, uncalculated: str | None) -> str | None:
+def _row_problem(cells: Any, uncalculated: str | None) -> str | None:
     if uncalculated:
         return (
             f"cell {uncalculated} holds a formula with no saved value. Recalculate the workbook in a spreadsheet "
@@ -197,3 +171,36 @@ def _text(cell: Any) -> str:
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     return re.sub(r"(_x000D_|\r)\n?", "\n", str(value))
+
+
+def read_layout(xml: IO[bytes], zero_is_placeholder: bool) -> SheetLayout:
+    """Scans a sheet's XML for merged cells and for formulas with no saved value.
+
+    `zero_is_placeholder` is for XlsxWriter, which saves 0 for every formula and marks the workbook to be calculated on
+    opening.
+    """
+    from openpyxl.utils import get_column_letter, range_boundaries
+
+    layout, row = SheetLayout(), 0
+    for _, element in iterparse(xml):
+        tag = element.tag.rpartition("}")[2]
+        if tag == "row":
+            row = int(float(element.get("r", row + 1)))
+            for column, cell in enumerate(element, 1):
+                if _is_uncalculated(cell, zero_is_placeholder):
+                    layout.uncalculated.setdefault(row, cell.get("r") or f"{get_column_letter(column)}{row}")
+            element.clear()
+        elif tag == "mergeCell":
+            merge = Merge(*range_boundaries(element.attrib["ref"]))
+            layout.merges.setdefault(merge.top, []).append(merge)
+    return layout
+
+
+def _is_uncalculated(cell: Element, zero_is_placeholder: bool) -> bool:
+    namespace = cell.tag.removesuffix("c")
+    if cell.find(f"{namespace}f") is None or cell.get("t") == "inlineStr":
+        return False
+    saved = cell.findtext(f"{namespace}v")
+    if cell.get("t") == "str":  # a text formula may have an empty result
+        return saved is None
+    return not saved or (zero_is_placeholder and saved == "0")
