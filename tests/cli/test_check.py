@@ -64,5 +64,8 @@ def test_bad_rows_stop_it_or_are_listed(flags, capsys):
         assert main(["check", "sft", *flags, "--skip_bad_rows"]) == 0
         shown = capsys.readouterr().out
         assert (
-            "4 of 6 rows used" in shown and "2 skipped" in shown and "line 5" in shown and "line 6: it has 601" in shown
+            "4 of 6 rows used" in shown
+            and "2 skipped" in shown
+            and "line 5" in shown
+            and "line 6: the row has 601" in shown
         )

@@ -66,6 +66,6 @@ def test_the_flag_that_an_error_names_can_be_pasted(capsys):
     row = {"question": "Who?", "answer": "Ann", "Search hits": [{"passage": "Ann won."}, {"passage": "Bo lost."}]}
     Path("b.jsonl").write_text(json.dumps(row))
     assert main(["convert", "b.jsonl"]) == 2
-    flag = re.search("Put it there with (.*), or", capsys.readouterr().err)[1]
+    flag = re.search("Add it to the prompt with (.*), or", capsys.readouterr().err)[1]
     (found,) = convert(capsys, "b.jsonl", *shlex.split(flag))
     assert found["prompt"] == [{"role": "user", "content": "Ann won.\n\nBo lost.\n\nWho?"}]

@@ -184,5 +184,5 @@ def test_evaluating_other_rows_leaves_the_exported_template_alone():
 def test_an_endless_stream_of_useless_rows_is_an_error(monkeypatch):
     monkeypatch.setattr(survey, "MAX_UNUSED_IN_A_STREAM", 50)
     rows = datasets.IterableDataset.from_generator(lambda: ({"prompt": "x" * n, "completion": "y"} for n in count(1)))
-    with pytest.raises(TrunklineError, match="50 rows of the stream in a row"):
+    with pytest.raises(TrunklineError, match="50 consecutive rows of the stream"):
         sft(rows, max_length=8)
