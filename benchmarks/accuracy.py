@@ -1,4 +1,4 @@
-"""Correctness and speed of the `accuracy` reward on GSM8K's solutions."""
+"""Measures the correctness and the speed of the `accuracy` reward on GSM8K's solutions."""
 
 import argparse
 import json
@@ -31,7 +31,7 @@ def main() -> None:
         measure("solution against a changed number", solutions, changed, 0),
         measure("solution against a changed solution", solutions, rewritten, 0),
     ]
-    # Some workings do not close on their answer, so these two show how far prose is read, and need not be perfect.
+    # Some worked solutions do not end with their answer, so these two need not be perfect. They test reading prose.
     measure("without the #### line, against its number", workings, numbers, 1)
     measure("without the #### line, against a changed one", workings, changed, 0)
     raise SystemExit(0 if all(passed) else 1)

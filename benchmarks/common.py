@@ -1,4 +1,4 @@
-"""What the benchmarks share: the model, the device, its clock and its memory, and a process for each measurement."""
+"""Helpers for all benchmarks: the model, the device, its clock and memory, and a process for each measurement."""
 
 import argparse
 import faulthandler
@@ -39,7 +39,7 @@ PLAIN = {
 
 
 class ProcessError(Exception):
-    """A function that ran apart raised an error, crashed or ran past its time."""
+    """A function in a separate process raised an error, crashed or ran out of time."""
 
 
 class OutOfMemory(ProcessError):
@@ -73,7 +73,7 @@ def apart(
     log: Path | None = None,
     start_method: str = "spawn",
 ) -> T:
-    """Calls `function` in a new process, which has its own peak of memory and adds what it prints to `log`."""
+    """Calls `function` in a new process, so that it has its own memory peak. Its output is appended to `log`."""
     context = multiprocessing.get_context(start_method)
     reader, writer = context.Pipe(duplex=False)
     process = context.Process(target=_answer, args=(writer, log, function, arguments))
@@ -116,7 +116,7 @@ def _answer(writer: Connection, log: Path | None, function: Callable[..., Any], 
 
 
 def _stop(process: Any) -> None:
-    """Ends the process, and those that it started, such as the compiler's workers."""
+    """Ends the process and its children, such as the compiler's workers."""
     if not process.is_alive():
         return
     with suppress(psutil.NoSuchProcess):
@@ -130,5 +130,5 @@ def _stop(process: Any) -> None:
 
 
 def print_row(*cells: Any, header: bool = False) -> None:
-    """A line of a Markdown table."""
+    """Prints one line of a Markdown table."""
     print("| " + " | ".join(map(str, cells)) + " |" + ("\n" + "|--:" * len(cells) + "|" if header else ""), flush=True)

@@ -1,4 +1,4 @@
-"""Times workloads beside TRL, each library in a process of its own. Run it on an otherwise idle machine."""
+"""Times workloads in trunkline and in TRL, each in its own process. Run it on an otherwise idle machine."""
 
 import json
 from dataclasses import replace
@@ -14,7 +14,7 @@ from trunkline.cpu import linear
 from trunkline.train.meter import PHASES
 
 ROWS = 256
-# Tokens, inputs and outputs of a product: the default model's MLP, and a square that suits the device.
+# The tokens, inputs and outputs of a matrix product: the default model's MLP, and a square sized for the device.
 SHAPES = [(2048, 576, 1536), (2048, 1536, 576), (8192,) * 3 if DEVICE.type == "cuda" else (1536,) * 3]
 
 
@@ -27,7 +27,7 @@ def read_gsm8k(path: str | None) -> Rows:
 
 
 def matrix_rate() -> float:
-    """The most fp32 FLOP/s that torch's product or ours reaches in any one call."""
+    """Returns the highest fp32 FLOP/s that torch's matrix product or ours reaches in a single call."""
     best = 0.0
     for (tokens, inputs, outputs), multiply in product(SHAPES, (F.linear, linear.product)):
         x, weight = torch.randn(tokens, inputs, device=DEVICE), torch.randn(outputs, inputs, device=DEVICE)
@@ -63,10 +63,10 @@ def main() -> None:
     parser.add_argument(
         "workloads", nargs="*", default=["fewshot", "zeroshot", "sft", "dpo"], help=f"any of {', '.join(WORKLOADS)}"
     )
-    parser.add_argument("--steps", type=int, default=2, help="steps to time; the first counts too")
+    parser.add_argument("--steps", type=int, default=2, help="steps to time; the first is included")
     parser.add_argument("--gsm8k", help="GSM8K's train.jsonl; by default it is read from the Hub")
-    parser.add_argument("--batch", nargs="+", type=int, help="device batches to try for TRL; the best counts")
-    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="of the computation in both libraries")
+    parser.add_argument("--batch", nargs="+", type=int, help="device batches to try for TRL; the fastest is used")
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="the precision of both libraries")
     parser.add_argument("--only", choices=LIBRARIES, help="run one library alone")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -87,7 +87,7 @@ def main() -> None:
             print(describe_floor(workload, ours, rate), flush=True)
         if options.only == "trunkline":
             continue
-        sweep = [size for size in (4, 8, 16, 32) if workload.batch % size == 0]  # the usual one suits a CPU
+        sweep = [size for size in (4, 8, 16, 32) if workload.batch % size == 0]  # the default size is for a CPU
         for batch in options.batch or (sweep if DEVICE.type == "cuda" else [workload.trl_device_batch]):
             result = apart(measure, "trl", name, replace(settings, device_batch=batch), gsm8k)
             theirs[batch] = result.seconds

@@ -1,7 +1,7 @@
-"""Seconds of training until 90% of the demo's held-out replies are exact, beside TRL with the same settings.
+"""Times training until 90% of the demo's held-out replies are exact, in trunkline and in TRL with the same settings.
 
-Both get the same prompts in the same order. Both are scored by trunkline's sampler at temperature 1, with the clock
-stopped, after each step whose own mean reward reached `--gate`.
+Both get the same prompts in the same order. After each step whose mean reward reaches `--gate`, the clock is stopped
+and the model is scored with trunkline's sampler at temperature 1.
 """
 
 import importlib
@@ -25,7 +25,7 @@ from trunkline.sampling.sampler import Request, Sampler
 from trunkline.types import SamplingSpec
 
 CHUNK = 32
-# Stated in full, so that neither library's defaults decide.
+# Every option is set, so that neither library's defaults affect the result.
 SETTINGS = {
     "num_generations": 8,
     "temperature": 1.0,
@@ -64,7 +64,7 @@ class Race(TrainerCallback):
         self._start = clock()
 
     def _score(self, model: Any, tokenizer: Any, step: int) -> tuple[int, int]:
-        """Exact replies, and replies scored. It gives up once the target is out of reach."""
+        """Returns the numbers of exact and of scored replies. Stops early if the target is out of reach."""
         self._sampler = self._sampler or [build_sampler(build_policy(model, torch.float32), tokenizer.decode)]
         spec, exact, scored = SamplingSpec(DEFAULTS["max_completion_length"], stop_ids=(tokenizer.eos_token_id,)), 0, 0
         while scored < len(self.held_out) and scored - exact <= (1 - self.options.target) * len(self.held_out):
@@ -104,9 +104,9 @@ def measure(library: str, options: Namespace) -> str:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--only", choices=LIBRARIES, help="run one library alone")
-    parser.add_argument("--target", type=float, default=0.9, help="share of exact replies")
-    parser.add_argument("--gate", type=float, default=0.7, help="0 scores after every step")
-    parser.add_argument("--steps", type=int, default=DEFAULTS["max_steps"], help="length of the schedule")
+    parser.add_argument("--target", type=float, default=0.9, help="the share of exact replies to reach")
+    parser.add_argument("--gate", type=float, default=0.7, help="score after steps with at least this mean reward")
+    parser.add_argument("--steps", type=int, default=DEFAULTS["max_steps"], help="the length of the schedule")
     parser.add_argument("--batch", type=int, choices=[1, 2, 4, 8, 16, 32], default=8, help="TRL's device batch")
     parser.add_argument("--seed", type=int, default=42)
     options = parser.parse_args()

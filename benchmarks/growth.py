@@ -1,4 +1,4 @@
-"""Time and peak memory of a GRPO step at a base size, and at ten times each of its four dimensions.
+"""Measures a GRPO step's time and peak memory at a base size, and with each of four dimensions ten times as large.
 
 Prompts are random words and every completion runs to its limit. Each size has its own process, in which AdamW's
 moments exist before the first step, so that one step reaches the peak of a longer run.
@@ -72,7 +72,7 @@ def main() -> None:
     parser, dimensions = parser_for(__doc__), [field.name for field in fields(Size)]
     parser.add_argument("--only", nargs="+", choices=["base", *dimensions], default=["base", *dimensions])
     for name in dimensions:
-        parser.add_argument(f"--{name}", type=int, default=getattr(Size, name), help="in the base size")
+        parser.add_argument(f"--{name}", type=int, default=getattr(Size, name), help="its value in the base size")
     parser.add_argument("--factor", type=int, default=10)
     parser.add_argument("--steps", type=int, default=1, help="steps to time")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""False rejects and false accepts of `accuracy`, and of stock math-verify, on labelled competition answers."""
+"""Counts the false rejects and false accepts of `accuracy` and of math-verify, on labelled competition answers."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ def by_accuracy(gold: str, reply: str) -> bool:
 
 
 def by_math_verify(gold: str, reply: str) -> bool:
-    """The gold is put between dollar signs if it has none, because math-verify finds no LaTeX without them."""
+    """Asks math-verify. It finds LaTeX only between dollar signs, so they are added to a gold answer without any."""
     return verify(parse(gold if "$" in gold or r"\[" in gold else f"${gold}$"), parse(reply))
 
 
@@ -32,7 +32,7 @@ def measure(name: str, accepts: Callable[[str, str], bool], rows: list[dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="HardVerify-Math.json, from github.com/uw-nsl/TinyV")
-    parser.add_argument("--ids", nargs="+", default=[], metavar="FIRST-LAST", help="measure these rows alone")
+    parser.add_argument("--ids", nargs="+", default=[], metavar="FIRST-LAST", help="measure only these rows")
     parser.add_argument("--show", action="store_true", help="print each error of `accuracy`")
     arguments = parser.parse_args()
     rows = json.loads(arguments.file.read_bytes())

@@ -82,7 +82,7 @@ def decoding(kind: str, layers: int, length: int, tokens: int) -> Counts:
 
 
 def measurements(kind: str, layers: int, length: int) -> Iterator[tuple[str, Counts, Counts, int]]:
-    """Yields the name of some work, two counts, and how many more times the second did that work."""
+    """Yields the name of some work, the counts of two runs, and how many more times the second run did that work."""
     short, long = (decoding(kind, layers, length, tokens) for tokens in (DECODED // 2 + 1, DECODED + 1))
     yield "a decoding step", short, long, DECODED // 2
     for method in METHODS:
@@ -95,7 +95,7 @@ def measurements(kind: str, layers: int, length: int) -> Iterator[tuple[str, Cou
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--device", choices=("cuda", "mps"), default="cuda", help="the device to simulate")
-    parser.add_argument("--layers", type=int, default=4, help="of the model")
+    parser.add_argument("--layers", type=int, default=4, help="the number of the model's layers")
     parser.add_argument("--length", type=int, default=100, help="tokens in a prompt, at most 400")
     parser.add_argument("--lines", choices=COLUMNS, help="also list the source lines behind this column")
     args = parser.parse_args()

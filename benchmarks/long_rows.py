@@ -1,6 +1,6 @@
-"""CPU time and peak memory of encoding one huge row, or one chat of many turns, cut to 1,024 tokens.
+"""Measures the CPU time and peak memory of encoding one huge row, or one chat of many turns, cut to 1,024 tokens.
 
-Each case has its own process, whose peak includes torch and transformers. The chat templates are the installed TRL's.
+Each case has its own process, whose peak includes torch and transformers. The chat templates come from TRL.
 """
 
 import random
@@ -59,7 +59,7 @@ def long_chat(kind: str, turns: int, renderer: Renderer) -> Callable[[], Any]:
 
 
 def play(chat: list[dict[str, str]], renderer: Renderer) -> None:
-    """Does all of an episode's work but the sampling."""
+    """Does all of an episode's work except the sampling."""
     [row] = sequences_of(Request(tuple(renderer.prompt(chat[:1])), 1, (0,)))
     transcript = Transcript(row, chat[:1], renderer, Limits(10**9, False, None, None), None, None)
     reply = renderer.document(chat[1]["content"]).ids.tolist()

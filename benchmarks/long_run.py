@@ -1,4 +1,4 @@
-"""Does a run grow with its steps? Trains a tiny model for long, and counts what the process holds.
+"""Checks whether a run's memory grows with its steps, by training a tiny model for many steps.
 
 python -m benchmarks.long_run [grpo sft ppo dpo] [--steps 2000]
 """
@@ -33,7 +33,7 @@ METHODS = {
 class Held:
     step: int
     megabytes: float  # resident
-    blocks: int  # of Python's allocator, so numbers and strings count too
+    blocks: int  # held by Python's allocator, which includes numbers and strings
     tensors: int
     descriptors: int
 
@@ -46,11 +46,11 @@ class Held:
 
 
 class Census(TrainerCallback):
-    """Counts after a quarter of the run, when caches have filled, and at its end. Times each quarter."""
+    """Measures memory after a quarter of the run, when caches have filled, and at its end. Times each quarter."""
 
     def __init__(self) -> None:
         self.held: list[Held] = []
-        self.milliseconds: list[float] = []  # of CPU time a step
+        self.milliseconds: list[float] = []  # of CPU time per step
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         self._since = time.process_time()
@@ -61,7 +61,7 @@ class Census(TrainerCallback):
             return
         self.milliseconds.append((time.process_time() - self._since) / (state.max_steps // 4) * 1e3)
         if quarter in (1, 4):
-            # log_history grows by design, so it is out of the process's objects while they are counted.
+            # log_history is meant to grow, so it is left out while the objects are counted.
             history = json.dumps(state.log_history)
             state.log_history.clear()
             self.held.append(Held.now(state.global_step))
@@ -70,7 +70,7 @@ class Census(TrainerCallback):
 
 
 def watch(method: str, steps: int, folder: str, callbacks: tuple[TrainerCallback, ...] = ()) -> Census:
-    """Logs as by default, keeps every completion, and saves ten times."""
+    """Trains a run that logs as by default, keeps every completion and saves ten times. Returns its census."""
     name, rows, options = METHODS[method]
     config = getattr(trunkline, f"{name}Config")(
         output_dir=folder, use_cpu=True, max_steps=steps, save_steps=steps // 10, save_total_limit=2, **options
@@ -99,7 +99,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     print("| Method | Resident MB | Python blocks | Tensors | Open files | CPU ms a step, by quarter |")
     print("|---|---|--:|--:|--:|---|", flush=True)
-    for chosen in arguments.methods:  # each in a process of its own, so that none fills holes that another left
+    for chosen in arguments.methods:  # each has its own process, so that none reuses memory that another freed
         child = multiprocessing.get_context("fork").Process(target=_report, args=(chosen, arguments.steps))
         child.start()
         child.join()

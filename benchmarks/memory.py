@@ -1,4 +1,4 @@
-"""Compares the peak of memory that `trunkline check` states with that of the same command's run, in a new process.
+"""Compares the peak memory that `trunkline check` predicts with the peak of the same command's run in a new process.
 
     python -m benchmarks.memory [CASE ...]
 
@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from benchmarks.common import MODEL, apart, peak_gb, print_row
 from trunkline.cli.main import main as trunkline
 
-WORDS = 200  # of a tokenizer's, from which rows are drawn
+WORDS = 200  # how many of a tokenizer's words the rows are made from
 
 
 def _shape(kind: str, width: int, inner: int, layers: int, heads: int, vocabulary: int, **more: Any) -> dict[str, Any]:
@@ -64,7 +64,7 @@ CASES = {
     "sft-bf16": Case("narrow", "sft --bf16", 100, 400, torch.bfloat16),
     "reward-lora": Case("neox", "reward --use_peft --per_device_train_batch_size 4", 100, 200),
     "dpo-lora-checkpointing": Case("gemma3", "dpo --use_peft --gradient_checkpointing", 100, 200),
-    # The plan was not fitted to these.
+    # The memory plan was not tuned on these cases.
     "sft-experts": Case("experts", "sft --optim adafactor", 100, 400),
     "kto-checkpointing": Case("neox", "kto --gradient_checkpointing --per_device_train_batch_size 4", 100, 200),
     "ppo-top-blocks": Case("llama", "ppo --num_layers_unfrozen 4 --max_completion_length 32", 300),

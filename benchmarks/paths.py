@@ -1,4 +1,4 @@
-"""Records which paths a run takes, from the calls that it makes, and the memory that it planned for."""
+"""Records which code paths a run takes, from the calls that it makes, and how much memory it planned for."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ _COUNTED = {
 
 @dataclass
 class Paths:
-    calls: Counter[str] = field(default_factory=Counter)  # those in _COUNTED that returned
+    calls: Counter[str] = field(default_factory=Counter)  # the calls in _COUNTED that returned
     notices: list[str] = field(default_factory=list)  # all that trunkline told the user
     run_config: dict[str, Any] = field(default_factory=dict)  # TRL writes none
     planned_gb: float | None = None  # the peak of the memory plan, counted as `peak_gb` counts
@@ -46,7 +46,7 @@ def watching(output_dir: Path) -> Iterator[Paths]:
             stack.enter_context(_after(owner, method, lambda _, name=name: paths.calls.update([name])))
         stack.enter_context(_after(loading, "plan_memory", plans.append))
         yield paths
-    if plans:  # on a GPU, the process's own memory is none of torch's allocations
+    if plans:  # on a GPU, the process's own memory is not part of torch's allocations
         hardware = plans[0].hardware
         paths.planned_gb = (plans[0].peak - (hardware.overhead if hardware.kind == "cuda" else 0)) / 1e9
     if (output_dir / CONFIG).exists():
@@ -54,7 +54,7 @@ def watching(output_dir: Path) -> Iterator[Paths]:
 
 
 def _after(owner: Any, name: str, tell: Callable[[Any], None]) -> AbstractContextManager[Any]:
-    """While it is open, `tell` gets what each call of the owner's function returns."""
+    """Returns a context in which `tell` is given the result of each call of the owner's function."""
     original = getattr(owner, name)
 
     def watched(*arguments: Any, **keywords: Any) -> Any:

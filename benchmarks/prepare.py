@@ -1,4 +1,4 @@
-"""Time and peak memory of preparing chat rows for SFT, into an empty cache and from a filled one."""
+"""Measures the time and peak memory of preparing chat rows for SFT, with an empty cache and with a filled one."""
 
 import argparse
 import json
@@ -23,7 +23,7 @@ def write_rows(path: Path, count: int) -> None:
 
 
 def measure(path: Path) -> tuple[float, float, float]:
-    """Seconds, and the peak resident MB before and after."""
+    """Returns the seconds taken, and the peak resident MB before and after."""
     from trunkline import SFTConfig, SFTTrainer
     from trunkline.engine.setup import Setup
 

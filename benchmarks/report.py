@@ -22,7 +22,7 @@ PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(() => do
 
 
 def make_run(folder: Path, steps: int, words: int) -> None:
-    """With as many metrics as a GRPO run with three reward functions has."""
+    """Writes a made-up run with as many metrics as a GRPO run with three reward functions has."""
     draw = random.Random(0)
     options = {f"option_{number}": number for number in range(200)}
     (folder / CONFIG).write_text(json.dumps({"format": RUN_FORMAT, "max_steps": steps, "options": options}))
@@ -50,7 +50,7 @@ def make_run(folder: Path, steps: int, words: int) -> None:
 
 
 def build(folder: Path) -> tuple[float, int]:
-    """CPU seconds, and bytes read."""
+    """Builds the report, and returns the CPU seconds taken and the bytes read."""
     process = psutil.Process()
     start, read = time.process_time(), process.io_counters().read_chars
     write_report([folder], folder / REPORT)
@@ -58,7 +58,7 @@ def build(folder: Path) -> tuple[float, int]:
 
 
 def load_seconds(page_file: Path) -> list[tuple[float, float]]:
-    """From navigation to the frame after the charts are drawn: by the clock, and in the page's CPU time."""
+    """Times the page from navigation until the charts are drawn, in wall-clock time and in the page's CPU time."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
@@ -79,8 +79,8 @@ def load_seconds(page_file: Path) -> list[tuple[float, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--steps", type=int, default=10_000, help="of 64 completions each")
-    parser.add_argument("--words", type=int, default=800, help="in a completion, on average")
+    parser.add_argument("--steps", type=int, default=10_000, help="steps of 64 completions each")
+    parser.add_argument("--words", type=int, default=800, help="words in a completion, on average")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

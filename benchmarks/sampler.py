@@ -1,8 +1,8 @@
-"""The sampler alone, in useful tokens a second beside `generate` and `generate_batch` of transformers.
+"""Compares the sampler with transformers' `generate` and `generate_batch`, in useful tokens per second.
 
-All three draw from the whole softmax in fp32, after the same random prompts, for the same forced lengths. No two
-prompts begin alike. Every time includes the prefill. Ours also includes packing the weights and allocating the cache,
-while the clock of `generate_batch` starts once its manager is running.
+All three sample from the whole softmax in fp32, after the same random prompts, for the same fixed lengths. No two
+prompts share a prefix. Every time includes the prefill. Ours also includes packing the weights and allocating the
+cache, while `generate_batch` is timed only once its manager is running.
 """
 
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def ours(sampler: Sampler, prompts: Prompts, lengths: list[int]) -> Timed:
 
 
 def generate(model: Any, prompts: Prompts, lengths: list[int]) -> Timed:
-    """One batch, which needs no padding. It has no way to drop a row, so each runs as long as the longest."""
+    """Times one unpadded batch. `generate` cannot drop a sequence, so each runs as long as the longest."""
     start, ids = clock(), torch.tensor(prompts, device=DEVICE)
     with torch.inference_mode():
         output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max(lengths), **SAMPLING)
@@ -47,7 +47,7 @@ def generate(model: Any, prompts: Prompts, lengths: list[int]) -> Timed:
 
 
 def generate_batch(model: Any, batch_tokens: int | None, prompts: Prompts, lengths: list[int]) -> Timed:
-    """Through the manager that `generate_batch` wraps, since only that takes a length for each request."""
+    """Times the manager that `generate_batch` wraps, because only the manager takes a length for each request."""
     config = GenerationConfig(max_new_tokens=max(lengths), eos_token_id=-1, **SAMPLING)
     batching = ContinuousBatchingConfig(max_batch_tokens=batch_tokens)
     if DEVICE.type == "cpu":  # the default cache takes most of the machine's memory
@@ -66,7 +66,7 @@ def generate_batch(model: Any, batch_tokens: int | None, prompts: Prompts, lengt
 
 
 def work(vocabulary: int, rows: int, prompt: int, mean: int, ragged: bool) -> tuple[Prompts, list[int]]:
-    """Ragged lengths are spread evenly from 2 to twice the mean less 2."""
+    """Returns prompts and completion lengths. Ragged lengths are spread evenly from 2 to 2 × `mean` − 2."""
     random = np.random.default_rng(0)
     prompts = random.integers(vocabulary, size=(rows, prompt))
     prompts[:, 0] = random.choice(vocabulary, rows, replace=False)
@@ -76,7 +76,7 @@ def work(vocabulary: int, rows: int, prompt: int, mean: int, ragged: bool) -> tu
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 64], help="rows in a call")
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 64], help="sequences in a call")
     parser.add_argument("--prompts", nargs="+", type=int, default=[16, 128], help="prompt lengths")
     parser.add_argument("--tokens", type=int, default=24, help="mean completion length")
     parser.add_argument("--lengths", nargs="+", choices=["even", "ragged"], default=["even", "ragged"])
@@ -86,9 +86,9 @@ def main() -> None:
         nargs="+",
         type=int,
         default=[256 if DEVICE.type == "cpu" else None],
-        help="values of max_batch_tokens to try for generate_batch; the best counts",
+        help="values of max_batch_tokens to try for generate_batch; the fastest is used",
     )
-    parser.add_argument("--repeats", type=int, default=1, help="calls of each; the best counts")
+    parser.add_argument("--repeats", type=int, default=1, help="calls of each sampler; the fastest is used")
     options = parser.parse_args()
 
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(DEVICE).eval()

@@ -1,7 +1,7 @@
 """Makes any model play the same tool episode in both libraries.
 
-A turn is `FREE` tokens that the model samples, so that rows differ, and then a tool call that a mask on the logits
-spells out. The model runs for every token, and each library parses the call, runs the tool and builds the next turn
+A turn is `FREE` tokens that the model samples, so that episodes differ, and then a tool call that a mask on the logits
+forces. The model runs for every token, and each library parses the call, runs the tool and builds the next turn
 as it always does.
 """
 
@@ -27,14 +27,14 @@ def hint() -> str:
 
 
 def tool_tokenizer(model: str) -> Any:
-    """With the chat template of Qwen2.5, which adds tools to the ChatML that SmolLM2 knows."""
+    """Returns the model's tokenizer with Qwen2.5's chat template, which adds tools to SmolLM2's ChatML format."""
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     tokenizer.chat_template = (files("trl") / "chat_templates" / "qwen2_5.jinja").read_text(encoding="utf-8")
     return tokenizer
 
 
 def token_by_token() -> AbstractContextManager[Any]:
-    """The mask is made on the host, so a trainer built in here does without its bursts of steps on a GPU."""
+    """Turns multi-step decoding off for a trainer that is built in this context, as the mask is made on the host."""
     return patch.dict("trunkline.sampling.choose.STEPS_PER_SYNC", clear=True)
 
 
@@ -46,12 +46,12 @@ class Script:
         self.episode_tokens = 0
 
     def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
-        """An arbitrary score, so that no group is tied."""
+        """Returns an arbitrary score, so that no group is tied."""
         self.episode_tokens += sum(map(len, completion_ids))
         return [sum(ids) % 1009 / 1009 for ids in completion_ids]
 
     def mask(self, logits: Tensor, written: Sequence[int]) -> Tensor:
-        """[rows, vocabulary] logits, for rows that have `written` so many tokens of their turn."""
+        """Masks [rows, vocabulary] logits. `written` is the number of tokens that each row has in its turn so far."""
         masked = torch.full_like(logits, -torch.inf)
         for row, count in enumerate(written):
             if count < FREE:

@@ -1,4 +1,4 @@
-"""A PPO step that trains the top two blocks, beside one that trains them all against a full copy as reference."""
+"""Times a PPO step that trains the top two blocks, and one that trains all blocks with a full copy as reference."""
 
 import argparse
 import multiprocessing

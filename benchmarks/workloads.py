@@ -1,4 +1,4 @@
-"""The workloads, written once for both libraries."""
+"""Defines the workloads once for both libraries."""
 
 import importlib
 import os
@@ -37,7 +37,7 @@ class Workload:
 
     @property
     def flops_per_weight(self) -> int:
-        """For one token: 6 to train, or 4 if the weight is frozen, and 2 more to sample or to score."""
+        """The FLOPs per weight and token: 6 to train, or 4 if the weight is frozen, plus 2 to sample or score."""
         return (4 if self.lora else 6) + (0 if self.method == "SFT" else 2)
 
 
@@ -48,7 +48,7 @@ class Settings:
     device_batch: int
     precision: str = "fp32"  # of the computation; trained weights are fp32 in both libraries
     checkpointing: bool | None = False  # None leaves the choice to trunkline
-    keeps_reference: bool = True  # or else DPO scores it before the first step
+    keeps_reference: bool = True  # if False, DPO computes the reference's log-probs before the first step
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _stem(gsm8k: Rows) -> Rows:
 
 
 def _pairs(gsm8k: Rows) -> Rows:
-    """The rejected answer is that of another question."""
+    """Returns preference pairs, in which the rejected answer belongs to another question."""
     return [
         {"prompt": [*_stem(gsm8k), _question(row)], "chosen": [_answer(row)], "rejected": [_answer(other)]}
         for row, other in zip(gsm8k[8:16], gsm8k[16:24], strict=True)
@@ -168,7 +168,7 @@ def measure(library: str, name: str, settings: Settings, gsm8k: Rows) -> Result:
             stack.enter_context(scripted.token_by_token())
         paths, start = stack.enter_context(watching(Path(folder))), clock()
         trainer = trainer_class(model, args=config, train_dataset=rows, callbacks=[timer], **arguments)
-        paths.calls.clear()  # those of the probes
+        paths.calls.clear()  # forgets the probes' calls
         if workload.tools:
             stack.enter_context(script.forcing(library, trainer.model))
         trainer.train()
@@ -182,7 +182,7 @@ def measure(library: str, name: str, settings: Settings, gsm8k: Rows) -> Result:
     weights = sum(weight.numel() for key, weight in trainer.model.named_parameters() if "lora_" not in key)
     trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
     tokens = history[-1]["num_tokens"] / steps
-    if workload.tools and library == "trl":  # whose count leaves out what the tools wrote
+    if workload.tools and library == "trl":  # TRL's count leaves out the tools' output
         tokens += script.episode_tokens / steps - logged["completions/mean_length"] * workload.batch
     setup, *seconds = (later - earlier for earlier, later in pairwise([start, *timer.marks]))
     return Result(package.__version__, settings, setup, seconds, peak, weights, trained, tokens, history, paths)

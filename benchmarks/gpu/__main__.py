@@ -1,4 +1,4 @@
-"""Tests and times trunkline on a GPU beside TRL, with no network, and writes one report."""
+"""Tests trunkline on a GPU, times it against TRL, and writes one report. It needs no network."""
 
 import argparse
 import os
@@ -15,7 +15,7 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU then leaves CUDA usable after a fork
 }
-# Imported once, by the process that the parts are forked from. None of these starts CUDA, as TRL's imports can.
+# The process that the parts are forked from imports these once. None of them starts CUDA, which TRL's imports can do.
 PRELOADED = ["benchmarks.gpu.parts", "transformers.trainer"]
 PRELOADED_WITHOUT_GPU = ["trl.trainer.grpo_trainer", "deepspeed"]  # accelerate imports the second if it is installed
 NEEDED = ("torch", "transformers", "datasets", "peft", "psutil", "pydantic", "trunkline")
@@ -60,7 +60,7 @@ def main() -> int:
         return 2
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running part and the models are removed
     forkserver.set_forkserver_preload(PRELOADED + ([] if torch.cuda.is_available() else PRELOADED_WITHOUT_GPU))
-    forkserver.ensure_running()  # it imports while this process does
+    forkserver.ensure_running()  # the fork server and this process then import in parallel
     from benchmarks.gpu.run import run
 
     return run(options, start)

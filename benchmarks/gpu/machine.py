@@ -1,4 +1,4 @@
-"""What the report says of the machine. Nothing here but `use_device` takes memory on the GPU."""
+"""Describes the machine for the report. Only `use_device` takes memory on the GPU."""
 
 import platform
 import subprocess
@@ -12,7 +12,7 @@ import torch
 import trunkline
 from benchmarks.common import DEVICE
 
-# The last two give the hybrid faster layers, in both libraries.
+# The last two give the hybrid model faster layers, in both libraries.
 PACKAGES = ("torch", "triton", "transformers", "peft", "accelerate", "trl", "flash-linear-attention", "causal-conv1d")
 
 

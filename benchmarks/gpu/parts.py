@@ -1,4 +1,4 @@
-"""The parts of the run, in the order of their worth, since the time limit leaves out the last."""
+"""Lists the parts of the run. The most useful come first, because the time limit may leave out the last ones."""
 
 import math
 import os
@@ -15,8 +15,8 @@ from benchmarks.gpu.shapes import SHAPES, Shape, save_model
 from benchmarks.workloads import WORKLOADS, Result, Settings, Workload, measure
 
 ROOT = Path(__file__).parents[2]
-# The hybrid and the mixture of experts train an adapter, since 16 GB cannot hold all their weights' gradients and
-# moments beside a step. Each line is a shape, a workload and a library.
+# The hybrid and the mixture of experts train an adapter, because full gradients and moments would leave no room for a
+# step in 16 GB. Each line is a shape, a workload and a library.
 TIMINGS = """
 dense fewshot trunkline
 dense fewshot trl
@@ -34,10 +34,10 @@ moe attention trl
 STEPS = {"GRPO": 3, "SFT": 5, "DPO": 5}
 # The tokens in a workload's longest row or pair.
 ROW_TOKENS = {"fewshot": 455, "lora": 455, "attention": 455, "zeroshot": 272, "sft": 383, "dpo": 1136}
-SMALL_CARD = 20e9  # bytes; with fewer, DPO's reference does not fit beside the dense model's training
+SMALL_CARD = 20e9  # bytes. On a smaller GPU, DPO's reference does not fit while the dense model trains
 RESERVED = 1e9  # bytes for CUDA's context and TRL's logits
-SHARE = 0.3  # of the time limit, for a part that may have kernels to compile
-TEST_WORKERS = 4  # at most
+SHARE = 0.3  # the share of the time limit for a part that may have kernels to compile
+TEST_WORKERS = 4  # the most pytest workers to start
 CHECKPOINTED = 1 / 8  # about the share of the activations that gradient checkpointing keeps
 
 
@@ -45,7 +45,7 @@ CHECKPOINTED = 1 / 8  # about the share of the activations that gradient checkpo
 class Part:
     name: str
     attempts: Sequence[Callable[[], Any]]  # the next one runs only if this one runs out of memory
-    share: float  # of the time limit, at most; what a part leaves goes to the later ones
+    share: float  # the most of the time limit that it may use. Unused time goes to later parts
     needs: str | None = None  # the part that must have passed
     skip: str | None = None  # why it cannot run on this machine
 
@@ -81,7 +81,7 @@ def run_tests(path: Path, workers: int) -> Tests:
     tests = Tests()
     # Other packages' plugins take time to import, and these tests need none.
     options = ["--verbose", "--tb=short", "--disable-plugin-autoload", "-p", "no:cacheprovider"]
-    if workers > 1 and find_spec("xdist"):  # most of their time is the compiler's, on the CPU
+    if workers > 1 and find_spec("xdist"):  # the tests spend most of their time compiling, on the CPU
         options += ["-p", "xdist.plugin", "--numprocesses", str(workers)]
     status = pytest.main([str(path), *options], [tests])
     if status != pytest.ExitCode.OK and not tests.failed:
@@ -92,7 +92,7 @@ def run_tests(path: Path, workers: int) -> Tests:
 
 
 def time_workload(library: str, name: str, settings: Settings) -> Result:
-    """Every step has the same rows, so that all which is compiled or captured belongs to the first."""
+    """Times a workload. Every step has the same rows, so all compilation and graph capture happen in the first."""
     workload = WORKLOADS[name]
     end = 8 + workload.batch // workload.options["num_generations"] if workload.method == "GRPO" else None
     result = measure(library, name, settings, text.rows()[:end])
@@ -103,7 +103,7 @@ def time_workload(library: str, name: str, settings: Settings) -> Result:
 
 
 def trl_settings(shape: Shape, name: str, ours: Settings, card_bytes: float) -> list[Settings]:
-    """The device batches that may fit, the fastest first: a GPU is best used by few, large passes."""
+    """Returns settings for the device batches that may fit. The largest come first, as they are fastest on a GPU."""
     workload = WORKLOADS[name]
     room = card_bytes - RESERVED - shape.weights * _trl_bytes_per_weight(workload, ours)
     sizes = [size for size in (32, 16, 8, 4, 2, 1) if workload.batch % size == 0]
@@ -123,7 +123,7 @@ def _trl_bytes_per_weight(workload: Workload, settings: Settings) -> int:
 
 
 def all_parts(folder: Path, small: bool, precision: str, card_bytes: float) -> list[Part]:
-    """Models are saved under `folder`."""
+    """Returns every part of the run. The parts save their models under `folder`."""
     card_bytes = math.inf if small else card_bytes
     workers = 1 if small else min(TEST_WORKERS, os.cpu_count() or 1)
     parts = {"tests": Part("tests", [partial(run_tests, ROOT / "tests/cuda/test_paths.py", workers)], SHARE)}
@@ -140,6 +140,6 @@ def all_parts(folder: Path, small: bool, precision: str, card_bytes: float) -> l
 
 
 def chosen(parts: list[Part], words: Sequence[str]) -> list[Part]:
-    """The parts that have one of `words` in their name, and those that they need."""
+    """Returns the parts that have one of `words` in their name, and the parts that those depend on."""
     wanted = [part for part in parts if not words or set(words) & set(part.name.split())]
     return [part for part in parts if part in wanted or part.name in {one.needs for one in wanted}]

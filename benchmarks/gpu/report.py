@@ -1,4 +1,4 @@
-"""The report, as Markdown."""
+"""Writes the report as Markdown."""
 
 import math
 import textwrap
@@ -21,7 +21,7 @@ NONE = "–"
 
 class Status(StrEnum):
     PASSED = "passed"
-    SKIPPED = "skipped"  # wholly or in part, for what this machine lacks
+    SKIPPED = "skipped"  # fully or partly, because this machine lacks something
     FAILED = "failed"
     LEFT_OUT = "left out"
     RUNNING = "running"

@@ -12,8 +12,8 @@ from benchmarks.gpu import machine, report
 from benchmarks.gpu.parts import Part, Tests, all_parts, chosen
 from benchmarks.gpu.report import Outcome, Status
 
-SHORTEST = 10  # seconds; with less left, no part is started
-LOG_LINES = 150  # a stack that faulthandler prints has up to 100, and its first is the one that counts
+SHORTEST = 10  # seconds. If less time is left, no part is started
+LOG_LINES = 150  # a stack from faulthandler has up to 100 lines, and its first line matters most
 
 
 def run(options: Namespace, start: float) -> int:
@@ -54,7 +54,7 @@ def run(options: Namespace, start: float) -> int:
 
 
 def _start_method(log: Path) -> str:
-    """Imports take each process 5 to 15 s, which a fork saves unless one of them has started CUDA."""
+    """Chooses how to start processes. Forking saves 5 to 15 s of imports, but fails if an import has started CUDA."""
     try:
         apart(machine.use_device, seconds=30, log=log, start_method="forkserver")
     except (ProcessError, OSError, EOFError):
@@ -73,7 +73,7 @@ def _obstacle(part: Part, outcomes: dict[str, Outcome], seconds_left: float) -> 
 
 
 def _run_part(part: Part, share: float, left: float, log: Path, method: str) -> Outcome:
-    """`share` is the seconds that it may take, and `left` those that remain of the time limit."""
+    """Runs one part. It may take `share` seconds, and `left` seconds of the time limit remain."""
     start, seconds = time.monotonic(), min(share, left)
     for number, attempt in enumerate(part.attempts, 1):
         log.write_text("")

@@ -1,4 +1,4 @@
-"""Random models in the shapes of real ones, saved in bf16 as those are."""
+"""Builds random models in the shapes of real ones, and saves them in bf16 like the real ones."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,11 @@ from benchmarks.gpu import text
 @dataclass(frozen=True)
 class Shape:
     like: str  # the real model
-    weights: int  # that it has
+    weights: int  # the number of weights in the real model
     model_type: str
     sizes: dict[str, Any]
-    small: dict[str, Any]  # what the small form changes, beside _SMALL
-    token_bytes: float  # that the stock model keeps of a token for the backward pass, under autocast
+    small: dict[str, Any]  # what --small changes, in addition to _SMALL
+    token_bytes: float  # what the stock model keeps per token for the backward pass, under autocast
 
 
 _COMMON = {"hidden_size": 1024, "tie_word_embeddings": True, "max_position_embeddings": 32768}
@@ -103,7 +103,7 @@ def random_model(shape: Shape, small: bool, device: torch.device) -> Any:
 
 
 def save_model(shape: Shape, small: bool, folder: Path) -> int:
-    """Returns the number of weights. They are drawn on the GPU, where that takes no time."""
+    """Saves a random model, and returns its number of weights. They are initialised on the GPU, which is fast."""
     model = random_model(shape, small, DEVICE)
     model.save_pretrained(folder)
     text.tokenizer(model.config.vocab_size).save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""A tokenizer and rows of made-up words, which give the workloads the token counts that they have on GSM8K."""
+"""Builds a tokenizer and rows of made-up words, which give the workloads the same token counts as GSM8K does."""
 
 import random
 from itertools import count, islice, product
@@ -25,13 +25,13 @@ _TEMPLATE = (
 
 
 def _words(number: int) -> list[str]:
-    """The shortest words, each after a space. They differ in length, so a reward for brevity ties no group."""
+    """Returns the shortest words, each after a space. Their lengths differ, so a length reward ties no group."""
     spellings = (letters for length in count(1) for letters in product(ascii_lowercase, repeat=length))
     return [" " + "".join(letters) for letters in islice(spellings, number)]
 
 
 def tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
-    """It has a word for every id that a model of this vocabulary can draw."""
+    """Returns a tokenizer with a word for every id that a model with this vocabulary size can sample."""
     splitter = pre_tokenizers.Split(Regex(_PIECES), "isolated")
     fixed = "\n".join(["system", "user", "assistant", SYSTEM["content"], _DEFAULT_SYSTEM])
     pieces = dict.fromkeys([*SPECIAL, *(piece for piece, _ in splitter.pre_tokenize_str(fixed)), *_words(vocabulary)])
