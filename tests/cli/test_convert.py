@@ -62,6 +62,14 @@ def test_it_reads_a_pipe_in_any_locale_without_torch():
     assert (done.returncode, done.stdout) == (0, line)
 
 
+def test_two_unknown_columns_are_offered_as_a_chat(capsys):
+    Path("b.csv").write_text("ticket,reply\nIt squeaks.,Oil it.\n")
+    assert main(["convert", "b.csv", "--kind", "sft"]) == 2
+    flag = re.search(r"--columns \S+answer", capsys.readouterr().err)[0]
+    [row] = convert(capsys, "b.csv", *flag.split())
+    assert (row["prompt"][0]["content"], row["completion"][0]["content"]) == ("It squeaks.", "Oil it.")
+
+
 def test_the_flag_that_an_error_names_can_be_pasted(capsys):
     row = {"question": "Who?", "answer": "Ann", "Search hits": [{"passage": "Ann won."}, {"passage": "Bo lost."}]}
     Path("b.jsonl").write_text(json.dumps(row))

@@ -33,7 +33,7 @@ def test_running_moments_equal_those_of_everything():
 
 def test_the_losses_worked_by_hand():
     ratio, advantage = torch.tensor([1.5, 1.5, 0.5, 0.5]), torch.tensor([2.0, -2, 2, -2])
-    assert clipped(ratio, advantage, 0.2, 0.2).tolist() == pytest.approx([-2.4, 3, -1, 1.6])
+    assert clipped(ratio, advantage, 0.2).tolist() == pytest.approx([-2.4, 3, -1, 1.6])
     values, old, returns = torch.tensor([0.9, -0.5]), torch.zeros(2), torch.ones(2)
     assert clipped_value(values, old, returns, 0.2).tolist() == pytest.approx([0.32, 1.125])
     assert clipped_value(values, old, returns, None).tolist() == pytest.approx([0.005, 1.125])

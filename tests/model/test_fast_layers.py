@@ -139,8 +139,10 @@ def test_they_are_chosen_once_for_all_the_micro_batches_of_a_pass(monkeypatch):
     trainer = sft([{"text": "one"}, {"text": "two"}], max_tokens_per_microbatch=1)
     walks, forwards = [], Policy.forwards
     monkeypatch.setattr(Policy, "forwards", lambda *a, **k: walks.append(k) or forwards(*a, **k))
+    passes = []
+    trainer.model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
     trainer.train()
-    assert len(trainer._loop.learner.trained) > 1 and len(walks) == 1
+    assert len(passes) == 2 and len(walks) == 1
     trainer.engine.policy.score(forest())
     assert len(walks) == 2 and not any("forward" in vars(module) for module in trainer.model.modules())
 

@@ -9,7 +9,7 @@ import torch
 
 from tests import tiny
 from tests.runs import grpo, lines, preference, sft
-from trunkline.methods import method
+from trunkline.engine import timing
 from trunkline.train import meter
 
 # A token a byte, and an end token that is never fed: 8, 8 and 7 fed, of which "abcdef" is common and "x" is in two.
@@ -35,7 +35,7 @@ def test_tokens_are_those_counted_by_hand(family, options, computed):
 def clock(monkeypatch):
     """A second passes in each forward without gradients, and ten in each with them."""
     now = [0.0]
-    for module in (method, meter):
+    for module in (timing, meter):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     def watch(model):

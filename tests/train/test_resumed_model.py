@@ -15,7 +15,9 @@ from tests.faults.drills import contents
 from tests.runs import OPTIONS, ROWS, grpo, preference, sft, spread_reward
 from trunkline import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer, SFTConfig, TrunklineError
 from trunkline._util.files import checksum
-from trunkline.methods.sft import SFT
+from trunkline.maths.stats import mean
+from trunkline.methods.method import Loss, Update
+from trunkline.methods.offline import Offline
 from trunkline.trainers.offline import OfflineTrainer
 
 TEXTS = [{"text": text} for text in ("Rain is wet.", "The sun is hot.", "Snow is cold.")]
@@ -198,8 +200,12 @@ class FocalConfig(SFTConfig):
     gamma: float = 2.0
 
 
-class Sharpened(SFT):
-    pass
+class Sharpened(Offline):
+    """With `own_method`, it is written as the first release's manual said."""
+
+    def update(self, examples):
+        samples = [sample for example in examples for sample in example]
+        return Update(samples, lambda scores: Loss(-scores.logprobs.sum(), {"nll": mean(-scores.logprobs)}), count=1)
 
 
 def own_method(config):
@@ -209,7 +215,7 @@ def own_method(config):
         def __init__(self):
             self._open(tiny.model(), config("out", max_steps=2, use_cpu=True, **SAVING), tiny.tokenizer())
             data = self._read(TEXTS, None)
-            self._method = Sharpened(self._feed(data.train), 1, "nll")
+            self._method = Sharpened(self._feed(data.train), 1)
             self._load(self._longest(data))
             self._start(data, None, (None, None))
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification
 from tests import runs, tiny
 from trunkline import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trunkline.config.online import OnlineConfig
+from trunkline.engine import loading
 from trunkline.rollout.task import Task
 from trunkline.trainers import base
 from trunkline.trainers.online import OnlineTrainer
@@ -24,9 +25,9 @@ def test_a_users_sampling_method_needs_no_options_but_the_shared_ones():
         def __init__(self):
             setup = self._open(tiny.model(), OnlineConfig("out", max_completion_length=4), tiny.tokenizer())
             self._read(Task(setup, runs.spread_reward), runs.ROWS, None)
-            self.policy, _ = self._load_for_sampling()
+            self._load_for_sampling()
 
-    assert Own().policy.budget >= 256
+    assert Own().engine.policy.budget >= 256
 
 
 def test_a_reference_model_is_planned_with_a_dtype_for_each_sub_model(model_folder):
@@ -49,7 +50,8 @@ def test_the_plan_reads_no_row_of_a_stream_and_draws_no_random_number(monkeypatc
         states.append((len(read), torch.get_rng_state().tolist()))
         return result
 
-    monkeypatch.setattr(base, "fit_memory", partial(watched, base.fit_memory))
+    monkeypatch.setattr(base, "demand_of", partial(watched, base.demand_of))
+    monkeypatch.setattr(loading, "_fit_memory", partial(watched, loading._fit_memory))
     stream = Dataset.from_list(runs.ROWS).to_iterable_dataset().map(completed)
     if method == "sft":
         SFTTrainer(tiny.model(), SFTConfig("out", max_steps=1), train_dataset=stream, processing_class=tiny.tokenizer())
@@ -57,5 +59,4 @@ def test_the_plan_reads_no_row_of_a_stream_and_draws_no_random_number(monkeypatc
         AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config).save_pretrained("scorer")
         tiny.tokenizer().save_pretrained("scorer")
         runs.grpo(rewards="scorer", rows=stream)
-    before, after = states
-    assert before == after and before[0] > 0
+    assert len(states) == 4 and states[::2] == states[1::2] and states[0][0] > 0

@@ -282,7 +282,7 @@ def test_a_dpo_margin_within_rounding_is_no_win(nudge, accuracy, options, monkey
             plain(reference_logprobs, samples)(scores) + nudge * scores.per_sample(rejected)[scores.token_to_sample]
         )
 
-    monkeypatch.setattr(type(method.reference_logprobs), "for_loss", nudged)
+    monkeypatch.setattr(type(method.reference), "for_loss", nudged)
     trainer.train()
     logged = trainer.state.log_history[0]
     assert logged["rewards/margins"] > 0 and logged["rewards/accuracies"] == accuracy

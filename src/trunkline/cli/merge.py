@@ -14,7 +14,13 @@ def run(argv: Sequence[str], summary: str) -> None:
     parser = argparse.ArgumentParser(prog="trunkline merge", description=summary, allow_abbrev=False)
     parser.add_argument("adapter", nargs="?", help="The adapter's folder or Hub name.")
     parser.add_argument("output", nargs="?", help="A new or empty folder for the merged model.")
-    parser.add_argument("--model", "--adapter", help="The adapter, given as a flag instead of by position.")
+    parser.add_argument(
+        "--adapter",
+        "--model",
+        dest="model",
+        metavar="ADAPTER",
+        help="The adapter, given as a flag instead of by position.",
+    )
     parser.add_argument(
         "--output_dir", "--output-dir", help="The output folder, given as a flag instead of by position."
     )

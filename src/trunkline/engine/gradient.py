@@ -131,7 +131,6 @@ class Gradient:
     def clear(self) -> None:
         self._replays, self._spoilt, self.is_finite = [], False, True
         self.strategy.discard_gradient()
-        self.policy.zero_grad()  # an optimizer from the caller may hold only some of the weights
 
     def dummy_pass(self, last: bool = True, value: float = 0.0) -> None:
         """Adds `value` times a gradient. With 0, it keeps a rank that has no work in step with the others."""
@@ -145,7 +144,6 @@ class Gradient:
 
         def replay(_: list[Batch]) -> None:
             self.strategy.discard_gradient()
-            self.policy.zero_grad()
             self.strategy.prepare(self.dummy_pass)
             for call, random in self._replays:
                 restore_random_state(random, self.policy.device)

@@ -81,12 +81,12 @@ def fit_optimizer(optimizer: Optimizer, scheduler: Any, weights: Sequence[nn.Par
     """Checks what the user gave in `optimizers=`, and adds the method's heads, which it could not have known."""
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
         raise TrunklineError("optimizers=: ReduceLROnPlateau is not supported. A schedule must follow the steps.")
-    if len(_unstepped(optimizer, weights)) == len(weights):
+    if len(unstepped(optimizer, weights)) == len(weights):
         raise TrunklineError(
             "The optimizer in optimizers= holds none of the weights being trained. Build it from the model that "
             "you pass, after any adapter is added."
         )
-    if missing := _unstepped(optimizer, [weight for weight in heads.parameters() if weight.requires_grad]):
+    if missing := unstepped(optimizer, [weight for weight in heads.parameters() if weight.requires_grad]):
         if scheduler is not None:
             raise TrunklineError(
                 "A scheduler in optimizers= cannot know this method's heads. Pass the optimizer alone, and set "
@@ -95,7 +95,7 @@ def fit_optimizer(optimizer: Optimizer, scheduler: Any, weights: Sequence[nn.Par
         optimizer.add_param_group({"params": missing, "lr": optimizer.param_groups[0]["lr"]})
 
 
-def _unstepped(optimizer: Optimizer, weights: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+def unstepped(optimizer: Optimizer, weights: Sequence[nn.Parameter]) -> list[nn.Parameter]:
     """Returns the `weights` that the optimizer does not hold."""
     stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
     return [weight for weight in weights if id(weight) not in stepped]

@@ -1,11 +1,14 @@
 """What the training loop asks of a method. A method decides what to train on and what the loss is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from trunkline.engine.loss import LossFunction
+from torch import Tensor
+
+from trunkline.engine.loss import Loss
 from trunkline.maths.stats import Stats
+from trunkline.model.scores import Scores
 from trunkline.types import Sample
 
 
@@ -14,7 +17,7 @@ class Update:
     """One optimizer step. The first six fields are arguments of `Engine.forward_backward`, and the rest is logged."""
 
     samples: list[Sample]
-    loss: LossFunction
+    loss: Callable[[Scores], Tensor | Loss]
     count: float  # divides the summed loss
     temperature: float = 1.0
     reference: bool = False

@@ -227,11 +227,20 @@ class Columns:
     def rest(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key not in self._taken}
 
-    def lacks(self, what: str, *names: str) -> BadRow:
-        """Returns the error for a row that has no `what`, which a column with one of `names` would provide."""
+    def lacks(self, what: str, *names: str, needs_answer: bool = False) -> BadRow:
+        """Returns the error for a row that has no `what`, which a column with one of `names` would provide.
+
+        If the row also `needs_answer`, two unknown columns are likely to be a question and its answer.
+        """
         if empty := [key for key in self.values if fold(key) in names and fold(key) not in self._keys]:
             return BadRow(f"{empty[0]!r} is empty. Fill it in")
         unknown = [key for key in self.values if fold(key) not in (*KNOWN, *CHOICES) and not is_context(fold(key))]
+        if needs_answer and len(unknown) == 2 and not self.find("completion", *REPLIES):
+            question, answer = (key[:60] for key in unknown)
+            return BadRow(
+                f"there is no {what}, only the columns {listing(self.values)}. If they are a question and its answer, "
+                f"name them with --columns {question}=question,{answer}=answer"
+            )
         hint = next(filter(None, (suggest(fold(key), names[:4]) for key in unknown[:20])), "")
         return BadRow(
             f"there is no {what}, only the columns {listing(self.values)}.{hint} Name it with "

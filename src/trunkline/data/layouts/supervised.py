@@ -121,7 +121,7 @@ def _stands_alone(row: Columns) -> bool:
 def _exchange(row: Columns) -> Recognised:
     if (opening := read_opening(row)) is None:
         names = ("prompt", "messages", "text", *QUERIES, *CHATS)
-        raise row.lacks("prompt, question, instruction, messages or text column", *names)
+        raise row.lacks("prompt, question, instruction, messages or text column", *names, needs_answer=True)
     label = _label(row)
     unanswered = not opening.whole or as_reply(opening.content)[-1]["role"] != "assistant"
     if unanswered and (reply := read_reply(row, opening)):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.config.training import TrainingConfig
+from trunkline.engine.optim import unstepped
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.shards import local
 
@@ -90,6 +91,8 @@ class Strategy:
 
     def attach(self, optimizer: Any) -> None:
         self.optimizer = optimizer
+        # An optimizer from the caller may hold only some of the weights that get a gradient.
+        self._unstepped = unstepped(optimizer, [weight for weight in self.wrapped.parameters() if weight.requires_grad])
 
     def backward(self, loss: Callable[[], Tensor], last: bool) -> None:
         """Adds the gradient of `loss`. After the `last`, the weights hold the mean over the ranks."""
@@ -109,6 +112,8 @@ class Strategy:
 
     def discard_gradient(self) -> None:
         self.optimizer.zero_grad()
+        for weight in self._unstepped:
+            weight.grad = None
 
     def prepare(self, dummy_pass: DummyPass) -> None:
         """Is called on every rank before a gradient is added to."""
