@@ -161,6 +161,8 @@ BAD_LOSSES = {
     "loss is nan": lambda batch: nll(batch) * (torch.nan if 3 in batch.sample_ids else 1),
     "each of the call's 6 samples.*given 2": lambda batch: batch.per_sample([1, 2]).sum(),
     "a value for each target": lambda batch: batch.per_token([[1.0]] * 6).sum(),
+    r"one number for each sample.*shape \[1\]": lambda batch: batch.per_sample(torch.ones(6, 1)).sum(),
+    "gradient from batch alone": lambda batch: nll(batch) + torch.ones(2, requires_grad=True).square().sum(),
     "must be a tensor": lambda batch: Loss(nll(batch), {"note": "text"}),
 }
 
@@ -176,6 +178,83 @@ def test_a_bad_loss_is_refused_and_adds_nothing(message):
     in_three_calls(engine, between)
     between(3)
     assert naive.relative_error(applied_gradient(engine), stock_gradient(stock_squared)) < 1e-5
+
+
+def test_values_for_the_wrong_samples_are_refused_although_their_total_length_fits():
+    values = [np.ones(len(sample.targets)) for sample in reversed(SAMPLES)]
+    with pytest.raises(TrunklineError, match="Sample 0 has 4 targets.*shape .9."):
+        engine_of().forward(SAMPLES, lambda batch: batch.per_token(values).sum(), together=6)
+
+
+def test_booleans_and_mixed_entries_count_as_numbers():
+    def loss(batch):
+        first = batch.logprobs == batch.logprobs[0]
+        mixed = batch.per_sample([torch.tensor(2.0), True] * 3)
+        stats = {"count": batch.sum_by_sample(batch.logprobs < 0), "share": batch.mean_by_sample(first)[0]}
+        return Loss(mixed.sum(), stats)
+
+    assert engine_of().forward(SAMPLES, loss, together=6).metrics == {"loss": 9, "count": 6.5, "share": 0.25}
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_a_replay_has_the_dropout_masks_of_the_call(reference):
+    def noisy(batch):
+        return torch.rand(()) * squared(VALUES)(batch)
+
+    engine = engine_of(tiny.model("gpt2"), max_tokens_per_microbatch=30)
+    engine.forward_backward(SAMPLES, noisy, dropout=True, reference=reference)
+    expected, failures = naive.gradient(engine.model), [torch.OutOfMemoryError("CUDA out of memory.")]
+
+    def nothing(batch):
+        if failures:
+            raise failures.pop()
+        return 0 * nll(batch)
+
+    engine.forward_backward(SAMPLES, nothing)
+    assert engine.policy.budget < 30
+    assert naive.relative_error(applied_gradient(engine), expected) < 1e-6
+
+
+def test_a_replay_that_cannot_keep_its_dropout_masks_says_so(said):
+    engine = engine_of(max_tokens_per_microbatch=64)  # this model's dropout rate is 0
+    engine.forward_backward(SAMPLES, squared(VALUES), dropout=True)
+    limit(engine.model, lambda size: size > 13)
+    engine.forward_backward(SAMPLES, squared(VALUES))
+    assert "new dropout masks" in said()
+    assert naive.relative_error(applied_gradient(engine), 2 * stock_gradient(stock_squared)) < 1e-5
+
+
+def test_the_reference_has_no_dropout():
+    result = engine_of(tiny.model("gpt2")).forward_backward(
+        SAMPLES, lambda batch: Loss(nll(batch), {"reference": batch.reference}), dropout=True, reference=True
+    )
+    expected = torch.cat([naive.logprobs(tiny.model("gpt2"), sample) for sample in SAMPLES]).detach()
+    assert result.metrics["reference"] == pytest.approx(float(expected.mean()), 1e-5)
+    assert result.loss != pytest.approx(-float(expected.sum()), 1e-4)
+
+
+def test_a_step_can_be_repeated_after_ctrl_c():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    engine = engine_of(fp16=True)
+    engine.forward_backward(SAMPLES, squared(VALUES))
+    with pytest.raises(KeyboardInterrupt):
+        engine.optim_step(before=interrupt)  # the gradient has been unscaled by now
+    assert (engine.step, engine.version) == (0, 1)
+    assert naive.relative_error(applied_gradient(engine), stock_gradient(stock_squared)) < 1e-2
+
+
+def test_a_teacher_scores_the_samples_of_another_engine():
+    [group] = engine_of().sample(["Why?"], n=np.int64(2), max_new_tokens=4)
+    teacher = engine_of(tiny.model(seed=1))
+    for sample, ours in zip(group, teacher.logprobs(group), strict=True):
+        np.testing.assert_allclose(ours, naive.logprobs(tiny.model(seed=1), sample).detach(), atol=1e-5)
+    assert list(teacher.forward_backward(group, nll).metrics) == ["loss"]
+
+
+def test_no_samples_may_be_kept_together():
+    assert engine_of().forward_backward([], nll, together=0).loss == 0
 
 
 def test_a_micro_batch_without_a_gradient_adds_zero():
@@ -204,6 +283,13 @@ def test_a_micro_batch_without_a_gradient_adds_zero():
         (lambda e: e.sample(CHAT), "Put a single one in a list"),
         (lambda e: e.sample([[5], [5, -1]]), r"prompts\[1\] holds the token id -1"),
         (lambda e: e.sample([[5] * 300]), r"prompts\[0\] has 300 tokens"),
+        (lambda e: e.sample(["a", "b" * 300]), r"prompts\[1\] has 300 tokens.*lower max_new_tokens=256"),
+        (lambda e: e.sample(["a"], max_new_tokens=512), "max_new_tokens=512 must be less"),
+        (lambda e: e.sample(["a"], max_new_tokens=0), "max_new_tokens must be"),
+        (lambda e: e.encode(["a", "", "b"]), "row 1.*is empty"),
+        (lambda e: e.encode(["a"], [""]), r"'completion' is empty. Fill it in\.$"),
+        (lambda e: e.encode(["a", "b"], ["c", None]), r"completions\[1\] must be"),
+        (lambda e: e.forward(SAMPLES, nll, together=2.0), "together must be"),
         (lambda e: e.sample(["a"], n=0), "n must be"),
         (lambda e: e.sample(["a"], tempreature=2), "Did you mean 'temperature'"),
         (lambda e: e.encode(["a", "b"], ["c"]), "2 prompts and 1 completions"),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from trunkline.engine.gradient import Call, Gradient, agree_on
 from trunkline.engine.inputs import check_samples, check_together, encode_prompts, encode_samples, sampling_spec
 from trunkline.engine.learner import Learner, StepResult
 from trunkline.engine.loading import Requirements, load_policy
-from trunkline.engine.loss import LossFunction, LossResult, gap_metrics, is_fresh
+from trunkline.engine.loss import LossFunction, LossResult, gap_metrics
 from trunkline.engine.options import engine_options, warn_of_idle_options
 from trunkline.engine.planning import default_demand
 from trunkline.engine.process import process_settings
@@ -125,13 +126,14 @@ class Engine:
         A prompt is a text, a chat or a list of token ids. `options` are `temperature`, `top_k`, `top_p`, `min_p`,
         `repetition_penalty`, `min_new_tokens`, `suppress_tokens`, `stop_strings`, `stop_token_ids` and `do_sample`.
         """
-        if not isinstance(n, int) or n < 1:
-            raise TrunklineError(f"n must be a whole number of 1 or more, and it is {n!r}.")
+        for name, value in (("n", n), ("max_new_tokens", max_new_tokens)):
+            if not isinstance(value, Integral) or value < 1:
+                raise TrunklineError(f"{name} must be a whole number of 1 or more, and it is {value!r}.")
         spec = sampling_spec(options | {"max_new_tokens": max_new_tokens})
         self.setup.source.check_token_ids(suppress_tokens=spec.suppress_ids, stop_token_ids=spec.stop_ids)
         encoded = encode_prompts(self.setup, prompts, spec.max_new_tokens)
         with self.in_use():
-            return self.sampling.sample_groups(encoded, n, spec, self.version)
+            return self.sampling.sample_groups(encoded, int(n), spec, self.version)
 
     def encode(self, prompts: Sequence[Any], completions: Sequence[Any] | None = None) -> list[Sample]:
         """Makes a sample of each prompt and its completion, in which the completion's tokens are the targets.
@@ -164,8 +166,8 @@ class Engine:
         agree_on(samples)
         with self.in_use():
             scores = self.policy.score(samples, temperature, self._reference_swap() if reference else None)
-        fresh = [pair for pair in zip(samples, scores, strict=True) if is_fresh(pair[0], self.version, temperature)]
-        self.sampling.check_gap(gap_metrics([sample for sample, _ in fresh], [one.logprobs for _, one in fresh]))
+        fresh = [at for at, sample in enumerate(samples) if self.sampling.is_fresh(sample, self.version, temperature)]
+        self.sampling.check_gap(gap_metrics([samples[at] for at in fresh], [scores[at].logprobs for at in fresh]))
         return scores
 
     def forward(
@@ -236,7 +238,12 @@ class Engine:
         if learning_rate is not None and not 0 <= learning_rate < math.inf:
             raise TrunklineError(f"learning_rate must be 0 or more, and it is {learning_rate!r}.")
         with self.in_use():
-            result = self.learner.step(learning_rate, before)
+            try:
+                result = self.learner.step(learning_rate, before)
+            except BaseException:  # the optimizer may have changed some of the weights already
+                self.version += 1
+                self.sampling.weights_changed()
+                raise
             try:
                 if not (result.applied or self.skip_nonfinite):
                     raise TrunklineError(
@@ -383,7 +390,7 @@ class Engine:
             raise TrunklineError(f"loss_fn must be a function of a batch, and it is {loss_fn!r:.60}.")
         if not 0 < count < math.inf:
             raise TrunklineError(f"count divides the loss, so it must be above 0. It is {count!r}.")
-        fresh = [is_fresh(sample, self.version, temperature) for sample in samples]
+        fresh = [self.sampling.is_fresh(sample, self.version, temperature) for sample in samples]
         swap = self._reference_swap() if reference else None
         sizes = check_together(together, len(samples))
         return Call(list(samples), loss_fn, float(count), sizes, temperature, swap, fresh if any(fresh) else ())

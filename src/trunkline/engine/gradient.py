@@ -18,6 +18,7 @@ import xxhash
 from torch import Tensor
 
 from trunkline import distributed
+from trunkline._util.notices import warn
 from trunkline.engine.loss import LossFunction, LossResult, call_loss, gap_stats
 from trunkline.engine.process import random_state, restore_random_state
 from trunkline.engine.strategies.single import Strategy
@@ -49,6 +50,10 @@ class Call:
     dropout: bool = False
     last: bool = False  # whether the optimizer's step comes next
 
+    @cached_property
+    def target_counts(self) -> list[int]:
+        return [len(sample.targets) for sample in self.samples]
+
 
 @dataclass
 class _Record:
@@ -56,10 +61,20 @@ class _Record:
 
     timer: DeviceTimer
     batches: Sequence[Batch] = ()
+    random_states: list[dict[str, Any]] = field(default_factory=list)  # before each micro-batch, if dropout is on
     stats: list[Stats] = field(default_factory=list)  # one for each micro-batch, still on the device
     # The sample ids of a micro-batch, the name of an output, and the loss's gradient with respect to that output.
     output_gradients: list[tuple[list[int], str, Tensor]] = field(default_factory=list)
     error: Exception | None = None  # of the loss function, kept until all ranks can raise it together
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """An accepted call. Its recorded gradients belong to its dropout masks, so it keeps what decided those."""
+
+    call: Call
+    batches: Sequence[Batch] = ()
+    random_states: Sequence[dict[str, Any]] = ()
 
 
 class Gradient:
@@ -68,7 +83,7 @@ class Gradient:
     def __init__(self, policy: Policy, strategy: Strategy) -> None:
         self.policy, self.strategy = policy, strategy
         self.is_finite = True  # whether every loss that it holds was finite
-        self._replays: list[tuple[Call, dict[str, Any]]] = []  # each accepted call, and the random state that it saw
+        self._replays: list[_Replay] = []
         self._spoilt = False  # whether the weights hold anything but the sum of those calls
 
     @property
@@ -77,7 +92,7 @@ class Gradient:
 
     @property
     def is_closed(self) -> bool:
-        return any(call.last for call, _ in self._replays)
+        return any(replay.call.last for replay in self._replays)
 
     @contextmanager
     def adding(self, call: Call) -> Iterator[LossResult]:
@@ -103,7 +118,7 @@ class Gradient:
         yield result
         linear = _LinearLoss(self.policy, call.samples, record, self.strategy.scaler.value)
         replay = replace(call, loss_fn=linear, count=distributed.world_size(), reference=None, fresh=())
-        self._replays.append((replay, random))
+        self._replays.append(_Replay(replay, record.batches if call.dropout else (), record.random_states))
         self._spoilt, self.is_finite = False, self.is_finite and math.isfinite(result.loss)
 
     def measure(self, call: Call) -> LossResult:
@@ -143,22 +158,33 @@ class Gradient:
     def _repair(self) -> None:
         """Rebuilds the gradient of the accepted calls, if a failed one has added to it."""
 
-        def replay(_: list[Batch]) -> None:
+        def batches_of(replay: _Replay) -> list[Batch]:
+            return list(replay.batches) or self._plan(replay.call)
+
+        def attempt(_: list[Batch]) -> None:
             self.strategy.discard_gradient()
             self.policy.zero_grad()
             self.strategy.prepare(self.dummy_pass)
-            for call, random in self._replays:
-                restore_random_state(random, self.policy.device)
-                self._backward(call, self._plan(call))
+            for replay in self._replays:
+                self._backward(replay.call, batches_of(replay), replay.random_states)
 
         def plan() -> list[Batch]:
-            return [batch for call, _ in self._replays for batch in self._plan(call)]
+            return [batch for replay in self._replays for batch in batches_of(replay)]
+
+        def undo() -> None:
+            self._check_can_retry()
+            if any(replay.batches for replay in self._replays):
+                warn(
+                    "Out of memory while repeating this step's earlier calls, so they get new dropout masks. Their "
+                    "gradient is then only approximate, unless the loss is linear in the log-probs."
+                )
+                self._replays = [_Replay(replay.call) for replay in self._replays]
 
         if not self._spoilt:
             self.strategy.prepare(self.dummy_pass)
             return
         random = random_state(self.policy.device)
-        within_memory(self.policy, plan, replay, self._check_can_retry)
+        within_memory(self.policy, plan, attempt, undo)
         restore_random_state(random, self.policy.device)
         self._spoilt = False
 
@@ -172,10 +198,10 @@ class Gradient:
     def _plan(self, call: Call) -> list[Batch]:
         return self.policy.batches(call.samples, call.together, mine=True)
 
-    def _backward(self, call: Call, batches: list[Batch]) -> _Record:
+    def _backward(self, call: Call, batches: list[Batch], random_states: Sequence[dict[str, Any]] = ()) -> _Record:
         policy, strategy, record = self.policy, self.strategy, _Record(DeviceTimer(self.policy.device), batches)
         reference = _timed(call.reference, record.timer)
-        ahead = self._reference_ahead(reference, batches, call.temperature)
+        ahead = self._reference_ahead(reference, batches, call)
         most = agree_on(call.samples, len(batches))
         passes = max(most if strategy.needs_lockstep else len(batches), 1)
         last = passes if call.last or not strategy.reduces_once else None  # the pass that reduces over the ranks
@@ -190,6 +216,10 @@ class Gradient:
 
         with torch.enable_grad(), training_mode(policy, True, dropout=call.dropout), policy.use_fast_layers():
             for number, (batch, known) in enumerate(zip(batches, ahead, strict=True), 1):
+                if random_states:
+                    restore_random_state(random_states[number - 1], policy.device)
+                elif call.dropout:
+                    record.random_states.append(random_state(policy.device))
                 with policy.running(batch), repeating_dropout(policy.device):
                     strategy.backward(partial(loss, batch, known), number == last)
         for number in range(len(batches) + 1, passes + 1):
@@ -206,7 +236,7 @@ class Gradient:
         ]
         total = None
         try:
-            total, stats = call_loss(call.loss_fn, replace(scores, total_samples=len(call.samples)))
+            total, stats = call_loss(call.loss_fn, replace(scores, target_counts=call.target_counts))
             record.stats.append({_TOTAL: Stat("sum", total.detach()), **stats, **gap})
         except Exception as error:
             if self.strategy.can_stop_in_a_pass or is_out_of_memory(error):
@@ -217,12 +247,12 @@ class Gradient:
                 hook.remove()
         return total
 
-    def _reference_ahead(self, reference: Swap | None, batches: list[Batch], temperature: float) -> list[Tensor | None]:
-        """Scores the reference before the passes if the weights are sharded, as those cannot be swapped inside one."""
-        if not (reference and self.policy.gathered_model):
+    def _reference_ahead(self, reference: Swap | None, batches: list[Batch], call: Call) -> list[Tensor | None]:
+        """Scores the reference before the passes, if they have dropout or sharded weights that cannot be swapped."""
+        if not (reference and (call.dropout or self.policy.gathered_model)):
             return [None] * len(batches)
         with reference():
-            return self.policy.read(batches, lambda scores: scores.logprobs, temperature)
+            return self.policy.read(batches, lambda scores: scores.logprobs, call.temperature)
 
     def _summarise(self, call: Call, record: _Record) -> tuple[LossResult, bool]:
         """Returns the result over all ranks, and whether the loss had a gradient on any of them."""

@@ -1,6 +1,7 @@
 """Turns what a caller hands to the engine into token ids and sampling settings, and checks it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -37,17 +38,29 @@ def encode_prompts(setup: Setup, prompts: Sequence[Any], new_tokens: int) -> lis
     """Returns the ids of each text, chat or list of ids. Each must leave room for `new_tokens` in the context."""
     _check_list("prompts", prompts)
     source = setup.source
-    encoder = PromptEncoder(setup.renderer, new_tokens, source.context, source.vocabulary)
+    if source.context and new_tokens >= source.context:
+        raise TrunklineError(f"max_new_tokens={new_tokens} must be less than the model's context of {source.context}.")
+    encoded = _prompt_ids(setup, prompts)
+    reserved = new_tokens if source.decoder_start is None else 0
+    for at, ids in enumerate(encoded):
+        if source.context and len(ids) + reserved > source.context:
+            advice = f"Shorten it, or lower max_new_tokens={reserved}." if reserved else "Shorten it."
+            raise TrunklineError(
+                f"prompts[{at}] has {len(ids)} tokens, and the model's context of {source.context} has room for "
+                f"{source.context - reserved}. {advice}"
+            )
+    return encoded
+
+
+def _prompt_ids(setup: Setup, prompts: Sequence[Any]) -> list[Ids]:
+    encoder = PromptEncoder(setup.renderer, 0, None, setup.source.vocabulary)
     given = [_as_ids(setup, prompt, f"prompts[{at}]") for at, prompt in enumerate(prompts)]
-    limit, cause = encoder.room
-    for at, ids in enumerate(given):
-        if ids and limit and len(ids) > limit:
-            raise TrunklineError(f"prompts[{at}] has {len(ids)} tokens, which is over {cause}.")
     if all(given):
         return [ids for ids in given if ids]
     rows = [{"prompt": _PLACEHOLDER if ids else prompt} for prompt, ids in zip(prompts, given, strict=True)]
     data = open_data(rows, DataOptions(), "prompt", "prompts")
-    [corpus] = setup.corpora([data], lambda survey: Corpus.of(survey, encoder, ""), RENDERED)
+    with _no_advice_to_skip():
+        [corpus] = setup.corpora([data], lambda survey: Corpus.of(survey, encoder, ""), RENDERED)
     return [ids or prompt.ids for ids, prompt in zip(given, corpus, strict=True)]
 
 
@@ -60,10 +73,15 @@ def encode_samples(setup: Setup, prompts: Sequence[Any], completions: Sequence[A
             raise TrunklineError(f"There are {len(prompts)} prompts and {len(completions)} completions.")
     if not len(prompts):
         return []
-    ends = [None] * len(prompts) if completions is None else completions
-    rows = [_row(setup, prompt, end, at) for at, (prompt, end) in enumerate(zip(prompts, ends, strict=True))]
+    if completions is None:
+        rows = [_whole_row(setup, prompt, at) for at, prompt in enumerate(prompts)]
+    else:
+        rows = [_row(setup, *pair, at) for at, pair in enumerate(zip(prompts, completions, strict=True))]
     data = open_data(rows, DataOptions(), "sft", "prompts")
-    Survey(data, setup.needs)
+    with _no_advice_to_skip():
+        Survey(data, setup.needs)
+    if data.skipped:  # the caller's own values would no longer line up with the samples
+        raise TrunklineError(f"{data.skipped_examples[0].removesuffix('.')}. Leave it out.")
     setup.renderer.adapt(setup.needs)
     return [_sample(setup, row) for row in data]
 
@@ -93,15 +111,28 @@ def check_samples(setup: Setup, samples: Sequence[Sample]) -> None:
 
 def check_together(together: Any, samples: int) -> int | list[int]:
     """Returns `together` as a group size or a list of sizes, which must cover the samples exactly."""
-    if isinstance(together, Integral) and int(together) > 0 and samples % int(together) == 0:
-        return int(together)
-    sizes = [] if isinstance(together, Integral) else list(together)
-    if isinstance(together, Integral) or sum(sizes) != samples or not all(size > 0 for size in sizes):
-        raise TrunklineError(
-            f"together must be a group size that divides the {samples} samples, or a list of positive sizes that add "
-            f"up to {samples}. It is {together!r:.60}."
-        )
-    return [int(size) for size in sizes]
+    if isinstance(together, Integral):
+        if not samples:  # so that together=len(samples) always works
+            return 1
+        if int(together) > 0 and samples % int(together) == 0:
+            return int(together)
+    elif isinstance(together, Iterable):
+        sizes = list(together)
+        if sum(sizes) == samples and all(size > 0 and size == int(size) for size in sizes):
+            return [int(size) for size in sizes]
+    raise TrunklineError(
+        f"together must be a group size that divides the {samples} samples, or a list of positive sizes that add "
+        f"up to {samples}. It is {together!r:.60}."
+    )
+
+
+@contextmanager
+def _no_advice_to_skip() -> Iterator[None]:
+    """Takes the advice to set `skip_bad_rows` out of a data error, because the engine has no such option."""
+    try:
+        yield
+    except TrunklineError as error:
+        raise TrunklineError(str(error).partition(" Setting skip_bad_rows")[0]) from None
 
 
 def _check_list(name: str, values: Any) -> None:
@@ -133,14 +164,19 @@ def _check_ids(setup: Setup, ids: np.ndarray, name: str) -> None:
         )
 
 
+def _whole_row(setup: Setup, value: Any, at: int) -> dict[str, Any]:
+    """Returns the row of a text, a chat or a list of ids that has no separate completion."""
+    if ids := _as_ids(setup, value, f"prompts[{at}]"):
+        return {"input_ids": list(ids)}
+    return {"text" if isinstance(value, str) else "messages": value}
+
+
 def _row(setup: Setup, prompt: Any, completion: Any, at: int) -> dict[str, Any]:
     """Returns a row in one of TRL's layouts."""
     ids = _as_ids(setup, prompt, f"prompts[{at}]")
-    if completion is None:
-        return {"input_ids": list(ids)} if ids else {"text" if isinstance(prompt, str) else "messages": prompt}
     targets = _as_ids(setup, completion, f"completions[{at}]")
     if targets:
-        context = list(ids or encode_prompts(setup, [prompt], 0)[0])
+        context = list(ids or _prompt_ids(setup, [prompt])[0])
         if setup.source.decoder_start is not None:
             return {"input_ids": context, "labels": list(targets)}
         return {"input_ids": [*context, *targets], "labels": [supervised.IGNORED] * len(context) + list(targets)}

@@ -110,9 +110,9 @@ class Learner:
         self._gradient.finish()
         try:
             return self._strategy.step(self._weights, before)
-        except Exception as error:
+        except BaseException as error:  # Ctrl-C too
             self._gradient.recompute()  # it may have been unscaled or clipped already
-            if not is_out_of_memory(error):
+            if not (isinstance(error, Exception) and is_out_of_memory(error)):
                 raise
             raise TrunklineError(
                 "Out of memory in the optimizer's step, where smaller micro-batches would not help. Try a LoRA "

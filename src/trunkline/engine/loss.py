@@ -47,6 +47,7 @@ class LossResult:
 
 def call_loss(loss_fn: LossFunction, batch: Scores) -> tuple[Tensor, Stats]:
     """Returns the checked total and the statistics of one micro-batch."""
+    outputs = {output.grad_fn for output in (batch.logprobs, batch.entropy, *batch.heads.values())}
     result = loss_fn(batch)
     total, given = (result.total, result.stats) if isinstance(result, Loss) else (result, {})
     if not isinstance(total, Tensor):
@@ -57,6 +58,11 @@ def call_loss(loss_fn: LossFunction, batch: Scores) -> tuple[Tensor, Stats]:
         raise TrunklineError(
             f"loss_fn must return a scalar, and it returned a tensor of shape {list(total.shape)}. Add .sum()."
         )
+    if _has_gradient_outside(total, outputs):
+        raise TrunklineError(
+            "The loss must get its gradient from batch alone, and it uses another tensor that requires a gradient, "
+            "such as a weight of the model. Call .detach() on that tensor. To penalise the weights, use weight_decay."
+        )
     stats = Stats()
     for name, value in given.items():
         if not isinstance(value, Tensor | Stat):
@@ -65,14 +71,21 @@ def call_loss(loss_fn: LossFunction, batch: Scores) -> tuple[Tensor, Stats]:
     return total, stats
 
 
-def is_fresh(sample: Sample, version: int, temperature: float) -> bool:
-    """Tells whether the trainer should give `sample` the same log-probs as the sampler gave it."""
-    return (
-        sample.policy_version == version
-        and sample.temperature == temperature
-        and sample.sampler_logprobs is not None
-        and len(sample.sampler_logprobs) == len(sample.targets)
-    )
+def _has_gradient_outside(total: Tensor, outputs: set[Any]) -> bool:
+    """Returns whether the graph of `total` reaches a leaf tensor without passing through the nodes in `outputs`.
+
+    Such a gradient would be added once for each micro-batch, and a replay would lose it or add it twice.
+    """
+    seen, waiting = {None, *outputs}, [total.grad_fn]
+    while waiting:
+        node: Any = waiting.pop()
+        if node in seen:
+            continue
+        if hasattr(node, "variable"):
+            return True
+        seen.add(node)
+        waiting += [source for source, _ in node.next_functions]
+    return False
 
 
 def gap_metrics(samples: Sequence[Sample], logprobs: Sequence[Floats]) -> dict[str, float]:

@@ -1,8 +1,9 @@
 """The engine's sampler. It is never left on stale weights, and its log-probs are checked against the trainer's."""
 
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from math import inf
 from typing import Any
@@ -27,12 +28,20 @@ TRAINING, GENERATING, EVALUATING = 0, 1, 2  # separate streams of random numbers
 Waiting = Callable[[], AbstractContextManager[None]]
 
 
+@dataclass(frozen=True, eq=False)
+class EngineSample(Sample):
+    """A sample from `Engine.sample`. Every engine counts its versions from 0, so it also records the engine."""
+
+    engine_id: str = ""
+
+
 class Sampling:
     """Holds vLLM if the run has it, and otherwise the built-in sampler, which is built on first use."""
 
     def __init__(self, setup: Setup, policy: Policy, cache_tokens: int, vllm: Backend | None, waiting: Waiting) -> None:
         self._setup, self._policy, self._cache_tokens = setup, policy, cache_tokens
         self.calls = 0  # of `sample_groups`, each of which takes new random numbers
+        self._id = uuid.uuid4().hex
         self._vllm = None
         if vllm is not None:
             args: Any = setup.args
@@ -62,8 +71,24 @@ class Sampling:
         self.calls += 1
         groups = {at: group for share in shares for at, group in share.items()}
         samples, _ = settled(sampler, [one for at in range(len(prompts)) for one in groups[at]], spec, version)
-        samples = [replace(one, text=setup.renderer.plain_reply(one.target_ids)) for one in samples]
+        samples = [self._finished(one) for one in samples]
         return [samples[at : at + count] for at in range(0, len(samples), count)]
+
+    def _finished(self, sample: Sample) -> Sample:
+        values = {field.name: getattr(sample, field.name) for field in fields(Sample)}
+        values["text"] = self._setup.renderer.plain_reply(sample.target_ids)
+        return EngineSample(**values, engine_id=self._id)
+
+    def is_fresh(self, sample: Sample, version: int, temperature: float) -> bool:
+        """Tells whether the trainer should give `sample` the same log-probs as the sampler gave it."""
+        if isinstance(sample, EngineSample) and sample.engine_id != self._id:
+            return False
+        return (
+            sample.policy_version == version
+            and sample.temperature == temperature
+            and sample.sampler_logprobs is not None
+            and len(sample.sampler_logprobs) == len(sample.targets)
+        )
 
     def weights_changed(self) -> None:
         """The built-in sampler reads the training weights themselves, so only vLLM needs to be told."""

@@ -39,7 +39,7 @@ class Scores:
     is_argmax: Tensor  # [N] whether the target is the model's first choice
     heads: dict[str, Tensor] = field(default_factory=dict)  # each [N, ...]
     reference: Tensor | None = None  # [N] log-probs under the reference policy, if asked for
-    total_samples: int | None = None  # in the call
+    target_counts: Sequence[int] | None = None  # for each sample of the call
 
     @classmethod
     def joined(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -60,24 +60,32 @@ class Scores:
         """Returns [N] from one entry for each sample of the call: a value for each of its targets, or one number."""
         self._check_length("per_token", values)
         own = [values[index] for index in self.sample_ids]
-        if np.ndim(own[0]) == 0 and own[0] is not None:
-            return self.per_sample(values)[self.token_to_sample]
         if any(entry is None for entry in own):
             raise TrunklineError("per_token was given None for a sample. Only sampled ones have sampler_logprobs.")
-        result = self._joined(own, torch.cat, np.concatenate)
-        if len(result) != len(self.token_to_sample):
-            raise TrunklineError(
-                f"per_token needs a value for each target of a sample. This batch has {len(self.token_to_sample)} "
-                f"targets, and was given {len(result)} values."
-            )
-        return result
+        if np.ndim(own[0]) == 0:
+            return self.per_sample(values)[self.token_to_sample]
+        if self.target_counts is not None:
+            for index, entry in zip(self.sample_ids, own, strict=True):
+                if np.shape(entry) != (self.target_counts[index],):
+                    raise TrunklineError(
+                        f"per_token needs a value for each target of a sample. Sample {index} has "
+                        f"{self.target_counts[index]} targets, and its entry has the shape {list(np.shape(entry))}."
+                    )
+        return self._joined(own, torch.cat, np.concatenate)
 
     def per_sample(self, values: Any) -> Tensor:
         """Returns [S] from one number for each sample of the call."""
         self._check_length("per_sample", values)
         if isinstance(values, Tensor):
-            return values.to(self.logprobs.device, torch.float32)[self.tensor(np.array(self.sample_ids))]
-        return self._joined([values[index] for index in self.sample_ids], torch.stack, np.array)
+            result = values.to(self.logprobs.device, torch.float32)[self.tensor(np.array(self.sample_ids))]
+        else:
+            result = self._joined([values[index] for index in self.sample_ids], torch.stack, np.array)
+        if result.ndim != 1:  # [S, 1] would broadcast against [S] without an error
+            raise TrunklineError(
+                f"per_sample needs one number for each sample, and each entry has the shape {list(result.shape[1:])}. "
+                "Flatten the values, or use per_token for one value for each target."
+            )
+        return result
 
     def tensor(self, values: np.ndarray) -> Tensor:
         """Copies an array to the device of the scores."""
@@ -88,7 +96,8 @@ class Scores:
         return self.tensor(np.flatnonzero(mask))
 
     def sum_by_sample(self, values: Tensor) -> Tensor:
-        """Adds [N] values up to [S]."""
+        """Adds [N] values up to [S]. Booleans count as 0 and 1."""
+        values = values.float() if values.dtype == torch.bool else values
         return values.new_zeros(len(self.sample_ids)).index_add(0, self.token_to_sample, values)
 
     def mean_by_sample(self, values: Tensor) -> Tensor:
@@ -108,13 +117,13 @@ class Scores:
         return results
 
     def _check_length(self, method: str, values: Any) -> None:
-        if self.total_samples is not None and len(values) != self.total_samples:
+        if self.target_counts is not None and len(values) != len(self.target_counts):
             raise TrunklineError(
-                f"{method} needs one entry for each of the call's {self.total_samples} samples, in their order, and it "
-                f"was given {len(values)}."
+                f"{method} needs one entry for each of the call's {len(self.target_counts)} samples, in their order, "
+                f"and it was given {len(values)}."
             )
 
     def _joined(self, entries: list[Any], of_tensors: Callable[..., Tensor], of_arrays: Callable[..., Any]) -> Tensor:
-        if isinstance(entries[0], Tensor):
-            return of_tensors(entries).to(self.logprobs.device, torch.float32)
+        if any(isinstance(entry, Tensor) for entry in entries):
+            return of_tensors([torch.as_tensor(entry).to(self.logprobs.device, torch.float32) for entry in entries])
         return self.tensor(of_arrays(entries).astype(np.float32))
