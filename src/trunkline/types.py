@@ -38,6 +38,7 @@ class Sample:
     margin: float = 0.0  # by which a reward model should set its pair apart
     temperature: float | None = None  # of `sampler_logprobs`
     text: str | None = None  # the completion, if `Engine.sample` made it
+    engine_id: str | None = None  # of the engine whose `sample` made it, since each counts its own versions
 
     def __post_init__(self) -> None:
         for name, dtype in (("ids", np.int64), ("weights", np.float32)):

@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests import naive, runs, tiny
+from trunkline import Engine
 from trunkline.model.probe import build_policy
 from trunkline.sampling.choose import build_sampler
 from trunkline.sampling.sampler import Request
@@ -88,6 +89,22 @@ def test_an_update_that_runs_out_of_memory_is_repeated_with_the_same_gradient(le
     leave_room(600)
     assert naive.relative_error(runs.first_gradient(short), expected) < 1e-4
     assert "Out of memory" in said()
+
+
+def test_an_engine_that_runs_out_of_memory_keeps_the_gradient_of_its_earlier_call(leave_room, said):
+    def gradient(megabytes):
+        options = {"processing_class": tiny.tokenizer(), "max_tokens_per_microbatch": 16384, "bf16": False}
+        engine = Engine(tiny.model(intermediate_size=4096), **options)
+        engine.forward_backward(
+            engine.encode(IDS[:2]), lambda batch: batch.sum_by_sample(batch.logprobs).square().sum()
+        )
+        leave_room(megabytes)
+        engine.forward_backward(engine.encode(IDS), lambda batch: -batch.logprobs.sum())
+        return naive.gradient(engine.model)
+
+    expected = gradient(4000)
+    assert "Out of memory" not in said()
+    assert naive.relative_error(gradient(600), expected) < 1e-4 and "Out of memory" in said()
 
 
 def test_a_sampler_that_runs_out_of_memory_draws_the_same_tokens(leave_room, said):

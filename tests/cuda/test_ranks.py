@@ -1,4 +1,4 @@
-"""Two ranks over NCCL under each engine, against one process. They share the first card."""
+"""Two ranks over NCCL under each strategy, against one process. They share the first card."""
 
 import subprocess
 import sys

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from math import inf
 from typing import Any
@@ -26,13 +26,6 @@ from trunkline.types import GAP, STOPPING_GAP, Sample, SamplingSpec
 
 TRAINING, GENERATING, EVALUATING = 0, 1, 2  # separate streams of random numbers
 Waiting = Callable[[], AbstractContextManager[None]]
-
-
-@dataclass(frozen=True, eq=False)
-class EngineSample(Sample):
-    """A sample from `Engine.sample`. Every engine counts its versions from 0, so it also records the engine."""
-
-    engine_id: str = ""
 
 
 class Sampling:
@@ -71,20 +64,14 @@ class Sampling:
         self.calls += 1
         groups = {at: group for share in shares for at, group in share.items()}
         samples, _ = settled(sampler, [one for at in range(len(prompts)) for one in groups[at]], spec, version)
-        samples = [self._finished(one) for one in samples]
+        samples = [replace(one, text=setup.renderer.plain_reply(one.target_ids), engine_id=self._id) for one in samples]
         return [samples[at : at + count] for at in range(0, len(samples), count)]
-
-    def _finished(self, sample: Sample) -> Sample:
-        values = {field.name: getattr(sample, field.name) for field in fields(Sample)}
-        values["text"] = self._setup.renderer.plain_reply(sample.target_ids)
-        return EngineSample(**values, engine_id=self._id)
 
     def is_fresh(self, sample: Sample, version: int, temperature: float) -> bool:
         """Tells whether the trainer should give `sample` the same log-probs as the sampler gave it."""
-        if isinstance(sample, EngineSample) and sample.engine_id != self._id:
-            return False
         return (
-            sample.policy_version == version
+            sample.engine_id in (None, self._id)
+            and sample.policy_version == version
             and sample.temperature == temperature
             and sample.sampler_logprobs is not None
             and len(sample.sampler_logprobs) == len(sample.targets)
