@@ -1,4 +1,4 @@
-"""The types that cross every package: a sequence to train on, and how to draw one."""
+"""The types that every package uses: a token sequence to train on, and the settings for sampling one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +14,9 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
 FinishReason = Literal["stop", "length"]
 
-GAP = "sampling/sampling_logp_difference"  # the prefix of the metrics that compare sampler and trainer, in nats a token
-STOPPING_GAP = {"float32": 5e-3, "float16": 0.1, "bfloat16": 0.5}  # for the built-in sampler; far above rounding
+GAP = "sampling/sampling_logp_difference"  # prefix of the metrics that compare sampler and trainer, in nats per token
+# With the built-in sampler, a larger gap stops the run. These limits are far above rounding error.
+STOPPING_GAP = {"float32": 5e-3, "float16": 0.1, "bfloat16": 0.5}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +36,8 @@ class Sample:
     source_ids: Ints | None = None
     labels: Ints | None = None  # [length]; what to predict at each target, where that is not `ids`
     preferred: bool | None = None  # in preference data, whether it is the chosen or a desirable reply
-    margin: float = 0.0  # by which a reward model should set its pair apart
-    temperature: float | None = None  # of `sampler_logprobs`
+    margin: float = 0.0  # how far apart a reward model should score this sample's pair
+    temperature: float | None = None  # the temperature at which `sampler_logprobs` were computed
     text: str | None = None  # the completion, if `Engine.sample` made it
 
     def __post_init__(self) -> None:
@@ -77,7 +78,7 @@ class SamplingSpec:
     """How completions are sampled. The trainer scores them at the same temperature.
 
     Log-probs are those of the temperature-scaled full softmax. The filters and the penalty decide only
-    which token is drawn. Temperature 0 is greedy, and reports log-probs at temperature 1.
+    which token is sampled. Temperature 0 is greedy, and reports log-probs at temperature 1.
     """
 
     max_new_tokens: int

@@ -1,4 +1,8 @@
-"""Rewards to advantages, in float64. NaN marks a completion with no score: it stays out of every statistic."""
+"""Turns rewards into advantages, in float64.
+
+Rewards and advantages are [groups, size] unless a docstring says otherwise. NaN marks a completion with no score, which
+is left out of every statistic.
+"""
 
 import numpy as np
 
@@ -10,7 +14,7 @@ TIE = 1e-12
 
 
 def centre(rewards: Floats) -> Floats:
-    """Each row of [groups, size] less its mean. A tie gives exact zeros, and so does a missing score."""
+    """Subtracts each group's mean. A tied group gives exact zeros, and so does a missing score."""
     scored = ~np.isnan(rewards)
     values = np.where(scored, rewards, 0.0).astype(np.float64)
     mean = values.sum(-1, keepdims=True) / np.maximum(scored.sum(-1, keepdims=True), 1)
@@ -20,36 +24,45 @@ def centre(rewards: Floats) -> Floats:
 
 
 def spread(rewards: Floats) -> Floats:
-    """[groups, 1]: each row's unbiased standard deviation, 0 with fewer than two scores."""
+    """Returns each group's unbiased standard deviation as [groups, 1]. It is 0 with fewer than two scores."""
     count = (~np.isnan(rewards)).sum(-1, keepdims=True)
     return np.sqrt((centre(rewards) ** 2).sum(-1, keepdims=True) / np.maximum(count - 1, 1))
 
 
 def group_advantages(rewards: Floats, scale: str | None, epsilon: float = STD_EPSILON) -> Floats:
-    """GRPO's baseline (Shao et al., 2024). All these take and give [groups, size]."""
+    """Returns GRPO's advantages (Shao et al., 2024): the centred rewards, divided as `scale` says."""
     return centre(rewards) / divisor(rewards, scale, epsilon)
 
 
 def leave_one_out(rewards: Floats, scale: str | None) -> Floats:
-    """RLOO (Ahmadian et al., 2024): less the mean of the others, which is n / (n - 1) times less the mean of all."""
+    """Returns RLOO's advantages (Ahmadian et al., 2024): each reward minus the mean of the others in its group.
+
+    That equals n / (n - 1) times the reward minus the mean of the whole group.
+    """
     count = (~np.isnan(rewards)).sum(-1, keepdims=True)
     return group_advantages(rewards, scale) * count / np.maximum(count - 1, 1)
 
 
 def reinforce_plus_plus(rewards: Floats, scale: str | None) -> Floats:
-    """REINFORCE++ with a baseline (Hu, 2025): scaled by the spread of the centred rewards."""
+    """Returns the advantages of REINFORCE++ with a baseline (Hu, 2025), which centres the rewards before scaling."""
     return centre(rewards) / divisor(np.where(np.isnan(rewards), np.nan, centre(rewards)), scale, STD_EPSILON)
 
 
 def normalise_then_sum(rewards: Floats, weights: Floats, epsilon: float) -> Floats:
-    """GDPO (Liu et al., 2026), from [functions, groups, size]: each reward counts alike, whatever its scale."""
+    """Returns GDPO's advantages (Liu et al., 2026) for [functions, groups, size] rewards.
+
+    Each reward function is normalised before the weighted sum, so its scale does not matter.
+    """
     each = np.stack([group_advantages(one, "group", epsilon) for one in rewards])
     total = np.tensordot(weights, each, 1)
     return standardise(total, np.where(np.isnan(rewards).all(0), np.nan, total), epsilon)
 
 
 def standardise(advantages: Floats, rewards: Floats, epsilon: float = STD_EPSILON) -> Floats:
-    """Over the whole rollout. Each group's mean is 0 already, and taking it off again would only blur the ties."""
+    """Divides the advantages by their standard deviation over the whole rollout.
+
+    Each group's mean is already 0. Subtracting the mean again would only add rounding noise to the exact zeros of ties.
+    """
     scored = np.where(np.isnan(rewards).reshape(advantages.shape), np.nan, advantages)
     return advantages / divisor(scored, "batch", epsilon)
 

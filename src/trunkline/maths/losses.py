@@ -15,18 +15,21 @@ def clipped(ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:
 
 
 def clipped_value(values: Tensor, old: Tensor, returns: Tensor, bound: float | None) -> Tensor:
-    """Half the squared error, taken at whichever is worse of the value and the value held within `bound` of `old`."""
+    """Returns half the squared error of the value, or of the value clipped to `old` ± `bound` if that is larger."""
     held = values if bound is None else torch.clamp(values, old - bound, old + bound)
     return torch.maximum((values - returns) ** 2, (held - returns) ** 2) / 2
 
 
 def cispo(ratio: Tensor, advantage: Tensor, logprobs: Tensor, cap: float) -> Tensor:
-    """MiniMax-M1 (2025): the ratio is capped as a weight, so no token loses its gradient."""
+    """Returns CISPO's loss (MiniMax-M1, 2025). The capped ratio is only a weight, so no token loses its gradient."""
     return -ratio.detach().clamp(max=cap) * advantage * logprobs
 
 
 def sapo(ratio: Tensor, advantage: Tensor, positive: float, negative: float) -> Tensor:
-    """A smooth gate in place of the clip (Gao et al., 2025), with a temperature for each sign of advantage."""
+    """Returns SAPO's loss (Gao et al., 2025), which replaces the clip with a smooth gate.
+
+    `positive` and `negative` are the gate's temperatures for the two signs of the advantage.
+    """
     temperature = torch.where(advantage > 0, positive, negative)
     return -4 / temperature * torch.sigmoid(temperature * (ratio - 1)) * advantage
 
@@ -34,20 +37,26 @@ def sapo(ratio: Tensor, advantage: Tensor, positive: float, negative: float) -> 
 def vespo_weight(
     log_ratio: Tensor, advantage: Tensor, positive: tuple[float, float], negative: tuple[float, float]
 ) -> Tensor:
-    """u^k exp(lambda (1 - u)) for each sample's whole ratio u (Shen et al., 2026). The pairs are (k, lambda)."""
+    """Returns VESPO's weight u^k exp(lambda (1 - u)) for each sample's whole ratio u (Shen et al., 2026).
+
+    `positive` and `negative` are (k, lambda) for the two signs of the advantage.
+    """
     k, decay = (torch.where(advantage >= 0, up, down) for up, down in zip(positive, negative, strict=True))
     log_ratio = log_ratio.clamp(math.log(1e-8), 20)
     return (k * log_ratio + decay * (1 - log_ratio.exp())).exp()
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """Schulman's k3: unbiased for KL(policy, reference) on the policy's samples, and never negative."""
+    """Returns Schulman's k3 estimate of KL(policy, reference).
+
+    It is unbiased on samples from the policy, and never negative.
+    """
     difference = reference_logprobs - logprobs
     return torch.expm1(difference) - difference
 
 
 def normalise(kind: str, lengths: Ints, max_length: int) -> tuple[Floats, float]:
-    """For samples with `lengths` trained tokens: the [samples] weights, and their part of the denominator."""
+    """Returns the [samples] weights and the denominator of the loss, for samples with `lengths` trained tokens."""
     if kind == "token":  # DAPO: every token counts the same
         return np.ones(len(lengths)), float(lengths.sum())
     if kind == "sequence":  # GRPO: every completion counts the same

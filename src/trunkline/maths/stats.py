@@ -7,24 +7,32 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-FP32_NOISE = 1e-5  # what rounding adds to one log-prob or score over a whole forward
+FP32_NOISE = 1e-5  # the rounding error of one log-prob or score over a whole forward pass
 
 
 @dataclass(frozen=True)
 class Stat:
+    """A statistic of `count` values, which can be added to another of its kind."""
+
     kind: Literal["mean", "sum", "min", "max"]
-    value: float | Tensor  # for a mean, the sum. It stays on its device until it is read, which waits for that
+    # For a mean, this is the sum. A tensor stays on its device, since reading it makes the host wait.
+    value: float | Tensor
     count: int = 1
 
     def __add__(self, other: "Stat") -> "Stat":
         if not (self.count and other.count):
             return self if self.count else other
         pair = float(self.value), float(other.value)
-        value = min(pair) if self.kind == "min" else max(pair) if self.kind == "max" else sum(pair)
+        if self.kind == "min":
+            value = min(pair)
+        elif self.kind == "max":
+            value = max(pair)
+        else:
+            value = sum(pair)
         return Stat(self.kind, value, self.count + other.count)
 
     def __reduce__(self) -> tuple[type["Stat"], tuple[str, float, int]]:
-        """Another rank gets a number, and not a tensor on this rank's device."""
+        """Pickles the value as a number, so that another rank does not get a tensor on this rank's device."""
         return Stat, (self.kind, float(self.value), self.count)
 
 
@@ -36,9 +44,9 @@ def mean(values: Tensor) -> Stat:
 
 
 def wins(lead: Tensor, scale: Tensor, dtype: torch.dtype) -> Stat:
-    """The share of `lead` that is positive by more than rounding in `dtype`, which grows with `scale`.
+    """Returns the share of `lead` that is above the rounding error of `dtype` times `scale`.
 
-    Two passes that should tie differ by noise whose sign depends on the processor and on the batch's layout.
+    Two passes that should tie differ by noise, whose sign depends on the processor and on the batch's layout.
     """
     return mean(lead > max(torch.finfo(dtype).eps, FP32_NOISE) * scale)
 
@@ -52,7 +60,7 @@ def smallest(values: Tensor) -> Stat:
 
 
 def on_host(parts: Sequence[Mapping[str, Stat]]) -> list[Stats]:
-    """Returns the statistics with numbers in place of tensors. Those of one device and type are read together."""
+    """Replaces the tensors in the statistics with numbers. Tensors of one device and type are read in one transfer."""
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for stat in (stat for part in parts for stat in part.values()):
         if isinstance(stat.value, Tensor):
@@ -75,5 +83,5 @@ def merge(parts: Iterable[Mapping[str, Stat]]) -> Stats:
 
 
 def resolve(stats: Mapping[str, Stat]) -> dict[str, float]:
-    """The numbers to log. A statistic of nothing is left out."""
+    """Returns the numbers to log. A statistic with a count of 0 is left out."""
     return {name: float(s.value) / (s.count if s.kind == "mean" else 1) for name, s in stats.items() if s.count}

@@ -120,7 +120,7 @@ class GRPO(Online):
             total = total - trained.entropy_bonus * entropy.sum()
         return Loss(total, {"entropy": batch.entropy, **stats})
 
-    # The rest of the file takes a rollout to its updates.
+    # The rest of this class turns a rollout into updates.
 
     def __init__(self, config: GRPOConfig, engine: Engine, collector: RolloutCollector, replay: Replay) -> None:
         super().__init__(config, engine, collector, replay, reference=bool(config.beta))
@@ -177,42 +177,49 @@ class GRPO(Online):
         old: list[Any] = [None] * len(samples)
         reference: list[Any] = [None] * len(samples)
         if reused:
-            # The sampler's own log-probs serve, unless its rounding would show in a ratio or is what gets measured.
+            # Reuse the sampler's log-probs, unless their rounding would show in the ratio or must be measured.
             exact = engine.policy.rounding == torch.float32 and not (config.use_vllm or config.correction)
-            old = (
-                [one.sampler_logprobs for one in samples]
-                if exact
-                else engine.logprobs(samples, temperature=temperature)
-            )
-        if config.beta and not engine.policy.frozen:  # over a frozen trunk, the reference shares the training pass
+            if exact:
+                old = [sample.sampler_logprobs for sample in samples]
+            else:
+                old = engine.logprobs(samples, temperature=temperature)
+        if config.beta and not engine.policy.frozen:  # with a frozen trunk, the reference runs in the training pass
             reference = engine.logprobs(samples, reference=True, temperature=temperature)
         return old, reference
 
     def _update(self, batch: Sequence[Experience], log: RolloutLog) -> Update:
-        config, coef = self.config, self.bonus.applied(self.config)
+        """Builds the update for these completions, leaving out those that are masked or have no gradient."""
+        config = self.config
+        coef = self.bonus.applied(config)
         active = np.array([not self._is_masked(item.sample) for item in batch])
         lengths = np.array([len(item.sample.targets) for item in batch])
         counted = lengths * active if config.mask_truncated_completions else lengths
         weights, count = losses.normalise(config.normaliser, counted, self.collector.spec.max_new_tokens)
-        items, weights = [item for item, on in zip(batch, active, strict=True) if on], weights[active]
+        items = [item for item, is_active in zip(batch, active, strict=True) if is_active]
+        weights = weights[active]
         masks = self._entropy_masks(items) if config.top_entropy_quantile < 1 else None
         bonus = coef * count / max(lengths @ active if masks is None else sum(mask.sum() for mask in masks), 1)
 
         # With no KL or entropy term, a completion with no advantage has no gradient. It still counts in `count`.
         trains_all = (config.beta and not config.kl_in_reward) or coef or config.use_adaptive_entropy
         trains_all = trains_all or type(self).objective is not GRPO.objective
-        rows = [row for row, item in enumerate(items) if trains_all or item.advantage]
+        kept = [index for index, item in enumerate(items) if trains_all or item.advantage]
         skipped = [item.sample for item in items if not (trains_all or item.advantage)]
-        trained = _Trained([items[row] for row in rows], weights[rows], masks and [masks[row] for row in rows], bonus)
+        trained = _Trained(
+            [items[index] for index in kept], weights[kept], masks and [masks[index] for index in kept], bonus
+        )
+        no_signal = None
+        if not any(item.advantage for item in items):
+            no_signal = _TIED if items else _ALL_MASKED
         return Update(
             [item.sample for item in trained.items],
             partial(self._loss, trained),
             count,
             self.temperature,
             reference=bool(config.beta) and batch[0].reference_logprobs is None,
-            no_signal=None if any(item.advantage for item in items) else _TIED if items else _ALL_MASKED,
+            no_signal=no_signal,
             stats=variants.skipped_stats(config, skipped),
-            metrics=({} if rows else self._spot_check(batch[0].sample)) | log.metrics,
+            metrics=({} if kept else self._spot_check(batch[0].sample)) | log.metrics,
             records=log.records,
             tokens=log.tokens,
         )
@@ -221,7 +228,7 @@ class GRPO(Online):
         return np.clip(totals, *self.config.reward_clip_range or (-np.inf, np.inf))
 
     def _is_tied(self, totals: Floats, samples: Sequence[Sample]) -> bool:
-        """Tells whether no completion that would be trained stands out from its group."""
+        """Returns whether every unmasked completion of a group has the group's mean reward."""
         stands_out = baselines.centre(self._clipped(totals)) != 0
         return not any(on and not self._is_masked(sample) for on, sample in zip(stands_out, samples, strict=True))
 
@@ -230,6 +237,7 @@ class GRPO(Online):
         return sample.finish_reason == "length" and (config.mask_truncated_completions or config.overlong_filter)
 
     def _entropy_masks(self, items: Sequence[Experience]) -> list[Floats]:
+        """Returns the masks for `top_entropy_quantile`. Entropies are computed again if the sampler's are stale."""
         samples = [item.sample for item in items]
         entropies: list[Any] = [sample.sampler_entropy for sample in samples]
         if any(one.policy_version != self.engine.version or one.sampler_entropy is None for one in samples):

@@ -1,4 +1,4 @@
-"""What later papers changed in GRPO. `grpo.py` calls each of these only when an option asks for it.
+"""The changes that later papers made to GRPO. `grpo.py` uses each one only when an option asks for it.
 
 Tensors are [targets] unless a comment says otherwise.
 """
@@ -32,7 +32,7 @@ def sequence_log_ratio(level: str, log_ratio: Tensor, batch: Scores) -> Tensor:
     if level == "sequence_sum":  # RLOO: a completion is one action
         return batch.sum_by_sample(log_ratio)[batch.token_to_sample]
     average = batch.mean_by_sample(log_ratio)[batch.token_to_sample]  # GSPO (Zheng et al., 2025)
-    if level == "sequence_token":  # GSPO-token: that value, with each token's own gradient
+    if level == "sequence_token":  # GSPO-token: the same value, but each token keeps its own gradient
         return average.detach() + log_ratio - log_ratio.detach()
     return average
 
@@ -105,7 +105,7 @@ def clip_stats(config: GRPOConfig, batch: Scores, ratio: Tensor, advantage: Tens
 
 
 def upper_epsilon(config: GRPOConfig) -> float:
-    """Returns how far the ratio may rise. DAPO (Yu et al., 2025) allows more than it may fall."""
+    """Returns how far above 1 the ratio is clipped. DAPO (Yu et al., 2025) sets this higher than the lower bound."""
     return config.epsilon if config.epsilon_high is None else config.epsilon_high
 
 
@@ -113,7 +113,8 @@ def skipped_stats(config: GRPOConfig, skipped: Sequence[Sample]) -> Stats:
     """Returns what completions with no advantage would have added to the metrics: their entropy, and no clipping."""
     if not skipped:
         return {}
-    zeros, stats = torch.zeros(sum(len(sample.targets) for sample in skipped)), Stats()
+    zeros = torch.zeros(sum(len(sample.targets) for sample in skipped))
+    stats = Stats()
     if known := [sample.sampler_entropy for sample in skipped if sample.sampler_entropy is not None]:
         stats["entropy"] = mean(torch.from_numpy(np.concatenate(known)))
     if config.loss_type == "cispo":

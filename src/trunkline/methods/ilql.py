@@ -1,7 +1,7 @@
-"""Implicit language Q-learning (Snell et al., 2022), with trlX's maths.
+"""Implicit language Q-learning (Snell et al., 2022), with the same formulas as trlX.
 
-An action is an output token, and its state is all that precedes it. The next state is that of the row's next action,
-so what a user or a tool writes in between is part of the transition.
+An action is an output token, and its state is everything before it. The next state is the state of the row's next
+action, so whatever a user or a tool writes in between is part of the transition.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,6 +26,8 @@ from trunkline.types import Floats
 
 @dataclass(frozen=True)
 class RewardScale:
+    """Standardises a reward with the mean and standard deviation of the training rewards."""
+
     mean: float = 0.0
     std: float = 1.0
 
@@ -49,7 +51,10 @@ class ILQL(Offline[Rewarded]):
         )
 
     def _endings(self, rows: Sequence[Rewarded]) -> Floats:
-        """r + γ V' for the last action of each sample: the reward, unless the row goes on in another sample."""
+        """Returns the backup r + γ V' for the last action of each sample.
+
+        That is the reward for a row's last sample, and the discounted value of the next sample for any other.
+        """
         later = iter(self.engine.score([sample for row in rows for sample in row.samples[1:]]))
         endings: list[float] = []
         for row in rows:
@@ -64,7 +69,8 @@ class ILQL(Offline[Rewarded]):
         backup = torch.where(
             last, batch.per_sample(endings)[batch.token_to_sample], config.gamma * values.detach().roll(-1)
         )
-        advantage, weight = target_q.detach().amin(1) - values, batch.per_token(weights)
+        advantage = target_q.detach().amin(1) - values
+        weight = batch.per_token(weights)
 
         loss_q = weight * ((q - backup[:, None]) ** 2).sum(1)
         loss_v = weight * torch.where(advantage >= 0, config.tau, 1 - config.tau) * advantage**2

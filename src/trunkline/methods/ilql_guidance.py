@@ -1,4 +1,4 @@
-"""What a saved ILQL folder holds beside its weights and heads, and guided sampling from one."""
+"""Saves and reads the sampling settings of an ILQL model, and samples with the guidance of its heads."""
 
 import json
 from contextlib import AbstractContextManager
@@ -22,6 +22,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Saved:
+    """The settings that were saved with an ILQL model."""
+
     sampling: GuidanceOptions
     scale: RewardScale
     two_qs: bool
@@ -34,7 +36,7 @@ def save(folder: Path, config: ILQLConfig, scale: RewardScale) -> None:
 
 
 def read(source: ModelSource) -> Saved | None:
-    """None unless Q heads were saved with the model."""
+    """Returns the saved settings, or None if the model was saved without Q heads."""
     if not (source.heads_folder and (count := stored_q_heads(source.heads_folder))):
         return None
     path = source.heads_folder / GUIDANCE
@@ -48,12 +50,13 @@ def read(source: ModelSource) -> Saved | None:
 
 
 def as_saved(sampler: Sampler, policy: Policy, source: ModelSource, top_k: int | None) -> Sampler:
-    """`sampler`, guided if Q heads were saved with the policy. A `top_k` of 0 stands for the saved one."""
+    """Wraps `sampler` in ILQL's guidance if the model has saved Q heads. A `top_k` of 0 means the saved value."""
     if (saved := read(source)) is None or source.heads_folder is None:
         return sampler
     policy.heads.update({name: head.to(policy.device) for name, head in ilql_heads(policy, saved.two_qs).items()})
     load_heads(policy.heads, source.heads_folder)
-    beta, top_k = saved.sampling.advantage_beta, max(top_k or saved.sampling.top_k or 0, 0)
+    beta = saved.sampling.advantage_beta
+    top_k = max(top_k or saved.sampling.top_k or 0, 0)
     notice(f"Sampling is guided by the ILQL heads in {source.name}, with advantage_beta={beta:g} and top_k={top_k}.")
     return _Guided(sampler, partial(guided_scores, policy.heads, beta), top_k)
 

@@ -1,6 +1,6 @@
-"""KTO (Ethayarajh et al., 2024): learn from single replies, each labelled desirable or not.
+"""KTO (Ethayarajh et al., 2024): learn from single replies, each labelled desirable or undesirable.
 
-The baseline is taken over the whole update, in a pass without gradients, so no micro-batching changes it.
+The baseline is computed over the whole update, in a pass without gradients, so micro-batching does not change it.
 """
 
 from collections.abc import Callable, Sequence
@@ -58,23 +58,25 @@ class KTO(PreferenceMethod):
         _, first, own = np.unique(row[batch.sample_ids], return_index=True, return_inverse=True)
         index = batch.tensor(own)[batch.token_to_sample]
         weights = batch.per_token([sample.target_weights for sample in samples])
-        logprobs, ratios = (  # [rows]
-            weights.new_zeros(len(first)).index_add(0, index, values * weights)
-            for values in (batch.logprobs, batch.logprobs - reference)
-        )
+
+        def by_row(values: Tensor) -> Tensor:
+            """Sums weighted [targets] values into [rows]."""
+            return weights.new_zeros(len(first)).index_add(0, index, values * weights)
+
+        logprobs, ratios = by_row(batch.logprobs), by_row(batch.logprobs - reference)
         labels = np.array([samples[batch.sample_ids[at]].preferred for at in first], dtype=bool)  # [rows]
-        liked = batch.tensor(labels)
+        desirable = batch.tensor(labels)
 
         gain = config.beta * (ratios - baseline)
         losses = torch.where(
-            liked, config.desirable_weight * (-gain).sigmoid(), config.undesirable_weight * gain.sigmoid()
+            desirable, config.desirable_weight * (-gain).sigmoid(), config.undesirable_weight * gain.sigmoid()
         )
         stats = {"entropy": mean(batch.entropy)}
         for name, side in (("chosen", batch.where(labels)), ("rejected", batch.where(~labels))):
             stats |= {f"rewards/{name}": mean(config.beta * ratios[side]), f"logps/{name}": mean(logprobs[side])}
         share = np.mean([samples[at].preferred for at in np.unique(row, return_index=True)[1]])
         if 0 < share < 1:  # the difference of the two means, as a mean over all the rows
-            stats["rewards/margins"] = mean(config.beta * ratios * torch.where(liked, 1 / share, -1 / (1 - share)))
+            stats["rewards/margins"] = mean(config.beta * ratios * torch.where(desirable, 1 / share, -1 / (1 - share)))
         return Loss(losses.sum(), stats)
 
 
@@ -84,17 +86,18 @@ def _baseline_samples(config: KTOConfig, context: int | None, examples: Sequence
 
 
 def mismatched(firsts: Sequence[Sample], limit: int | None) -> list[Sample]:
-    """Each prompt with the reply of the nearest earlier row that has another, going round the update."""
+    """Pairs each prompt with the reply to a different prompt, to estimate the KL baseline.
+
+    The reply comes from the nearest earlier row with a different prompt. The search wraps around the update.
+    """
     prompts = [(s.ids[: s.targets[0]] if s.source_ids is None else s.source_ids).tobytes() for s in firsts]
     crossed = []
     for at, own in enumerate(firsts):
         other = next((firsts[at - back] for back in range(1, len(firsts)) if prompts[at - back] != prompts[at]), None)
         if other is not None:
             end, start = own.targets[0], other.targets[0]
-            ids, weights = (
-                np.append(own.ids[:end], other.ids[start:]),
-                np.append(own.weights[:end], other.weights[start:]),
-            )
+            ids = np.append(own.ids[:end], other.ids[start:])
+            weights = np.append(own.weights[:end], other.weights[start:])
             joined = replace(own, ids=ids, weights=weights)
             crossed.append(joined if own.source_ids is not None else part_of(joined, slice(limit)))
     return crossed

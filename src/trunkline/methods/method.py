@@ -1,4 +1,4 @@
-"""What the training loop asks of a method. A method decides what to train on and what the loss is."""
+"""The interface between the training loop and a method. A method decides what to train on and what the loss is."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,9 +20,9 @@ class Update:
     reference: bool = False
     together: int | Sequence[int] = 1
 
-    tokens: int = 0  # newly seen, counted row by row
-    no_signal: str | None = None  # why nothing can be learned from it, if so
-    stats: Stats = field(default_factory=dict)  # merged with those of the loss
+    tokens: int = 0  # the number of new tokens, counting a shared prefix once for each sample
+    no_signal: str | None = None  # the reason why this update has no learning signal, if it has none
+    stats: Stats = field(default_factory=dict)  # merged with the statistics that the loss returns
     metrics: dict[str, float] = field(default_factory=dict)
     records: list[dict[str, Any]] = field(default_factory=list)  # lines for completions.jsonl
 
@@ -46,7 +46,7 @@ class Method(Protocol):
 
     @property
     def epoch(self) -> float:
-        """The passes over the data, counting the updates collected so far."""
+        """The number of passes over the data, counting the updates collected so far."""
         ...
 
     @property
@@ -55,13 +55,13 @@ class Method(Protocol):
         ...
 
     def collect(self, step: int) -> Update:
-        """Returns the update that follows `step` earlier ones, after any passes without gradients that it needs."""
+        """Returns the next update, after `step` earlier ones. It may first sample or score, without gradients."""
         ...
 
     def after_step(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
-        """Is called once that update's step is made, and returns more metrics to log.
+        """Runs after the optimizer step of that update, and returns more metrics to log.
 
-        `metrics` include the statistics whose names start with an underscore, which are not logged.
+        `metrics` includes the statistics whose names start with an underscore, which are not logged.
         """
         ...
 

@@ -1,4 +1,4 @@
-"""What the methods that train on fixed rows share: a feed, a batch size, and for some a reference."""
+"""Base classes for the methods that train on a fixed data set."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -21,14 +21,14 @@ T = TypeVar("T")
 
 
 class Offline(ABC, Generic[T]):
-    """A subclass turns examples into an update. Evaluation calls that too."""
+    """A method that trains on fixed rows. A subclass implements `update`, which evaluation also calls."""
 
     dropout = False
 
     def __init__(self, feed: Feed[T], batch: int, unit: str = "rows") -> None:
-        """An update takes `batch` examples from `feed`. `unit` is their name in messages."""
+        """Each update takes `batch` examples from `feed`. Messages call the examples `unit`."""
         self.feed, self.batch, self.unit = feed, batch, unit
-        self._asked = batch  # a resume keeps the size in its checkpoint
+        self._asked = batch  # a resume replaces `batch` with the size in its checkpoint
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -55,7 +55,10 @@ class Offline(ABC, Generic[T]):
         return {"cursor": asdict(self.feed.cursor), "batch": self.batch}
 
     def restore(self, state: dict[str, Any], *, data: bool = True) -> None:
-        self.feed.cursor, self.batch = (Cursor(**state["cursor"]), state["batch"]) if data else (Cursor(), self._asked)
+        if data:
+            self.feed.cursor, self.batch = Cursor(**state["cursor"]), state["batch"]
+        else:
+            self.feed.cursor, self.batch = Cursor(), self._asked
 
 
 class PreferenceMethod(Offline[Example]):
@@ -70,13 +73,13 @@ class PreferenceMethod(Offline[Example]):
 
     @classmethod
     def reference_samples(cls, config: Any, context: int | None, examples: Sequence[Example]) -> list[Sample]:
-        """Returns every sample that an update of these examples will ask the reference about."""
+        """Returns every sample whose reference log-probs an update of these examples needs."""
         return [sample for example in examples for sample in example]
 
     def collect(self, step: int) -> Update:
         examples, watch = self.feed.take(self.batch), Stopwatch()
         with watch("reference") if self.config.needs_reference else nullcontext():
-            update = self.update(examples)  # which makes every pass that comes before the policy's own
+            update = self.update(examples)  # this runs every pass that precedes the training pass
         return replace(update, metrics=update.metrics | watch.metrics)
 
     def after_step(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
@@ -96,7 +99,7 @@ class PreferenceMethod(Offline[Example]):
                 "precompute_ref_log_probs."
             )
         stored = bool(state["reference"])
-        if stored != bool(live) and (stored or checksum is None):  # a ref_model may begin to be synced
+        if stored != bool(live) and (stored or checksum is None):  # a resume may start to sync a ref_model
             raise TrunklineError(
                 "A resume cannot add or drop the reference policy, or stop syncing a ref_model. Resume with the "
                 "loss_type and sync_ref_model that the run began with."

@@ -1,4 +1,4 @@
-"""What the methods that learn from their own rollouts share: the order of the updates, and a reference."""
+"""Shared parts of the methods that learn from their own rollouts: the order of the updates, and the reference."""
 
 import dataclasses
 import math
@@ -24,7 +24,7 @@ from trunkline.types import Floats, Sample
 
 @dataclass(frozen=True, eq=False)
 class Experience:
-    """A completion with all that its loss needs. The arrays are [targets]."""
+    """A completion with everything that its loss needs. The arrays are [targets]."""
 
     sample: Sample
     advantage: Any  # one number, or an array
@@ -35,20 +35,22 @@ class Experience:
 
 @dataclass(frozen=True)
 class _Ahead:
-    """Prompts that were taken early. Until their rollout is held, a checkpoint counts them as not taken."""
+    """Prompts taken early for `async_generate`. A checkpoint counts them as not taken until their rollout is held."""
 
-    cursor: Cursor  # before them
+    cursor: Cursor  # the feed's position before these prompts
     epoch: float
     prompts: list[Prompt]
 
 
 class Replay:
+    """Holds the current rollout and splits it into updates, for one pass over it or several."""
+
     def __init__(
         self, feed: Feed[Prompt], shape: RolloutShape, spares: Feed[Prompt] | None = None, seed: int | None = None
     ) -> None:
-        """`spares` refill tied groups. With an order of their own, they leave the length of an epoch alone.
+        """`spares` supplies the prompts that replace tied groups. As a separate feed, it does not shorten an epoch.
 
-        With a `seed`, each pass over a rollout deals its completions out anew.
+        With a `seed`, the completions are shuffled again for each pass over a rollout.
         """
         self._seed = seed
         self.feed, self.shape, self._spares = feed, shape, spares or feed
@@ -85,13 +87,13 @@ class Replay:
         return not self._held or self._served % (self._updates // self.shape.iterations) == 0
 
     def prompts_due(self) -> list[Prompt]:
-        """Returns the prompts to roll out if the last rollout is used up, and otherwise none."""
+        """Returns the prompts for a new rollout, or an empty list while the current rollout has updates left."""
         if self._held:
             return []
         return self._ahead.prompts if self._ahead else self._take()
 
     def hold(self, rollout: list[Experience]) -> None:
-        """Takes the rollout of the prompts that were due."""
+        """Stores the rollout of the prompts that `prompts_due` returned."""
         self._held, self._ahead = rollout, None
 
     def next(self) -> list[Experience]:
@@ -107,7 +109,7 @@ class Replay:
         return update
 
     def upcoming(self) -> list[Prompt] | None:
-        """The prompts that the next update will roll out, if it needs a new rollout."""
+        """Returns the prompts of the next update if that update needs a new rollout, and otherwise None."""
         if not (self._held or self._ahead):
             self._ahead = _Ahead(self.feed.cursor, self.feed.epoch, self._take())
         return self._ahead.prompts if self._ahead else None
@@ -125,7 +127,7 @@ class Replay:
         }
 
     def restore(self, state: dict[str, Any] | None) -> None:
-        """None goes back to the start of the data."""
+        """Continues from `state`. With None, it returns to the start of the data."""
         self.feed.cursor, self._held, self._served, self._ahead = Cursor(), [], 0, None
         self._spares.cursor = Cursor(**state["spares"]) if state else Cursor()
         if state is not None:
@@ -150,7 +152,7 @@ def _fields(item: Any) -> dict[str, Any]:
 
 
 class Online:
-    """A subclass turns a rollout into experience, and experience into an update."""
+    """A method that samples its own data. A subclass turns a rollout into `Experience`, and that into updates."""
 
     dropout = False
 
@@ -174,7 +176,7 @@ class Online:
         return self.replay.update_size
 
     def next_items(self, step: int) -> list[Experience]:
-        """Returns the next update's completions. With `async_generate`, it also starts the rollout after it."""
+        """Returns the next update's completions. With `async_generate`, it also starts the next rollout when due."""
         batch = self.replay.next()
         if self.config.async_generate and (upcoming := self.replay.upcoming()):
             self.collector.ahead(upcoming, self.replay.shape.group, step + 1)

@@ -1,4 +1,4 @@
-"""The reference of DPO and KTO: a copy of the trained weights, another model, or log-probs stored in the cache."""
+"""Reference log-probs for DPO and KTO. They come from the starting weights, another model, or the cache."""
 
 import shutil
 import tempfile
@@ -31,7 +31,7 @@ from trunkline.model.sharding.gathered import shard_frozen
 from trunkline.types import Floats, Sample
 
 FORMAT = 1
-Chunks = Callable[[], Iterable[Sequence[Sample]]]  # every sample that the run will ask about
+Chunks = Callable[[], Iterable[Sequence[Sample]]]  # yields every sample whose reference log-probs the run needs
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class ReferenceLogprobs:
 
     in_engine: bool = False
     lookup: Callable[[Sequence[Sample]], list[Floats]] | None = None
-    live: Reference | None = None  # its weights, if a resume or a sync needs them
-    checksum: str | None = None  # of a reference that a checkpoint does not hold
+    live: Reference | None = None  # the reference's weights, if a resume or a sync needs them
+    checksum: str | None = None  # identifies a reference whose weights a checkpoint does not hold
 
     def for_loss(self, samples: Sequence[Sample]) -> Callable[[Scores], Tensor | None]:
         """Returns a function that gives the [targets] reference log-probs of each micro-batch of `samples`."""
@@ -81,10 +81,10 @@ def build_reference_logprobs(
 
 
 def _frozen(source: ModelSource, policy: Policy, synced: bool) -> Policy:
-    """Sharded as the policy is, unless the model is the user's own object."""
+    """Loads a `ref_model`. It is sharded if the policy is, unless it is quantised or is the user's own object."""
     shard = policy.gathered_model is not None and source.given is None and not source.is_quantized
     model = source.load_frozen(policy.device, to_shard=shard, half=policy.dtype in HALF)
-    if synced:  # it moves in small steps, as the trained weights do
+    if synced:  # a sync moves the weights in steps too small for half precision
         trained = policy.trainable()
         convert((weight for name, weight in model.named_parameters() if name in trained), torch.float32)
     scorer = build_policy(model, usable_dtype(model, policy.dtype))
@@ -94,7 +94,10 @@ def _frozen(source: ModelSource, policy: Policy, synced: bool) -> Policy:
 
 
 def _precomputed(scorer: Policy, checksum: str, chunks: Chunks, cache: TokenCache) -> "_Stored":
-    """Keyed by the reference's weights and config, the precision, and the samples."""
+    """Returns the reference log-probs from the cache, and computes them first if they are not there.
+
+    The cache key covers the reference's weights and config, the precision, and the samples.
+    """
     config = {name: value for name, value in scorer.config.to_dict().items() if not name.startswith("_")}
     digest = xxhash.xxh3_128(repr([FORMAT, checksum, config, scorer.dtype]).encode())
     for chunk in chunks():
@@ -117,9 +120,8 @@ def _precomputed(scorer: Policy, checksum: str, chunks: Chunks, cache: TokenCach
 
     try:
         with tempfile.TemporaryFile() as scores:
-            if not all(
-                distributed.gather(cache.has(digest.hexdigest()))
-            ):  # outside the cache's lock, since all ranks score
+            # Every rank takes part in scoring, so it must happen outside the cache's lock.
+            if not all(distributed.gather(cache.has(digest.hexdigest()))):
                 score(scores)
             return cache.get(digest.hexdigest(), partial(write, scores), _Stored)
     except OSError as error:
@@ -129,6 +131,8 @@ def _precomputed(scorer: Policy, checksum: str, chunks: Chunks, cache: TokenCach
 
 
 class _Stored:
+    """Looks up the precomputed log-probs of samples in a cache folder."""
+
     def __init__(self, folder: Path) -> None:
         self._keys, first = np.unique(np.fromfile(folder / "keys.bin", "<u8"), return_index=True)
         self._starts = np.fromfile(folder / "starts.bin", "<i8")[first]

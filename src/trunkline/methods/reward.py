@@ -1,4 +1,7 @@
-"""A reward model by the Bradley-Terry loss (Ouyang et al., 2022), with Llama 2's margin and a pull towards mean 0."""
+"""Trains a reward model with the Bradley-Terry loss (Ouyang et al., 2022).
+
+The loss may also use Llama 2's margin, and a penalty that pulls the mean reward towards 0.
+"""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,6 +1,12 @@
 """Rejection fine-tuning, with trlX's selection rule: sample, keep each prompt's best, fine-tune, and repeat.
 
-A round adds completions to a pool that is never cleared. Each of its stages keeps fewer, and makes one pass over them.
+For each prompt x, with the scores r of all its completions y so far, and the current percentile p:
+
+    kept = { y : r(y) ≥ quantile_p(r) }           `select`
+    loss = −log π(y | x) over the kept y          `supervised`, a mean over tokens
+
+Each round samples every prompt, and adds the completions to a pool that is never cleared. A round has `n_improve_steps`
+stages. The percentile rises from stage to stage, and each stage makes one pass over the completions that it keeps.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,86 +24,25 @@ from trunkline.methods.sft import supervised
 from trunkline.rollout.collector import RolloutCollector
 from trunkline.types import Floats, Ints, Sample
 
-
-@dataclass(frozen=True, eq=False)
-class Pool:
-    scores: Floats  # [completions]
-    prompts: Ints  # [completions] a hash of the ids before each
-    contents: Ints  # [completions] a hash of all its ids
-    spans: Ints  # [completions, 3] in `ids`: where its source starts and ends, and its end
-    ids: NDArray[np.int32]  # [tokens]
-    weights: Floats  # [tokens]
-
-    @classmethod
-    def empty(cls) -> "Pool":
-        none = np.zeros(0, np.int64)
-        return cls(np.zeros(0), none, none, none.reshape(0, 3), none.astype(np.int32), none.astype(np.float32))
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    def __getitem__(self, index: int) -> Sample:
-        start, middle, end = self.spans[index]
-        source = self.ids[start:middle].astype(np.int64) if middle > start else None
-        return Sample(self.ids[middle:end].astype(np.int64), self.weights[middle:end], source_ids=source)
-
-    def including(self, samples: Sequence[Sample], scores: Floats) -> "Pool":
-        """A larger pool. A completion with no score stays out."""
-        scored = ~np.isnan(scores)
-        samples = [sample for sample, keep in zip(samples, scored, strict=True) if keep]
-        if not samples:
-            return self
-        pairs = [(s.ids[:0] if s.source_ids is None else s.source_ids, s) for s in samples]
-        ends = len(self.ids) + np.cumsum([sample.size for sample in samples])
-        spans = [(end - sample.size, end - len(sample.ids), end) for sample, end in zip(samples, ends, strict=True)]
-        return Pool(
-            np.append(self.scores, scores[scored]),
-            np.append(self.prompts, [_hash(source, s.ids[: s.targets[0]]) for source, s in pairs]),
-            np.append(self.contents, [_hash(source, s.ids, s.targets) for source, s in pairs]),
-            np.vstack([self.spans, spans]),
-            np.concatenate([self.ids, *(ids for source, s in pairs for ids in (source, s.ids))], dtype=np.int32),
-            np.concatenate([self.weights, *(np.pad(s.weights, (len(source), 0)) for source, s in pairs)]),
-        )
-
-
-def _hash(*parts: Ints) -> int:
-    ids = np.concatenate([[len(part) for part in parts], *parts]).astype("<i8")
-    return xxhash.xxh3_64_intdigest(ids.tobytes()) >> 1  # to fit a signed integer
-
-
-MARGIN = 1e-3
-
-
-def select(pool: Pool, percentile: float) -> tuple[Ints, Floats]:
-    """The distinct completions that reach their prompt's threshold, in the pool's order, and those thresholds.
-
-    Thresholds are held just inside their own range. With scores of a few levels, a prompt that is stuck at the bottom
-    then gives nothing, and one that is at the top gives all its best.
-    """
-    _, prompt_of, sizes = np.unique(pool.prompts, return_inverse=True, return_counts=True)
-    by_prompt = np.split(pool.scores[np.argsort(prompt_of)], np.cumsum(sizes)[:-1])
-    thresholds = np.array([np.quantile(scores, percentile) for scores in by_prompt])
-    thresholds = np.minimum(np.maximum(thresholds, thresholds.min() + MARGIN), thresholds.max() - MARGIN)
-    # With rare successes every quantile is the lowest score, and trlX's rule alone would keep all the failures.
-    lowest = pool.scores.min() if np.ptp(pool.scores) else -np.inf
-    passed = np.flatnonzero((pool.scores >= thresholds[prompt_of]) & (pool.scores > lowest))
-    return np.sort(passed[np.unique(pool.contents[passed], return_index=True)[1]]), thresholds
+MARGIN = 1e-3  # how far `select` moves the lowest and highest thresholds inwards
 
 
 class RFT:
+    """The method of `RFTTrainer`."""
+
     dropout = False
     steps_per_epoch = None  # a stage's length depends on the scores
 
     def __init__(
         self, config: RFTConfig, collector: RolloutCollector, prompts: Callable[[int], Sequence[Prompt]]
     ) -> None:
-        """`prompts` gives those of a round of sampling, by its number."""
+        """`prompts` takes the number of a sampling round, and returns that round's prompts."""
         self.config, self.collector, self.prompts = config, replace(collector, needs_logprobs=False), prompts
         self._start()
 
     def _start(self) -> None:
         self.pool, self.batch, self.stage = Pool.empty(), self.config.rows_per_update, 0
-        self.kept: Ints = np.zeros(0, np.int64)  # this stage's completions, by their place in the pool
+        self.kept: Ints = np.zeros(0, np.int64)  # the pool indices of this stage's completions
         self.served = 0  # how many of them have been trained on
 
     @property
@@ -163,3 +108,68 @@ class RFT:
         if data:
             self.pool, self.kept = Pool(**state["pool"]), state["kept"]
             self.stage, self.served, self.batch = state["stage"], state["served"], state["batch"]
+
+
+def select(pool: "Pool", percentile: float) -> tuple[Ints, Floats]:
+    """Returns the indices of the distinct completions that reach their prompt's threshold, and the thresholds.
+
+    The indices are in the pool's order. Thresholds are clamped to lie just inside their own range. So when scores have
+    only a few levels, a prompt whose threshold is the lowest keeps none of its completions at that level, and a prompt
+    whose threshold is the highest keeps all of its best.
+    """
+    _, prompt_of, sizes = np.unique(pool.prompts, return_inverse=True, return_counts=True)
+    by_prompt = np.split(pool.scores[np.argsort(prompt_of)], np.cumsum(sizes)[:-1])
+    thresholds = np.array([np.quantile(scores, percentile) for scores in by_prompt])
+    thresholds = np.minimum(np.maximum(thresholds, thresholds.min() + MARGIN), thresholds.max() - MARGIN)
+    # With rare successes every quantile is the lowest score, and trlX's rule alone would keep all the failures.
+    lowest = pool.scores.min() if np.ptp(pool.scores) else -np.inf
+    passed = np.flatnonzero((pool.scores >= thresholds[prompt_of]) & (pool.scores > lowest))
+    return np.sort(passed[np.unique(pool.contents[passed], return_index=True)[1]]), thresholds
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Every scored completion so far, stored in flat arrays that a checkpoint can hold."""
+
+    scores: Floats  # [completions]
+    prompts: Ints  # [completions], a hash of each completion's prompt
+    contents: Ints  # [completions], a hash of each whole sample, to find duplicates
+    spans: Ints  # [completions, 3], offsets in `ids`: the start of the encoder's ids, of the sample's ids, and the end
+    ids: NDArray[np.int32]  # [tokens]
+    weights: Floats  # [tokens]
+
+    @classmethod
+    def empty(cls) -> "Pool":
+        none = np.zeros(0, np.int64)
+        return cls(np.zeros(0), none, none, none.reshape(0, 3), none.astype(np.int32), none.astype(np.float32))
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, index: int) -> Sample:
+        start, middle, end = self.spans[index]
+        source = self.ids[start:middle].astype(np.int64) if middle > start else None
+        return Sample(self.ids[middle:end].astype(np.int64), self.weights[middle:end], source_ids=source)
+
+    def including(self, samples: Sequence[Sample], scores: Floats) -> "Pool":
+        """Returns a new pool with these samples added. Completions with no score are left out."""
+        scored = ~np.isnan(scores)
+        samples = [sample for sample, keep in zip(samples, scored, strict=True) if keep]
+        if not samples:
+            return self
+        pairs = [(s.ids[:0] if s.source_ids is None else s.source_ids, s) for s in samples]
+        ends = len(self.ids) + np.cumsum([sample.size for sample in samples])
+        spans = [(end - sample.size, end - len(sample.ids), end) for sample, end in zip(samples, ends, strict=True)]
+        return Pool(
+            np.append(self.scores, scores[scored]),
+            np.append(self.prompts, [_hash(source, s.ids[: s.targets[0]]) for source, s in pairs]),
+            np.append(self.contents, [_hash(source, s.ids, s.targets) for source, s in pairs]),
+            np.vstack([self.spans, spans]),
+            np.concatenate([self.ids, *(ids for source, s in pairs for ids in (source, s.ids))], dtype=np.int32),
+            np.concatenate([self.weights, *(np.pad(s.weights, (len(source), 0)) for source, s in pairs)]),
+        )
+
+
+def _hash(*parts: Ints) -> int:
+    ids = np.concatenate([[len(part) for part in parts], *parts]).astype("<i8")
+    return xxhash.xxh3_64_intdigest(ids.tobytes()) >> 1  # to fit a signed integer

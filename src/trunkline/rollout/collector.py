@@ -1,4 +1,4 @@
-"""Prompts to scored groups of completions: the first half of every online method."""
+"""Samples a group of completions for each prompt and scores them. Every online method starts with this."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,52 +20,62 @@ from trunkline.types import Floats, Sample, SamplingSpec
 
 @dataclass(frozen=True)
 class Rollout:
-    samples: list[Sample]  # those to train on, group by group
+    """The scored completions of a batch of prompts."""
+
+    samples: list[Sample]  # the completions to train on, group by group
     reward_table: RewardTable
-    records: list[dict[str, Any]]  # one for each of them
-    discarded: list[dict[str, Any]]  # and for each that dynamic sampling left out
-    metrics: dict[str, float]  # of both together, or the filter would hide how the policy is doing
+    records: list[dict[str, Any]]  # a line of completions.jsonl for each sample
+    discarded: list[dict[str, Any]]  # the lines of the completions that dynamic sampling left out
+    # These include the discarded completions, or filtering would hide how the policy is doing.
+    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Refill:
-    """DAPO's dynamic sampling (Yu et al., 2025): up to `most` useless groups are replaced while the rest decode."""
+    """DAPO's dynamic sampling (Yu et al., 2025), which replaces up to `most` groups that give no learning signal."""
 
     spare: Callable[[], Prompt]
     most: int
-    useless: Callable[[Floats, Sequence[Sample]], bool]  # given a group's totals and samples
+    useless: Callable[[Floats, Sequence[Sample]], bool]  # takes a group's total rewards and its samples
 
     def new_prompt(self, asked: Sequence[Prompt]) -> Prompt:
-        """One that this rollout has not seen, if the data has one."""
+        """Returns a spare prompt that is not among `asked`, if the data has one."""
         seen = {prompt.where for prompt in asked}
-        return next((p for p in (self.spare() for _ in seen) if p.where not in seen), None) or self.spare()
+        for _ in seen:
+            prompt = self.spare()
+            if prompt.where not in seen:
+                return prompt
+        return self.spare()
 
 
 @dataclass(frozen=True)
-class _Played:
-    """Whole groups, sampled and judged."""
+class _ScoredGroups:
+    """Whole groups of episodes with their rewards."""
 
     episodes: list[Episode]
     reward_table: RewardTable
     records: list[dict[str, Any]]
 
     @classmethod
-    def join(cls, parts: Sequence["_Played"]) -> "_Played":
-        """In the order of asking."""
-        episodes, records = [e for part in parts for e in part.episodes], [r for part in parts for r in part.records]
+    def join(cls, parts: Sequence["_ScoredGroups"]) -> "_ScoredGroups":
+        """Joins the parts, with the groups in the order in which they were requested."""
+        episodes = [episode for part in parts for episode in part.episodes]
+        records = [record for part in parts for record in part.records]
         order = np.argsort([record["group"] for record in records], kind="stable")
         reward_table = RewardTable.join([part.reward_table for part in parts]).take(order)
-        return cls([episodes[row] for row in order], reward_table, [records[row] for row in order])
+        return cls([episodes[index] for index in order], reward_table, [records[index] for index in order])
 
 
 @dataclass(frozen=True)
 class RolloutCollector:
+    """Turns prompts into a `Rollout`: it samples the episodes and calls the rewards."""
+
     runner: EpisodeRunner
     spec: SamplingSpec
     rewards: Rewards
     seed: int
     version: Callable[[], int] = lambda: 0  # gives the version of the weights, which each sample records
-    needs_logprobs: bool = True  # the sampler's, which may cost a pass over the rollout
+    needs_logprobs: bool = True  # whether to fill in the sampler's log-probs, which may cost a pass over the rollout
 
     def __call__(
         self,
@@ -76,50 +86,57 @@ class RolloutCollector:
         evaluating: bool = False,
         refill: Refill | None = None,
     ) -> Rollout:
-        """Groups are judged in the order of asking, so which prompts are drawn does not depend on scheduling.
+        """Samples and scores `group` completions for each prompt.
 
-        Each group is sampled and judged whole on one rank, and every rank gets the whole rollout. Every evaluation
-        uses the same random numbers, so that two differ by the policy alone.
+        Each group is sampled and scored on one rank, and every rank gets the whole rollout. Groups are scored in the
+        order of the requests, so scheduling does not affect which prompts are used. Every evaluation uses the same
+        random numbers, so two evaluations differ only by the policy.
         """
         key = (self.seed, EVALUATING, 0) if evaluating else (self.seed, TRAINING, step)
-        asked, parts, useless = list(prompts), list[_Played](), list[bool]()
-        watch, version, mine, dealt = Stopwatch("reward"), self.version(), deque[int](), 0
-        # Alone, a tied group is replaced while the rest decode. Several ranks first finish all that was asked.
+        asked = list(prompts)  # grows as groups are replaced
+        submitted = 0  # how many of `asked` have been split between the ranks
+        pending: deque[int] = deque()  # this rank's groups that have not finished
+        parts: list[_ScoredGroups] = []
+        useless: list[bool] = []  # for each scored group
+        watch, version = Stopwatch("reward"), self.version()
+        # One process replaces a tied group while the rest decode. Several ranks first finish every open request.
         eager = refill is not None and distributed.world_size() == 1
 
-        def play_on() -> _Played | None:
-            for number in self._own(asked, group, dealt):
-                play.submit(asked[number], group, (*key, number))
-                mine.append(number)
+        def score_next_groups() -> _ScoredGroups | None:
+            for number in self._own(asked, group, submitted):
+                episode_batch.submit(asked[number], group, (*key, number))
+                pending.append(number)
             finished: dict[int, list[Episode]] = {}
-            while mine and not (eager and finished and not play.has_finished_group):
-                finished[mine.popleft()] = play.next_group()
+            while pending and not (eager and finished and not episode_batch.has_finished_group):
+                finished[pending.popleft()] = episode_batch.next_group()
             with watch("reward"):
-                return self._judge(asked, finished) if finished else None
+                return self._score(asked, finished) if finished else None
 
-        with watch("sample"), self.runner.open(self.spec, version) as play:
+        with watch("sample"), self.runner.open(self.spec, version) as episode_batch:
             while len(useless) < len(asked):
-                parts.append(_Played.join([part for part in distributed.run_and_gather(play_on) if part]))
-                dealt = len(asked)
+                parts.append(
+                    _ScoredGroups.join([part for part in distributed.run_and_gather(score_next_groups) if part])
+                )
+                submitted = len(asked)
                 for at, totals in enumerate(parts[-1].reward_table.totals.reshape(-1, group)):
                     samples = [episode.sample for episode in parts[-1].episodes[at * group :][:group]]
                     useless.append(refill is not None and refill.useless(totals, samples))
                     if refill and useless[-1] and len(asked) < len(prompts) + refill.most:
                         asked.append(refill.new_prompt(asked))
         metrics: dict[str, float] = {}
-        played = _Played.join(parts)
-        episodes, reward_table, records = played.episodes, played.reward_table, played.records
+        scored = _ScoredGroups.join(parts)
+        episodes, reward_table, records = scored.episodes, scored.reward_table, scored.records
 
         kept = np.ones(len(asked), dtype=bool)
-        if refill:  # the good groups, and tied ones only for the places that stayed empty
+        if refill:  # keep the good groups, and tied groups only where no replacement was found
             tied = np.array(useless)
             kept[np.flatnonzero(tied)[: len(asked) - len(prompts)]] = False
             metrics |= {
                 "dynamic_sample/resampled": float((~kept).sum()),
                 "dynamic_sample/tied": float(tied[kept].sum()),
             }
-        rows, others = np.flatnonzero(kept.repeat(group)), np.flatnonzero(~kept.repeat(group))
-        samples = [episodes[row].sample for row in rows]
+        chosen, others = np.flatnonzero(kept.repeat(group)), np.flatnonzero(~kept.repeat(group))
+        samples = [episodes[index].sample for index in chosen]
         if self.needs_logprobs:
             with watch("sample"):
                 samples, measured = settled(self.runner.sampler, samples, self.spec, version)
@@ -128,31 +145,31 @@ class RolloutCollector:
         metrics["time/sample"] -= metrics["time/reward"]
         return Rollout(
             samples,
-            reward_table.take(rows),
-            [records[row] for row in rows],
-            [records[row] | {"discarded": True} for row in others],
+            reward_table.take(chosen),
+            [records[index] for index in chosen],
+            [records[index] | {"discarded": True} for index in others],
             reward_table.metrics | _length_metrics([e.sample for e in episodes]) | episode_metrics(episodes) | metrics,
         )
 
     def ahead(self, prompts: Sequence[Prompt], group: int, step: int) -> None:
-        """Starts, on the weights of now, the rollout that will be asked for at `step`."""
+        """Starts sampling the rollout of `step` early, with the current weights."""
         key = self.seed, TRAINING, step
         requests = [Request(prompts[number].ids, group, (*key, number)) for number in self._own(prompts, group)]
         self.runner.sampler.sample_ahead(requests, self.spec)
 
     def _own(self, asked: Sequence[Prompt], group: int, start: int = 0) -> list[int]:
-        """This rank's groups, among those from `start` on."""
+        """Returns the indices of this rank's groups, among those from `start` on."""
         costs = [len(prompt.ids) + group * self.spec.max_new_tokens for prompt in asked[start:]]
-        return [
-            number for number, owner in enumerate(distributed.assign_ranks(costs), start) if owner == distributed.rank()
-        ]
+        owners = distributed.assign_ranks(costs)
+        return [number for number, owner in enumerate(owners, start) if owner == distributed.rank()]
 
-    def _judge(self, asked: Sequence[Prompt], groups: dict[int, list[Episode]]) -> _Played:
+    def _score(self, asked: Sequence[Prompt], groups: dict[int, list[Episode]]) -> _ScoredGroups:
         completions = [_completion(asked[number], number, one) for number, group in groups.items() for one in group]
         reward_table = self.rewards(completions)
-        # The user's own objects stay on this rank.
+        # The episodes are sent to the other ranks, so the user's own objects are removed.
         episodes = [replace(one, environment=None, infos={}) for group in groups.values() for one in group]
-        return _Played(episodes, reward_table, [_record(one, reward_table, row) for row, one in enumerate(completions)])
+        records = [_record(completion, reward_table, index) for index, completion in enumerate(completions)]
+        return _ScoredGroups(episodes, reward_table, records)
 
 
 def _completion(prompt: Prompt, group: int, episode: Episode) -> Completion:
@@ -171,28 +188,26 @@ def _completion(prompt: Prompt, group: int, episode: Episode) -> Completion:
     )
 
 
-def _record(completion: Completion, reward_table: RewardTable, row: int) -> dict[str, Any]:
-    """A line of completions.jsonl. A reply of one plain message is stored as its text."""
+def _record(completion: Completion, reward_table: RewardTable, index: int) -> dict[str, Any]:
+    """Returns a line of completions.jsonl. A reply of one plain message is stored as its text."""
     reply = completion.reply
     plain = (
         not isinstance(reply, str)
         and len(reply) == 1
         and not any(map(reply[0].get, ("tool_calls", "reasoning_content")))
     )
-    return {
+    record = {
         "group": completion.group,
         "row": completion.where,
         "prompt": completion.prompt,
         "completion": reply[0]["content"] if plain else reply,
         "finish_reason": completion.finish_reason,
-        "reward": reward_table.totals[row],
-        "rewards": {name: scores[row] for name, scores in reward_table.scores.items()},
-        **(
-            {"extra": {name: column[row] for name, column in reward_table.extras.items()}}
-            if reward_table.extras
-            else {}
-        ),
+        "reward": reward_table.totals[index],
+        "rewards": {name: scores[index] for name, scores in reward_table.scores.items()},
     }
+    if reward_table.extras:
+        record["extra"] = {name: column[index] for name, column in reward_table.extras.items()}
+    return record
 
 
 def _length_metrics(samples: Sequence[Sample]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""What an online method is asked to do: the prompts, the rewards and any tools. All are checked before weights load."""
+"""The task of an online method: its prompts, rewards and tools. All are checked before the weights load."""
 
 import importlib.util
 import math
@@ -30,10 +30,12 @@ from trunkline.rollout.swift_turns import environment_of
 from trunkline.rollout.tools import call_format
 from trunkline.sampling.sampler import Sampler
 
-LISTED = 3
+LISTED = 3  # how many rows a message shows, of those that a reward cannot score
 
 
 class Task:
+    """Resolves the rewards and tools, checks the prompts against them, and builds the `RolloutCollector`."""
+
     def __init__(
         self,
         setup: Setup,
@@ -52,9 +54,9 @@ class Task:
         self.environments = Environments(args, tools=tools, environment_factory=environment_factory, custom=scheduler)
         setup.needs.features |= self.environments.needs.features
         if self.environments.multi_turn and setup.source.decoder_start is not None:
-            raise TrunklineError("An encoder-decoder takes one turn only, so it cannot use tools or a scheduler.")
+            raise TrunklineError("An encoder-decoder supports only one turn, so it cannot use tools or a scheduler.")
         if self.environments.multi_turn and getattr(args, "async_generate", False):
-            raise TrunklineError("async_generate takes one turn only, so it cannot use tools or a scheduler.")
+            raise TrunklineError("async_generate supports only one turn, so it cannot use tools or a scheduler.")
         self.rewards = self._rewards(reward_funcs, reward_tokenizers)
         self.rewards.offers_environments = environment_factory is not None
         self.rewards.per_token = isinstance(args, PPOConfig)
@@ -82,10 +84,10 @@ class Task:
         waiting: Callable[[], AbstractContextManager[None]] = nullcontext,
         version: Callable[[], int] = lambda: 0,
     ) -> RolloutCollector:
-        """Loads any reward models, and returns what samples and scores the prompts.
+        """Loads any reward models, and returns the collector that samples and scores the prompts.
 
-        Rewards are shown the trainer's `state`. `waiting` is open while users' rewards and tools are at work. `version`
-        gives the version of the weights.
+        Rewards receive the trainer's `state`. The context `waiting` is open while the user's rewards and tools run.
+        `version` returns the version of the weights.
         """
         self.rewards.trainer_state, self.rewards.around_calls = state, waiting
         setup = self.setup
@@ -98,7 +100,7 @@ class Task:
         return RolloutCollector(runner, spec, self.rewards, self.args.seed, version)
 
     def rehearse(self, prompt: Prompt) -> dict[str, Any]:
-        """Calls each reward once on a made-up reply, and returns what each gave. A reward model only reads it."""
+        """Calls each reward once on a made-up reply, and returns the results. A reward model only tokenises it."""
         text = str(prompt.columns.get("solution") or "An answer.")
         reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
         ids = list(self.setup.tokenizer(text, add_special_tokens=False)["input_ids"])
@@ -147,7 +149,9 @@ class Task:
         return corpus
 
     def _rewards(self, given: Any, tokenizers: Any) -> Rewards:
-        specs = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+        specs: list[Any] = []
+        if given is not None:
+            specs = list(given) if isinstance(given, list | tuple) else [given]
         functions, weights = list(map(self._resolve, specs)), self.args.reward_weights
         models = [at for at, spec in enumerate(specs) if functions[at] is spec and _is_model(spec)]
         for at, tokenizer in _tokenizers_by_model(models, len(specs), tokenizers).items():
@@ -158,7 +162,10 @@ class Task:
         return Rewards(functions, weights, self.args.reward_timeout)
 
     def _resolve(self, spec: Any) -> Any:
-        """Turns a built-in's name or `file.py:function` into the function. A name that is left is a reward model's."""
+        """Turns a built-in's name or `file.py:function` into the function.
+
+        Any other name is left for a reward model.
+        """
         args, name = self.args, getattr(spec, "__name__", spec)
         if isinstance(name, str) and name in NAMES and (spec is name or getattr(trunkline.rewards, name, None) is spec):
             return by_name(name, args, args.sampling_spec().max_new_tokens)
@@ -189,7 +196,7 @@ def _is_model(spec: Any) -> bool:
 
 
 def _tokenizers_by_model(models: list[int], rewards: int, given: Any) -> dict[int, Any]:
-    """Returns the tokenizer of each reward model, or None for its own. `models` are their places among `rewards`."""
+    """Returns each reward model's tokenizer, or None if it uses its own. `models` are indices among the rewards."""
     if not isinstance(given, list | tuple):
         if given is not None and len(models) > 1:
             raise TrunklineError(
@@ -201,12 +208,16 @@ def _tokenizers_by_model(models: list[int], rewards: int, given: Any) -> dict[in
         entries = counted(len(given), "entry", "entries")
         raise TrunklineError(f"reward_processing_classes has {entries} for {rewards} reward_funcs.")
     if any(all(one is not given[at] for at in models) for one in given if one is not None):
-        warn("reward_processing_classes has a tokenizer that no reward model is given, and functions take none.")
+        warn(
+            "reward_processing_classes has a tokenizer that no reward model is given. Reward functions do not use one."
+        )
     return {at: given[at] for at in models}
 
 
 @dataclass
 class _Unscorable:
+    """Counts the rows that one reward cannot score, and keeps a few examples."""
+
     reward: str
     count: int = 0
     examples: tuple[str, ...] = ()
@@ -220,6 +231,8 @@ class _Unscorable:
 
 
 class _EnvironmentReward:
+    """A reward function that returns the reward that the episode's environment gave."""
+
     _takes_details = True
 
     def __init__(self, name: str) -> None:
