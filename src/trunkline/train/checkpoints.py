@@ -1,4 +1,4 @@
-"""The checkpoint folders of one `output_dir`. Each appears whole or not at all, and is verified before use."""
+"""Manages the checkpoint folders of one `output_dir`. Each is written atomically, and verified before use."""
 
 import os
 import re
@@ -15,11 +15,15 @@ from trunkline.engine.state import ENGINE_STATE
 from trunkline.errors import TrunklineError
 
 RUN_STATE = "run_state"
-AUTO = "auto"  # as `resume_from_checkpoint`: the latest if there is one, and otherwise a fresh start
+AUTO = "auto"  # as `resume_from_checkpoint`: resume from the latest checkpoint, or start anew if there is none
 
 
 class Checkpoints:
-    """Only a folder with a manifest is ever deleted, and none that holds a model or data that the run `reads`."""
+    """The checkpoints in one folder.
+
+    Only a checkpoint with a manifest is ever deleted, and never one that holds a path in `reads`, which are the models
+    and data that the run reads.
+    """
 
     def __init__(self, folder: str | Path, keep: int | None = None, reads: Iterable[Path] = ()) -> None:
         self.folder, self.keep, self.reads = Path(folder), keep, tuple(reads)
@@ -28,12 +32,15 @@ class Checkpoints:
         return self.folder / f"checkpoint-{step}"
 
     def all(self) -> list[Path]:
-        """In the order of writing, which after a step back is not that of the steps. Torn ones may come first."""
+        """Returns the checkpoints in the order in which they were written. Damaged ones may come first.
+
+        This differs from the order of the steps after a resume from an earlier checkpoint.
+        """
         found = [path for path in self.folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
         return sorted(found, key=lambda path: (manifest(path).get("number", 0), step_of(path)))
 
     def tidy(self) -> None:
-        """After a save that was killed."""
+        """Cleans up after a save that was killed."""
         for leftover in self.folder.glob(".checkpoint-*"):
             if leftover.suffix == ".old" and not (home := self.folder / leftover.stem[1:]).exists():
                 leftover.rename(home)
@@ -41,6 +48,7 @@ class Checkpoints:
                 shutil.rmtree(leftover, ignore_errors=True)
 
     def check_shared(self) -> None:
+        """Raises an error unless every rank sees the same folder."""
         mark = self.folder / distributed.run_on_rank0(
             lambda: Path(tempfile.mkdtemp(".tmp", ".checkpoint-", self.folder)).name
         )
@@ -48,14 +56,15 @@ class Checkpoints:
         distributed.run_on_rank0(mark.rmdir)
         if not all(seen):
             raise TrunklineError(
-                f"Rank {seen.index(False)} does not see the first rank's output_dir {self.folder}. All of them write "
+                f"Rank {seen.index(False)} does not see rank 0's output_dir {self.folder}. All of them write "
                 "and read checkpoints, so choose a folder on a file system that all the nodes share."
             )
 
     def check_unused(self, run_id: str | None = None) -> None:
         """Refuses to train beside the checkpoints of any run but `run_id`."""
-        # Our own step 0 holds no training.
-        if not (others := [path for path in self._of_others(run_id) if step_of(path) or not manifest(path)]):
+        # A step-0 checkpoint that trunkline wrote holds no training, so it does not count.
+        others = [path for path in self._of_others(run_id) if step_of(path) or not manifest(path)]
+        if not others:
             return
         if manifest(others[-1]):
             raise TrunklineError(
@@ -69,7 +78,7 @@ class Checkpoints:
         )
 
     def check_reads_survive(self, run_id: str | None) -> None:
-        """Refuses to read from a folder whose place the checkpoints of `run_id` may take."""
+        """Raises an error if the run reads from a checkpoint folder that its own checkpoints could replace."""
         for path in self.all():
             if (run_id is None or manifest(path).get("run") != run_id) and self._is_read(path):
                 raise TrunklineError(
@@ -82,13 +91,18 @@ class Checkpoints:
             for path in ours:
                 self.remove(path)
             notice(f"Deleted the checkpoints of an earlier run in {self.folder}: {_names(ours)}.")
-        if strangers := [path for path in self.all() if not manifest(path)]:
-            notice(f"Kept in {self.folder}, as nothing shows that trunkline wrote them: {_names(strangers)}.")
+        if foreign := [path for path in self.all() if not manifest(path)]:
+            notice(f"Kept in {self.folder}, as nothing shows that trunkline wrote them: {_names(foreign)}.")
 
     def find(self, wanted: bool | str | os.PathLike[str] | None) -> Path | None:
-        """The checkpoint that `resume_from_checkpoint` names, or the latest whole one of the run that it names."""
-        if wanted == AUTO and not (wanted := bool(self.all())):
-            notice(f"{self.folder} holds no checkpoint yet, so the run starts from the beginning.")
+        """Returns the checkpoint that `resume_from_checkpoint` names.
+
+        For a run's folder, that is the latest usable one.
+        """
+        if wanted == AUTO:
+            wanted = bool(self.all())
+            if not wanted:
+                notice(f"{self.folder} holds no checkpoint yet, so the run starts from the beginning.")
         if not wanted:
             return None
         run = self if wanted is True else Checkpoints(str(wanted))
@@ -98,11 +112,11 @@ class Checkpoints:
             if problem := fault(run.folder):
                 raise TrunklineError(f"resume_from_checkpoint: {run.folder} cannot be resumed, because {problem}.")
             return run.folder
-        found = sorted(run.all(), key=lambda path: not manifest(path))  # a torn one may have been the latest
+        found = sorted(run.all(), key=lambda path: not manifest(path))  # a damaged one may have been the latest
         for path in reversed(found):
             if not (problem := fault(path)):
                 return path
-            warn(f"Passing over {path}, because {problem}.")
+            warn(f"Skipping {path}, because {problem}.")
         advice = (
             "To start again, leave that option out and set overwrite_output_dir=True."
             if found
@@ -120,10 +134,11 @@ class Checkpoints:
         return home
 
     def rotate(self, *kept: Path) -> None:
-        """Deletes the oldest beyond the limit, but never one of `kept`."""
+        """Deletes the oldest checkpoints beyond the limit, but never one of `kept`."""
         spared = {path.name for path in kept}
         older = [path for path in self.all() if path.name not in spared and manifest(path) and not self._is_read(path)]
-        for path in older[: max(0, len(older) + len(spared) - self.keep) if self.keep else 0]:
+        excess = max(0, len(older) + len(spared) - self.keep) if self.keep else 0
+        for path in older[:excess]:
             self.remove(path)
             notice(f"Deleted {path}, as save_total_limit is {self.keep}.")
 
@@ -141,7 +156,7 @@ class Checkpoints:
         return any(path.resolve().is_relative_to(checkpoint.resolve()) for path in self.reads)
 
     def _of_others(self, run_id: str | None) -> list[Path]:
-        """A checkpoint too torn to name its run counts as that of the run being resumed."""
+        """Returns the checkpoints of other runs. One too damaged to name its run counts as the resumed run's."""
         return [path for path in self.all() if run_id is None or manifest(path).get("run", run_id) != run_id]
 
 

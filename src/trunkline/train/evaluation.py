@@ -1,5 +1,6 @@
-"""Running a method's loss over held-out data, and telling which evaluation was the best."""
+"""Runs a method's loss over held-out data, and tracks the best evaluation."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 
@@ -12,13 +13,14 @@ from trunkline.errors import TrunklineError, suggest
 from trunkline.maths.stats import Stats, merge, resolve
 from trunkline.methods.method import Update
 
-# Metric prefix, such as "eval" -> the set as updates, given the steps made so far
+# Maps a metric prefix, such as "eval", to a function that takes the current step and returns the set's updates.
 EvalSets = Mapping[str, Callable[[int], Iterable[Update]]]
 
 
 def evaluate(engine: Engine, sets: EvalSets, step: int) -> dict[str, float]:
     """Returns the metrics of each set. Training continues afterwards as if this had not run."""
-    metrics, device = dict[str, float](), engine.policy.device
+    metrics: dict[str, float] = {}
+    device = engine.policy.device
     before = random_state(device)
     try:
         for prefix, updates in sets.items():
@@ -31,13 +33,15 @@ def evaluate(engine: Engine, sets: EvalSets, step: int) -> dict[str, float]:
 
 
 def logged(metrics: Mapping[str, float]) -> dict[str, float]:
-    """Leaves out the statistics that a method keeps to itself."""
+    """Returns the metrics to log. Names that start with an underscore are private to the method."""
     return {name: value for name, value in metrics.items() if not name.startswith("_")}
 
 
 def _measure(engine: Engine, updates: Iterable[Update]) -> dict[str, float]:
     """Returns the loss and the statistics of all of `updates` taken as one."""
-    total, count, stats, metrics = 0.0, 0.0, Stats(), dict[str, float]()
+    total = count = 0.0
+    stats: Stats = {}
+    metrics: dict[str, float] = {}
     for update in updates:
         result = engine.forward(
             update.samples,
@@ -52,6 +56,7 @@ def _measure(engine: Engine, updates: Iterable[Update]) -> dict[str, float]:
 
 
 def note_if_best(args: EvaluationOptions, state: TrainerState, metrics: Mapping[str, float]) -> bool:
+    """Records this evaluation in `state` if it is the best so far, and returns whether it is."""
     if not args.metric_for_best_model:
         return False
     name = "eval_" + args.metric_for_best_model.removeprefix("eval_")
@@ -60,7 +65,9 @@ def note_if_best(args: EvaluationOptions, state: TrainerState, metrics: Mapping[
             f"metric_for_best_model={args.metric_for_best_model!r} is not among the evaluation's metrics: "
             f"{', '.join(metrics)}.{suggest(name, metrics)}"
         )
-    value, best, sign = metrics[name], state.best_metric, 1 if args.greater_is_better else -1
-    if improved := value == value and (best is None or sign * value > sign * best):
+    value, best = metrics[name], state.best_metric
+    sign = 1 if args.greater_is_better else -1
+    improved = not math.isnan(value) and (best is None or sign * value > sign * best)
+    if improved:
         state.best_metric, state.best_global_step = value, state.global_step
     return improved

@@ -1,4 +1,4 @@
-"""Stops a run that has ceased to learn, and says why."""
+"""Stops a run that is no longer learning, and says why."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ def _advice(dtype: torch.dtype) -> str:
 
 @dataclass
 class Health:
+    """Counts the steps that were skipped for a non-finite gradient, and those that had no learning signal."""
+
     skipped: int = 0
     skipped_in_a_row: int = 0
     without_signal: int = 0
@@ -43,6 +45,6 @@ class Health:
     def _no_signal(self, reason: str | None) -> str:
         return (
             f"No learning signal for {self.without_signal} steps in a row: {reason}, so every advantage is zero. "
-            "If rewards/unscored is not 0, mend the reward. Otherwise try one with "
+            "If rewards/unscored is not 0, fix the reward. Otherwise try one with "
             "partial credit, easier prompts, or a higher temperature."
         )

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until the run is at a point where it can be saved."""
+"""Delays Ctrl-C and SIGTERM until the run is at a point where it can be saved."""
 
 import os
 import signal
@@ -26,28 +26,32 @@ if hasattr(os, "register_at_fork"):  # a reward's worker process must die when i
 
 
 class Interrupts:
-    """A signal raises at the next forward or between steps, and so never inside an optimizer step or a save.
+    """Turns a signal into an exception at the next forward pass or between steps.
 
-    Ctrl-C raises `KeyboardInterrupt`, and SIGTERM `SystemExit(143)`. A second Ctrl-C raises at once. On several
-    ranks, a training pass is finished first.
+    So it never interrupts an optimizer step or a save. Ctrl-C raises `KeyboardInterrupt`, and SIGTERM raises
+    `SystemExit(143)`. A second Ctrl-C raises at once. On several ranks, a training pass is finished first.
     """
 
     def __init__(self) -> None:
-        self.forced = False  # whether it raised at once, wherever the run was
+        self.forced = False  # whether a second Ctrl-C raised at once, wherever the run was
         self._received: int | None = None
         self._at_once = False
 
     @contextmanager
     def catching(self, embedding: nn.Module) -> Iterator[None]:
-        """Every forward starts at `embedding`, whatever wraps the model."""
+        """Catches signals while open. It checks for them at `embedding`, where every forward pass starts."""
         self._received, self.forced = None, False
         main = threading.current_thread() is threading.main_thread() and not _replaced
+
+        def check_if_local(*_: Any) -> None:
+            if distributed.in_local_section():
+                self.check()
+
         try:
-            for number in (signal.SIGINT, signal.SIGTERM) if main else ():
-                _replaced[number] = signal.signal(number, self._receive)
-            with embedding.register_forward_pre_hook(
-                lambda *_: self.check() if distributed.in_local_section() else None
-            ):
+            if main:
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    _replaced[number] = signal.signal(number, self._receive)
+            with embedding.register_forward_pre_hook(check_if_local):
                 yield
         finally:
             if main:
@@ -55,7 +59,10 @@ class Interrupts:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For users' code, which may block for long and changes nothing that a checkpoint holds."""
+        """Lets a signal raise immediately while open.
+
+        This is for the user's code, which may block for a long time and changes nothing that a checkpoint holds.
+        """
         self._at_once = True
         try:
             self.check()

@@ -30,46 +30,49 @@ from trunkline.report.page import write_report
 from trunkline.report.records import Lines
 from trunkline.report.trouble import FAILED, Trouble
 
-RECORD = (METRICS, COMPLETIONS, REPORT, CONFIG)  # the last shows whose the others are, so it goes last
+RECORD = (METRICS, COMPLETIONS, REPORT, CONFIG)  # CONFIG identifies the run of the others, so it is removed last
 _LINE_START, _TITLE_END = b'{"step":', " · trunkline</title>".encode()
-# A report gives these as they last stood, and the mean of everything else since the report before.
+# A log entry gives the latest value of these metrics. For all others it gives the mean since the last entry.
 _LATEST = {"epoch", "grad_norm", "learning_rate", "loss_scale", "num_tokens", "skipped_steps", "perf/peak_memory_gb"}
+INTERVAL_SECONDS = 60.0  # the shortest time between refreshes of the report, apart from those after a save
+MAX_SHARE = 0.01  # the largest share of the run's time that those refreshes may take
 
 
 class Journal:
-    """The first rank alone writes."""
+    """Writes the run's config, metrics and completions. Only rank 0 writes."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._facts: dict[str, Any] = {}
         self.unreported: list[dict[str, float]] = []
-        self._last: tuple[int, dict[str, float]] | None = None  # where the newest line starts, and the line
+        self._last: tuple[int, dict[str, float]] | None = None  # the offset of the newest line, and the line
 
     @property
     def last_line(self) -> dict[str, float] | None:
         return self._last[1] if self._last else None
 
     def tidy(self) -> None:
-        """After a kill while a file was being replaced."""
+        """Deletes the temporary files left by a kill while a file was being replaced."""
         for draft in self.folder.glob(DRAFTS):
             draft.unlink(missing_ok=True)
 
     def run_id(self) -> str | None:
-        """Of the run whose record is in the folder."""
+        """Returns the id of the run whose record is in the folder, or None."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             header = json.loads((self.folder / CONFIG).read_bytes())
             return str(header["run"]) if "trunkline" in header else None
         return None
 
     def move_foreign_files(self) -> None:
-        """Moves files that have the names of a run's record, and are none, out of the way."""
+        """Moves aside any files that have the names of a run's record but that no run wrote."""
         with writing(f"to output_dir {self.folder}"):
             if names := [name for name in self._present() if not self._is_ours(name)]:
                 home = set_aside(self.folder, names)
-                warn(f"The run needs the names of files that no run wrote. Moved to {home}: {', '.join(names)}.")
+                listed = ", ".join(names)
+                warn(f"output_dir has other files with the names of this run's logs. Moved to {home}: {listed}.")
 
     def clear(self, *, keep: bool) -> None:
-        """After `move_foreign_files`, takes another run's record away. To `keep` it is to move it to its own folder."""
+        """Deletes another run's record, or with `keep` moves it to a subfolder. Call `move_foreign_files` first."""
         with writing(f"to output_dir {self.folder}"):
             if METRICS in (names := self._present()) and keep:
                 home = set_aside(self.folder, names)
@@ -92,9 +95,9 @@ class Journal:
         return name == CONFIG or _LINE_START.startswith(head[: len(_LINE_START)])  # a kill may have left less
 
     def begin(self, step: int, run_id: str, description: Mapping[str, Any], line: dict[str, float] | None) -> None:
-        """Starts after `step`, and forgets whatever the run wrote beyond it.
+        """Starts the record after `step`, and deletes whatever the run wrote beyond that step.
 
-        `line` is the checkpoint's copy of that step's metrics, since a kill in `amend` can tear the file's.
+        `line` is the checkpoint's copy of that step's metrics, since a kill during `amend` can damage the file's copy.
         """
         self.note(format=RUN_FORMAT, trunkline=__version__, run=run_id, **description)
         for path in filter(Path.exists, (self.folder / COMPLETIONS, self.folder / METRICS)):
@@ -107,15 +110,20 @@ class Journal:
             self.amend(step, line)
 
     def note(self, **facts: Any) -> None:
-        """Adds to `run_config.json`."""
+        """Adds `facts` to `run_config.json`."""
         if distributed.rank() == 0 and self._facts | facts != self._facts:
             self._facts |= facts
             with writing(self.folder / CONFIG):
                 replace_file(self.folder / CONFIG, to_json(self._facts, indent=2).encode())
 
     def end(self, step: int, error: BaseException | None = None) -> None:
-        """Notes how the run ended, if the disk lets it."""
-        how = "finished" if error is None else "failed" if isinstance(error, Exception) else "interrupted"
+        """Records how the run ended. A failure to write is ignored."""
+        if error is None:
+            how = "finished"
+        elif isinstance(error, Exception):
+            how = "failed"
+        else:
+            how = "interrupted"
         cause = {"error": str(error) if isinstance(error, TrunklineError) else first_line(error)} if error else {}
         with suppress(TrunklineError):
             self.note(ended={"step": step, "how": how, **cause})
@@ -135,16 +143,19 @@ class Journal:
         self._last = self._write(METRICS, [line | metrics], offset), line | metrics
 
     def report(self) -> dict[str, float]:
-        """The steps since the last report, as one entry for `log_history`."""
+        """Summarises the steps since the last report as one entry for `log_history`."""
         steps, self.unreported = self.unreported, []
         return summarise(steps)
 
     def _write(self, name: str, lines: list[dict[str, Any]], offset: int | None = None) -> int:
-        """At the end, or over all from `offset` on. Returns where they start. A failure leaves the file as it was."""
+        """Appends `lines`, or writes them over everything from `offset` on. Returns the offset where they start.
+
+        If writing fails, the file is left as it was.
+        """
         if not lines:
             return 0
         path, text = self.folder / name, "".join(map(to_json, lines)).encode()
-        with writing(path, "resume_from_checkpoint goes on from the last checkpoint."):
+        with writing(path, "resume_from_checkpoint continues from the last checkpoint."):
             path.touch()
             with path.open("rb") as file:
                 start = file.seek(0, os.SEEK_END) if offset is None else file.seek(offset)
@@ -157,44 +168,8 @@ class Journal:
         return start
 
 
-def summarise(steps: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    columns: dict[str, list[float]] = {}
-    for metrics in steps:
-        for name, value in metrics.items():
-            columns.setdefault(name, []).append(value)
-    return {name: values[-1] if name in _LATEST else _finite_mean(values) for name, values in columns.items()}
-
-
-def _finite_mean(values: list[float]) -> float:
-    return fmean([value for value in values if math.isfinite(value)] or values)
-
-
-def _write_from(path: Path, offset: int, text: bytes) -> None:
-    with path.open("rb+") as file:
-        file.seek(offset)
-        file.write(text)
-        file.truncate()
-
-
-def _cut_after(path: Path, step: int) -> tuple[int, dict[str, float]] | None:
-    """Also drops a last line that a kill left unfinished. Returns where the line now last starts, and that line."""
-    with path.open("rb+") as file:
-        kept, last = 0, None
-        for values, end in Lines(path, file).starting_at(0):
-            file.seek(end - 1)
-            if values["step"] > step or file.read(1) != b"\n":
-                break
-            kept, last = end, (kept, values)
-        file.truncate(kept)
-    return last
-
-
-INTERVAL_SECONDS = 60.0  # between refreshes that no save asked for
-MAX_SHARE = 0.01  # of the run's time that those may take
-
-
 class Reporter:
-    """The first rank alone writes. A page that cannot be written never stops the run."""
+    """Keeps the HTML report up to date. Only rank 0 writes, and a failure to write never stops the run."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / REPORT
@@ -220,9 +195,43 @@ class Reporter:
             self.refresh()
 
     def finish(self) -> None:
-        """Also names the page, and the trouble that it shows."""
+        """Refreshes the report a last time, and prints its path and the problems that it found."""
         self.refresh()
         if self._troubles is not None:
-            for trouble in (one for one in self._troubles if one.title != FAILED):  # its error follows anyway
-                warn(str(trouble))
+            for trouble in self._troubles:
+                if trouble.title != FAILED:  # a failure's own error is printed anyway
+                    warn(str(trouble))
             notice(f"The report is {self.path}.")
+
+
+def summarise(steps: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Combines the metrics of several steps into one entry."""
+    columns: dict[str, list[float]] = {}
+    for metrics in steps:
+        for name, value in metrics.items():
+            columns.setdefault(name, []).append(value)
+    return {name: values[-1] if name in _LATEST else _finite_mean(values) for name, values in columns.items()}
+
+
+def _finite_mean(values: list[float]) -> float:
+    return fmean([value for value in values if math.isfinite(value)] or values)
+
+
+def _write_from(path: Path, offset: int, text: bytes) -> None:
+    with path.open("rb+") as file:
+        file.seek(offset)
+        file.write(text)
+        file.truncate()
+
+
+def _cut_after(path: Path, step: int) -> tuple[int, dict[str, float]] | None:
+    """Deletes the lines after `step`, and any unfinished last line. Returns the new last line's offset and values."""
+    with path.open("rb+") as file:
+        kept, last = 0, None
+        for values, end in Lines(path, file).starting_at(0):
+            file.seek(end - 1)
+            if values["step"] > step or file.read(1) != b"\n":
+                break
+            kept, last = end, (kept, values)
+        file.truncate(kept)
+    return last

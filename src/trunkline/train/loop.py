@@ -1,4 +1,4 @@
-"""The only loop: collect an update, learn from it, and tell the callbacks, the journal and the terminal."""
+"""The training loop of every trainer: collect an update, train on it, then run the callbacks and write the logs."""
 
 import math
 import sys
@@ -34,19 +34,24 @@ from trunkline.train.saving import Saver, restore_callbacks
 from trunkline.train.terminal import Terminal
 from trunkline.train.watchdog import MEETING_SECONDS, watched
 
-OPEN_ENDED = sys.maxsize  # `max_steps` of a run that its caller drives
+OPEN_ENDED = sys.maxsize  # `max_steps` of a run whose caller decides when it ends
 
 
 @dataclass(frozen=True)
 class Hooks:
-    """The parts of a trainer that the loop calls. It holds them only during a call, so the two form no cycle."""
+    """The parts of a trainer that the loop calls.
+
+    The loop holds them only during a call, to avoid a reference cycle.
+    """
 
     log: Callable[[dict[str, float]], None]
-    encode_again: Callable[[], None]  # brings the rows up to date after a resume has set the template's clock back
-    callbacks: Sequence[Any] = ()  # are called after the run's own
+    encode_again: Callable[[], None]  # encodes the rows again after a resume has changed the chat template's date
+    callbacks: Sequence[Any] = ()  # called after the run's own callbacks
 
 
 class Loop:
+    """Runs a method's updates on an engine, with evaluation, logging and checkpoints."""
+
     def __init__(
         self,
         args: TrainingConfig,
@@ -58,7 +63,7 @@ class Loop:
         state: TrainerState,
         interrupts: Interrupts,
     ) -> None:
-        """`state` is updated in place, because rewards are shown the same object."""
+        """`state` is updated in place, because the rewards hold the same object."""
         self.args, self.engine, self.method, self.saver = args, engine, method, saver
         self.callbacks, self.eval_sets, self.state, self.interrupts = callbacks, eval_sets, state, interrupts
         self.policy, self.control = engine.policy, TrainerControl()
@@ -67,10 +72,10 @@ class Loop:
         self.reporter, self.lock = Reporter(self.journal.folder), OutputLock()
         self._hooks: Hooks | None = None
         self._loss_sum, self._ends_by_epoch = 0.0, False
-        self._resume_point: dict[str, Any] | None = None  # the progress that belongs to the weights as they now stand
-        self._open_epoch: int | None = None  # the one whose end the callbacks have yet to hear
-        self._provisional: slice | None = None  # where `log_remaining` has written in `log_history`
-        self._place()
+        self._resume_point: dict[str, Any] | None = None  # the progress that matches the current weights
+        self._open_epoch: int | None = None  # the epoch for which `on_epoch_end` is still to be called
+        self._provisional: slice | None = None  # the entries that `log_remaining` has added to `log_history`
+        self._set_rank_flags()
 
     @contextmanager
     def calling(self, hooks: Hooks) -> Iterator[None]:
@@ -82,7 +87,7 @@ class Loop:
             self._hooks = outer
 
     def train(self, resume: bool | str | Path | None, description: dict[str, Any]) -> TrainOutput:
-        """After a run that ends well, `lock` stays held for the model that has yet to be saved."""
+        """Trains to the end. After a successful run, `lock` stays held until the model is saved."""
         try:
             return self._train(resume, description)
         except BaseException:
@@ -117,7 +122,7 @@ class Loop:
         return TrainOutput(steps, totals["train_loss"], totals | {"epoch": self.state.epoch})
 
     def final_checkpoint(self) -> Path | None:
-        """The checkpoint that holds the weights that `train` ended with, if one does."""
+        """Returns the checkpoint that holds the final weights of `train`, or None if there is none."""
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
             return Path(self.state.best_model_checkpoint)
         checkpoints = self.saver.checkpoints
@@ -125,56 +130,60 @@ class Loop:
         return last if checkpoints.all()[-1:] == [last] else None
 
     def begin(self, resume: bool | str | Path | None, description: dict[str, Any], *, driven: bool = False) -> None:
-        """A `driven` run goes on for as long as its caller likes, and `max_steps` only shapes its schedule."""
+        """Prepares a new or resumed run.
+
+        A `driven` run continues for as long as its caller likes, and `max_steps` only shapes its schedule.
+        """
         assert self._hooks is not None
-        args, state, stored = self.args, self.state, self.saver.open(resume, self._hooks.encode_again)
+        args, state = self.args, self.state
+        stored = self.saver.open(resume, self._hooks.encode_again)
         vars(state).update(vars(stored.state if stored else TrainerState()))
         self.control, self.journal, self.meter = TrainerControl(), Journal(Path(args.output_dir)), Meter(self.policy)
         self.reporter = Reporter(self.journal.folder)
-        self._place()
+        self._set_rank_flags()
         self._restore(stored.progress if stored else None)
         if stored and args.restore_callback_states_from_checkpoint:
             restore_callbacks(self.callbacks.callbacks, state.stateful_callbacks)
         per_epoch = None if driven else self.method.steps_per_epoch
         total = args.max_steps if args.max_steps > 0 else per_epoch and math.ceil(args.num_train_epochs * per_epoch)
-        state.max_steps, state.train_batch_size, state.epoch = (
-            total or OPEN_ENDED,
-            args.train_batch_size,
-            self.method.epoch,
-        )
+        state.max_steps = total or OPEN_ENDED
+        state.train_batch_size = args.train_batch_size
+        state.epoch = self.method.epoch
         state.num_train_epochs = math.ceil(state.max_steps / (per_epoch or state.max_steps))
         state.compute_steps(args, state.max_steps)
-        state.max_steps = OPEN_ENDED if driven else state.max_steps
-        self._ends_by_epoch = total is None and not driven  # its steps are known only once they are made
+        if driven:
+            state.max_steps = OPEN_ENDED
+        self._ends_by_epoch = total is None and not driven  # the number of steps is not known in advance
         if self._ends_by_epoch and state.epoch >= args.num_train_epochs:
             state.max_steps = state.global_step
         self.engine.begin(total, state.global_step, stored.learner if stored else None)
         self.callbacks.lr_scheduler = self.engine.learner.scheduler
         plan: dict[str, Any] = {"update": self.method.update_size, "max_steps": None if driven else total}
-        plan |= {"open_ended": True} if driven else {}
+        if driven:
+            plan["open_ended"] = True
         run = description | plan | {"max_tokens_per_microbatch": self.policy.budget}
         distributed.run_on_rank0(partial(self.saver.make_room, state, stored, resume))
         line = stored.progress.get("last_line") if stored else None
         distributed.run_on_rank0(partial(self.journal.begin, state.global_step, self.saver.run_id, run, line))
         try:
             self.fire_callback("on_train_begin")
-        except BaseException as error:  # or the run would pass for killed
+        except BaseException as error:  # otherwise the record would look like that of a killed run
             self.journal.end(state.global_step, error)
             raise
         if run["max_steps"]:
-            run["max_steps"] = state.max_steps  # which a callback may have lowered
+            run["max_steps"] = state.max_steps  # a callback may have lowered it
             distributed.run_on_rank0(partial(self.journal.note, **run))
         notice(plan_text(run))
         if stored and state.global_step >= state.max_steps:
-            notice(f"Step {state.global_step} was the last. Raise max_steps or num_train_epochs to train on.")
+            notice(f"Step {state.global_step} was the last. Raise max_steps or num_train_epochs to train further.")
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """Whatever stops the run in here, the finished steps are saved first."""
+        """Saves the finished steps if an error or a signal stops the run while this context is open."""
         embedding = self.policy.inference_policy.model.get_input_embeddings()
         with self.interrupts.catching(embedding), self.engine.in_use():
             self._resume_point = self._progress()
-            distributed.barrier()  # so that every rank is in here, or none
+            distributed.barrier()  # either every rank enters the context, or none does
             try:
                 yield
             except BaseException as error:
@@ -189,7 +198,7 @@ class Loop:
                 raise
 
     def advance(self) -> dict[str, float]:
-        """One optimizer step, and its metrics."""
+        """Makes one optimizer step, and returns its metrics."""
         distributed.run_and_gather(self.interrupts.check)
         state = self.state
         if self._provisional is not None:
@@ -213,10 +222,10 @@ class Loop:
             stepped = self.engine.optim_step(
                 before=self._before_optimizer_step, after=partial(self.fire_callback, "on_optimizer_step")
             )
-        self._resume_point, applied = None, stepped.applied
-        metrics = (
-            {"loss": result.loss} | resolve(merge([update.stats, result.stats])) | stepped.metrics | update.metrics
-        )
+        self._resume_point = None
+        applied = stepped.applied
+        stats = resolve(merge([update.stats, result.stats]))
+        metrics = {"loss": result.loss} | stats | stepped.metrics | update.metrics
         metrics = logged(metrics | self.method.after_step(state.global_step, metrics))
 
         state.global_step, state.epoch = state.global_step + 1, self.method.epoch
@@ -244,7 +253,7 @@ class Loop:
         return metrics | {"epoch": self.state.epoch or 0.0}
 
     def catch_up(self) -> None:
-        """Does what is due before the next step: `eval_on_start`, or what a stop kept from following the last one."""
+        """Runs what is due before the next step: `eval_on_start`, or an evaluation or epoch end that a stop skipped."""
         state, due = self.state, self._open_epoch
         if self.args.eval_on_start and state.global_step == 0:
             state.log_history.clear()  # a checkpoint of step 0 has this evaluation already
@@ -263,8 +272,8 @@ class Loop:
     def log_remaining(self) -> None:
         """Logs the steps since the last entry, when the run ends or stops.
 
-        They still count as unreported, no checkpoint holds the entry, and a further step takes it out of `log_history`.
-        So a run that resumes or continues logs what an unbroken run does.
+        The entry is provisional: its steps still count as unreported, no checkpoint holds it, and a further step
+        removes it from `log_history`. So a run that resumes or continues logs the same entries as an unbroken run.
         """
         history = self.state.log_history
         if self.journal.unreported and self.args.logging_strategy != "no" and self._provisional is None:
@@ -280,7 +289,7 @@ class Loop:
     def _log_after_failure(self) -> None:
         try:
             self.log_remaining()
-        except Exception as error:  # which must not hide the one that stopped the run
+        except Exception as error:  # this must not hide the error that stopped the run
             warn(f"The last steps could not be logged ({first_line(error)}). metrics.jsonl has them.")
 
     def fire_callback(self, event: str, *arguments: Any) -> None:
@@ -289,7 +298,7 @@ class Loop:
             getattr(callback, event)(self.args, self.state, self.control)
 
     def epoch(self) -> Iterator[dict[str, float]]:
-        """Steps to the end of the data, or until a callback stops it. Yields each step's metrics."""
+        """Trains to the end of the epoch, or until a callback stops it. Yields each step's metrics."""
         self.fire_callback("on_epoch_begin")
         self._open_epoch = epoch = int(self.method.epoch)
         while int(self.method.epoch) == epoch and not self.control.should_training_stop:
@@ -305,9 +314,9 @@ class Loop:
         self._act()
 
     def _act(self) -> None:
-        """Does what the callbacks asked for, on any rank."""
-        for wishes in distributed.gather(vars(self.control)):
-            vars(self.control).update({name: True for name, wished in wishes.items() if wished})
+        """Logs, evaluates and saves if a callback on any rank asked for it."""
+        for flags in distributed.gather(vars(self.control)):
+            vars(self.control).update({name: True for name, is_set in flags.items() if is_set})
         if self.control.should_log and self.journal.unreported:
             self.log(self.journal.report())
             self._resume_point = self._progress()
@@ -328,6 +337,7 @@ class Loop:
         self._resume_point = None
 
     def _rescue(self, error: BaseException) -> None:
+        """Saves a checkpoint after an error, if every rank is at the same finished step and the weights are finite."""
         finite = all(local(weight).isfinite().all() for weight in self.policy.parameters() if weight.requires_grad)
         step = None if self._resume_point is None else self.state.global_step
         forced, steps, finites = zip(*distributed.gather((self.interrupts.forced, step, finite)), strict=True)
@@ -345,13 +355,12 @@ class Loop:
             if str(failure) != str(error):
                 warn(str(failure))
         else:
-            notice(f"Stopped after step {self.state.global_step}, and saved {folder}. resume_from_checkpoint goes on.")
+            step = self.state.global_step
+            notice(f"Stopped after step {step}, and saved {folder}. resume_from_checkpoint continues from it.")
 
-    def _place(self) -> None:
-        self.state.is_world_process_zero, self.state.is_local_process_zero = (
-            distributed.rank() == 0,
-            distributed.local_rank() == 0,
-        )
+    def _set_rank_flags(self) -> None:
+        self.state.is_world_process_zero = distributed.rank() == 0
+        self.state.is_local_process_zero = distributed.local_rank() == 0
 
     def _progress(self) -> dict[str, Any]:
         return {
@@ -363,6 +372,7 @@ class Loop:
         }
 
     def _due(self) -> dict[str, Any]:
+        """Returns the part of the progress that says what remains to be done for the last step."""
         due = {"evaluation_due": self.control.should_evaluate, "open_epoch": self._open_epoch}
         return due | {"last_line": self.journal.last_line}
 

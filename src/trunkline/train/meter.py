@@ -1,4 +1,4 @@
-"""What a step cost: its time by phase, the tokens that it computed, and the peak of memory."""
+"""Measures the cost of a step: its time by phase, the tokens that it computed, and the peak memory."""
 
 import sys
 import time
@@ -34,7 +34,7 @@ class Meter:
         times = self.watch.metrics | {"time/reference": result.reference_seconds}
         times["time/update"] -= result.reference_seconds
         mine = result.tokens_computed, result.tokens_unshared, peak_bytes(self.policy.device)
-        computed, row_by_row, peaks = zip(*distributed.gather(mine), strict=True)
+        computed, unshared, peaks = zip(*distributed.gather(mine), strict=True)
         tokens, seconds = sum(sample.size for sample in update.samples), time.perf_counter() - self._start
         self._tokens, self._seconds = self._tokens + tokens, self._seconds + seconds
         self._peak = max(self._peak, *peaks)
@@ -44,17 +44,17 @@ class Meter:
             RATE: tokens / seconds,
             "perf/tokens_computed": sum(computed),
             "perf/tokens_distinct": tree_size([self.policy.fed_ids(sample) for sample in update.samples]),
-            "perf/tree_saving": 1 - sum(computed) / sum(row_by_row) if any(row_by_row) else 0.0,
+            "perf/tree_saving": 1 - sum(computed) / sum(unshared) if any(unshared) else 0.0,
             PEAK: self._peak / 1e9,
         }
 
     def totals(self) -> dict[str, float]:
-        """Over all its steps, without the evaluations and checkpoints between them."""
+        """Returns the throughput and peak memory of all steps, without the evaluations and checkpoints between them."""
         return {RATE: self._tokens / self._seconds, PEAK: self._peak / 1e9} if self._seconds else {}
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most that the device has held since the process began; on a CPU, the process's peak resident size."""
+    """Returns the device's peak memory since the process began. On a CPU, that is the peak resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type == "mps":  # it records no peak, but its allocator keeps what it has taken

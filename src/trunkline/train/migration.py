@@ -1,8 +1,8 @@
-"""Opens the checkpoints that hold no identity of their model, which is how the first release wrote them.
+"""Resumes from checkpoints that do not record their model's identity, as the first release wrote them.
 
-That release loaded some multimodal models as their text-only class, left the towers of the others trainable, gave
-an adapter neither token rows nor fused experts, and held its base in fp32.
-Such a run's state is moved onto the model as it is built now.
+That release loaded some multimodal models as their text-only class, left the towers of the others trainable, gave an
+adapter neither token rows nor fused experts, and held its base in fp32. This module maps the state of such a run onto
+the model as it is built now.
 """
 
 import re
@@ -25,7 +25,7 @@ _ADDED_SINCE = re.compile(r"\.trainable_tokens_delta\.|\.experts(\.base_layer)*\
 
 
 def differences(policy: Policy, run: dict[str, Any]) -> list[str]:
-    """Names the parts of the stored outline that this model does not share, with or without its towers."""
+    """Returns the parts of the stored outline that this model does not match, with or without its towers."""
     model, towers = policy.model, set(map(id, media_weights(base_of(policy.model))))
     # An adapter on experts changes the order of the weights, so these are the base's own, each tied one once.
     weights = {id(weight): weight for weight in base_weights(model).values() if isinstance(weight, nn.Parameter)}
@@ -49,13 +49,14 @@ def migrate(run: dict[str, Any], policy: Policy, checkpoint: Path) -> list[str]:
     # On a half-precision base, an adapter starts from rounded values, so the starting weights have another checksum.
     rounded = is_peft(model) and half_dtype(model.parameters()) and run["options"].get("precompute_ref_log_probs")
     if method.get("anchor") and (rebuilt or rounded):
-        warn("The checkpoint cannot show that the reference is the one that the run began with. It is taken to be.")
+        warn("The checkpoint cannot show that the reference is the one that the run began with. Assuming that it is.")
         del method["anchor"]
     if not rebuilt:
         return []
     if added:
         notice(
-            f"The adapter has {len(added)} weights that the checkpoint lacks, such as {added[0]}. They start afresh."
+            f"The adapter has {len(added)} weights that the checkpoint lacks, such as {added[0]}. "
+            "They are newly initialised."
         )
     _renumber(run["learner"]["optimizer"], policy, {id(trained[name]) for name in added})
     if reference := method.get("reference"):
@@ -65,14 +66,17 @@ def migrate(run: dict[str, Any], policy: Policy, checkpoint: Path) -> list[str]:
 
 
 def _renumber(optimizer: dict[str, Any], policy: Policy, added: Collection[int]) -> None:
-    """The state is stored by position. Towers had no gradients, so the entries that exist are the rest, in order."""
+    """Renumbers the optimizer's state, which is stored by position.
+
+    Towers had no gradients, so the stored entries belong to the other weights, in order.
+    """
     groups = [group["params"] for group in decay_groups(policy, 0.0)]
     weights = [weight for group in groups for weight in group]
     places = [at for at, weight in enumerate(weights) if id(weight) not in added]
     entries = [optimizer["state"][at] for at in sorted(optimizer["state"])]
     sizes = [len(group["params"]) for group in optimizer["param_groups"]]
     if len(sizes) != len(groups) or len(entries) not in (0, len(places)):
-        return  # another optimizer's, which `Learner.check_state` accepts or refuses
+        return  # the state of another optimizer, which `Learner.check_state` accepts or refuses
     optimizer["state"] = dict(zip(places, entries, strict=False))
     numbers = iter(range(len(weights)))
     for stored, group in zip(optimizer["param_groups"], groups, strict=True):

@@ -1,4 +1,4 @@
-"""What a resume checks beside the weights: the options, the data, the tokens and the rewards."""
+"""Checks that a resumed run has the same options, data, tokens and rewards as its checkpoint."""
 
 import inspect
 import json
@@ -23,14 +23,43 @@ from trunkline.errors import TrunklineError
 from trunkline.model.identity import changed_settings
 from trunkline.train.checkpoints import AUTO, RUN_STATE, Checkpoints
 
+_SHUFFLED = 1000  # the length of the test shuffle that shows whether NumPy's algorithm has changed
+# These options decide which rows come next.
+_DATA_OPTIONS = (
+    "seed",
+    "data_seed",
+    "shuffle_dataset",
+    "dataloader_drop_last",
+    "num_generations",
+    "num_iterations",
+    "ppo_epochs",
+    "max_prompt_length",
+    "truncation_strategy",
+    "train_sampling_strategy",
+    "packing",
+    "packing_strategy",
+    "max_length",
+)
+# These options set the size of an update. A resume keeps the size that is in the checkpoint.
+_SIZE_OPTIONS = (
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "prompts_per_step",
+    "num_rollouts",
+    "steps_per_generation",
+    "generation_batch_size",
+)
+
 
 @dataclass(frozen=True)
 class Provenance:
-    items: int = 0  # to train on. The same rows give fewer if an option drops some
+    """Counts and checksums of a run's inputs, which a resume compares with those in the checkpoint."""
+
+    items: int = 0  # the number of training examples; the same rows give fewer if an option drops some
     columns: str = ""  # a checksum of the training rows' columns that only rewards read
     held_out: dict[str, str] = field(default_factory=dict)  # a checksum for each metric prefix
-    rewards: dict[str, str] = field(default_factory=dict)  # of each one's source code, by name
-    tools: dict[str, str] = field(default_factory=dict)  # the same, of the tools and environments
+    rewards: dict[str, str] = field(default_factory=dict)  # a checksum of each reward's source code, by name
+    tools: dict[str, str] = field(default_factory=dict)  # the same for the tools and environments
     reference: dict[str, Any] = field(default_factory=dict)  # the config of a ref_model
 
     @classmethod
@@ -53,7 +82,10 @@ class Provenance:
 
 
 def _source_checksum(function: Any) -> str:
-    """Empty for built-in rewards, whose options are compared, and where Python keeps no source."""
+    """Returns a checksum of the function's source code.
+
+    It is empty if Python has no source, and for built-in rewards, whose options are compared instead.
+    """
     function = getattr(function, "func", function)
     code = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
     if str(getattr(code, "__module__", "")).startswith("trunkline."):
@@ -62,9 +94,6 @@ def _source_checksum(function: Any) -> str:
         return xxhash.xxh3_64_hexdigest(inspect.getsource(code).encode())
     except (OSError, TypeError):
         return ""
-
-
-_SHUFFLED = 1000  # numbers in the shuffle that shows whether NumPy's has changed
 
 
 @dataclass(frozen=True)
@@ -88,7 +117,7 @@ class Tokens:
         }
 
     def restore_clock(self, stored: dict[str, Any] | None, encode_again: Callable[[], None]) -> None:
-        """Sets the clock to the run's own. `encode_again` brings all of the trainer's rows up to date with it."""
+        """Restores the date on which the run began. If that changes the rendered rows, it calls `encode_again`."""
         shown = self.renderer.date
         if stored is not None:
             self.renderer.clock.set(stored["clock"])
@@ -99,12 +128,14 @@ class Tokens:
             encode_again()
 
     def change_since(self, stored: dict[str, Any] | None) -> str | None:
+        """Returns how the tokens or their order differ from the `stored` description, or None."""
         own = self.state()
         if stored and stored["checksum"] != own["checksum"]:
             return "the same rows now give other tokens"
         return "NumPy now shuffles in another way" if stored and stored["shuffle"] != own["shuffle"] else None
 
     def upgrades(self, stored: dict[str, Any]) -> list[str]:
+        """Lists the libraries whose versions have changed since the checkpoint."""
         old, new = stored["versions"], self.state()["versions"]
         return [
             f"{name} {old[name]} -> {version}" for name, version in new.items() if old.get(name, version) != version
@@ -112,15 +143,15 @@ class Tokens:
 
 
 def set_clock(clock: Clock, args: TrainingConfig) -> None:
-    """Gives every rank one date before any row is rendered.
+    """Gives every rank the same date before any row is rendered.
 
-    Where the options name a checkpoint, that is its date, which spares the resume a second rendering of the rows.
+    If the options name a checkpoint, its date is used, so that the resume need not render the rows a second time.
     """
     clock.set(distributed.run_on_rank0(lambda: _stored_clock(args) or clock.readings))
 
 
 def _stored_clock(args: TrainingConfig) -> dict[str, str] | None:
-    """Only looks. `train` chooses and verifies the checkpoint, and sets the clock again."""
+    """Reads the date from the likely checkpoint. Later, `train` chooses and verifies one, and sets the date again."""
     if not (wanted := args.resume_from_checkpoint):
         return None
     folder = Path(args.output_dir if wanted in (True, AUTO) else str(wanted))
@@ -130,37 +161,11 @@ def _stored_clock(args: TrainingConfig) -> dict[str, str] | None:
     return None
 
 
-# These decide which rows come next.
-_DATA_OPTIONS = (
-    "seed",
-    "data_seed",
-    "shuffle_dataset",
-    "dataloader_drop_last",
-    "num_generations",
-    "num_iterations",
-    "ppo_epochs",
-    "max_prompt_length",
-    "truncation_strategy",
-    "train_sampling_strategy",
-    "packing",
-    "packing_strategy",
-    "max_length",
-)
-# The checkpoint holds the size that these gave.
-_SIZE_OPTIONS = (
-    "per_device_train_batch_size",
-    "gradient_accumulation_steps",
-    "prompts_per_step",
-    "num_rollouts",
-    "steps_per_generation",
-    "generation_batch_size",
-)
-
-
 def method_name(args: TrainingConfig, config_class: type, method: Any) -> str:
-    """Names a run's method. A user's own is named after the config that its trainer declares, or else after its class.
+    """Returns the name of a run's method.
 
-    A subclass of a config that is given to one of our trainers is no new method.
+    A user's own method is named after the config that its trainer declares, or else after its class. Passing a subclass
+    of a config to a built-in trainer does not make a new method.
     """
     if not _is_ours(config_class):
         return config_class.__name__.removesuffix("Config") or config_class.__name__
@@ -180,7 +185,7 @@ def check_same_method(args: TrainingConfig, method: str, stored: dict[str, Any])
     names = [method] if "identity" in stored else [method, _built_in_name(args)]
     if stored.get("method", method) not in names:
         raise TrunklineError(
-            f"The checkpoint was written by {stored['method']}, and this run is {method}. To train on from its "
+            f"The checkpoint was written by {stored['method']}, and this run is {method}. To continue from its "
             "weights, give the checkpoint's folder as the model, with a new output_dir and no resume_from_checkpoint."
         )
 
@@ -188,7 +193,7 @@ def check_same_method(args: TrainingConfig, method: str, stored: dict[str, Any])
 def check_same_run(
     args: TrainingConfig, fingerprint: str, tokens: Tokens, given: Provenance, stored: dict[str, Any]
 ) -> None:
-    """Refuses what would make the stored state meaningless, and reports every other change."""
+    """Refuses any change that would make the stored state meaningless, and reports every other change."""
     old, new, before = stored["options"], args.to_dict(), _provenance(stored, given)
     ignored = {*vars(OutputOptions()), *vars(EvaluationOptions())}
     differing = [
@@ -203,30 +208,38 @@ def check_same_run(
     if moved := changed_settings(before.reference, given.reference):
         raise TrunklineError(f"A resume cannot change the config of ref_model ({', '.join(moved)}).")
     if not args.ignore_data_skip:
-        afresh = "or set ignore_data_skip=True to start the data afresh"
+        or_restart = "or set ignore_data_skip=True to restart the data"
         if fingerprint != stored["data"]:
             raise TrunklineError(
-                f"The data, tokenizer or template is not what the checkpoint was trained on. Restore it, {afresh}."
+                f"The data, tokenizer or template is not what the checkpoint was trained on. Restore it, {or_restart}."
             )
         if moved := [changed[name] for name in _DATA_OPTIONS if name in changed]:
-            raise TrunklineError(f"A resume cannot find its place after {', '.join(moved)}. Undo that, {afresh}.")
+            raise TrunklineError(
+                f"A resume cannot find its place in the data after {', '.join(moved)}. Undo the change, {or_restart}."
+            )
         if before.items != given.items:
             raise TrunklineError(
-                f"A resume cannot find its place, because the same rows now give {given.items:,} examples and gave "
-                f"{before.items:,}, after {', '.join(changed.values()) or 'some change'}. Undo that, {afresh}."
+                f"A resume cannot find its place in the data, because the same rows now give {given.items:,} examples "
+                f"and gave {before.items:,}, after {', '.join(changed.values()) or 'some change'}. Undo the change, "
+                f"{or_restart}."
             )
         if change := tokens.change_since(stored.get("tokens")):
             since = [changed[name] for name in changed if name not in ignored] + tokens.upgrades(stored["tokens"])
             listed = f" Changed since the checkpoint: {', '.join(since)}." if since else ""
             raise TrunklineError(
                 f"A resume would not train on the run's own tokens, because {change}.{listed} Restore the options, "
-                f"the tools' signatures and docstrings, and the library versions, {afresh}."
+                f"the tools' signatures and docstrings, and the library versions, {or_restart}."
             )
         held = stored["progress"]["method"].get("replay", {}).get("held")
         if held and (moved := [changed[name] for name in ("temperature", "generation_kwargs") if name in changed]):
-            raise TrunklineError(f"The checkpoint holds a rollout from before {', '.join(moved)}. Undo that, {afresh}.")
+            raise TrunklineError(
+                f"The checkpoint holds a rollout from before {', '.join(moved)}. Undo the change, {or_restart}."
+            )
         if resized := [changed.pop(name) for name in _SIZE_OPTIONS if name in changed]:
-            notice(f"An update keeps its stored size in spite of {', '.join(resized)}. ignore_data_skip applies it.")
+            notice(
+                f"An update keeps its stored size in spite of {', '.join(resized)}. Set ignore_data_skip=True to use "
+                "the new size."
+            )
     if others := [change for name, change in changed.items() if name not in ignored]:
         notice(f"Resuming with changed options: {', '.join(others)}.")
     if differences := list(_differences(before, given)):
@@ -234,7 +247,7 @@ def check_same_run(
 
 
 def why_best_is_void(args: TrainingConfig, given: Provenance, stored: dict[str, Any]) -> str | None:
-    """Why later evaluations cannot be compared with the stored best, or None."""
+    """Returns why later evaluations cannot be compared with the stored best score, or None if they can."""
     before, new = _provenance(stored, given), args.with_secrets()
     if before.held_out != given.held_out:
         return "the evaluation set has changed"

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and how a run is put back together from one."""
+"""Saves a run to a checkpoint, and restores a run from one."""
 
 import uuid
 from collections.abc import Callable
@@ -27,15 +27,17 @@ from trunkline.train.journal import RECORD, Journal
 from trunkline.train.resume import Provenance, Tokens, check_same_method, check_same_run, why_best_is_void
 
 TRAINER_STATE = "trainer_state.json"
-_TRAINED_BY = "_trunkline_run"  # on a model: the id of the last run that trained it
+_TRAINED_BY = "_trunkline_run"  # an attribute set on a model: the id of the last run that trained it
 
 
 @dataclass(frozen=True)
 class Stored:
+    """The state that a checkpoint holds besides the weights."""
+
     state: TrainerState
     learner: dict[str, Any]
-    progress: dict[str, Any]  # the loop's own, the method's included
-    rescued: bool
+    progress: dict[str, Any]  # the loop's state, which includes the method's
+    rescued: bool  # whether it was saved after an error or a signal
 
 
 class Exporter:
@@ -51,6 +53,8 @@ class Exporter:
 
 @dataclass
 class Saver:
+    """Writes one run's checkpoints, and checks and loads the checkpoint that the run resumes from."""
+
     args: TrainingConfig
     method: str
     engine: Engine
@@ -70,7 +74,7 @@ class Saver:
         return Checkpoints(self.args.output_dir, self.args.save_total_limit, self.reads)
 
     def open(self, resume: bool | str | Path | None, encode_again: Callable[[], None]) -> Stored | None:
-        """Makes `output_dir` this run's, and for a resume loads the weights and returns the rest."""
+        """Claims `output_dir` for this run. For a resume, it loads the weights and returns the rest of the state."""
         folder, self.run_id = distributed.run_on_rank0(partial(self._find, resume))
         if distributed.world_size() > 1:
             self.checkpoints.check_shared()
@@ -82,11 +86,11 @@ class Saver:
         return stored
 
     def make_room(self, state: TrainerState, stored: Stored | None, resume: bool | str | Path | None) -> None:
-        """Deals with what other runs left in `output_dir`. Call it once nothing can refuse this one."""
+        """Deletes or moves what other runs left in `output_dir`. Call it only after every check has passed."""
         folder, asked = self.checkpoints.folder, self.args.overwrite_output_dir
         self.checkpoints.remove_others(self.run_id if stored else None)
         if stored and not stored.rescued and self.checkpoints.all()[-1:] == [self.checkpoints.path(state.global_step)]:
-            self._rotate(state)  # which a kill may have cut short
+            self._rotate(state)  # a kill may have interrupted the last rotation
         journal, finished = Journal(folder), folders.holds_model(folder)
         journal.move_foreign_files()
         if stored and journal.run_id() == self.run_id:
@@ -95,13 +99,14 @@ class Saver:
         journal.clear(keep=not asked and (finished or resume != AUTO))
 
     def may_replace(self, folder: Path) -> bool:
-        """Whether a model in `folder` may be deleted for this run's: it is the run's own, or the user has said so."""
+        """Returns whether a model in `folder` may be replaced: this run saved it, or `overwrite_output_dir` is set."""
         return self.args.overwrite_output_dir or folder.resolve() in self.exported_to
 
     def _find(self, resume: bool | str | Path | None) -> tuple[Path | None, str]:
         record = {(self.checkpoints.folder / name).resolve() for name in RECORD}
-        for path in (path for path in self.reads if path.resolve() in record):
-            raise TrunklineError(f"The run reads {path}, and would write its own log there. Change output_dir.")
+        for path in self.reads:
+            if path.resolve() in record:
+                raise TrunklineError(f"The run reads {path}, and would write its own log there. Change output_dir.")
         with writing(f"to output_dir {self.args.output_dir}"):
             self.checkpoints.tidy()
             folders.tidy(self.checkpoints.folder)
@@ -112,7 +117,7 @@ class Saver:
         if not self.args.overwrite_output_dir:
             self.checkpoints.check_unused(run_id if folder else None)
         if folder and Journal(own := self.checkpoints.folder).run_id() == run_id:
-            self.exported_to.add(own.resolve())  # by the process that this one continues
+            self.exported_to.add(own.resolve())  # any model there was saved by the run that is being resumed
         if not self.may_replace(self.checkpoints.folder):
             folders.check_no_model(self.checkpoints.folder)
         return folder, run_id
@@ -127,7 +132,10 @@ class Saver:
     def save(
         self, state: TrainerState, progress: dict[str, Any], callbacks: list[Any], *, rescue: bool = False
     ) -> Path:
-        """A `rescue` is always resumable, and deletes no earlier checkpoint, since its run may have gone wrong."""
+        """Writes a checkpoint, and returns its folder.
+
+        A `rescue` checkpoint is always resumable. It deletes no earlier checkpoint, since its run may have gone wrong.
+        """
         exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
         state.stateful_callbacks = {type(callback).__name__: callback.state() for callback in exportable}
         # Only the random generators differ between the ranks.
@@ -189,7 +197,7 @@ class Saver:
             )
 
     def _is_from_this_run(self) -> bool:
-        """Tells whether the model was trained in memory by this run, or was loaded from a folder that it wrote."""
+        """Returns whether this run trained the model in memory, or wrote the folder that it was loaded from."""
         model = self.engine.policy.model
         if _TRAINED_BY in vars(model):
             return bool(vars(model)[_TRAINED_BY] == self.run_id)
@@ -198,7 +206,10 @@ class Saver:
 
 
 def _carry_best(state: TrainerState, checkpoint: Path, void: str | None) -> None:
-    """The run's folder may have moved since, and a best score counts only among scores of its kind."""
+    """Updates the best checkpoint in `state` for a resume.
+
+    The run's folder may have moved. `void` is the reason, if any, why the best score cannot be compared with new ones.
+    """
     if not state.best_model_checkpoint:
         return
     stored = Path(state.best_model_checkpoint)

@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal, and plain lines anywhere else."""
+"""Shows progress on stderr: a bar on a terminal, and plain lines anywhere else."""
 
 import json
 import sys
@@ -29,8 +29,8 @@ _HEADLINE = (
     "grad_norm",
 )
 _EVALUATED = tuple(f"_{name}" for name in _HEADLINE)  # as in eval_loss, or eval_maths_reward for a named set
-IN_THE_BAR = 3  # figures
-PROMPT_CHARACTERS = 400  # the last ones, since prompts begin alike
+IN_THE_BAR = 3  # how many metrics the bar shows
+PROMPT_CHARACTERS = 400  # how much of a prompt's end is printed, since prompts often begin alike
 
 
 class Terminal:
@@ -40,7 +40,7 @@ class Terminal:
         self._first_step, self._total, self._start = 0, 0, 0.0
         self._completions: Sequence[Mapping[str, Any]] = ()
         self._reported = False
-        self._latest: dict[str, float] = {}  # a reused rollout has a reward on its first step alone
+        self._latest: dict[str, float] = {}  # a reused rollout reports its reward only on its first step
 
     @contextmanager
     def showing(self, step: int, total: int) -> Iterator[None]:
@@ -67,7 +67,7 @@ class Terminal:
             self._bar.update(self._bar.task_ids[0], completed=step, description=description)
 
     def show_first(self, step: int, metrics: Mapping[str, float]) -> None:
-        """With no bar, the time left would otherwise be unknown until the first report."""
+        """Reports the first step if there is no bar, so that the time left is shown before the first log entry."""
         if not (self._bar or self._reported or self.args.logging_strategy == "no"):
             self.report(step, metrics)
 
@@ -91,11 +91,11 @@ class Terminal:
         for line in shown[: self.args.num_completions_to_print]:
             if group != line["group"]:
                 group, prompt = line["group"], _text(line["prompt"])
-                _quote("prompt", "..." * (len(prompt) > PROMPT_CHARACTERS) + prompt[-PROMPT_CHARACTERS:])
+                ellipsis = "..." if len(prompt) > PROMPT_CHARACTERS else ""
+                _quote("prompt", ellipsis + prompt[-PROMPT_CHARACTERS:])
             scores = _figures({name: line[name] for name in ("reward", "advantage") if name in line})
-            _quote(
-                f"completion ({scores}{'  cut off' * (line['finish_reason'] == 'length')})", _text(line["completion"])
-            )
+            cut_off = "  cut off" if line["finish_reason"] == "length" else ""
+            _quote(f"completion ({scores}{cut_off})", _text(line["completion"]))
 
     def _left(self, step: int) -> str:
         if not self._first_step < step < self._total:
@@ -119,7 +119,7 @@ def _figures(values: Mapping[str, Any]) -> str:
 
 
 def _text(content: str | Sequence[Mapping[str, Any]]) -> str:
-    """A text, or a chat turn by turn."""
+    """Returns a text as it is, or a chat with one turn after another."""
     if isinstance(content, str):
         return content
     turns = []
@@ -131,7 +131,7 @@ def _text(content: str | Sequence[Mapping[str, Any]]) -> str:
 
 
 def _quote(title: str, text: str) -> None:
-    """The margin keeps a line of the text from passing for one of ours."""
+    """Prints `text` with a margin, so that none of its lines can be mistaken for a message from trunkline."""
     _say("\n".join([f"  {title}", *(f"  | {line}" for line in text.split("\n"))]))
 
 

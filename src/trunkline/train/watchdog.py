@@ -1,4 +1,4 @@
-"""Stops every rank when one fails, with the cause, even if it is stuck inside an engine's collective."""
+"""Stops every rank when one fails, and prints the cause, even on a rank that is stuck in a collective operation."""
 
 import os
 import sys
@@ -14,15 +14,15 @@ from trunkline import distributed
 from trunkline._util.notices import printable
 from trunkline.errors import TrunklineError, first_line
 
-MEETING_SECONDS = 20  # that a failed rank waits for the others, so that they can save together
-GRACE_SECONDS = 10  # that the others then have to notice by themselves
+MEETING_SECONDS = 20  # how long a failed rank waits for the others, so that they can save together
+GRACE_SECONDS = 10  # how long the others then have to notice the failure by themselves
 
 _numbers = count()
 
 
 @contextmanager
 def watched() -> Iterator[None]:
-    """An error that leaves this has either reached every rank, or ends the others' processes."""
+    """Watches for failures on other ranks. An error raised inside either reaches every rank or ends their processes."""
     if distributed.world_size() == 1:
         yield
         return
@@ -31,7 +31,7 @@ def watched() -> Iterator[None]:
     left = threading.Event()
 
     def cause() -> str | None:
-        with suppress(RuntimeError):  # the store may have died with the first rank
+        with suppress(RuntimeError):  # the store may have died with rank 0
             return store.get(key).decode() if store.check([key]) else None
         return None
 
@@ -49,7 +49,7 @@ def watched() -> Iterator[None]:
             lost = (
                 f"Rank {distributed.rank()} lost contact with another, which died or did not come within ddp_timeout."
             )
-            resume = "resume_from_checkpoint goes on from the last checkpoint."
+            resume = "resume_from_checkpoint continues from the last checkpoint."
             raise TrunklineError(cause() or f"{lost} {resume} ({first_line(error)})") from error
         if not distributed.broadcast_error(error, MEETING_SECONDS):
             with suppress(RuntimeError):

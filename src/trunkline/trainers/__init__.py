@@ -1,1 +1,1 @@
-"""The public trainer classes, which only assemble parts."""
+"""The public trainer classes. They only assemble parts from the other packages."""

@@ -1,4 +1,4 @@
-"""What every trainer shares: putting the parts together, and the methods that transformers' `Trainer` has."""
+"""The base class of every trainer. It assembles the parts, and has the methods of transformers' `Trainer`."""
 
 import json
 import os
@@ -51,10 +51,13 @@ from trunkline.trainers.saving import Saving, Uploads, folders_of
 
 
 class Trainer(Saving):
-    """A subclass's constructor calls `_open`, checks its data, calls `_load`, and hands a method to `_assemble`."""
+    """The base class of the trainers.
+
+    A subclass's constructor calls `_open`, checks its data, calls `_load`, and passes a method to `_assemble`.
+    """
 
     config_class: ClassVar[type[TrainingConfig]]
-    kind: ClassVar[Kind | None]  # of the rows that it trains on
+    kind: ClassVar[Kind | None]  # the kind of rows that it trains on
     _transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -63,7 +66,10 @@ class Trainer(Saving):
         super().__setattr__(name, value)
 
     def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
-        """Runs to the end. `resume_from_checkpoint` is a checkpoint folder, or True for the latest in `output_dir`."""
+        """Trains to the end.
+
+        `resume_from_checkpoint` is a checkpoint folder, or True for the latest in `output_dir`.
+        """
         output = self._train(resume_from_checkpoint)
         if self.args.push_to_hub:
             self.push_to_hub()
@@ -86,7 +92,10 @@ class Trainer(Saving):
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """The metrics on `eval_dataset`, or on the trainer's own. No outputs are gathered, so none need ignoring."""
+        """Returns the metrics on `eval_dataset`, or on the trainer's own.
+
+        `ignore_keys` has no effect, since no model outputs are gathered.
+        """
         sets = self._loop.eval_sets
         if isinstance(eval_dataset, str) and f"eval_{eval_dataset}" in sets:
             sets = {"eval": sets[f"eval_{eval_dataset}"]}
@@ -103,7 +112,7 @@ class Trainer(Saving):
             return self._loop.evaluate({metric_key_prefix + prefix[4:]: updates for prefix, updates in sets.items()})
 
     def generate(self, prompts: Sequence[str | Chat], num_return_sequences: int = 1, **options: Any) -> list[str]:
-        """Replies from the current weights, prompt by prompt. `options` are those of `generation_kwargs`."""
+        """Returns replies from the current weights, prompt by prompt. `options` are those of `generation_kwargs`."""
         return self._generator(prompts, num_return_sequences, options)
 
     def save_state(self) -> None:
@@ -134,7 +143,10 @@ class Trainer(Saving):
         self.callback_handler.remove_callback(callback)
 
     def end(self) -> None:
-        """TRL's scripts call it last. Trackers close when training ends, and the ranks part when the process does."""
+        """Does nothing, and exists because TRL's scripts call it.
+
+        Trackers close when training ends, and the process group closes when the process exits.
+        """
 
     def is_world_process_zero(self) -> bool:
         return distributed.rank() == 0
@@ -157,7 +169,7 @@ class Trainer(Saving):
 
     @cached_property
     def accelerator(self) -> Any:
-        """For scripts that print or wait through it. Training does not use it."""
+        """An accelerator for scripts that use it to print or to wait for other ranks. Training does not use it."""
         if launched():
             return RankView(self.args.device)
         from accelerate import Accelerator
@@ -187,11 +199,14 @@ class Trainer(Saving):
         self._check_hub()
 
     def _open(self, model: Any, args: Any, tokenizer: Any, quantization: Any = None, peft_config: Any = None) -> Setup:
-        """Makes every check that needs no weights or data."""
+        """Reads the options, the model's config and the tokenizer.
+
+        It makes every check that needs no weights or data.
+        """
         refuse_hooks(type(self))
         self.args: Any = adopt(args, self.config_class)
         self._strategy = start_strategy(self.args)
-        open_trackers(self.args.report_to, lambda folder: None)  # so that one which cannot start is refused now
+        open_trackers(self.args.report_to, lambda folder: None)  # a tracker that cannot start fails here, early
         self._hub, self._state, self._interrupts = Hub(self.args), TrainerState(), Interrupts()
         self._setup = Setup(model, self.args, tokenizer, quantization, peft_config)
         set_clock(self._setup.renderer.clock, self.args)
@@ -202,11 +217,11 @@ class Trainer(Saving):
         return open_evals(source, self.args, self.kind, transform=self._transform)
 
     def _eval_set(self, data: Data) -> Callable[[int], Iterable[Update]]:
-        """Checks a set that was handed to `evaluate`."""
+        """Checks a data set that was passed to `evaluate`, and returns a function that gives its updates."""
         raise TrunklineError(f"{type(self).__name__} has no evaluation.")
 
     def _load(self, longest: int = 0, task: Task | None = None, vllm: Backend | None = None) -> Engine:
-        """Loads the weights into an engine. A method whose samples are longer than its rows gives the `longest`."""
+        """Loads the weights into an engine. If a method's samples are longer than its rows, it passes `longest`."""
         setup = self._setup
         self._check_hub()
         demand = demand_of(setup, task, self.args, distributed.world_size(), longest)
@@ -224,7 +239,7 @@ class Trainer(Saving):
         return build_policy(model, dtype)
 
     def _encode_again(self) -> None:
-        """Brings the rows up to date after a resume has set the chat template's clock back."""
+        """Encodes the rows again after a resume has changed the chat template's date."""
 
     def _build_exporter(self) -> Exporter:
         return Exporter(self.engine)
@@ -272,7 +287,7 @@ class Trainer(Saving):
         return self._loop.calling(Hooks(self.log, self._encode_again, [Uploads(self)]))
 
     def _description(self) -> dict[str, Any]:
-        """What `run_config.json` says of this run."""
+        """Returns the description of this run for `run_config.json`."""
         return {
             "trainer": type(self).__name__,
             "method": self._saver.method,

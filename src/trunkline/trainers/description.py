@@ -1,4 +1,4 @@
-"""What `run_config.json` says of a trainer's model and data."""
+"""Describes a trainer's model and data for `run_config.json`."""
 
 import math
 from dataclasses import MISSING, fields
@@ -14,13 +14,13 @@ from trunkline.model.precision import name_of
 from trunkline.model.sharding.shards import shape_of
 
 
-def describe(policy: Policy, engine: str, data: Corpus[Any] | None) -> dict[str, Any]:
+def describe(policy: Policy, strategy: str, data: Corpus[Any] | None) -> dict[str, Any]:
     weights = [weight for part in (policy.model, policy.heads) for weight in part.parameters()]
     return {
         "architecture": type(base_of(policy.model)).__name__,
         "weights": sum(_count(weight) for weight in weights),
         "trained_weights": sum(_count(weight) for weight in weights if weight.requires_grad),
-        "engine": engine,
+        "engine": strategy,
         "ranks": distributed.world_size(),
         "device": policy.device.type,
         "dtype": name_of(policy.dtype),
@@ -35,7 +35,7 @@ def describe(policy: Policy, engine: str, data: Corpus[Any] | None) -> dict[str,
 
 
 def _adapter(model: Any) -> dict[str, Any] | None:
-    """The settings that are not PEFT's defaults."""
+    """Returns the adapter's type, its rank, and the settings that differ from PEFT's defaults."""
     if not is_peft(model):
         return None
     config = model.active_peft_config

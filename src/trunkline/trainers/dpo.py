@@ -26,6 +26,8 @@ from trunkline.types import Sample
 
 
 class PreferenceTrainer(OfflineTrainer):
+    """The base class of `DPOTrainer` and `KTOTrainer`."""
+
     encode = encode_replies
     method_class: ClassVar[type[PreferenceMethod]]
 
@@ -57,8 +59,8 @@ class PreferenceTrainer(OfflineTrainer):
             )
         if args.precompute_ref_log_probs and varies(data.train.survey.data):
             raise TrunklineError(
-                "precompute_ref_log_probs needs all the rows beforehand, and train_dataset's transform gives others in "
-                "each epoch."
+                "precompute_ref_log_probs needs all the rows beforehand, and train_dataset's transform gives different "
+                "rows in each epoch."
             )
         feed = self._feed(data.train)
         engine, self._ref_source = self._load(), given
@@ -78,7 +80,7 @@ class PreferenceTrainer(OfflineTrainer):
 
 
 def _every_sample(method: type[PreferenceMethod], setup: Setup, data: Prepared[Example]) -> Iterator[Sequence[Sample]]:
-    """Yields all that the run will ask the reference about, an update at a time."""
+    """Yields every sample whose reference log-probs the run needs, one update at a time."""
     sizes = [(data.train, setup.args.rows_per_update), *((held_out, EVAL_ROWS) for held_out in data.eval.values())]
     for corpus, size in sizes:
         for examples in batched(corpus, size):
@@ -93,9 +95,9 @@ class DPOTrainer(PreferenceTrainer):
 
 
 class KTOTrainer(PreferenceTrainer):
-    """Trains `model` on replies with a true or false `label`. A pair gives one of each."""
+    """Trains `model` on replies with a true or false `label`. A preference pair gives one reply of each label."""
 
-    config_class, kind, method_class = KTOConfig, None, KTO  # rows as they are, so that a pair is cut as a unit
+    config_class, kind, method_class = KTOConfig, None, KTO  # rows keep their layout, so a pair is truncated as a unit
     encode = encode_labelled
     args: KTOConfig
 

@@ -1,4 +1,4 @@
-"""`Trainer.generate`: turns prompts into replies, on the sampler that training uses."""
+"""Implements `Trainer.generate`, on the same sampler that training uses."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
@@ -18,7 +18,7 @@ NEW_TOKENS = 256  # for a trainer that has no sampling options of its own
 
 
 class Generator:
-    """Each call takes new random numbers, which are not training's, and a resumed run repeats them."""
+    """Samples replies. Each call uses new random numbers, separate from training's, and a resumed run repeats them."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine

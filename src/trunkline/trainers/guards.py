@@ -1,4 +1,4 @@
-"""What a TRL program may do that would have no effect here. Each is refused, so that none is lost quietly."""
+"""Refuses the things that a TRL program may do but that would have no effect here, so that none is silently ignored."""
 
 from dataclasses import fields
 from typing import Any
@@ -15,19 +15,20 @@ _HOOKS = (
     *("_generate", "_generate_single_turn", "_generate_and_score_completions", "_get_per_token_logps_and_entropies"),
     *("dpo_loss", "kto_loss", "concatenated_forward", "get_batch_loss_metrics"),
 )
+_OWN_LOSS = "To train with a loss of your own, use trunkline.Engine or write a method (see docs/adding-a-method.md)"
 _NO_LOGITS = "logits are never held whole. Evaluation logs the method's own metrics, and a callback can add others"
 REFUSED = {
     "data_collator": (
         "rows are laid out as a tree, and no batch is padded. Leave it out. To train on replies alone, give rows with "
         "a prompt and a completion, or chats with assistant_only_loss=True"
     ),
-    "compute_loss_func": "logits are never held whole. Choose a loss_type, or write a method",
+    "compute_loss_func": f"logits are never held whole. Choose a loss_type. {_OWN_LOSS}",
     "compute_metrics": _NO_LOGITS,
     "preprocess_logits_for_metrics": _NO_LOGITS,
     "rollout_func": "the trainer samples by itself. For several turns, use tools or environment_factory",
     "model_init": "there is no search of hyperparameters. Pass model=model_init()",
 }
-# These are read when training starts. The rest shaped the trainer when it was built.
+# These options are read when training starts, so they may change until then. The rest are read by the constructor.
 _READ_LATE = {
     *vars(OutputOptions()).keys() - {"report_to"},
     *vars(EvaluationOptions()),
@@ -47,39 +48,43 @@ _COPIED = {
 
 
 def refuse(trainer: str, **arguments: Any) -> None:
-    """For arguments of TRL's constructors that have no meaning here."""
+    """Raises an error if any of these arguments of TRL's constructors is set, since none is supported."""
     if given := [name for name, value in arguments.items() if value is not None]:
-        raise TrunklineError("\n".join(f"{trainer} cannot honour {name}: {REFUSED[name]}." for name in given))
+        raise TrunklineError("\n".join(f"{trainer} does not support {name}: {REFUSED[name]}." for name in given))
 
 
 def refuse_hooks(cls: type) -> None:
+    """Raises an error if a trainer's subclass overrides a method that trunkline never calls."""
     if hooks := [name for name in _HOOKS if hasattr(cls, name)]:
         raise TrunklineError(
             f"{cls.__name__} overrides {', '.join(hooks)}, which trunkline never calls. Use the options, callbacks "
-            "or optimizers=, or write a method (see docs/adding-a-method.md)."
+            f"or optimizers=. {_OWN_LOSS}."
         )
 
 
 def refuse_assignment(trainer: Any, name: str, value: Any) -> None:
-    """For attributes that TRL's trainers read as they train. Nothing here reads them, so it cannot wait for `train`."""
+    """Refuses an assignment to an attribute that TRL's trainers read during training.
+
+    Nothing here reads such an attribute, so the error is raised at the assignment and not later in `train`.
+    """
     if value is None or name not in (*REFUSED, *_HOOKS, *_COPIED, "ref_model"):
         return
     args = trainer.args
     if name in REFUSED:
         why = REFUSED[name]
     elif name in _HOOKS:
-        why = "trunkline never calls it. Use the options, callbacks or optimizers=, or write a method"
+        why = f"trunkline never calls it. Use the options, callbacks or optimizers=. {_OWN_LOSS}"
     elif name == "ref_model" and isinstance(args, ReferenceOptions):
         why = "the reference is fixed when the trainer is built. Build a new one"
     elif (option := _COPIED.get(name, "")) in vars(args) and unredacted(value) != unredacted(getattr(args, option)):
         why = f"it is read from args when the trainer is built. Set {option} there, and build a new one"
     else:
         return
-    raise TrunklineError(f"Assigning trainer.{name} cannot be honoured: {why}.")
+    raise TrunklineError(f"Assigning trainer.{name} is not supported: {why}.")
 
 
 class AsBuilt:
-    """What a trainer was built from, to be compared when it starts."""
+    """Remembers the options and parts that a trainer was built from, to detect changes when training starts."""
 
     def __init__(self, trainer: Any) -> None:
         self._options, self._parts = trainer.args.with_secrets(), _parts(trainer)
@@ -87,22 +92,22 @@ class AsBuilt:
         self._as_adopted: dict[str, Any] = {}
 
     def follow(self, given: Any, args: Any) -> None:
-        """If `args` was made from `given`, a later change to that counts as a change to `args`."""
+        """If `args` was made from `given`, makes a later change to `given` count as a change to `args`."""
         if given is not args:
             self._adopted, self._as_adopted = given, _fields(given)
 
     def check(self, trainer: Any) -> None:
         if self._adopted is not None:
             before, self._as_adopted = self._as_adopted, _fields(self._adopted)
-            for name in (name for name, value in self._as_adopted.items() if value != before[name]):
-                setattr(trainer.args, name, getattr(self._adopted, name))
+            for name, value in self._as_adopted.items():
+                if value != before[name]:
+                    setattr(trainer.args, name, getattr(self._adopted, name))
         trainer.args.validate()
         options = trainer.args.with_secrets()
         changed = [f"args.{n}" for n, value in self._options.items() if n not in _READ_LATE and options.get(n) != value]
         for name, now in _parts(trainer).items():
-            if len(now) != len(self._parts[name]) or any(
-                a is not b for a, b in zip(now, self._parts[name], strict=True)
-            ):
+            built = self._parts[name]
+            if len(now) != len(built) or any(a is not b for a, b in zip(now, built, strict=True)):
                 changed.append(name)
         if changed:
             raise TrunklineError(f"{', '.join(changed)} changed after the trainer was built. Build a new one.")
@@ -114,6 +119,6 @@ def _fields(args: Any) -> dict[str, Any]:
 
 def _parts(trainer: Any) -> dict[str, list[Any]]:
     parts = {name: getattr(trainer, name, None) for name in _PARTS}
-    parts["tokenizer"] = getattr(trainer, "tokenizer", parts["processing_class"])  # which the constructor sets last
+    parts["tokenizer"] = getattr(trainer, "tokenizer", parts["processing_class"])  # the constructor sets it last
     listed = {name: list(parts.pop(name) or ()) for name in ("reward_funcs", "reward_weights")}
     return {name: [part] for name, part in parts.items()} | listed

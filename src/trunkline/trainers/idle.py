@@ -1,4 +1,4 @@
-"""Gathers the facts about a run that decide which of its options act, and names the rest once."""
+"""Finds the options that have no effect on a run, and warns about each of them once."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,10 @@ from trunkline.rollout.task import Task
 
 
 class IdleOptions:
-    """A trainer asks when it is built, and again when it starts, since some options may be assigned in between."""
+    """Warns about options that have no effect.
+
+    A trainer calls `name` when it is built and again when it starts, since some options may be assigned in between.
+    """
 
     def __init__(self, optimizer: Any = None, scheduler: Any = None) -> None:
         """The arguments are those that the caller gave in `optimizers=`."""
@@ -52,7 +55,7 @@ class IdleOptions:
 def facts_before_loading(
     setup: Setup, corpus: Corpus[Any] | None, train_dataset: Any, eval_dataset: Any, task: Task | None = None
 ) -> RunFacts:
-    """Returns what the data, the rewards and the device tell. `corpus` holds the rows of `train_dataset`."""
+    """Returns the facts that follow from the data, rewards and device. `corpus` holds the rows of `train_dataset`."""
     args = setup.args
     facts = RunFacts(
         has_eval_data=eval_dataset is not None or bool(args.eval_fraction),
@@ -78,12 +81,15 @@ def facts_before_loading(
 
 
 def _kinds(data: Any) -> set[str]:
-    """A command that has opened its data already passes `Data`, whose name lists what the user named."""
+    """Returns the kinds of source in `data`. A command may pass an opened `Data`, whose name lists its sources."""
     return set(source_kinds(data.name.removesuffix(" (held out)").split(", ") if isinstance(data, Data) else data))
 
 
 def _not_in(optimizer: Any, args: Any) -> set[str]:
-    """A script often builds its optimizer from the options, and those whose values it holds do act."""
+    """Returns the options whose values the user's optimizer does not hold.
+
+    A script often builds its optimizer from the options, and then those options do have an effect.
+    """
     if optimizer is None:
         return set()
     held = list[tuple[str, Any]]()

@@ -1,4 +1,4 @@
-"""`ILQLTrainer`: offline RL from rows and their rewards, and sampling that the learned advantages guide."""
+"""`ILQLTrainer`: offline RL from rows with rewards, and sampling guided by the learned advantages."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -73,7 +73,7 @@ class ILQLTrainer(OfflineTrainer):
             train, scale = None, saved.scale
             held_out = {prefix: self._rewarded(source) for prefix, source in sources.items()}
         else:
-            raise TrunklineError("ILQLTrainer needs a train_dataset, or as its model a folder that it has saved.")
+            raise TrunklineError("ILQLTrainer needs a train_dataset, or a model folder that an ILQLTrainer has saved.")
 
         feed = self._feed(train) if train else ListFeed[Rewarded]([], None)
         self._method = ILQL(self.args, self._load(), feed, scale)
@@ -81,9 +81,11 @@ class ILQLTrainer(OfflineTrainer):
         self._assemble(self._method, train, self._eval_sets(held_out), callbacks, optimizers, provenance)
 
     def generate(self, prompts: Sequence[str | Chat], num_return_sequences: int = 1, **options: Any) -> list[str]:
-        """Guided replies. `options` are `advantage_beta` and those of `generation_kwargs`, and override the config."""
+        """Returns guided replies. `options` override the config: `advantage_beta`, and those of `generation_kwargs`."""
         if "beta" in options:
-            raise TrunklineError("generate has no beta, which belongs to the loss. The guidance's is advantage_beta.")
+            raise TrunklineError(
+                "generate has no beta, which belongs to the loss. Use advantage_beta to set the guidance."
+            )
         args = self.args
         beta = GuidanceOptions(advantage_beta=options.pop("advantage_beta", args.advantage_beta)).advantage_beta
         own = {"top_k": args.top_k, "temperature": args.temperature, "max_new_tokens": args.max_completion_length}
@@ -129,8 +131,9 @@ class _GuidanceExporter(Exporter):
 
 
 def prepare(setup: Setup, train_dataset: Any, eval_dataset: Any = None) -> tuple[Prepared[Rewarded], RewardScale]:
-    """The checked data, and the training rewards' mean and spread, which standardise the held-out ones too."""
-    splits, seen = open_splits(train_dataset, eval_dataset, setup.args, "sft"), dict[Data, list[float]]()
+    """Returns the checked data, and the scale of the training rewards, which also standardises the held-out ones."""
+    splits = open_splits(train_dataset, eval_dataset, setup.args, "sft")
+    seen: dict[Data, list[float]] = {}
     data = setup.prepare(splits, partial(_corpus, setup, seen), rewarded.TRAINED)
     rewards = np.array(seen[splits[0]])
     if not np.ptp(rewards):
@@ -149,7 +152,7 @@ def _scale(rewards: np.ndarray) -> RewardScale:
 
 
 def _corpus(setup: Setup, seen: dict[Data, list[float]], survey: Survey) -> Corpus[Rewarded]:
-    """Notes in `seen` the rewards of the rows that are used."""
+    """Encodes the rows, and records in `seen` the rewards of those that are used."""
     recipe, rewards = recipe_of(setup), seen.setdefault(survey.data, [])
     encoder = partial(rewarded.encode, renderer=setup.renderer, recipe=recipe)
     return Corpus.of(survey, encoder, f"max_length={recipe.max_length}", lambda row: rewards.append(row.reward))

@@ -1,4 +1,4 @@
-"""`IterativeSFTTrainer`: supervised steps on whatever the caller hands it, as TRL 0.23 had."""
+"""`IterativeSFTTrainer`, as in TRL 0.23: supervised steps on whatever rows the caller passes."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -34,10 +34,10 @@ from trunkline.trainers.offline import OfflineTrainer, recipe_of
 
 
 class _Handed(SFT):
-    """SFT on the rows of one call at a time. After a resume, a call that was cut short can go on."""
+    """SFT on the rows of one `step` call at a time. After a resume, an interrupted call can continue."""
 
-    _rows: str | None = None  # a checksum of the call in hand
-    _tokens: str | None = None  # and one of its tokens
+    _rows: str | None = None  # a checksum of the current call's rows
+    _tokens: str | None = None  # a checksum of their tokens
     _resumed = False
 
     def __init__(self, args: IterativeSFTConfig, engine: Engine) -> None:
@@ -46,6 +46,7 @@ class _Handed(SFT):
         self._note_rendering()
 
     def hand(self, examples: list[Example], checksum: str, seed: int | None) -> None:
+        """Sets the rows of the next call. If a resumed call gets the same rows again, it continues where it stopped."""
         cursor, cut_short = self.feed.cursor, self._resumed and self.feed.cursor.offset > 0
         tokens = xxhash.xxh3_128_hexdigest(b"".join(map(example_bytes, examples)))
         if cut_short and checksum == self._rows and self._tokens not in (None, tokens):
@@ -53,15 +54,15 @@ class _Handed(SFT):
                 "The checkpoint was written inside a call of step, whose rows now give other tokens. Restore the "
                 "library versions and options that it was written with, or set ignore_data_skip=True."
             )
-        goes_on = cut_short and checksum == self._rows and cursor.offset < len(examples)
-        if cut_short and not goes_on:
+        continues = cut_short and checksum == self._rows and cursor.offset < len(examples)
+        if cut_short and not continues:
             warn(
                 f"The checkpoint was written {cursor.offset} rows into a call of step, and these are other rows. The "
                 "rest of that call is not trained on."
             )
         self._note_rendering()
         self.feed, self._rows, self._tokens, self._resumed = ListFeed(examples, seed), checksum, tokens, False
-        self.feed.cursor = cursor if goes_on else Cursor(cursor.epoch)
+        self.feed.cursor = cursor if continues else Cursor(cursor.epoch)
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"rows": self._rows, "tokens": self._tokens, "rendering": self._rendering}
@@ -80,14 +81,14 @@ class _Handed(SFT):
                 )
 
     def _note_rendering(self) -> None:
-        """The chat template is adapted to each call's rows, so a resume must adapt it to those of earlier calls."""
+        """Records how the chat template has been adapted to the rows so far, so that a resume can adapt it alike."""
         features = sorted(feature.value for feature in self._setup.needs.features)
         if features != self._rendering.get("features"):  # the fingerprint is slow
             self._rendering = {"features": features, "fingerprint": self._setup.renderer.fingerprint}
 
 
 class IterativeSFTTrainer(OfflineTrainer):
-    """Has no training set. The optimizer and its schedule carry over from one `step` to the next."""
+    """Fine-tunes on the rows passed to `step`. The optimizer and its schedule carry over from one call to the next."""
 
     config_class, kind = IterativeSFTConfig, "sft"
     args: IterativeSFTConfig
@@ -119,7 +120,7 @@ class IterativeSFTTrainer(OfflineTrainer):
         args = self.args
         for name in ("eval_fraction", "max_rows", "dataloader_drop_last", "load_best_model_at_end"):
             if getattr(args, name):
-                raise TrunklineError(f"{name} cannot be honoured: IterativeSFTTrainer has no training set and no end.")
+                raise TrunklineError(f"{name} is not supported: IterativeSFTTrainer has no training set and no end.")
         check_optimizer(args, args.max_steps if args.max_steps > 0 else None)
         setup.check_evaluation(eval_dataset is not None)
         sources = {} if eval_dataset is None else self._open_eval(eval_dataset)
@@ -140,7 +141,7 @@ class IterativeSFTTrainer(OfflineTrainer):
         texts: Sequence[Any] | None = None,
         texts_labels: Sequence[str] | None = None,
     ) -> dict[str, float]:
-        """One pass over these rows, in updates of the batch size. Returns the mean of their metrics."""
+        """Makes one pass over these rows, in updates of the batch size. Returns the mean of the updates' metrics."""
         if texts is None and input_ids is None:
             raise TrunklineError("step needs input_ids or texts.")
         if texts is not None and input_ids is not None:
@@ -155,7 +156,7 @@ class IterativeSFTTrainer(OfflineTrainer):
         handed = distributed.gather(rows, "step")
         if any(theirs != rows for theirs in handed):  # the same rows on every rank count once
             rows = [row for theirs in handed for row in theirs]
-        if not rows:  # a filter that passes nothing is no fault
+        if not rows:  # the caller's filter may have kept no row, which is not an error
             return {"step": self.state.global_step}
         examples, checksum, counts = self._encode(rows)
 
@@ -164,7 +165,8 @@ class IterativeSFTTrainer(OfflineTrainer):
             self._warned = True
             warn(
                 f"gradient_accumulation_steps makes an update {args.rows_per_update} rows, and step got "
-                f"{len(examples)}. Each call ends with an update, however short. Pass more rows at once for full ones."
+                f"{len(examples)}. Each call ends with an update, however short. Pass more rows at once to get "
+                "full updates."
             )
         with self._running():
             self._method.hand(examples, checksum, args.order_seed if args.train_sampling_strategy == "random" else None)
@@ -172,7 +174,7 @@ class IterativeSFTTrainer(OfflineTrainer):
         return summarise(steps) | counts | {"step": self.state.global_step}
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
-        """Also brings the log and the report up to date, since this run has no end to do so."""
+        """Saves the model. It also updates the log and the report, since this run has no end at which to do so."""
         with self._driving():
             self._loop.log_remaining()
         if self._begun and self._loop.lock.held:
@@ -230,7 +232,7 @@ class IterativeSFTTrainer(OfflineTrainer):
 
 
 def _zip(**columns: Any) -> list[dict[str, Any]]:
-    """Lists, a data set's columns or 2-D tensors, to rows."""
+    """Turns columns into rows. A column is a list, a data set's column or a 2-D tensor."""
     given = {name: column for name, column in columns.items() if column is not None}
     for name, column in given.items():
         if isinstance(column, str | dict) or not hasattr(column, "__len__"):

@@ -1,4 +1,4 @@
-"""Arguments that the constructors of earlier TRL versions took, and that tutorials still pass."""
+"""Accepts the constructor arguments of earlier TRL versions, which tutorials still pass."""
 
 import inspect
 from collections.abc import Callable
@@ -16,7 +16,11 @@ Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 def takes_older_names(init: Constructor) -> Constructor:
-    """`tokenizer` is `processing_class`, as an attribute too, and an option such as `packing` is set on `args`."""
+    """Decorates a constructor so that it accepts older arguments.
+
+    `tokenizer` becomes another name for `processing_class`, also as an attribute. An option such as `packing` is set on
+    `args`.
+    """
     signature = inspect.signature(init)
 
     @wraps(init)
@@ -27,14 +31,17 @@ def takes_older_names(init: Constructor) -> Constructor:
         older = {name: keywords.pop(name) for name in list(keywords) if name not in signature.parameters}
         tokenizer, known = older.pop("tokenizer", None), self.config_class.names()
         refuse(trainer, **{name: older.pop(name) for name in list(older) if name in REFUSED})
-        for name in sorted(older.keys() - known):
+        if unknown := older.keys() - known:
+            name = min(unknown)
             hint = suggest(name, [*signature.parameters, *known])
             raise TrunklineError(f"{trainer} has no argument {name!r}.{hint}")
 
         call = signature.bind(self, *positional, **keywords)
         if tokenizer is not None:
             if call.arguments.get("processing_class") not in (None, tokenizer):
-                raise TrunklineError("tokenizer is another name for processing_class, and they differ. Give one.")
+                raise TrunklineError(
+                    "tokenizer is another name for processing_class, and they differ. Set only one of them."
+                )
             call.arguments["processing_class"] = tokenizer
         given, aliases = call.arguments.get("args"), self.config_class.aliases
         if options := {name: value for name, value in older.items() if value is not None}:  # None meant "not given"
@@ -50,15 +57,15 @@ def takes_older_names(init: Constructor) -> Constructor:
 
 def _refuse_old_ppo(trainer: str, positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     if positional and isinstance(positional[0], Options):
-        raise TrunklineError(f"{trainer} cannot honour a config as its first argument: {OLD_PPO}.")
+        raise TrunklineError(f"{trainer} does not support a config as its first argument: {OLD_PPO}.")
     if names := sorted(keywords.keys() & {"config", "policy", "ref_policy", "reward_model", "dataset"}):
-        raise TrunklineError(f"{trainer} cannot honour {', '.join(names)}: {OLD_PPO}.")
+        raise TrunklineError(f"{trainer} does not support {', '.join(names)}: {OLD_PPO}.")
     if keywords.pop("ref_model", None) is not None:
-        raise TrunklineError(f"{trainer} cannot honour ref_model: the reference is the policy as training starts.")
+        raise TrunklineError(f"{trainer} does not support ref_model: the reference is the policy as training starts.")
 
 
 def _with_options(args: Options, options: dict[str, Any], aliases: dict[str, str]) -> Options:
-    """As in TRL, the trainer's argument wins, and is written to the config."""
+    """Writes the trainer's arguments to the config. As in TRL, an argument overrides the config's value."""
     for name, value in options.items():
         field = aliases.get(name, name)
         if (before := args.as_given(field)) not in (value, getattr(type(args), field, before)):

@@ -1,4 +1,4 @@
-"""What the trainers of fixed rows share: the token cache, the feed and evaluation."""
+"""The base class of the trainers that use a fixed data set. It has the token cache, the feed and evaluation."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -20,11 +20,11 @@ from trunkline.train.evaluation import EvalSets
 from trunkline.train.resume import Provenance
 from trunkline.trainers.base import Trainer
 
-EVAL_ROWS = 256  # laid out at once
+EVAL_ROWS = 256  # how many rows are evaluated at once
 
 
 class OfflineTrainer(Trainer):
-    encode: ClassVar[Encode | None] = None  # by default, as for SFT
+    encode: ClassVar[Encode | None] = None  # None encodes the rows as SFT does
     _method: Any
     _eval_corpora: Sequence[Corpus[Any]] = ()
 
@@ -32,7 +32,7 @@ class OfflineTrainer(Trainer):
     def prepare(
         cls, setup: Setup, train_dataset: Any, eval_dataset: Any = None, transform: Any = None
     ) -> Prepared[Example]:
-        """All that the constructor does with the data. It needs no weights."""
+        """Reads, checks and encodes the data as the constructor does. It needs no weights."""
         splits = open_splits(train_dataset, eval_dataset, setup.args, cls.kind, transform=transform)
         return setup.prepare(splits, partial(cls._corpus, setup))
 
@@ -57,18 +57,16 @@ class OfflineTrainer(Trainer):
         return setup.feed(items, args.rows_per_update, args.train_sampling_strategy == "random")
 
     def _longest(self, data: Prepared[Example]) -> int:
-        """Returns the tokens of the longest row, as it is trained on."""
+        """Returns the number of tokens in the longest row, after truncation."""
         return min(data.train.longest, self.args.max_length or data.train.longest)
 
     def _start(self, data: Prepared[Example], callbacks: Any, optimizers: Any, optimizer_class: Any = None) -> None:
-        """`optimizer_class` is TRL's `optimizer_cls_and_kwargs`."""
+        """Assembles the trainer around `_method`. `optimizer_class` is TRL's `optimizer_cls_and_kwargs`."""
         if optimizer_class is not None:
             if any(part is not None for part in optimizers):
-                raise TrunklineError("optimizers and optimizer_cls_and_kwargs are both given. Give one.")
-            optimizers = (
-                optimizer_class[0](decay_groups(self.model, self.args.weight_decay), **optimizer_class[1]),
-                None,
-            )
+                raise TrunklineError("optimizers and optimizer_cls_and_kwargs are both given. Set only one of them.")
+            cls, kwargs = optimizer_class[0], optimizer_class[1]
+            optimizers = cls(decay_groups(self.model, self.args.weight_decay), **kwargs), None
         eval_sets = self._eval_sets(data.eval)
         self._assemble(self._method, data.train, eval_sets, callbacks, optimizers, self._provenance(data))
 
@@ -115,7 +113,7 @@ def corpus_of(setup: Setup, survey: Survey, encode: Encode | None = None) -> Cor
 def recipe_of(setup: Setup) -> Recipe:
     args: Any = setup.args
     if setup.source.decoder_start is not None and getattr(args, "completion_only_loss", None) is False:
-        raise TrunklineError("completion_only_loss=False cannot be honoured: an encoder-decoder only reads its prompt.")
+        raise TrunklineError("completion_only_loss=False is not supported: an encoder-decoder only reads its prompt.")
     packing = getattr(args, "packing", False)
     given_as_is = (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
     return Recipe(

@@ -1,4 +1,4 @@
-"""What the trainers that sample and score share."""
+"""The base class of the trainers that sample completions and score them."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -23,7 +23,10 @@ from trunkline.trainers.base import Trainer
 
 
 class OnlineTrainer(Trainer):
-    """After `_open`, a subclass calls `_read`, then `_load_for_sampling`, and hands its method to `_start`."""
+    """A trainer that samples.
+
+    After `_open`, a subclass calls `_read` and `_load_for_sampling`, and passes its method to `_start`.
+    """
 
     kind = "prompt"
 
@@ -59,7 +62,7 @@ class OnlineTrainer(Trainer):
         return engine, collector
 
     def _start(self, method: Any, callbacks: Any, optimizers: Any) -> None:
-        """`method` is a `Method` that also has `evaluation(prompts, step)`."""
+        """Assembles the trainer around `method`, which is a `Method` that also has `evaluation(prompts, step)`."""
         self._method, rewards = method, self._task.rewards.functions
         eval_sets = {prefix: self._updates(corpus) for prefix, corpus in self._prepared.eval.items()}
         self._setup.companions += [one.source for one in rewards.values() if isinstance(one, RewardModel)]

@@ -1,4 +1,4 @@
-"""Works out from a run's options and data what it will ask of the model, for the engine and `trunkline check`."""
+"""Estimates a run's workload from its options and data. The engine and `trunkline check` plan memory from it."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -20,11 +20,15 @@ from trunkline.model.memory_plan import RolloutSize, Step, Workload
 from trunkline.model.reward_model import RewardModel
 from trunkline.rollout.task import Task
 
-SAMPLED_STEPS = 32  # that are laid out to find the largest micro-batch
+SAMPLED_STEPS = 32  # how many steps are laid out to find the largest micro-batch
 
 
 def demand_of(setup: Setup, task: Task | None, args: Any, ranks: int, longest: int = 0) -> Demand:
-    """`args` are those of `setup`, or a copy with changes to try. A method's samples may be up to `longest` tokens."""
+    """Returns what the run needs memory for.
+
+    `args` are the options of `setup`, or a copy with changes to try. A method's samples may have up to `longest`
+    tokens.
+    """
     workload = workload_of(setup, task, args, ranks)
     if longest > workload.length:
         workload = replace(workload, length=longest, steps=None)
@@ -34,11 +38,14 @@ def demand_of(setup: Setup, task: Task | None, args: Any, ranks: int, longest: i
 
 
 def taught_tokens(setup: Setup, kind: Kind | None) -> Collection[int]:
-    """Returns the added tokens and stop ids that an adapter must learn. Of sampled replies, only the end is known."""
+    """Returns the added tokens and stop ids that an adapter must learn.
+
+    For sampled replies, only the stop ids are known.
+    """
     stop_ids = setup.renderer.stop_ids
     if setup.training_rows is None or kind == "prompt" or not setup.adapter_config:
         return stop_ids
-    examples = (getattr(item, "samples", item) for item in setup.training_rows.items)  # ILQL's come with a reward
+    examples = (getattr(item, "samples", item) for item in setup.training_rows.items)  # ILQL's items wrap their samples
     targets = set(chain.from_iterable(sample.target_ids for example in examples for sample in example))
     return targets & {*setup.tokenizer.added_tokens_decoder, *stop_ids}
 
@@ -70,7 +77,7 @@ def workload_of(setup: Setup, task: Task | None, args: Any, ranks: int) -> Workl
 
 
 def _sampled_workload(args: OnlineConfig, prompts: Corpus[Any], room: int | None, ranks: int) -> Workload:
-    """A user's own method may have no options but those of `OnlineConfig`."""
+    """Returns the workload of an online method. A user's own method may have only the options of `OnlineConfig`."""
     prompt = min(filter(None, (prompts.longest, room, args.prompt_limit[0])))
     completion = args.sampling_spec().max_new_tokens
     if not hasattr(args, "rollout_shape"):  # RFT samples every prompt, and an update mixes the completions of many
@@ -96,4 +103,5 @@ def _steps(corpus: Corpus[Any], rows: int, shuffled: bool) -> Iterator[Step]:
     first = starts[np.add.reduceat(lengths[order], starts).argmax()]
     largest = np.argsort(lengths)[-rows:] if shuffled else order[first : first + rows]
     for chosen in [largest, *(order[at : at + rows] for at in random.permutation(starts)[:SAMPLED_STEPS])]:
-        yield [getattr(item, "samples", item) for item in map(items.__getitem__, chosen.tolist())]  # ILQL's have more
+        # ILQL's items wrap their samples.
+        yield [getattr(item, "samples", item) for item in map(items.__getitem__, chosen.tolist())]

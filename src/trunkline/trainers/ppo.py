@@ -20,7 +20,9 @@ from trunkline.trainers.online import OnlineTrainer
 
 
 class PPOTrainer(OnlineTrainer):
-    """Takes the rewards that `GRPOTrainer` takes. A function may also give a completion a list, token by token.
+    """Trains `model` with PPO, on the rewards that `GRPOTrainer` takes.
+
+    A reward function may also return a list for a completion, with one reward for each token.
 
     `value_model` is a language model or a one-label causal classifier with the policy's tokenizer, or its name. Without
     one, a value head reads the policy's own hidden states.

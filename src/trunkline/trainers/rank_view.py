@@ -1,7 +1,7 @@
-"""`trainer.accelerator` under a launcher.
+"""Provides `trainer.accelerator` under a launcher.
 
-A real `Accelerator` would start an engine of its own from the launcher's variables, and on a CPU it can report one
-process while several train.
+A real `Accelerator` would start a distributed strategy of its own from the launcher's variables, and on a CPU it can
+report one process while several train.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ from trunkline import distributed
 
 
 class RankView:
+    """The part of `Accelerator`'s interface that scripts use to print, wait and gather."""
+
     def __init__(self, device: torch.device) -> None:
         self.device, self.num_processes = device, distributed.world_size()
         self.process_index, self.local_process_index = distributed.rank(), distributed.local_rank()
@@ -35,11 +37,11 @@ class RankView:
             self.wait_for_everyone()
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Every rank's rows, in rank order."""
+        """Concatenates every rank's tensor along the first dimension, in rank order."""
         return torch.cat(distributed.gather(torch.atleast_1d(tensor.detach().cpu()), "gather")).to(tensor.device)
 
     def unwrap_model(self, model: Any, **_: Any) -> Any:
-        """`trainer.model` is never wrapped."""
+        """Returns `model` unchanged, since `trainer.model` is never wrapped."""
         return model
 
     def __getattr__(self, name: str) -> Any:

@@ -79,7 +79,7 @@ class RewardTrainer(OfflineTrainer):
         if source.given is not None and not (source.is_classifier and source.config.num_labels == 1):
             raise TrunklineError("model must be a sequence classifier with num_labels=1. Or pass its name or folder.")
         if source.adapter_base and not source.is_classifier:
-            raise TrunklineError(f"{source.name} is a language model's adapter. Fold it in with trunkline merge first.")
+            raise TrunklineError(f"{source.name} is a language model's adapter. Merge it with trunkline merge first.")
         remote = AutoModelForSequenceClassification.__name__ in (getattr(source.config, "auto_map", None) or {})
         if source.given is None and not (remote or type(source.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING):
             raise TrunklineError(
@@ -93,7 +93,7 @@ class RewardTrainer(OfflineTrainer):
         return super().prepare(setup, train_dataset, eval_dataset, transform)
 
     def generate(self, *_: Any, **__: Any) -> NoReturn:
-        raise TrunklineError("A reward model scores text and writes none.")
+        raise TrunklineError("A reward model scores text, and cannot generate any.")
 
     def _policy(self, model: Any, dtype: torch.dtype) -> Policy:
         return Classifier(model, dtype)
@@ -103,7 +103,7 @@ class RewardTrainer(OfflineTrainer):
 
 
 class _MergingExporter(Exporter):
-    """An adapter has no config to say which id pads, so the finished model is saved with its adapter folded in."""
+    """Saves the finished model with its adapter merged in, since an adapter has no config to hold the pad id."""
 
     def __call__(self, folder: Path, home: Path | None = None, *, resumable: bool = False) -> None:
         self.engine.export(folder, home, resumable=resumable, model=None if resumable else self._merged())
@@ -116,19 +116,19 @@ class _MergingExporter(Exporter):
             notice("The adapter is saved alone. For plain transformers to score with it, run trunkline merge on it.")
             return model
         try:
-            return merged(fp32_copy(model))  # in half precision, folding the adapter in would round it away
+            return merged(fp32_copy(model))  # merging in half precision would round the adapter away
         except TrunklineError as error:
             notice(f"{error} It is saved as an adapter.")
             return model
 
 
 def _choose_pad(setup: Setup) -> None:
-    """Stock pooling takes the last token that is not the pad id, so no text may end in that."""
+    """Chooses a pad token that no text ends in, since transformers scores the last token that is not the pad id."""
     tokenizer = setup.tokenizer
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"  # on the left, positions would shift
     setup.source.grow_to = max(setup.source.grow_to or 0, (tokenizer.pad_token_id or 0) + 1)
     if tokenizer.cls_token is not None:
-        tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token  # which closes the default template's turns
+        tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token  # it ends the default template's turns
         return
     stops = setup.renderer.stop_ids
     if tokenizer.pad_token_id is not None and tokenizer.pad_token_id not in stops:
@@ -138,9 +138,9 @@ def _choose_pad(setup: Setup) -> None:
             f"pad_token={tokenizer.pad_token!r} ends a text, so a padded batch would be scored too early."
         )
     spare = [
-        t
-        for t in tokenizer.all_special_tokens
-        if t != tokenizer.unk_token and tokenizer.convert_tokens_to_ids(t) not in stops
+        token
+        for token in tokenizer.all_special_tokens
+        if token != tokenizer.unk_token and tokenizer.convert_tokens_to_ids(token) not in stops
     ]
     tokenizer.add_special_tokens({"pad_token": spare[0] if spare else PAD})
     setup.source.grow_to = len(tokenizer)

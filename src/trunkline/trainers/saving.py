@@ -1,4 +1,4 @@
-"""A trainer's ways out for its model: a folder, a card and the Hub."""
+"""The methods with which a trainer saves its model, writes the model card and uploads to the Hub."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -28,7 +28,7 @@ from trunkline.train.saving import RUN_STATE, TRAINER_STATE, Exporter, Saver
 
 
 def folders_of(sources: Iterable[ModelSource]) -> list[Path]:
-    """Those of these models and their bases that are on this machine."""
+    """Returns the local folders of these models and of their base models."""
     names = [name for source in sources for name in (source.name, source.adapter_base)]
     return [Path(name) for name in names if name and os.path.isdir(name)]
 
@@ -47,14 +47,14 @@ class Saving:
     _details = card.Details()
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
-        """Writes a folder that `from_pretrained` opens: the model or its adapter, the tokenizer and a card.
+        """Writes a folder that `from_pretrained` opens: the model or its adapter, the tokenizer and a model card.
 
-        With `push_to_hub`, also uploads those.
+        With `push_to_hub`, it also uploads those files.
         """
         folder = Path(output_dir or self.args.output_dir)
         names = self._write_model(folder)
         if self.args.push_to_hub and not _internal_call:
-            self._on_first(partial(self._push, folder, names, "Model save", True))
+            self._on_rank0(partial(self._push, folder, names, "Model save", True))
 
     def push_to_hub(
         self,
@@ -65,14 +65,14 @@ class Saving:
         private: bool | None = None,
         **details: Any,
     ) -> Any:
-        """Saves to `output_dir` and uploads. `details` are those of `create_model_card`.
+        """Saves to `output_dir` and uploads. `details` are the arguments of `create_model_card`.
 
-        The first rank gets the commit, or its future if not `blocking`.
+        On rank 0 it returns the commit, or a future of the commit if not `blocking`.
         """
         self._describe(details)
         folder, message = Path(self.args.output_dir), commit_message or "End of training"
         names = self._write_model(folder)
-        return self._on_first(partial(self._push, folder, names, message, blocking, token, revision, private))
+        return self._on_rank0(partial(self._push, folder, names, message, blocking, token, revision, private))
 
     def create_model_card(
         self, model_name: str | None = None, dataset_name: card.Words = None, tags: card.Words = None, **details: Any
@@ -93,7 +93,7 @@ class Saving:
 
     @property
     def hub_model_id(self) -> str | None:
-        """With its owner, once the first rank has reached the Hub."""
+        """The repository's name. It includes the owner once rank 0 has contacted the Hub."""
         return self._hub.repository.id if self._hub.repository else self.args.hub_model_id
 
     def _check_hub(self) -> None:
@@ -101,7 +101,7 @@ class Saving:
             distributed.run_on_rank0(self.init_hf_repo)
 
     def _check_companions_survive(self, folder: Path) -> None:
-        """Only the model that is being trained may be saved over."""
+        """Refuses to save over a model that the run reads, unless that is the model being trained."""
         own = {path.resolve() for path in folders_of([self._setup.source])}
         if folder.resolve() in {path.resolve() for path in folders_of(self._setup.companions)} - own:
             raise TrunklineError(
@@ -110,19 +110,22 @@ class Saving:
             )
 
     def _write_model(self, folder: Path) -> list[str]:
-        """The first rank gets the names of the model's files."""
+        """Writes the model and its card. On rank 0 it returns the names of the model's files."""
         self._check_companions_survive(folder)
         saver, fill = self._saver, partial(self._exporter, home=folder)
         sharded = self.engine.policy.sharded
         names = write_model(folder, fill, self._base, sharded=sharded, replace=saver.may_replace(folder))
         saver.exported_to.add(folder.resolve())
-        self._on_first(partial(self._write_card, folder))
+        self._on_rank0(partial(self._write_card, folder))
         self._loop.lock.release()
         notice(load_instructions(self.model, self._setup.source.origin, folder))
         return names
 
-    def _on_first(self, work: Callable[[], Any]) -> Any:
-        """Only with sharded weights are the other ranks sure to be here, to hear of a failure."""
+    def _on_rank0(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` on rank 0.
+
+        The other ranks learn of a failure only if the weights are sharded, since otherwise they may not make this call.
+        """
         results = []
         if self.engine.policy.sharded:
             distributed.run_on_rank0(lambda: results.append(work()))
@@ -164,7 +167,8 @@ class Saving:
 
     def _describe(self, details: dict[str, Any]) -> None:
         known = [field.name for field in fields(card.Details)]
-        for name in details.keys() - known:
+        if unknown := details.keys() - known:
+            name = min(unknown)
             raise TrunklineError(f"A model card has no {name!r}.{suggest(name, known)}")
         self._details = replace(self._details, **{name: v for name, v in details.items() if v is not None})
 
@@ -180,7 +184,7 @@ class Saving:
 
 
 class Uploads(TrainerCallback):
-    """Sends checkpoints to the Hub beside training, as `hub_strategy` says."""
+    """Uploads checkpoints to the Hub in the background, as `hub_strategy` says."""
 
     def __init__(self, trainer: Saving) -> None:
         self._trainer, self._hub = trainer, trainer._hub
@@ -202,7 +206,7 @@ class Uploads(TrainerCallback):
             self._send(checkpoint)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._skipped and args.hub_strategy == "checkpoint":  # the model itself follows in any case
+        if self._skipped and args.hub_strategy == "checkpoint":  # the model itself is uploaded in any case
             self._send(self._skipped)
 
     def _send(self, checkpoint: Path) -> None:
@@ -210,4 +214,4 @@ class Uploads(TrainerCallback):
         try:
             self._trainer._push_checkpoint(self._hub.open(), checkpoint)
         except (OSError, TrunklineError) as error:
-            warn(f"{checkpoint.name} is not uploaded ({first_line(error)}). Training goes on.")
+            warn(f"{checkpoint.name} is not uploaded ({first_line(error)}). Training continues.")

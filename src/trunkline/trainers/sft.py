@@ -89,14 +89,17 @@ class SFTTrainer(OfflineTrainer):
         feed = setup.feed(items, args.rows_per_update, shuffle)
         if args.train_sampling_strategy == "group_by_length":
             if not (isinstance(feed, ListFeed) and isinstance(items, Examples)):
-                raise TrunklineError("group_by_length orders rows, so it does not go with packing or a stream.")
+                raise TrunklineError("group_by_length orders rows, so it cannot be used with packing or a stream.")
             feed.lengths = items.sizes
         return feed
 
 
 def formatted(formatting_func: Callable[[dict[str, Any]], Any] | None, text_field: str) -> Transform | None:
+    """Returns a row transform that applies `formatting_func`, or None if there is no such function."""
+    if formatting_func is None:
+        return None
+
     def transform(values: dict[str, Any]) -> dict[str, Any]:
-        assert formatting_func is not None
         if "input_ids" in values:  # as in TRL, a tokenised row is not formatted
             return values
         result = formatting_func(dict(values))
@@ -106,4 +109,4 @@ def formatted(formatting_func: Callable[[dict[str, Any]], Any] | None, text_fiel
             raise TypeError(f"formatting_func must return one text or one chat for a row, and returned {result!r:.60}")
         return {text_field: result} if isinstance(result, str) else result
 
-    return None if formatting_func is None else transform
+    return transform
