@@ -29,7 +29,9 @@ from trunkline.rollout.task import Task
 from trunkline.trainers.planning import demand_of
 
 RANKS_TRIED = (2, 4, 8, 16, 32, 64)
-WORTH_SAYING = 0.98  # of the peak, for a change that is not enough alone
+WORTH_SAYING = 0.98  # a change that is not enough alone is shown if it brings the peak below this share
+DEVICES = {"cpu": "the CPU", "cuda": "a GPU", "mps": "Apple's GPU"}
+LABEL, COLUMN = 20, 11  # the widths of the table's first column and of its others
 
 
 @dataclass(frozen=True)
@@ -38,21 +40,21 @@ class Scenario:
 
     args: Any
     adapter: Any = None  # a PEFT config
-    bits: int | None = None  # of the frozen weights, if they are to be quantised
+    bits: int | None = None  # the width of the frozen weights, if they are to be quantised
     ranks: int = 1
-    dtype: torch.dtype | None = None  # that the weights load in, in place of what the options say
+    dtype: torch.dtype | None = None  # the type that the weights load in, overriding the options
 
 
 Change = Callable[[Scenario], Scenario]
 
 
 class Forecast:
-    """For the device of `setup`, or for a CUDA card with `gpu_memory` GB."""
+    """Plans a run's memory on the device of `setup`, or on a CUDA card with `gpu_memory` GB."""
 
     def __init__(self, setup: Setup, task: Task | None, gpu_memory: float | None = None, gpu_bf16: bool = True) -> None:
         self.setup, self.task, args = setup, task, setup.args
         if gpu_memory and args.use_cpu:
-            raise TrunklineError("gpu_memory and use_cpu are both set. Give one.")
+            raise TrunklineError("gpu_memory and use_cpu are both set. Set only one of them.")
         if gpu_memory and args.bf16 and not gpu_bf16:
             raise TrunklineError(
                 "bf16 is set, and gpu_bf16 says that the card has none. Use fp16, or leave both unset."
@@ -77,12 +79,12 @@ class Forecast:
 
     def plan(self, scenario: Scenario) -> MemoryPlan:
         args, source, policy = scenario.args, self.setup.source, self.policy(scenario)
-        engine = args.requested_strategy() or StrategyPlan("ddp" if scenario.ranks > 1 else "single")
-        policy.sharded = engine.shards_weights
+        strategy = args.requested_strategy() or StrategyPlan("ddp" if scenario.ranks > 1 else "single")
+        policy.sharded = strategy.shards_weights
         if policy.sharded and (scenario.bits or source.is_quantized):
             raise TrunklineError("A quantised model cannot be sharded. Use DDP or ZeRO-2, or load it unquantised.")
         demand = demand_of(self.setup, self.task, args, scenario.ranks)
-        plan = plan_memory(policy, demand, args, self.hardware, engine, scenario.ranks)
+        plan = plan_memory(policy, demand, args, self.hardware, strategy, scenario.ranks)
         if self.hardware.kind != "cpu" or policy.sharded:
             return plan
         # On a CPU, the copies that a GPU's run leaves to the host count too.
@@ -96,7 +98,10 @@ class Forecast:
         )
 
     def advice(self, scenario: Scenario) -> list[tuple[str, MemoryPlan]]:
-        """Returns the flags of each change that helps, with its plan. If none is enough, it also adds them up."""
+        """Returns the flags of each change that helps, with its plan.
+
+        If none is enough alone, it also combines them.
+        """
         plan = self.plan(scenario)
         changes = dict(self._changes(scenario, plan))
         tried = {flags: self._tried(change, scenario) for flags, change in changes.items()}
@@ -106,7 +111,7 @@ class Forecast:
         if not any(one.fits for one in helpful.values()):
             helpful |= self._together(changes, scenario, plan)
         for ranks in (count for count in RANKS_TRIED if count >= scenario.ranks):
-            options: dict[str, Any] = {} if plan.engine.shards_weights else {"fsdp": "full_shard"}
+            options: dict[str, Any] = {} if plan.strategy.shards_weights else {"fsdp": "full_shard"}
             sharded = self._tried(partial(_with, **options), replace(scenario, ranks=ranks))
             if sharded and sharded.fits:
                 helpful[f"{_flags(options)} on {ranks} such devices".lstrip()] = sharded
@@ -124,13 +129,13 @@ class Forecast:
         return {" ".join(taken): plan} if taken else {}
 
     def _tried(self, change: Change, scenario: Scenario) -> MemoryPlan | None:
-        """Returns None if the run would refuse that change."""
+        """Returns the plan after `change`, or None if the run would refuse that change."""
         with suppress(TrunklineError):
             return self.plan(change(scenario))
         return None
 
     def _changes(self, scenario: Scenario, plan: MemoryPlan) -> Iterator[tuple[str, Change]]:
-        """Those that leave the result as it is come first."""
+        """Yields each change to try, with its flags. Changes that do not affect the trained model come first."""
         args, rollout = scenario.args, plan.workload.rollout
         lossless: list[dict[str, Any]] = [{"gradient_checkpointing": True}] if plan.models[0].can_checkpoint else []
         if args.max_tokens_per_microbatch:
@@ -190,13 +195,10 @@ def _flags(options: dict[str, Any]) -> str:
     )
 
 
-DEVICES = {"cpu": "the CPU", "cuda": "a GPU", "mps": "Apple's GPU"}
-LABEL, COLUMN = 20, 11  # widths
-
-
 def memory_report(forecast: Forecast, scenario: Scenario) -> Iterator[str]:
+    """Yields the lines of the memory report: the table, the verdict, and advice if the run does not fit."""
     plan = forecast.plan(scenario)
-    ranks = f", on each of {plan.ranks} ranks under {plan.engine.name}" if plan.ranks > 1 else ""
+    ranks = f", on each of {plan.ranks} ranks under {plan.strategy.name}" if plan.ranks > 1 else ""
     precision = name_of(plan.models[0].run.dtype)
     yield f"Memory in GB, on {DEVICES[plan.hardware.kind]} in {precision}{ranks}:"
     yield from _table(plan)
@@ -228,8 +230,9 @@ def _table(plan: MemoryPlan) -> Iterator[str]:
     for name in sorted(names, key=lambda name: name.endswith("slack")):
         yield _line(name, [_gb(column[name]) if column.get(name) else "" for column in columns])
     yield _line("all together", [_gb(plan.totals[phase]) for phase in plan.phases])
-    for phase in (phase for phase, total in plan.totals.items() if phase not in plan.phases and total == plan.peak):
-        yield f"  The peak comes in {phase}, which makes a copy of weights."
+    for phase, total in plan.totals.items():
+        if phase not in plan.phases and total == plan.peak:
+            yield f"  The peak comes in {phase}, which makes a copy of weights."
 
 
 def _line(label: str, cells: list[str]) -> str:
@@ -266,13 +269,13 @@ def _guesses(forecast: Forecast, scenario: Scenario, plan: MemoryPlan) -> Iterat
             yield "The experts are counted as unquantised, as bitsandbytes leaves them."
     if scenario.adapter and (scenario.adapter.peft_type != "LORA" or scenario.adapter.use_dora):
         yield "The adapter's activations are counted as plain LoRA's, and may be more."
-    if plan.ranks > 1 or plan.engine.kind != "single":
+    if plan.ranks > 1 or plan.strategy.kind != "single":
         yield "The buffers for communication, and whatever is offloaded to the host, are left out."
     if setup.training_rows and setup.training_rows.survey.data.streaming:
-        yield f"The stream's rows are taken to have up to {plan.workload.length:,} tokens."
+        yield f"The stream's rows are assumed to have up to {plan.workload.length:,} tokens."
     if task and task.environments.multi_turn:
-        yield "Each episode is taken to end within max_completion_length."
+        yield "Each episode is assumed to end within max_completion_length."
     elif task:
-        yield "Each completion is taken to reach max_completion_length."
+        yield "Each completion is assumed to reach max_completion_length."
     if plan.reward_models:
         yield "The reward models' activations are left out."

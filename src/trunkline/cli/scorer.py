@@ -27,59 +27,12 @@ from trunkline.rollout.task import Task
 from trunkline.sampling.sampler import Sampler
 from trunkline.types import Floats
 
-DRAWS_AT_ONCE = 1 << 22
-
-
-@dataclass(frozen=True)
-class Estimate:
-    mean: float | None  # None if no prompt has a value
-    low: float | None  # None with fewer than two
-    high: float | None
-    prompts: int  # that have a value
-
-
-@dataclass(frozen=True)
-class Bootstrap:
-    """Efron's percentile interval. It resamples prompts, since the completions of one prompt are not independent."""
-
-    confidence: float = 0.95
-    resamples: int = 10_000
-    seed: int = 0
-
-    def __call__(self, values: Floats) -> Estimate:
-        """The mean of `values`, [prompts]."""
-        values = values[~np.isnan(values)]
-        count = len(values)
-        if count < 2:
-            return Estimate(float(values[0]) if count else None, None, None, count)
-        generator, block = np.random.default_rng(self.seed), max(DRAWS_AT_ONCE // count, 1)
-        sizes = [min(block, self.resamples - start) for start in range(0, self.resamples, block)]
-        means = np.concatenate([values[generator.integers(count, size=(size, count))].mean(1) for size in sizes])
-        low, high = np.quantile(means, [(1 - self.confidence) / 2, (1 + self.confidence) / 2])
-        return Estimate(float(values.mean()), float(low), float(high), count)
-
-
-def prompt_means(scores: Floats) -> Floats:
-    """[prompts, completions] to [prompts], NaN for a prompt with no score."""
-    counts = (~np.isnan(scores)).sum(1)
-    return np.where(counts > 0, np.nansum(scores, 1) / np.maximum(counts, 1), np.nan)
-
-
-def pass_at(k: int, scores: Floats, threshold: float) -> Floats:
-    """For each prompt, the chance that k of its n scored completions hold one of the c that pass.
-
-    That is 1 - C(n - c, k) / C(n, k), the unbiased estimator of Chen et al. (2021, eq. 1), and NaN where n < k.
-    """
-    scored, passed = (~np.isnan(scores)).sum(1).tolist(), (scores >= threshold).sum(1).tolist()
-    pairs = zip(scored, passed, strict=True)
-    return np.array([1 - comb(n - c, k) / comb(n, k) if n >= k else np.nan for n, c in pairs])
-
-
-CHUNK_COMPLETIONS = 1024
+DRAWS_AT_ONCE = 1 << 22  # the most indices that the bootstrap samples in one array
+CHUNK_COMPLETIONS = 1024  # about how many completions are sampled and scored at a time
 
 
 class Scorer:
-    """The constructor reads no weights. They are in memory only while `chunks` runs."""
+    """Samples completions and scores them. The model's weights are in memory only while `chunks` runs."""
 
     def __init__(self, setup: Setup, config: ScoringConfig, reward_funcs: Sequence[Any], **turns: Any) -> None:
         self.setup, self.config = setup, config
@@ -87,7 +40,10 @@ class Scorer:
         self.task = Task(setup, list(reward_funcs) if self.has_rewards else [_unscored], **turns)
 
     def chunks(self, prompts: Iterable[Prompt]) -> Iterator[tuple[list[Prompt], Rollout]]:
-        """A prompt's random numbers follow from the seed, the group size and its place, and not from the model."""
+        """Yields the prompts a chunk at a time, each chunk with its rollout.
+
+        A prompt's random numbers depend on the seed, the group size and the prompt's position, and not on the model.
+        """
         config, remaining = self.config, iter(prompts)
         collector, size, number = self._load(), math.ceil(CHUNK_COMPLETIONS / config.group), 0
         while chunk := list(islice(remaining, size)):
@@ -102,10 +58,11 @@ class Scorer:
 
 @room_for("the model")
 def frozen_sampler(setup: Setup, config: ScoringConfig) -> Sampler:
-    """Loads the weights."""
+    """Loads the weights, and returns a sampler over them."""
     set_seed(config.seed)
     model = setup.source.load_frozen(setup.device, half=setup.dtype in HALF).requires_grad_(False)
-    match_frozen(model, dtype := setup.settle_dtype(model))
+    dtype = setup.settle_dtype(model)
+    match_frozen(model, dtype)
     policy = build_policy(model, dtype)
     return ilql_guidance.as_saved(built_in_sampler(setup, policy), policy, setup.source, config.top_k)
 
@@ -121,7 +78,7 @@ def _unscored(completions: Sequence[Any]) -> list[None]:
 
 @dataclass(frozen=True)
 class ScoreTables:
-    """Each table is [prompts, completions], with NaN where there is no score."""
+    """The scores of one model. Each table is [prompts, completions], with NaN where there is no score."""
 
     totals: Floats
     functions: dict[str, Floats]
@@ -129,7 +86,7 @@ class ScoreTables:
     truncated: int
 
     def by_prompt(self, config: EvalConfig) -> dict[str, Floats]:
-        """Each metric's value on each prompt."""
+        """Returns each metric's value on each prompt."""
         deciding = self.functions[config.pass_reward] if config.pass_reward else self.totals
         return {
             "reward": prompt_means(self.totals),
@@ -146,7 +103,10 @@ def check_pass_reward(scorer: Scorer, name: str | None) -> None:
 
 
 def shared_rows(corpora: Sequence[Corpus[Prompt]]) -> list[list[int]]:
-    """For each corpus, its items whose rows are in all. Models can differ in which prompts are too long for them."""
+    """Returns for each corpus the indices of its items whose rows are in every corpus.
+
+    Models can differ in which prompts are too long for them.
+    """
     used = [corpus.tally.used for corpus in corpora]
     shared = sorted(set.intersection(*(set(rows.tolist()) for rows in used)))
     if not shared:
@@ -157,7 +117,7 @@ def shared_rows(corpora: Sequence[Corpus[Prompt]]) -> list[list[int]]:
 
 
 def score(scorer: Scorer, corpus: Corpus[Prompt], items: Sequence[int]) -> ScoreTables:
-    """Keeps numbers alone, so that memory does not grow with the text."""
+    """Scores these items. It keeps only the numbers, so that memory does not grow with the text."""
     parts, done = [], 0
     for prompts, rollout in scorer.chunks(corpus.items[at] for at in items):
         sizes = [(len(sample.targets), sample.finish_reason == "length") for sample in rollout.samples]
@@ -168,3 +128,50 @@ def score(scorer: Scorer, corpus: Corpus[Prompt], items: Sequence[int]) -> Score
     return ScoreTables(
         totals, dict(zip(scorer.task.rewards.functions, tables, strict=True)), lengths, int(truncated.sum())
     )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The mean of a metric over the prompts, with its confidence interval."""
+
+    mean: float | None  # None if no prompt has a value
+    low: float | None  # None if fewer than two prompts have a value
+    high: float | None
+    prompts: int  # how many prompts have a value
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """Efron's percentile interval. It resamples prompts, since the completions of one prompt are not independent."""
+
+    confidence: float = 0.95
+    resamples: int = 10_000
+    seed: int = 0
+
+    def __call__(self, values: Floats) -> Estimate:
+        """Estimates the mean of `values`, which is [prompts]. NaN values are left out."""
+        values = values[~np.isnan(values)]
+        count = len(values)
+        if count < 2:
+            return Estimate(float(values[0]) if count else None, None, None, count)
+        generator, block = np.random.default_rng(self.seed), max(DRAWS_AT_ONCE // count, 1)
+        sizes = [min(block, self.resamples - start) for start in range(0, self.resamples, block)]
+        means = np.concatenate([values[generator.integers(count, size=(size, count))].mean(1) for size in sizes])
+        low, high = np.quantile(means, [(1 - self.confidence) / 2, (1 + self.confidence) / 2])
+        return Estimate(float(values.mean()), float(low), float(high), count)
+
+
+def prompt_means(scores: Floats) -> Floats:
+    """Averages [prompts, completions] scores into [prompts]. A prompt with no score gets NaN."""
+    counts = (~np.isnan(scores)).sum(1)
+    return np.where(counts > 0, np.nansum(scores, 1) / np.maximum(counts, 1), np.nan)
+
+
+def pass_at(k: int, scores: Floats, threshold: float) -> Floats:
+    """Returns for each prompt the chance that k of its n scored completions include one of the c that pass.
+
+    That is 1 - C(n - c, k) / C(n, k), the unbiased estimator of Chen et al. (2021, eq. 1). It is NaN where n < k.
+    """
+    scored, passed = (~np.isnan(scores)).sum(1).tolist(), (scores >= threshold).sum(1).tolist()
+    pairs = zip(scored, passed, strict=True)
+    return np.array([1 - comb(n - c, k) / comb(n, k) if n >= k else np.nan for n, c in pairs])

@@ -1,4 +1,4 @@
-"""Puts a new model in the place of a folder's old one. Whatever stops that, the two are never mixed."""
+"""Replaces the model in a folder. Even if the save is interrupted, the old and new files are never mixed."""
 
 import filecmp
 import json
@@ -18,7 +18,7 @@ from trunkline._util.output_lock import visiting
 from trunkline.errors import TrunklineError
 
 DRAFT = ".saving"
-SWAP = ".swap.json"  # a draft that holds this file is whole
+SWAP = ".swap.json"  # a draft that holds this file is complete
 _CONFIGS = ("adapter_config.json", "config.json")  # no loader opens a folder without one
 _SHARD = r"(-\d{5}(-of)?-\d{5})?"
 _WEIGHTS = re.compile(rf"model{_SHARD}\.safetensors|model\.safetensors\.index\.json")
@@ -36,11 +36,11 @@ _VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "
 
 @dataclass(frozen=True)
 class _Swap:
-    """What must leave a folder before the new model's files come in."""
+    """The files that must leave a folder before the new model's files are moved in."""
 
     deleted: list[str]
     moved: list[str]
-    home: str  # of those that are moved
+    home: str  # the subfolder for the files in `moved`
 
 
 def holds_model(folder: Path) -> bool:
@@ -50,27 +50,29 @@ def holds_model(folder: Path) -> bool:
 def check_no_model(folder: Path) -> None:
     if holds_model(folder):
         raise TrunklineError(
-            f"output_dir {folder} already holds a model, which this run's would replace. Choose another output_dir, "
+            f"output_dir {folder} already holds a model, which this run would replace. Choose another output_dir, "
             "or set overwrite_output_dir=True."
         )
 
 
 def write_model(folder: Path, fill: Callable[[Path], None], base: str, *, sharded: bool, replace: bool) -> list[str]:
-    """`fill` writes the files to the folder that it is given. `base` names the model that an adapter would need.
+    """Writes a model to `folder`. On rank 0 it returns the names of the files that all the ranks wrote.
 
-    Unless it may `replace` a model that is there, that one moves aside. The first rank gets the names of the files
-    that all of them wrote.
+    `fill` writes the files to the folder that it is given. `base` names the model that an adapter would need. A model
+    that is already there is moved aside, unless `replace` is set.
     """
-    draft, first, names = folder / DRAFT, distributed.rank() == 0, list[str]()
+    draft = folder / DRAFT
+    is_rank0 = distributed.rank() == 0
+    names: list[str] = []
 
     def prepare(undo: ExitStack) -> None:
-        if first:
+        if is_rank0:
             undo.enter_context(visiting(folder))
             tidy(folder)
             undo.callback(_discard_if_unfinished, draft)
 
     def publish() -> None:
-        if first:
+        if is_rank0:
             (draft / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
             names.extend(sorted(_files(draft)))
             swap = _plan(folder, names, Path(base).resolve() if base else None, replace)
@@ -82,12 +84,15 @@ def write_model(folder: Path, fill: Callable[[Path], None], base: str, *, sharde
         distributed.barrier("save_model")
     with ExitStack() as undo:
         for work in (partial(prepare, undo), partial(fill, draft), publish):
-            distributed.run_and_gather(partial(careful, work)) if sharded else careful(work)
+            if sharded:
+                distributed.run_and_gather(partial(careful, work))
+            else:
+                careful(work)
     return names
 
 
 def tidy(folder: Path) -> None:
-    """Moves a whole draft in, from wherever a kill left that, and deletes any other."""
+    """Moves a complete draft into `folder`, continuing from wherever a kill stopped. It deletes an incomplete draft."""
     draft = folder / DRAFT
     if swap := _planned(draft):
         new, home = sorted(_files(draft) - {SWAP}, key=lambda name: name in _CONFIGS), folder / swap.home
@@ -96,7 +101,7 @@ def tidy(folder: Path) -> None:
         for name in sorted(leaving, key=lambda name: (name not in _CONFIGS, name)):
             if name not in swap.moved:
                 (folder / name).unlink(missing_ok=True)
-            elif os.path.lexists(folder / name) and not os.path.lexists(home / name):  # or this is the new file
+            elif os.path.lexists(folder / name) and not os.path.lexists(home / name):  # otherwise this is the new file
                 _move(folder / name, home / name)
         for name in new:
             _move(draft / name, folder / name)
@@ -109,7 +114,7 @@ def tidy(folder: Path) -> None:
 
 
 def stale(present: Iterable[str], new: Collection[str], *, is_base: bool) -> list[str]:
-    """The files that a loader would mix in with the new model's. An adapter's own base stays whole."""
+    """Returns the old files that a loader would mix with the new model's. An adapter's own base model is kept."""
     present, whole = sorted(present), "config.json" in new
     old = [name for name in present if _ADAPTER.fullmatch(name) or name == CONFIG_CHANGES]
     old += [name for name in present if old and _BASE_COPY.fullmatch(name)]
@@ -123,7 +128,10 @@ def stale(present: Iterable[str], new: Collection[str], *, is_base: bool) -> lis
 
 
 def _plan(folder: Path, new: list[str], base: Path | None, replace: bool) -> _Swap:
-    """A model may `replace` one of its own kind. Anything else that is in the way is kept."""
+    """Decides which old files to delete and which to move.
+
+    With `replace`, a model of the same kind is deleted. Anything else that is in the way is moved aside.
+    """
     inner = [_TEMPLATES] if base == (folder / ADAPTER_BASE).resolve() else [_TEMPLATES, ADAPTER_BASE]
     present = [*os.listdir(folder), *(f"{place}/{name}" for place in inner for name in _files(folder / place))]
     old = stale(present, new, is_base=base == folder.resolve())
@@ -146,7 +154,7 @@ def _is_model_config(path: Path) -> bool:
 
 
 def _planned(draft: Path) -> _Swap | None:
-    """A downloaded folder may hold such a file too, so no name in it may lead outside."""
+    """Reads a draft's plan. A downloaded folder may hold such a file too, so paths that lead outside are refused."""
     with suppress(OSError, ValueError, TypeError):
         swap = _Swap(**json.loads((draft / SWAP).read_text()))
         paths = map(Path, [*swap.deleted, *swap.moved, swap.home])

@@ -15,54 +15,23 @@ from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.config.training import OptimizerOptions
 from trunkline.errors import TrunklineError, first_line, require
 
-_MOMENTS = ("state1", "state2")
-
-
-def adamw_class(optim: str, model: nn.Module) -> Any:
-    """Returns the class for the option `optim`, fitted to `model`."""
-    import bitsandbytes
-
-    name = ("PagedAdamW" if "paged" in optim else "AdamW") + ("8bit" if "8bit" in optim else "32bit")
-    stock = getattr(bitsandbytes.optim, name)
-    embeddings = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
-
-    class AdamW(stock):  # type: ignore[valid-type,misc]
-        def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> dict[str, Any]:
-            """Embeddings keep 32-bit moments, as under transformers' Trainer, since 8 bits are unstable there.
-
-            The library's own way to say so is global, and would reach the next optimizer in this process.
-            """
-            config = super().get_config(gindex, pindex, group)
-            return config | {"optim_bits": 32} if group["params"][pindex] in embeddings else config
-
-        def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-            """The library would put all the moments into ordinary device memory, where paged ones may not fit."""
-            super().load_state_dict(state_dict, move_to_device=False)
-            for weight, state in self.state.items():
-                for key, value in state.items():
-                    if key in _MOMENTS:
-                        state[key] = self.get_state_buffer(weight, value.dtype).copy_(value)
-                    elif isinstance(value, Tensor):
-                        state[key] = value.to(weight.device)
-
-    AdamW.__name__ = name
-    return AdamW
-
-
+_MOMENTS = ("state1", "state2")  # the keys of Adam's moments in bitsandbytes
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
 
 
 def check_optimizer(args: OptimizerOptions, steps: int | None) -> None:
-    """Builds both on a stand-in weight, so that a fault shows before the real ones load."""
+    """Builds the optimizer and the schedule on a dummy weight, so that a bad option fails before the model loads."""
     build_scheduler(args, build_optimizer(args, nn.Linear(1, 1)), steps)
 
 
 def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """Splits the trained weights into parameter groups with and without weight decay. Biases and norms get none."""
     norms = {id(w) for module in model.modules() if isinstance(module, nn.LayerNorm) for w in module.parameters()}
     decayed, exempt = list[nn.Parameter](), list[nn.Parameter]()
     for name, weight in model.named_parameters():
         if weight.requires_grad:
-            (exempt if id(weight) in norms or _NO_DECAY.search(name.lower()) else decayed).append(weight)
+            group = exempt if id(weight) in norms or _NO_DECAY.search(name.lower()) else decayed
+            group.append(weight)
     groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": exempt, "weight_decay": 0.0}]
     return [group for group in groups if group["params"]]
 
@@ -78,7 +47,7 @@ def build_optimizer(args: OptimizerOptions, model: nn.Module) -> Optimizer:
 
 
 def fit_optimizer(optimizer: Optimizer, scheduler: Any, weights: Sequence[nn.Parameter], heads: nn.Module) -> None:
-    """Checks what the user gave in `optimizers=`, and adds the method's heads, which it could not have known."""
+    """Checks what the user gave in `optimizers=`, and adds the method's heads to the optimizer."""
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
         raise TrunklineError("optimizers=: ReduceLROnPlateau is not supported. A schedule must follow the steps.")
     if len(_unstepped(optimizer, weights)) == len(weights):
@@ -104,7 +73,7 @@ def _unstepped(optimizer: Optimizer, weights: Sequence[nn.Parameter]) -> list[nn
 def build_scheduler(
     args: OptimizerOptions, optimizer: Optimizer, steps: int | None, plan: StrategyPlan | None = None
 ) -> Any:
-    """A run with no set length cannot decay to an end, so there the default schedule stays at its peak."""
+    """Builds the schedule. If `steps` is None there is no end to decay to, so the default stays at its peak."""
     from transformers import get_scheduler
 
     if plan and plan.schedule:
@@ -116,7 +85,7 @@ def build_scheduler(
     if steps is None:
         kind = "constant_with_warmup" if kind == "linear" else kind
         if not kind.startswith(("constant", "inverse")) or args.warmup_ratio or 0 < args.warmup_steps < 1:
-            raise TrunklineError(f"lr_scheduler_type={kind!r}, and a warm-up given as a share, need max_steps.")
+            raise TrunklineError(f"lr_scheduler_type={kind!r}, and a warm-up given as a ratio, need max_steps.")
     if extra and kind in ("constant", "constant_with_warmup"):  # transformers would drop them
         raise TrunklineError(f"lr_scheduler_type={kind!r} takes no lr_scheduler_kwargs.")
     try:
@@ -141,12 +110,43 @@ def _factory(args: OptimizerOptions, model: nn.Module) -> Callable[..., Optimize
     return partial(adamw_class(args.optim, model), **adam)
 
 
+def adamw_class(optim: str, model: nn.Module) -> Any:
+    """Returns the bitsandbytes optimizer class that the option `optim` names, adapted to `model`."""
+    import bitsandbytes
+
+    name = ("PagedAdamW" if "paged" in optim else "AdamW") + ("8bit" if "8bit" in optim else "32bit")
+    stock = getattr(bitsandbytes.optim, name)
+    embeddings = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
+
+    class AdamW(stock):  # type: ignore[valid-type,misc]
+        def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> dict[str, Any]:
+            """Keeps 32-bit moments for embeddings, as transformers' Trainer does, since 8 bits are unstable there.
+
+            The override in bitsandbytes is global, and would also affect the next optimizer in this process.
+            """
+            config = super().get_config(gindex, pindex, group)
+            return config | {"optim_bits": 32} if group["params"][pindex] in embeddings else config
+
+        def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+            """Keeps paged moments paged. bitsandbytes would load them into device memory, where they may not fit."""
+            super().load_state_dict(state_dict, move_to_device=False)
+            for weight, state in self.state.items():
+                for key, value in state.items():
+                    if key in _MOMENTS:
+                        state[key] = self.get_state_buffer(weight, value.dtype).copy_(value)
+                    elif isinstance(value, Tensor):
+                        state[key] = value.to(weight.device)
+
+    AdamW.__name__ = name
+    return AdamW
+
+
 def parse_optim_args(optim_args: str | None) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     for pair in filter(str.strip, re.split(r",(?![^()]*\))", optim_args or "")):
         name, equals, text = map(str.strip, pair.partition("="))
         if not equals:
-            raise TrunklineError(f"optim_args must read 'name=value,name=value', and holds {pair!r}.")
+            raise TrunklineError(f"optim_args must have the form 'name=value,name=value', but has {pair!r}.")
         parsed[name] = {"true": True, "false": False}.get(text, text)
         with suppress(ValueError, SyntaxError):
             parsed[name] = ast.literal_eval(text)

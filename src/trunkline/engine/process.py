@@ -1,4 +1,4 @@
-"""The state of the whole process that training touches: torch's settings, the allocator and the random generators."""
+"""Manages the process-wide state that training changes: torch's settings, the allocator and the random generators."""
 
 import ctypes
 import os
@@ -33,16 +33,17 @@ def process_settings(args: HardwareOptions, device: torch.device, checkpointing:
 
 
 def release_freed_memory() -> None:
-    """After work whose memory no step will use again."""
+    """Returns freed memory to the operating system. Call it after work whose memory no step will reuse."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager
 def _allocator_tuned(checkpointing: bool) -> Iterator[None]:
-    """Keeps freed memory, since a tensor that glibc maps anew faults in page by page.
+    """Makes glibc keep freed memory, since a newly mapped tensor causes a page fault for every page.
 
-    With gradient checkpointing it gives large tensors back, or the holes between them would take what that saves.
+    With gradient checkpointing, large tensors are returned to the system instead. Otherwise the holes between them
+    would use up the memory that checkpointing saves.
     """
     libc = ctypes.CDLL(None)
     if checkpointing:
@@ -61,7 +62,7 @@ def _allocator_tuned(checkpointing: bool) -> Iterator[None]:
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
-    """Sampling has generators of its own. These serve dropout, reward functions and callbacks."""
+    """Returns the state of the generators that dropout, reward functions and callbacks use. Sampling has its own."""
     state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -69,7 +70,7 @@ def random_state(device: torch.device) -> dict[str, Any]:
 
 
 def seed_per_rank(seed: int) -> None:
-    """Gives each rank dropout of its own, once all have made the same new weights."""
+    """Gives each rank its own dropout seed. Call it after all ranks have initialised the same new weights."""
     if distributed.rank():
         torch.manual_seed(int(np.random.default_rng([seed, distributed.rank()]).integers(2**63)))
 

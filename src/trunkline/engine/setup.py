@@ -1,4 +1,4 @@
-"""All that a trainer knows before the weights load: its options, the model's config, the tokenizer and the data."""
+"""Holds what is known before the weights load: the options, the model's config, the tokenizer and the data."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +27,8 @@ _HOW_TO_LOAD = ("dtype", "torch_dtype", "quantization_config", "token", "cache_d
 
 @dataclass(frozen=True)
 class Prepared(Generic[T]):
+    """The checked training and evaluation data."""
+
     train: Corpus[T]
     eval: dict[str, Corpus[T]]  # by metric prefix
 
@@ -35,6 +37,8 @@ class Prepared(Generic[T]):
 
 
 class Setup:
+    """Opens a model's config and tokenizer, and checks options and data against them. It loads no weights."""
+
     def __init__(
         self, model: Any, args: TrainingConfig, tokenizer: Any = None, quantization: Any = None, peft_config: Any = None
     ) -> None:
@@ -49,16 +53,16 @@ class Setup:
         self.training_rows: Corpus[Any] | None = None
         self.data_files: list[Path] = []
         if args.num_layers_unfrozen >= 0 and self.adapter_config:
-            raise TrunklineError("num_layers_unfrozen does not go with an adapter. Use PEFT's layers_to_transform.")
+            raise TrunklineError("num_layers_unfrozen cannot be used with an adapter. Use PEFT's layers_to_transform.")
         self.tokenizer = self.source.tokenizer(tokenizer)
-        self.needs = Needs()  # of the chat template, by all the data seen so far
+        self.needs = Needs()  # what the data seen so far needs from the chat template
         self._apply_token_options()
         template_kwargs = getattr(args, "chat_template_kwargs", None)
         self.renderer = Renderer(self.tokenizer, self.source.stop_ids, self.source.decoder_start, template_kwargs)
 
     @property
     def loads_half(self) -> bool:
-        """Whether the model to train is read in the half precision that it is stored in, since most of it is frozen."""
+        """Whether the model is loaded in its stored half precision, which is done when most of it is frozen."""
         return self.dtype in HALF and (bool(self.adapter_config) or self.args.num_layers_unfrozen >= 0)
 
     def settle_dtype(self, model: Any) -> torch.dtype:
@@ -78,8 +82,9 @@ class Setup:
         self.check_evaluation(bool(held_out))
         if train.streaming and args.max_steps <= 0:
             raise TrunklineError(f"{train.name} is a stream, whose length is not known. Set max_steps.")
-        for data in (data for data in held_out.values() if data.streaming):
-            notice(f"{data.name} is a stream, and each evaluation reads it to its end.")
+        for data in held_out.values():
+            if data.streaming:
+                notice(f"{data.name} is a stream, and each evaluation reads it to its end.")
         first, *others = self.corpora([train, *held_out.values()], corpus, only)
         self.training_rows = first
         return Prepared(first, dict(zip(held_out, others, strict=True)))
@@ -91,19 +96,20 @@ class Setup:
         surveys = [Survey(data, self.needs, only) for data in sets]
         self.renderer.adapt(self.needs)
         corpora = [corpus(survey) for survey in surveys]
-        for empty in (one for one in corpora if not len(one.items)):
-            raise TrunklineError("\n".join(["No row has a target left to train on.", *empty.report()]))
+        for one in corpora:
+            if not len(one.items):
+                raise TrunklineError("\n".join(["No row has a target left to train on.", *one.report()]))
         return corpora
 
     def companion(self, name: str, given: Any) -> ModelSource | None:
-        """A second model that reads the policy's token ids, from the argument or the option called `name`."""
+        """Opens a second model that reads the policy's token ids, from the argument or the option called `name`."""
         option, policy = getattr(self.args, name), self.source
         if given is not None and option:
-            raise TrunklineError(f"{name} is given both as an argument and in the config. Give one.")
+            raise TrunklineError(f"{name} is given both as an argument and in the config. Set only one of them.")
         if given is None and not option:
             return None
         source = ModelSource(option or given, trust_remote_code=self.args.trust_remote_code, role=name)
-        if source.given is None:  # loaded as the policy is, but from its own place
+        if source.given is None:  # use the policy's loading options, but not those that say where the policy is
             same = {n: v for n, v in policy.init_kwargs.items() if source.name == policy.name or n in _HOW_TO_LOAD}
             source = ModelSource(source.name, same if name == "ref_model" else {}, self.args.trust_remote_code, name)
         if source.given is not None and source.given is policy.given:
@@ -121,7 +127,7 @@ class Setup:
 
     @contextmanager
     def template_kept(self) -> Iterator[None]:
-        """Rows that are only evaluated may need more of the template, but must not change the one that is exported."""
+        """Restores the chat template on exit, so that rows that are only evaluated cannot change the exported one."""
         template, needs = self.tokenizer.chat_template, deepcopy(self.needs)
         try:
             yield
@@ -133,7 +139,7 @@ class Setup:
             raise TrunklineError("eval_strategy and eval_on_start need an eval_dataset, or an eval_fraction.")
 
     def feed(self, items: Sequence[T] | Callable[[int], Iterator[T]], batch: int, shuffle: bool) -> Feed[T]:
-        """Over a sequence, or over a function that starts an epoch's pass over a stream."""
+        """Returns a feed over `items`: a sequence, or a function that starts one epoch's pass over a stream."""
         args = self.args
         if callable(items):
             return StreamFeed(items, args.dataloader_drop_last, token_bytes)
@@ -149,7 +155,7 @@ class Setup:
     ) -> torch.dtype:
         """Returns the type that these options compute in. The arguments are those of `compute_dtype`."""
         args = self.args
-        decided = args.fp16 or args.is_set("fp16") or args.uses_deepspeed  # which cannot scale the loss
+        decided = args.fp16 or args.is_set("fp16") or args.uses_deepspeed  # DeepSpeed cannot scale the loss
         return compute_dtype(device, args.bf16, args.fp16 if decided else None, frozen, card_has_bf16)
 
     def _apply_token_options(self) -> None:

@@ -1,4 +1,4 @@
-"""Nested state to a JSON file and a safetensors file, and back. Nothing is pickled."""
+"""Saves nested state to a JSON file and a safetensors file, and loads it again. Nothing is pickled."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -18,16 +18,16 @@ from trunkline.model.sharding.shards import Shard, files_of, shard_of, size_of, 
 
 @dataclass(frozen=True)
 class Gathered:
-    """A tensor that the ranks put together when it is its turn to be written."""
+    """A sharded tensor that the ranks gather only when it is about to be written."""
 
     read: Callable[[], Tensor]
     size: int  # in bytes
 
 
 def save_state(state: Any, stem: Path) -> None:
-    """Takes JSON values, tuples, mappings with any keys, arrays, and tensors whole or sharded.
+    """Saves JSON values, tuples, mappings with any keys, arrays, and whole or sharded tensors.
 
-    Every rank must be here with the same state. If any of it is sharded, each writes some of the tensors.
+    Every rank must call it with the same state. If any tensor is sharded, each rank writes some of the tensors.
     """
     found: list[Any] = []
 
@@ -55,7 +55,7 @@ def save_state(state: Any, stem: Path) -> None:
                 return {"$items": [[encode(key), encode(item)] for key, item in value.items()]}
         raise TrunklineError(
             f"A checkpoint cannot hold a {type(value).__name__}: the state of an optimizer or scheduler must be "
-            "numbers, text and tensors. Set save_only_model=True to go without it."
+            "numbers, text and tensors. Set save_only_model=True to save without that state."
         )
 
     text = json.dumps(encode(state))
@@ -76,7 +76,7 @@ def _whole(tensor: Any) -> Tensor:
 
 
 def _unshared(tensors: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """safetensors refuses shared memory."""
+    """Yields the tensors by name, and copies any that shares memory with another, which safetensors refuses."""
     storages: set[int] = set()
     for at, tensor in enumerate(tensor.detach().contiguous() for tensor in tensors):
         yield str(at), tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
@@ -84,7 +84,11 @@ def _unshared(tensors: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
 
 
 def load_state(stem: Path) -> Any:
-    """The tensors are mapped from their files, so that a rank reads only its shards. Copy what must last."""
+    """Loads what `save_state` wrote.
+
+    The tensors are memory-mapped, so that a rank reads only its own shards. Copy any tensor that must outlive the
+    files.
+    """
     tensors = {name: tensor for file in files_of(stem) for name, tensor in load_file(file).items()}
 
     def decode(value: dict[str, Any]) -> Any:

@@ -1,6 +1,6 @@
-"""Faster forwards for common layers, which are in place only while trunkline runs the model.
+"""Faster forward functions for common layers. They are installed only while trunkline runs the model.
 
-A layer is recognised by what it computes on made-up values, and never by its class.
+A norm or a gated MLP is recognised by what it computes on test values, and never by its class.
 """
 
 import copy
@@ -22,23 +22,71 @@ from trunkline.cpu.check import usable
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
+Forward = Callable[[Tensor], Tensor]
+Forwards = dict[nn.Module, Forward]
+Cast = Callable[[Tensor, torch.dtype], Tensor]
+
+
+def fast_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool, cast: Cast = Tensor.to) -> Forwards:
+    """Returns a faster forward function for each module that has one. `using` installs them.
+
+    For `decoding`, they hold copies of the current weights, and give no gradients. `cast` makes the copies that are in
+    half precision.
+    """
+    forwards: Forwards = {}
+
+    def visit(module: nn.Module) -> None:
+        if "forward" in vars(module):  # something else has already replaced it
+            return
+        forward = _for_decoding(module, dtype, cast) if decoding else _for_training(module, dtype)
+        if forward:
+            forwards[module] = forward
+            return
+        by_kernel = _by_kernel(module, decoding) if dtype == torch.float32 else None
+        if forward := _for_token_rows(module) or by_kernel or _fused_norm(module, decoding and dtype == torch.float32):
+            forwards[module] = forward
+        for child in module.children():
+            visit(child)
+
+    with torch.no_grad():
+        for child in model.children():
+            visit(child)
+    return forwards
+
+
+@contextmanager
+def using(forwards: Forwards) -> Iterator[None]:
+    """Replaces the `forward` of each module while open. On exit, any earlier replacement is restored."""
+    earlier = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, previous in earlier.items():
+            if previous is None:
+                vars(module).pop("forward", None)
+            else:
+                vars(module)["forward"] = previous
+
 
 @dataclass(frozen=True)
 class Norm:
-    """x / sqrt(mean(x²) + epsilon) * (weight + offset)"""
+    """A layer that computes x / sqrt(mean(x²) + epsilon) * (weight + offset)."""
 
     epsilon: float
     offset: float
 
 
 class Gated:
-    """down_proj(silu(gate_proj(x)) * up_proj(x))"""
+    """A layer that computes down_proj(silu(gate_proj(x)) * up_proj(x))."""
 
 
 _known: "WeakKeyDictionary[nn.Module, Norm | Gated | None]" = WeakKeyDictionary()
 
 
 def recognise(module: nn.Module) -> Norm | Gated | None:
+    """Returns which known computation `module` performs, or None."""
     if module not in _known:
         alone = len(signature(module.forward).parameters) == 1  # a gated norm takes its gate as a second argument
         _known[module] = (_as_norm(module) or _as_gated(module)) if alone else None
@@ -79,7 +127,7 @@ def _drops(module: nn.Module) -> bool:
 
 
 def _made_up(width: int) -> tuple[Tensor, Tensor]:
-    """A [width] weight, and [1, 4, width] inputs from tiny to huge, so that an epsilon or a clamp shows."""
+    """Returns a [width] weight, and [1, 4, width] inputs from tiny to huge, so that an epsilon or a clamp shows."""
     values = torch.randn(5, width, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     return values[0], (values[1:] * torch.tensor([[1e-4], [1e-2], [1.0], [1e2]]))[None]
 
@@ -97,56 +145,18 @@ def _same(result: Any, expected: Tensor) -> bool:
     return alike and torch.allclose(result, expected, rtol=1e-5, atol=1e-12)
 
 
-Forward = Callable[[Tensor], Tensor]
-Forwards = dict[nn.Module, Forward]
-Cast = Callable[[Tensor, torch.dtype], Tensor]
-
-
-def fast_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool, cast: Cast = Tensor.to) -> Forwards:
-    """For `decoding`, they hold copies of the weights as these are now, and give no gradients.
-
-    `cast` makes the copies that are in half precision.
-    """
-    forwards: Forwards = {}
-
-    def visit(module: nn.Module) -> None:
-        if "forward" in vars(module):  # someone else's
-            return
-        if forward := _for_decoding(module, dtype, cast) if decoding else _for_training(module, dtype):
-            forwards[module] = forward
-            return
-        by_kernel = _by_kernel(module, decoding) if dtype == torch.float32 else None
-        if forward := _for_token_rows(module) or by_kernel or _fused_norm(module, decoding and dtype == torch.float32):
-            forwards[module] = forward
-        for child in module.children():
-            visit(child)
-
-    with torch.no_grad():
-        for child in model.children():
-            visit(child)
-    return forwards
-
-
-@contextmanager
-def using(forwards: Forwards) -> Iterator[None]:
-    try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module in forwards:
-            vars(module).pop("forward", None)
-
-
 def _weight(module: Any) -> Tensor | None:
-    """A plain linear layer's [out, in], which GPT-2's `Conv1D` stores transposed, unless it is sharded."""
+    """Returns the [out, in] weight of a plain, unsharded linear layer, or None.
+
+    GPT-2's `Conv1D` stores it transposed.
+    """
     if type(module) not in (nn.Linear, Conv1D) or not _present(module.weight):
         return None
     return module.weight.T if type(module) is Conv1D else module.weight
 
 
 def _present(weight: Any) -> bool:
-    """Whether it is neither a shard nor a placeholder."""
+    """Returns whether `weight` holds all its values, and is neither a shard nor a placeholder."""
     return type(weight) is nn.Parameter and weight.numel() > 0 and 0 not in weight.stride()
 
 
@@ -162,7 +172,7 @@ def _for_training(module: Any, dtype: torch.dtype) -> Forward | None:
 
 
 def _for_decoding(module: Any, dtype: torch.dtype, cast: Cast) -> Forward | None:
-    adapted = dtype == torch.float32 and _is_plain_lora(module)  # in half precision, folding it in would round it away
+    adapted = dtype == torch.float32 and _is_plain_lora(module)  # merging in half precision would round it away
     layer = module.base_layer if adapted else module
     if (weight := _weight(layer)) is None:
         return None
@@ -177,27 +187,27 @@ def _for_decoding(module: Any, dtype: torch.dtype, cast: Cast) -> Forward | None
 
 
 def _for_token_rows(module: Any) -> Forward | None:
-    """PEFT's layer for single trainable rows copies the whole embedding or head on every call."""
+    """Replaces PEFT's layer for trainable token rows, which copies the whole embedding or head on every call."""
     if type(module).__name__ != "TrainableTokensLayer" or module.merged or module.disable_adapters:
         return None
     layer, names = module.base_layer, [name for name in module.active_adapters if name in module.token_indices]
     if len(names) != 1 or not _present(layer.weight):
         return None
-    ids, rows = (
-        torch.tensor(module.token_indices[names[0]], device=layer.weight.device),
-        module.trainable_tokens_delta[names[0]],
-    )
+    ids = torch.tensor(module.token_indices[names[0]], device=layer.weight.device)
+    rows = module.trainable_tokens_delta[names[0]]
+    scale = torch.as_tensor(getattr(layer, "embed_scale", 1.0)).to(layer.weight)
 
     def head(x: Tensor) -> Tensor:
-        logits, bias = layer(x), None if layer.bias is None else layer.bias[ids]
+        logits = layer(x)
+        bias = None if layer.bias is None else layer.bias[ids]
         return logits.index_copy(-1, ids, F.linear(x, rows.to(layer.weight.dtype), bias).to(logits.dtype))
 
     def embedding(tokens: Tensor) -> Tensor:
-        states, (is_own, place) = layer(tokens), (tokens[..., None] == ids).max(-1)
+        states = layer(tokens)
+        is_own, place = (tokens[..., None] == ids).max(-1)
         own = F.embedding(place, rows).to(states.dtype) * scale
         return torch.where(is_own[..., None], own, states)
 
-    scale = torch.as_tensor(getattr(layer, "embed_scale", 1.0)).to(layer.weight)
     return head if isinstance(layer, nn.Linear) else embedding
 
 
@@ -225,9 +235,10 @@ def _norm_forward(module: Any, kind: Norm, decoding: bool) -> Forward | None:
 
 
 def _fused_norm(module: Any, on_mps: bool) -> Forward | None:
-    """On CUDA, torch's RMSNorm is one operation in each direction, where a model's own launches about twenty.
+    """Returns a forward function that uses torch's fused RMSNorm, or None.
 
-    MPS has only the forward kernel. In half precision it would round otherwise than the model does in training.
+    On CUDA that is one operation in each direction, where a model's own norm launches about twenty. MPS has only the
+    forward kernel, and in half precision it would round differently from the model in training.
     """
     weight = module._parameters.get("weight")
     wanted = _present(weight) and (weight.is_cuda or (on_mps and weight.is_mps))
@@ -253,7 +264,10 @@ def _gated_forward(module: Any, decoding: bool) -> Forward | None:
 
 
 class _Gated(torch.autograd.Function):
-    """silu(gate) * up for [..., inner] each, then a linear layer if given its weight. The product is not kept."""
+    """Computes silu(gate) * up for [..., inner] inputs, then a linear layer if `weight` is given.
+
+    The product is not kept for the backward pass, which computes it again.
+    """
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

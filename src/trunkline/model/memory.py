@@ -14,18 +14,34 @@ from trunkline._util.notices import warn
 from trunkline.errors import OutOfMemoryError, TrunklineError, first_line
 from trunkline.tree.batch import Batch
 
+T = TypeVar("T")
+
 CUDA_OVERHEAD = 800 * 10**6  # a guess at the context, the libraries' workspaces and the compiled kernels
 CPU_GROWTH = 120 * 10**6  # measured: the libraries' code and buffers, which a process takes on as it starts to train
+
+# Only CUDA's caching allocator raises `torch.OutOfMemoryError`. These come in a plain `RuntimeError`.
+_ALLOCATION_FAILURES = (
+    "MPS backend out of memory",
+    "Invalid buffer size",  # MPS: one tensor is larger than Metal's largest buffer
+    "CUDA error: out of memory",  # the driver, when it loads a kernel, pins memory or instantiates a graph
+    "CUDA driver error: out of memory",
+    "HIP error: out of memory",
+    "[CUDA]: out of memory",  # Triton
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, hipBLAS and cuDNN, which allocate outside torch's cache
+    "_DEVICE_ALLOCATION_FAILED",  # cuDNN 9
+    "DefaultCPUAllocator: can't allocate memory",
+    "DefaultCPUAllocator: not enough memory",  # Windows
+)
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """One rank's device before any weights are on it. Sizes are in bytes."""
+    """The memory of one rank's device before any weights are on it. Sizes are in bytes."""
 
     kind: str  # as `torch.device.type`
     free: int
     overhead: int  # what the process itself holds there
-    total: int  # with what other programs hold
+    total: int  # including what other programs hold
 
     @classmethod
     def of(cls, device: torch.device, loaded: int = 0) -> "Hardware":
@@ -61,34 +77,19 @@ def free_bytes(device: torch.device) -> int:
 
 
 class Holder(Protocol):
+    """An object that keeps spare memory, such as a cache, and can give it up when memory runs out."""
+
     def release(self) -> bool:
-        """Frees the memory, holds none from now on, and returns whether there was any."""
+        """Frees the spare memory and stops keeping any. Returns whether there was any to free."""
 
 
 holders: WeakSet[Holder] = WeakSet()
 
 
 def release_spare() -> bool:
-    """Returns whether any memory was freed, in which case the work that failed is worth repeating as it is."""
+    """Frees all spare memory. Returns whether there was any, in which case the failed work is worth repeating."""
     freed = [holder.release() for holder in holders]
     return any(freed)
-
-
-T = TypeVar("T")
-
-# Only CUDA's caching allocator raises `torch.OutOfMemoryError`. These come in a plain `RuntimeError`.
-_ALLOCATION_FAILURES = (
-    "MPS backend out of memory",
-    "Invalid buffer size",  # MPS: one tensor is larger than Metal's largest buffer
-    "CUDA error: out of memory",  # the driver, when it loads a kernel, pins memory or instantiates a graph
-    "CUDA driver error: out of memory",
-    "HIP error: out of memory",
-    "[CUDA]: out of memory",  # Triton
-    "_STATUS_ALLOC_FAILED",  # cuBLAS, hipBLAS and cuDNN, which allocate outside torch's cache
-    "_DEVICE_ALLOCATION_FAILED",  # cuDNN 9
-    "DefaultCPUAllocator: can't allocate memory",
-    "DefaultCPUAllocator: not enough memory",  # Windows
-)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -104,7 +105,10 @@ def within_memory(
     work: Callable[[list[Batch]], T],
     undo: Callable[[], None] | None = None,
 ) -> T:
-    """`work` on the batches that `plan` cuts by the policy's budget, which is halved until they fit, and stays so."""
+    """Runs `work` on the batches that `plan` makes, and retries with smaller batches if memory runs out.
+
+    The policy's token budget is halved until the batches fit, and keeps its new value. `undo` runs before each retry.
+    """
     budget, batches = policy.budget, plan()
     while True:
         try:

@@ -1,4 +1,4 @@
-"""The only forward: a stock model, run over a micro-batch, read at its targets."""
+"""Runs a stock transformers model over a micro-batch, and reads its outputs at the target tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -35,7 +35,7 @@ Swap = Callable[[], AbstractContextManager[None]]  # puts the reference's weight
 
 
 class Policy(nn.Module):
-    """Holds the user's model and leaves it as it was between calls. `model.probe.build_policy` makes one."""
+    """Wraps the user's model, and leaves it unchanged between calls. `model.probe.build_policy` makes one."""
 
     reads_whole = False  # whether the last token of a sample is fed too
 
@@ -46,15 +46,15 @@ class Policy(nn.Module):
         self.origin = Origin()  # where the model came from
         self.heads = nn.ModuleDict()  # see `model.heads`
         self.frozen: FrozenTrunk | None = None
-        self.sharded = False  # or about to be
+        self.sharded = False  # whether the weights are sharded, or are about to be
         self.gathered_model: GatheredModel | None = None  # once the weights are sharded
-        self.dtype = dtype  # of the computation; trained weights are always fp32
+        self.dtype = dtype  # the type of the computation; trained weights are always fp32
         self.own_rounding = own_rounding(model, dtype)  # see `rounding`
         self.tf32: bool | None = None  # whether training allows TensorFloat-32; None leaves torch's setting
         self._mixed = MixedPrecision(model)
         self.budget = budget  # tokens in a micro-batch
         self.fallback: str | None = None  # why batches are padded rectangles, if they are
-        self.fast_layers = True  # whether faster stand-ins may serve for the model's own layers and torch's attention
+        self.fast_layers = True  # whether fast layers may replace the model's own layers and torch's attention
         self.flex = False  # whether attention over a tree is FlexAttention
         self._fast_layers_in_use = False
         self.config = base_of(model).config
@@ -65,40 +65,46 @@ class Policy(nn.Module):
 
     @property
     def layer_configs(self) -> list[Any]:
-        """One for each layer. Where layers differ, as Gemma 4's do, `text_config` refuses to give a size for all."""
+        """The config of each layer.
+
+        If layers differ, as Gemma 4's do, `text_config` refuses to give one size for all.
+        """
         config = self.text_config
         layers = range(getattr(config, "num_hidden_layers", None) or 1)
         return [config.per_layer_config[at] if config.is_heterogeneous else config for at in layers]
 
     @property
     def rounding(self) -> torch.dtype:
-        """The precision that its results are good to. TensorFloat-32 has as many digits as float16."""
+        """The coarsest precision in the computation. TensorFloat-32 counts as float16, which has as many digits."""
         tf32 = uses_tf32(self.device, self.tf32)
         types = self.dtype, self.own_rounding, torch.float16 if tf32 else torch.float32
         return max(types, key=lambda dtype: torch.finfo(dtype).eps)
 
     @property
     def width(self) -> int:
-        """Of the hidden states that a head reads."""
+        """The size of the hidden states that a head reads."""
         if self.head.layer is None:
-            raise TrunklineError("This model computes its logits in a way of its own, so no head can be put on it.")
+            raise TrunklineError("This model computes its logits in a non-standard way, so no head can be added to it.")
         return int(getattr(self.head.layer, "in_features", None) or self.text_config.hidden_size)
 
     @property
     def trains_on_fast_layers(self) -> bool:
-        """Few stand-ins can take a sharded weight, and the policy and its reference must round alike."""
+        """Whether training uses fast layers.
+
+        Few of them can take a sharded weight, and the policy and its reference must round alike.
+        """
         return self.fast_layers and not self.sharded
 
     @property
     def inference_policy(self) -> "Policy":
-        """What runs the forwards that need no gradient, while `reading` is open."""
+        """The policy that runs the forward passes without gradients. Use it only while `reading` is open."""
         return self.gathered_model.policy if self.gathered_model else self
 
     def reading(self, *, whole: bool = False) -> AbstractContextManager[None]:
         return self.gathered_model.gathered(whole=whole) if self.gathered_model else nullcontext()
 
     def batches(self, samples: Sequence[Sample], together: int | Sequence[int] = 1, mine: bool = False) -> list[Batch]:
-        """Of all the samples, or with `mine` of this rank's share of their tokens."""
+        """Packs the samples into micro-batches. With `mine`, it packs only this rank's share of their tokens."""
         share = (distributed.rank(), distributed.world_size()) if mine else WHOLE
         tree = self.fallback is None
         return pack(samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share)
@@ -116,7 +122,7 @@ class Policy(nn.Module):
 
     @contextmanager
     def use_fast_layers(self) -> Iterator[None]:
-        """Puts the stand-ins in place. Held open over many micro-batches, it spares each a walk over the modules."""
+        """Installs the fast layers. Keep it open over many micro-batches, so that the modules are walked only once."""
         with ExitStack() as stack:
             for policy in self._with_backbones():
                 if not policy._fast_layers_in_use:
@@ -128,7 +134,7 @@ class Policy(nn.Module):
 
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
-        """Must be open for the forward over `batch` and for its backward, which may rerun layers."""
+        """Prepares the model for `batch`. Keep it open for the backward pass too, which may run layers again."""
         with self.use_fast_layers(), ExitStack() as stack:
             if isinstance(batch, TreeBatch):
                 for policy in self._with_backbones():
@@ -136,22 +142,22 @@ class Policy(nn.Module):
             yield
 
     def forward(self, batch: Batch, temperature: float = 1.0, reference: Swap | None = None) -> Scores:
-        """With a `reference`, its log-probs come first. A frozen trunk runs once for both."""
+        """Scores a micro-batch. With a `reference`, that is scored first, and a frozen trunk runs once for both."""
         with self.frozen.once() if self.frozen else nullcontext():
-            before = None
+            reference_logprobs = None
             if reference:
                 with reference(), torch.no_grad(), self.autocast():
-                    before = self.head.score(self.hidden_states(batch), batch.hidden_index, batch.target, temperature)[
-                        0
-                    ]
+                    reference_logprobs = self.head.score(
+                        self.hidden_states(batch), batch.hidden_index, batch.target, temperature
+                    )[0]
             with self.autocast():
                 hidden = self.hidden_states(batch)
                 results = self.head.score(hidden, batch.hidden_index, batch.target, temperature)
                 heads = {name: head(hidden, batch) for name, head in self.heads.items()}
-        return Scores(batch.sample_ids, self.tensor(batch.token_to_sample), *results, heads, before)
+        return Scores(batch.sample_ids, self.tensor(batch.token_to_sample), *results, heads, reference_logprobs)
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        """[flat positions, hidden], as the head receives them."""
+        """Returns the [flat positions, hidden] states that the head receives."""
         if isinstance(batch, TreeBatch):
             return self._trunk(input_ids=batch.tree.ids[None], position_ids=batch.tree.positions[None])
         assert isinstance(batch, PaddedBatch)
@@ -166,29 +172,30 @@ class Policy(nn.Module):
         )
 
     def extend(self, ids: Ints | Tensor, positions: Ints | Tensor, attention: Attention) -> Tensor:
-        """[T, hidden] for a flat row of [T] tokens, under an attention that keeps its own cache."""
+        """Returns the [T, hidden] states of [T] new tokens, using an attention that keeps its own cache."""
         with attending(self.text_config, attention):
             return self._trunk(input_ids=ids[None], position_ids=positions[None])
 
     def score(self, samples: Sequence[Sample], temperature: float = 1.0, reference: Swap | None = None) -> list[Scored]:
-        """What `forward` says of every sample. The ranks share the work, so each must ask about the same samples."""
+        """Scores every sample, without gradients. The ranks share the work, so each must pass the same samples."""
         parts = distributed.run_and_gather(lambda: self._score(samples, True, temperature, reference))
-        results = {row: scored for part in parts for row, scored in part.items()}
-        return [results[row] for row in range(len(samples))]
+        results = {index: scored for part in parts for index, scored in part.items()}
+        return [results[index] for index in range(len(samples))]
 
     def score_alone(self, samples: Sequence[Sample], reference: Swap | None = None) -> list[Scored]:
+        """Scores every sample on this rank alone, at temperature 1."""
         results = self._score(samples, False, 1.0, reference)
-        return [results[row] for row in range(len(samples))]
+        return [results[index] for index in range(len(samples))]
 
     def read(
         self, batches: Sequence[Batch], use: Callable[[Scores], T], temperature: float, reference: Swap | None = None
     ) -> list[T]:
-        """What `use` makes of `forward` over each batch, without gradients or dropout."""
-        reader, results = self.inference_policy, []
-        with torch.no_grad(), self.reading(), training_mode(reader, False), reader.use_fast_layers():
+        """Runs `forward` on each batch without gradients or dropout, and returns the results of `use` on the scores."""
+        policy, results = self.inference_policy, []
+        with torch.no_grad(), self.reading(), training_mode(policy, False), policy.use_fast_layers():
             for batch in batches:
-                with reader.running(batch):
-                    results.append(use(reader(batch, temperature, reference)))
+                with policy.running(batch):
+                    results.append(use(policy(batch, temperature, reference)))
         return results
 
     def _score(
@@ -199,7 +206,7 @@ class Policy(nn.Module):
         if not parts:
             return {}
         scores = Scores.joined(parts)  # so that the host waits for the device once
-        return scores.by_row([len(samples[row].targets) for row in scores.sample_ids])
+        return scores.by_row([len(samples[index].targets) for index in scores.sample_ids])
 
     def autocast(self) -> AbstractContextManager[None]:
         return self._mixed(self.dtype)
@@ -211,7 +218,7 @@ class Policy(nn.Module):
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def _with_backbones(self) -> list["Policy"]:
-        """This, and the models that heads have of their own."""
+        """Returns this policy, and the policies that its heads have as backbones."""
         backbones = (getattr(head, "backbone", None) for head in self.heads.values())
         return [self, *(backbone for backbone in backbones if isinstance(backbone, Policy))]
 

@@ -1,4 +1,4 @@
-"""Checks at load that each fast path gives what the stock model gives. A model that fails takes a slower one."""
+"""The probe: checks at load that each fast path matches the stock model. A model that fails takes a slower path."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -25,57 +25,16 @@ from trunkline.tree.hook import Attention, Unsupported
 from trunkline.tree.layout import build_tree
 from trunkline.types import Floats, Sample
 
-# Relative error that rounding alone stays under. That of fp32 allows for TF32 products.
+# The largest mean gap in log-probs that rounding can explain.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
+FLEX_DEVICES = {"cuda"}
+# The largest relative error of FlexAttention that rounding can explain. The fp32 value allows for TF32 products.
 FLEX_TOLERANCE = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 Kind = tuple[LayerSpec, tuple[tuple[int, int], ...]]  # a layer, and the heads and width of its query, key and value
 
 
-def layer_kinds(policy: Policy) -> set[Kind]:
-    tree, kinds = build_tree([np.arange(2)]), set[Kind]()
-
-    def record(query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
-        kinds.add((layer, tuple((x.shape[1], x.shape[3]) for x in (query, key, value))))
-        return TreeAttention(tree, fast_layers=False)(query, key, value, layer)
-
-    with policy.autocast():
-        policy.extend(tree.ids, tree.positions, record)
-    return kinds
-
-
-def check_flex(kinds: set[Kind], dtype: torch.dtype, device: torch.device) -> None:
-    """Outputs and gradients, on made-up values over a tree with full, partial and empty blocks."""
-    trunk = np.zeros(2 * BLOCK + 20, dtype=np.int64)
-    tree = build_tree([np.append(trunk, [1] * 120), np.append(trunk, [2] * 50), np.full(40, 3)])
-    generator = torch.Generator().manual_seed(0)
-    for layer, shapes in kinds:
-        within = replace(layer, window=layer.window and min(layer.window, 2 * BLOCK + 40))  # so that it shows
-        values = [
-            torch.randn(1, heads, len(tree), width, generator=generator).to(device, dtype)
-            for heads, width in (*shapes, (shapes[0][0], shapes[2][1]))
-        ]
-        ours = _results(FlexTreeAttention(tree, fast_layers=False).compiled, within, values)
-        plain = _results(TreeAttention(tree, fast_layers=False), within, [x.float() for x in values])
-        for name, found, expected in zip(("output", *["gradient"] * 3), ours, plain, strict=True):
-            error = float((found.float() - expected).norm() / expected.norm())
-            if not error <= FLEX_TOLERANCE[dtype]:
-                raise Unsupported(f"its {name} differs from the plain one by {error:.1e}")
-
-
-def _results(attention: Attention, layer: LayerSpec, values: list[Tensor]) -> list[Tensor]:
-    """`values` are the query, the key, the value and the output's gradient."""
-    query, key, value = inputs = [x.detach().requires_grad_() for x in values[:3]]
-    with torch.enable_grad():
-        output = attention(query, key, value, layer)
-    return [output.detach(), *torch.autograd.grad(output, inputs, values[3].transpose(1, 2))]
-
-
-# Mean gap in log-probs that rounding alone stays under.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
-FLEX_DEVICES = {"cuda"}
-
-
 def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
-    """`model` on the fastest path that matches its own forward."""
+    """Returns a policy that runs `model` on the fastest path that matches the model's own forward pass."""
     with torch.no_grad(), training_mode(model, False):
         policy = Policy(model, Head(None, 1), dtype)
         with computing_in_fp32(policy):
@@ -102,7 +61,7 @@ def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
 
 
 def freeze_trunk(policy: Policy, unfrozen: int) -> None:
-    """Trains the top blocks alone. Two forwards share the trunk only if that leaves the second unchanged."""
+    """Freezes all but the top blocks. Two forward passes share the trunk only if that leaves the second unchanged."""
     samples = probe_samples(policy)
 
     def second_forward_is_unchanged() -> None:
@@ -119,7 +78,7 @@ def freeze_trunk(policy: Policy, unfrozen: int) -> None:
 def tree_failure_reason(
     policy: Policy, samples: Sequence[Sample], compare: Callable[[Policy, Sequence[Sample]], None]
 ) -> str | None:
-    """Why the model cannot take a tree, or None."""
+    """Returns why the model cannot run on a prefix tree, or None if it can."""
     return (
         config_failure_reason(policy)
         or failure_reason(lambda: _check_layers(policy, samples))
@@ -144,7 +103,7 @@ def failure_reason(check: Callable[[], None], *, optional: bool = False) -> str 
 
 
 def retry_without_fast_layers(policy: Policy, check: Callable[[], None]) -> None:
-    """Runs `check`. If it passes only on the model's own layers, the policy keeps to those."""
+    """Runs `check`. If it passes only without fast layers, they stay off for this policy."""
     if (problem := failure_reason(check)) is None:
         return
     before, policy.fast_layers = policy.fast_layers, False
@@ -153,12 +112,12 @@ def retry_without_fast_layers(policy: Policy, check: Callable[[], None]) -> None
     except BaseException:
         policy.fast_layers = before
         raise
-    notice(f"The model runs on its own layers, because with the tuned ones {problem}.")
+    notice(f"The model runs on its own layers, because with the fast layers {problem}.")
 
 
 @contextmanager
 def computing_in_fp32(policy: Policy) -> Iterator[None]:
-    """Computes in full fp32 where the layers allow it, so that rounding can neither hide a fault nor look like one."""
+    """Computes in full fp32 where the layers allow it, so that rounding can neither hide an error nor look like one."""
     before, exact = (policy.dtype, policy.own_rounding, policy.tf32), can_run_in_fp32(policy.model)
     if exact:
         policy.dtype = policy.own_rounding = torch.float32
@@ -171,7 +130,7 @@ def computing_in_fp32(policy: Policy) -> Iterator[None]:
 
 
 def probe_samples(policy: Policy) -> list[Sample]:
-    """Two branches of one prompt, and a second root of another length."""
+    """Returns three test samples: two branches of one prompt, and a separate sequence of another length."""
     rows = policy.embedding_shape[0]
     ids = np.random.default_rng(0).integers(rows // 8, rows // 2 + 1, 24)
     sequences = [ids[:9], np.concatenate([ids[:4], ids[9:13]]), ids[13:18]]
@@ -180,7 +139,7 @@ def probe_samples(policy: Policy) -> list[Sample]:
 
 
 def stock_logits(policy: Policy, sample: Sample) -> Tensor:
-    """[length, vocabulary] from the model's own forward on this sample alone."""
+    """Returns the [length, vocabulary] logits of the model's own forward pass on this sample alone."""
     inputs = {"input_ids": sample.ids}
     if sample.source_ids is not None:
         inputs = {"input_ids": sample.source_ids, "decoder_input_ids": sample.ids}
@@ -202,7 +161,10 @@ def check_against_stock(policy: Policy, samples: Sequence[Sample], logprobs: Seq
 
 
 def _try_flex(policy: Policy) -> None:
-    """In the precision that training uses, since each has a kernel of its own."""
+    """Turns FlexAttention on if it passes its check.
+
+    The check uses training's precision, since each precision has its own kernel.
+    """
     with reading_through(policy.model):
         problem = failure_reason(lambda: check_flex(layer_kinds(policy), policy.dtype, policy.device), optional=True)
     policy.flex = problem is None
@@ -219,7 +181,7 @@ def _compare_with_retry(policy: Policy, samples: Sequence[Sample]) -> None:
 
 
 def _find_head(policy: Policy, sample: Sample, vocabulary: int) -> Head:
-    """Learns what follows the output layer by feeding known values through it.
+    """Finds what the model does to its logits after the output layer, by feeding known values through it.
 
     Configs are no guide: `logits_scaling` has three meanings, and a cap shows only on large logits.
     """
@@ -240,7 +202,7 @@ def _find_head(policy: Policy, sample: Sample, vocabulary: int) -> Head:
 
 
 def config_failure_reason(policy: Policy) -> str | None:
-    """Faults that a short probe would not show."""
+    """Returns why the architecture rules out a prefix tree, or None. A short probe would miss these problems."""
     config = policy.text_config
     if policy.config.is_encoder_decoder:
         return "it is an encoder-decoder"
@@ -272,3 +234,47 @@ def _check_layers(policy: Policy, samples: Sequence[Sample]) -> None:
     windowed = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
     if windowed and not any(layer.window for layer in layers):
         raise Unsupported("its sliding window exists only in the mask")
+
+
+def layer_kinds(policy: Policy) -> set[Kind]:
+    """Returns each distinct kind of attention layer that the model has."""
+    tree, kinds = build_tree([np.arange(2)]), set[Kind]()
+
+    def record(query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
+        kinds.add((layer, tuple((x.shape[1], x.shape[3]) for x in (query, key, value))))
+        return TreeAttention(tree, fast_layers=False)(query, key, value, layer)
+
+    with policy.autocast():
+        policy.extend(tree.ids, tree.positions, record)
+    return kinds
+
+
+def check_flex(kinds: set[Kind], dtype: torch.dtype, device: torch.device) -> None:
+    """Compares FlexAttention's outputs and gradients with plain attention's, and raises `Unsupported` if they differ.
+
+    It uses random values over a tree with full, partial and empty blocks.
+    """
+    trunk = np.zeros(2 * BLOCK + 20, dtype=np.int64)
+    tree = build_tree([np.append(trunk, [1] * 120), np.append(trunk, [2] * 50), np.full(40, 3)])
+    generator = torch.Generator().manual_seed(0)
+    for layer, shapes in kinds:
+        # A window longer than the tree would have no effect, so it is shortened.
+        within = replace(layer, window=layer.window and min(layer.window, 2 * BLOCK + 40))
+        values = [
+            torch.randn(1, heads, len(tree), width, generator=generator).to(device, dtype)
+            for heads, width in (*shapes, (shapes[0][0], shapes[2][1]))
+        ]
+        ours = _results(FlexTreeAttention(tree, fast_layers=False).compiled, within, values)
+        plain = _results(TreeAttention(tree, fast_layers=False), within, [x.float() for x in values])
+        for name, found, expected in zip(("output", *["gradient"] * 3), ours, plain, strict=True):
+            error = float((found.float() - expected).norm() / expected.norm())
+            if not error <= FLEX_TOLERANCE[dtype]:
+                raise Unsupported(f"its {name} differs from the plain one by {error:.1e}")
+
+
+def _results(attention: Attention, layer: LayerSpec, values: list[Tensor]) -> list[Tensor]:
+    """Returns the attention's output and gradients. `values` are the query, key, value and the output's gradient."""
+    query, key, value = inputs = [x.detach().requires_grad_() for x in values[:3]]
+    with torch.enable_grad():
+        output = attention(query, key, value, layer)
+    return [output.detach(), *torch.autograd.grad(output, inputs, values[3].transpose(1, 2))]

@@ -15,15 +15,15 @@ from trunkline.types import Sample
 
 
 class Reference:
-    """Keeps a copy of the trainable tensors alone, and swaps them into the policy to score.
+    """Keeps a copy of only the trainable weights, and swaps them into the policy to score.
 
-    Frozen weights are shared, so under LoRA this costs one adapter, and an adapter that was trained
-    earlier is part of the reference. With a frozen trunk it costs the top blocks.
+    Frozen weights are shared. So under LoRA the reference costs one adapter, and includes an adapter that was trained
+    earlier. With a frozen trunk it costs the top blocks.
     """
 
     @room_for("the reference")
     def __init__(self, policy: Policy, model: Any = None) -> None:
-        """With a `model`, `weights` are that model's own, so that moving them moves it."""
+        """With a `model`, `weights` are that model's own tensors and not copies, so a sync changes that model."""
         self._policy, self._live = policy, policy.trainable()
         if model is None:
             self.weights = {name: copy_of(weight) for name, weight in self._live.items()}
@@ -35,7 +35,7 @@ class Reference:
         self.weights = {name: shard_of(theirs[name]) or theirs[name].data for name in self._live}
 
     def installed(self) -> AbstractContextManager[None]:
-        """While open, the policy's `reader` is the reference."""
+        """Returns a context in which the policy's `inference_policy` has the reference's weights."""
         return self._policy.gathered_model.gathered(self._source) if self._policy.gathered_model else self._swapped()
 
     @contextmanager
@@ -53,9 +53,10 @@ class Reference:
 
     @torch.no_grad()
     def move_towards_policy(self, share: float) -> None:
-        """reference <- share * policy + (1 - share) * reference (Gorbatovski et al., 2024)."""
+        """Sets reference = share * policy + (1 - share) * reference (Gorbatovski et al., 2024)."""
         # Sharded weights are gathered one at a time, and others move together in one operation.
-        for names in [[name] for name in self._live] if self._policy.gathered_model else [list(self._live)]:
+        groups = [[name] for name in self._live] if self._policy.gathered_model else [list(self._live)]
+        for names in groups:
             targets = [part_for(self.weights[name], whole(self._live[name])) for name in names]
             torch._foreach_lerp_([local(self.weights[name]) for name in names], targets, share)
 

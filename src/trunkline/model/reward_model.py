@@ -1,4 +1,4 @@
-"""A one-label sequence classifier, behind `Policy`'s interface and as a reward function."""
+"""Runs a one-label sequence classifier, either as a `Policy` to train or as a reward function."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -37,11 +37,14 @@ from trunkline.tree.hook import Unsupported
 from trunkline.tree.layout import split_padded
 from trunkline.types import Floats, Ints, Sample
 
+BATCH_TOKENS = 4096  # the size of the padded batches in which a reward model scores
+
 
 class Classifier(Policy):
-    """A causal one is read at each sample's last token, known by position and never by the pad id.
+    """A sequence classifier with `Policy`'s interface. `Scores.heads["score"]` is [samples].
 
-    Any other runs its own forward on padded batches. `Scores.heads["score"]` is [samples].
+    A causal classifier is read at each sample's last token, which is found by position and never by the pad id. Any
+    other classifier runs its own forward pass on padded batches.
     """
 
     reads_whole = True
@@ -50,12 +53,15 @@ class Classifier(Policy):
         layer = getattr(base_of(model), "score", None)
         super().__init__(model, Head(layer if isinstance(layer, nn.Module) else None, 1), dtype)
         with torch.no_grad(), training_mode(model, False), computing_in_fp32(self):
-            self.fallback, self.fast_layers, samples = "it reads its input both ways", False, probe_samples(self)
+            self.fallback = "it reads its input both ways"
+            self.fast_layers = False
+            samples = probe_samples(self)
             if self.head.layer is not None:
                 self.fallback = None
                 self.fallback = tree_failure_reason(self, samples, self._compare)
-            plain, self.fast_layers = self._scores(samples), True
-            retry_without_fast_layers(self, lambda: self._hold_to(plain, self._scores(samples), "scores"))
+            plain = self._scores(samples)
+            self.fast_layers = True
+            retry_without_fast_layers(self, lambda: self._check_close(plain, self._scores(samples), "scores"))
 
     def forward(self, batch: Batch, temperature: float = 1.0, reference: Any = None) -> Scores:
         with self.autocast():
@@ -77,24 +83,24 @@ class Classifier(Policy):
             with self.running(batch), self.autocast():
                 ours = self.hidden_states(batch)[batch.last].float()
             with self.autocast():
-                stock = torch.stack(
-                    [self._trunk(input_ids=samples[row].ids[None])[-1] for row in batch.sample_ids]
-                ).float()
-            self._hold_to(stock, ours, "hidden states")
+                last = [self._trunk(input_ids=samples[index].ids[None])[-1] for index in batch.sample_ids]
+                stock = torch.stack(last).float()
+            self._check_close(stock, ours, "hidden states")
 
     def _scores(self, samples: Sequence[Sample]) -> Tensor:
         return torch.cat(self.read(self.batches(samples), lambda scores: scores.heads["score"], 1.0))
 
-    def _hold_to(self, stock: Tensor, ours: Tensor, what: str) -> None:
-        if not (gap := float((ours - stock).norm() / stock.norm().clamp(min=1e-2))) <= TOLERANCE[self.rounding]:
+    def _check_close(self, stock: Tensor, ours: Tensor, what: str) -> None:
+        gap = float((ours - stock).norm() / stock.norm().clamp(min=1e-2))
+        if not gap <= TOLERANCE[self.rounding]:
             raise Unsupported(f"its {what} differ from the stock forward by {gap:.1e}")
 
 
-BATCH_TOKENS = 4096
-
-
 class RewardModel:
-    """Reads prompt and completion through its own tokenizer and template. The weights wait for `load`."""
+    """A reward function that scores with a classifier, through its own tokenizer and template.
+
+    `load` reads the weights.
+    """
 
     def __init__(self, model: Any, tokenizer: Any = None, trust_remote_code: bool = False) -> None:
         self.source = source = ModelSource(model, trust_remote_code=trust_remote_code, role="the reward model")
@@ -109,11 +115,14 @@ class RewardModel:
         self.tokenizer = source.tokenizer(tokenizer)
         self.model: Any = None
         self.dtype = torch.float32  # of the computation
-        self.clock = Clock()  # a trainer puts its run's here
+        self.clock = Clock()  # a trainer replaces it with its run's clock
 
     @room_for("a reward model")
     def load(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        """In a run whose `dtype` is a half type, a model that is stored in half precision computes in that `dtype`."""
+        """Loads the weights.
+
+        If `dtype` is a half type, a model that is stored in half precision computes in `dtype`.
+        """
         source = self.source
         source.loader = transformers.AutoModelForSequenceClassification
         self.model = source.load_frozen(device, half=dtype in HALF, num_labels=1)
@@ -129,7 +138,7 @@ class RewardModel:
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Sequence[Any] | None = None,
     ) -> list[float]:
-        """`tools` and `chat_template_kwargs` are the data's columns of those names, if it has them."""
+        """Scores each completion. `tools` and `chat_template_kwargs` are the data's columns of those names, if any."""
         absent = [None] * len(prompts)
         rows = list(map(self.encode, prompts, completions, tools or absent, chat_template_kwargs or absent))
         limit = min(self.source.context or math.inf, self.tokenizer.model_max_length)
@@ -167,7 +176,7 @@ class RewardModel:
 
     @contextmanager
     def _pad_for(self, rows: list[Ints]) -> Iterator[int]:
-        """A causal classifier scores the last token that is not the pad id, so it gets an id that no row ends in."""
+        """Sets a pad id that no row ends in, since a causal classifier scores the last token that is not the pad id."""
         config = self.model.config.get_text_config()
         own = getattr(config, "pad_token_id", None)
         if self.tokenizer.cls_token is not None or self.model.config.is_encoder_decoder:

@@ -1,17 +1,18 @@
-"""Training only a model's top blocks, with one mechanism for every architecture.
+"""Freezes a model below its top blocks, in the same way for every architecture.
 
-Nothing here knows a model's layout. One traced forward shows which weights come before the top blocks, and those are
-frozen. A second forward over the same batch then skips them, by handing back what they gave the first time.
+Nothing here knows a model's layout. One traced forward pass shows which weights come before the top blocks, and those
+are frozen. A second forward pass over the same batch can then skip the frozen modules, and reuse their output.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
 from trunkline.errors import TrunklineError
+from trunkline.model.fast_layers import Forwards, using
 
 _FROZEN = "_frozen_by_trunkline"
 
@@ -23,14 +24,14 @@ def freeze(weights: Iterable[nn.Parameter]) -> None:
 
 
 def thaw(model: Any) -> None:
-    """Undoes what an earlier trainer's `freeze` did to this model, and nothing that its owner did."""
+    """Unfreezes the weights that an earlier trainer froze with `freeze`. Weights that the user froze stay frozen."""
     for weight in model.parameters():
         if vars(weight).pop(_FROZEN, False):
             weight.requires_grad_(True)
 
 
 class FrozenTrunk:
-    """Freezes `model` below its top `unfrozen` blocks. `run` makes one forward of it."""
+    """Freezes `model` below its top `unfrozen` blocks. `run` must make one forward pass of the model."""
 
     def __init__(self, model: Any, unfrozen: int, run: Callable[[], Any]) -> None:
         stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
@@ -45,23 +46,19 @@ class FrozenTrunk:
         if not any(weight.requires_grad for weight in model.parameters()):
             raise TrunklineError(f"num_layers_unfrozen={unfrozen} leaves this model nothing to train.")
         encoder = [model.get_encoder()] if model.config.is_encoder_decoder else []
-        self._chains = [chain for chain in (encoder, frozen) if chain]  # of modules that each feed the next
+        self._chains = [chain for chain in (encoder, frozen) if chain]  # in a chain, each module feeds the next
 
-    @contextmanager
-    def once(self) -> Iterator[None]:
-        """Every forward in here must be over the same batch. Only the first runs the trunk, and with no gradient."""
-        own = {module: vars(module).get("forward") for chain in self._chains for module in chain}
-        try:
-            for chain in self._chains:
-                result: list[Any] = []  # the last module's output; the others' feed nothing else
-                for module in chain:
-                    module.forward = _remembering(module.forward, result, keep=module is chain[-1])
-            yield
-        finally:
-            for module, forward in own.items():
-                vars(module).pop("forward", None)
-                if forward:
-                    module.forward = forward
+    def once(self) -> AbstractContextManager[None]:
+        """Returns a context in which only the first forward pass runs the trunk, and without gradients.
+
+        Every forward pass in that context must be over the same batch.
+        """
+        forwards: Forwards = {}
+        for chain in self._chains:
+            result: list[Any] = []  # the last module's output, which is the only one that later layers read
+            for module in chain:
+                forwards[module] = _remembering(module.forward, result, keep=module is chain[-1])
+        return using(forwards)
 
 
 def _remembering(forward: Callable[..., Any], result: list[Any], keep: bool) -> Callable[..., Any]:
@@ -78,7 +75,10 @@ def _remembering(forward: Callable[..., Any], result: list[Any], keep: bool) -> 
 
 
 def _weights_around(model: Any, border: nn.Module, before: bool, run: Callable[[], Any]) -> tuple[set[int], set[int]]:
-    """Ids of the weights of the modules that run ahead of `border`'s start or end, and of those that run after."""
+    """Returns the ids of the weights that run before `border`, and of those that run after it.
+
+    The dividing point is the start of `border` if `before` is set, and otherwise its end.
+    """
     early, late = set[int](), set[int]()
     side = early
 

@@ -25,82 +25,12 @@ from trunkline.model.loading import ModelSource
 from trunkline.model.origin import Origin
 from trunkline.model.precision import trained_whole
 
-_PEFT_TASKS = ("CausalLM", "Seq2SeqLM", "SequenceClassification")  # which have an Auto class in PEFT
-
-
-def holds_adapter(model: Any, folder: Path) -> bool:
-    """Whether `model` was saved there as an adapter, and not with its adapter folded in."""
-    folded = (folder / "config.json").exists() and not (folder / "adapter_config.json").exists()
-    return is_peft(model) and not folded
-
-
-def loading_code(model: Any, origin: Origin, name: str, folder: Path, *, on_hub: bool = False) -> str:
-    """A Python expression that opens what `model` saved in `folder`, from the folder or repository `name`."""
-    base, adapter = base_of(model), holds_adapter(model, folder)
-    copied = (folder / ADAPTER_BASE / "config.json").exists()
-    config = origin.config if adapter and origin.prefixes and not copied else base.config
-    task = auto_class(config).__name__.removeprefix("AutoModelFor") if base.can_generate() else "SequenceClassification"
-    remote = type(base).__module__.startswith("transformers_modules")
-    options = ["trust_remote_code=True"] if remote else []
-    if not adapter:
-        return _call(f"transformers.AutoModelFor{task}", repr(name), *options)
-    place = [] if model.active_adapter == "default" else [f"subfolder={model.active_adapter!r}"]
-    if copied:
-        where = f"huggingface_hub.snapshot_download({name!r}) + '/{ADAPTER_BASE}'"
-        source = [where if on_hub else repr(f"{name}/{ADAPTER_BASE}")]
-    else:
-        options += _base_options(model, origin, name, folder)
-        if has_auto_class(model):  # for a multimodal model, the adapter's config names the class
-            return _call(f"peft.AutoPeftModelFor{task if task in _PEFT_TASKS else 'CausalLM'}", repr(name), *options)
-        source = [f"{_call('peft.PeftConfig', repr(name), *place)}.base_model_name_or_path"]
-        source += [f"revision={origin.revision!r}"] if origin.revision else []
-    return _call("peft.PeftModel", _call(f"transformers.AutoModelFor{task}", *source, *options), repr(name), *place)
-
-
-def _base_options(model: Any, origin: Origin, name: str, folder: Path) -> list[str]:
-    """An adapter has no config of its own, so what it was trained with is given as its base model loads."""
-    base = base_of(model)
-    changes = json.loads(path.read_bytes()) if (path := folder / CONFIG_CHANGES).exists() else {}
-    options = [] if base.can_generate() else ["num_labels=1"]
-    if (
-        options
-        and is_classifier_config(origin.config or base.config)
-        and (origin.config or base.config).num_labels != 1
-    ):
-        options.append("ignore_mismatched_sizes=True")
-    options += [f"{setting}={value!r}" for setting, value in changes.items()]
-    dtype = unwrapped(base.get_input_embeddings()).weight.dtype
-    if any(weight.ndim == 1 for weight in trained_whole(model)):  # half precision would lose a trained norm's update
-        dtype = torch.float32
-    if dtype != (origin.config or base.config).dtype:  # transformers would take the stored one
-        options.append(f"dtype={str(dtype).removeprefix('torch.')!r}")
-    quantization: Any = getattr(base.config, "quantization_config", None)
-    if hasattr(quantization, "to_diff_dict") and not getattr(origin.config, "quantization_config", None):
-        settings = (f"{key}={value!r}" for key, value in quantization.to_diff_dict().items() if key[0] != "_")
-        options.append(f"quantization_config=transformers.{type(quantization).__name__}({', '.join(settings)})")
-    if base.can_generate():  # which holds the ids that end a reply
-        options.append(f"generation_config={_call('transformers.GenerationConfig', repr(name))}")
-    return options
-
-
-def _call(loader: str, *arguments: str) -> str:
-    return f"{loader}.from_pretrained({', '.join(arguments)})"
-
-
-def load_instructions(model: Any, origin: Origin, folder: Path) -> str:
-    lines = [f"The {'adapter' if holds_adapter(model, folder) else 'model'} is in {folder}."]
-    lines.append(f"  Load it: {loading_code(model, origin, str(folder), folder)}")
-    if (folder / GUIDANCE).exists():
-        lines.append(f"  Guided:  trunkline.ILQLTrainer({str(folder)!r}).generate(prompts)")
-    if base_of(model).can_generate():
-        lines.append(f"  Try it:  trunkline chat {shlex.quote(str(folder))}")
-    return "\n".join(lines)
-
-
+_PEFT_TASKS = ("CausalLM", "Seq2SeqLM", "SequenceClassification")  # the tasks that have an Auto class in PEFT
 README = "README.md"
+# The last line of a card holds a checksum of the rest, which shows whether the user has edited the card.
 _SEAL = "<!-- trunkline refreshes this card until it is edited. {} -->\n"
 
-# By the method's name or its loss: the method, and its paper with the arXiv number.
+# Maps a method's name or loss to its title, and to its paper's authors and arXiv number.
 _METHODS = {
     "sft": ("supervised fine-tuning", None, None),
     "grpo": ("GRPO", "Shao et al., 2024", "2402.03300"),
@@ -126,7 +56,7 @@ Words = str | Sequence[str] | None
 
 @dataclass(frozen=True)
 class Details:
-    """What the caller adds, under the names of TRL's and transformers' `create_model_card`."""
+    """The details that the caller adds to a card, under the names of TRL's and transformers' `create_model_card`."""
 
     model_name: str | None = None
     dataset_name: Words = None
@@ -141,12 +71,11 @@ class Details:
 
 
 def compose(trainer: Any, source: ModelSource, details: Details, files: Path, name: str, history: History) -> str:
-    """The card of the model in `files`, which readers will load as `name`."""
+    """Returns the card of the model in the folder `files`, which readers will load as `name`."""
     model, adapter, method = trainer.model, holds_adapter(trainer.model, files), _method(trainer)
     base = details.finetuned_from or source.adapter_base or source.name
-    datasets = _listed(details.dataset_tags or details.dataset_name) or _datasets(
-        getattr(trainer, "train_dataset", None)
-    )
+    datasets = _listed(details.dataset_tags or details.dataset_name)
+    datasets = datasets or _datasets(getattr(trainer, "train_dataset", None))
     task = "text-generation" if base_of(model).can_generate() else "text-classification"
     tags = ["trunkline", method, "generated_from_trainer", *(getattr(base_of(model), "model_tags", None) or ())]
     metadata = ModelCardData(
@@ -167,13 +96,18 @@ def compose(trainer: Any, source: ModelSource, details: Details, files: Path, na
         story += f" ({', '.join(map(_text, parts))})"
     code = loading_code(model, source.origin, name, files, on_hub=name == trainer.hub_model_id)
     imports = [f"import {library}" for library in _LIBRARIES if re.search(rf"(^|[(=]){library}\.", code)]
+    guidance = ""
+    if (files / GUIDANCE).exists():
+        guidance = (
+            "That is the language model alone. To sample with ILQL's guidance, give this model's name to "
+            "`trunkline chat` or `trunkline.ILQLTrainer`."
+        )
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_text(details.model_name or name.rpartition('/')[2])}",
         f"{story}, by trunkline {__version__}.",
         "\n".join(["## Loading it\n\n```python", *imports, f"\nmodel = {code}\n```"]),
-        "That is the language model alone. To sample with ILQL's guidance, give this model's name to "
-        "`trunkline chat` or `trunkline.ILQLTrainer`." * (files / GUIDANCE).exists(),
+        guidance,
         _table("Training", "Option", _options(trainer)),
         _table("Last metrics", "Metric", _metrics(history, _step(trainer))),
     ]
@@ -182,7 +116,7 @@ def compose(trainer: Any, source: ModelSource, details: Details, files: Path, na
 
 
 def is_ours(path: Path) -> bool:
-    """Whether the file is a card as `compose` wrote it."""
+    """Returns whether the file is a card that `compose` wrote and that nobody has edited."""
     with suppress(OSError, UnicodeError):
         lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
         return lines[-1:] == [_seal("".join(lines[:-1]))]
@@ -190,12 +124,79 @@ def is_ours(path: Path) -> bool:
 
 
 def write(folder: Path, text: str) -> bool:
-    """False if the folder has a README.md of the user's."""
+    """Writes the card. If the folder has the user's own README.md, it keeps that and returns False."""
     if (path := folder / README).exists() and not is_ours(path):
         return False
     folder.mkdir(parents=True, exist_ok=True)
     replace_file(path, text.encode())
     return True
+
+
+def holds_adapter(model: Any, folder: Path) -> bool:
+    """Returns whether `model` was saved in `folder` as an adapter, and not with its adapter merged in."""
+    merged = (folder / "config.json").exists() and not (folder / "adapter_config.json").exists()
+    return is_peft(model) and not merged
+
+
+def loading_code(model: Any, origin: Origin, name: str, folder: Path, *, on_hub: bool = False) -> str:
+    """Returns a Python expression that loads the model saved in `folder`, from the folder or repository `name`."""
+    base, adapter = base_of(model), holds_adapter(model, folder)
+    copied = (folder / ADAPTER_BASE / "config.json").exists()
+    config = origin.config if adapter and origin.prefixes and not copied else base.config
+    task = auto_class(config).__name__.removeprefix("AutoModelFor") if base.can_generate() else "SequenceClassification"
+    remote = type(base).__module__.startswith("transformers_modules")
+    options = ["trust_remote_code=True"] if remote else []
+    if not adapter:
+        return _call(f"transformers.AutoModelFor{task}", repr(name), *options)
+    place = [] if model.active_adapter == "default" else [f"subfolder={model.active_adapter!r}"]
+    if copied:
+        where = f"huggingface_hub.snapshot_download({name!r}) + '/{ADAPTER_BASE}'"
+        source = [where if on_hub else repr(f"{name}/{ADAPTER_BASE}")]
+    else:
+        options += _base_options(model, origin, name, folder)
+        if has_auto_class(model):  # for a multimodal model, the adapter's config names the class
+            return _call(f"peft.AutoPeftModelFor{task if task in _PEFT_TASKS else 'CausalLM'}", repr(name), *options)
+        source = [f"{_call('peft.PeftConfig', repr(name), *place)}.base_model_name_or_path"]
+        source += [f"revision={origin.revision!r}"] if origin.revision else []
+    return _call("peft.PeftModel", _call(f"transformers.AutoModelFor{task}", *source, *options), repr(name), *place)
+
+
+def _base_options(model: Any, origin: Origin, name: str, folder: Path) -> list[str]:
+    """Returns the arguments that load an adapter's base model as it was trained. An adapter has no model config."""
+    base = base_of(model)
+    changes = json.loads(path.read_bytes()) if (path := folder / CONFIG_CHANGES).exists() else {}
+    options = [] if base.can_generate() else ["num_labels=1"]
+    stored = origin.config or base.config
+    if options and is_classifier_config(stored) and stored.num_labels != 1:
+        options.append("ignore_mismatched_sizes=True")
+    options += [f"{setting}={value!r}" for setting, value in changes.items()]
+    dtype = unwrapped(base.get_input_embeddings()).weight.dtype
+    if any(weight.ndim == 1 for weight in trained_whole(model)):  # half precision would lose a trained norm's update
+        dtype = torch.float32
+    if dtype != stored.dtype:  # transformers would take the stored one
+        options.append(f"dtype={str(dtype).removeprefix('torch.')!r}")
+    quantization: Any = getattr(base.config, "quantization_config", None)
+    if hasattr(quantization, "to_diff_dict") and not getattr(origin.config, "quantization_config", None):
+        settings = (f"{key}={value!r}" for key, value in quantization.to_diff_dict().items() if key[0] != "_")
+        options.append(f"quantization_config=transformers.{type(quantization).__name__}({', '.join(settings)})")
+    if base.can_generate():  # the generation config holds the ids that end a reply
+        options.append(f"generation_config={_call('transformers.GenerationConfig', repr(name))}")
+    return options
+
+
+def _call(loader: str, *arguments: str) -> str:
+    return f"{loader}.from_pretrained({', '.join(arguments)})"
+
+
+def load_instructions(model: Any, origin: Origin, folder: Path) -> str:
+    """Returns the message that says where a saved model is, and how to load and try it."""
+    lines = [f"The {'adapter' if holds_adapter(model, folder) else 'model'} is in {folder}."]
+    lines.append(f"  Load it: {loading_code(model, origin, str(folder), folder)}")
+    if (folder / GUIDANCE).exists():
+        lines.append(f"  Guided:  trunkline.ILQLTrainer({str(folder)!r}).generate(prompts)")
+    if base_of(model).can_generate():
+        lines.append(f"  Try it:  trunkline chat {shlex.quote(str(folder))}")
+    return "\n".join(lines)
 
 
 def _seal(text: str) -> str:
@@ -205,16 +206,18 @@ def _seal(text: str) -> str:
 def _method(trainer: Any) -> str:
     losses = [loss for loss in _listed(getattr(trainer.args, "loss_type", None)) if loss in ("orpo", "simpo")]
     name = trainer._saver.method
-    return str(losses[0] if losses else "sft" if name == "IterativeSFT" else name.lower())
+    if losses:
+        return str(losses[0])
+    return "sft" if name == "IterativeSFT" else str(name.lower())
 
 
 def _datasets(given: Any) -> list[str]:
-    """The sources that were given by name."""
+    """Returns the data sources that were given as a name or a path."""
     return [str(part) for part in _listed(given) if isinstance(part, str | Path)]
 
 
 def _step(trainer: Any) -> int:
-    """That of the weights, which go back to the best ones once training has ended."""
+    """Returns the step of the current weights. After training, `load_best_model_at_end` makes that the best step."""
     state = trainer.state
     ended = any("train_runtime" in entry for entry in state.log_history if entry["step"] == state.global_step)
     return (ended and trainer.args.load_best_model_at_end and state.best_global_step) or state.global_step
@@ -238,14 +241,16 @@ def _table(title: str, column: str, values: Mapping[str, Any]) -> str:
 
 
 def _named(name: str, kind: str) -> str:
-    """A link to the Hub. Of a path, only the last part is shown."""
+    """Returns a Markdown link to the Hub, or for a local path only its last part."""
     if found := hub_name(name):
         return f"[{_text(found)}](https://huggingface.co/{kind}{found})"
     return _text(Path(name).name)
 
 
 def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple | set) else [value]
 
 
 def _one_line(text: Any) -> str:
@@ -253,5 +258,5 @@ def _one_line(text: Any) -> str:
 
 
 def _text(text: Any) -> str:
-    """As Markdown that shows just this. An underscore inside a word marks nothing."""
+    """Escapes `text` so that Markdown shows it literally. An underscore inside a word needs no escape."""
     return re.sub(r"[\\`*\[\]<>|&#!~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))

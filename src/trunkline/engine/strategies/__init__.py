@@ -1,1 +1,1 @@
-"""What carries a gradient from the micro-batches to the weights: one process, DDP, FSDP2 or DeepSpeed's ZeRO."""
+"""The strategies that turn micro-batch gradients into a weight update: one process, DDP, FSDP2 or DeepSpeed ZeRO."""

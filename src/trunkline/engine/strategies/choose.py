@@ -1,4 +1,4 @@
-"""Starts the ranks, and gives the engine that the options ask for."""
+"""Starts the process group, and returns the strategy that the options ask for."""
 
 import os
 
@@ -14,11 +14,11 @@ from trunkline.engine.strategies.zero import ZeRO
 
 def start_strategy(args: TrainingConfig) -> Strategy:
     plan = args.strategy_plan()
-    engine = {"single": Strategy, "ddp": DDP, "fsdp": FSDP, "deepspeed": ZeRO}[plan.kind](plan, args)
+    strategy = {"single": Strategy, "ddp": DDP, "fsdp": FSDP, "deepspeed": ZeRO}[plan.kind](plan, args)
     if plan.kind != "single":
         distributed.start(args.device, args.ddp_backend, args.ddp_timeout)
-        # With these on, `from_pretrained` leaves the weights empty on all ranks but the first, or shards them itself.
+        # With these on, `from_pretrained` leaves the weights empty on every rank but rank 0, or shards them itself.
         os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
         unset_hf_deepspeed_config()
     distributed.barrier("a trainer's constructor")  # rank 0 may still be writing the model that this rank will read
-    return engine
+    return strategy

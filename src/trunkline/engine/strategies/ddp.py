@@ -1,4 +1,4 @@
-"""Every rank holds the whole model, and the gradients are averaged once in an update."""
+"""DDP: every rank holds the whole model, and the gradients are averaged once per update."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,7 +21,7 @@ class DDP(Strategy):
     def wrap(self, policy: Policy) -> None:
         super().wrap(policy)
         make_equal(policy)
-        # Unless it finds an unused weight torch warns, from C++, where no filter reaches. So it is given one.
+        # torch warns if it finds no unused weight. No filter can hide a warning from C++, so add an unused weight.
         self.wrapped.unused = nn.ParameterList([torch.zeros(1, device=policy.device)])
         renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
         unsynced: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
@@ -40,7 +40,7 @@ class DDP(Strategy):
 
 
 def make_equal(module: nn.Module) -> None:
-    """Gives every rank the first one's weights, since a model that the program built may be random on each."""
+    """Copies rank 0's weights to every rank, since a model that the program built may be random on each."""
     for weight in module.parameters():
         if weight.is_floating_point() and not hasattr(weight, STORED):
             values = weight.data.contiguous()

@@ -1,4 +1,4 @@
-"""The strategy of one process, with loss scaling for fp16. The others change only what differs for them.
+"""The single-process strategy, with loss scaling for fp16. The other strategies subclass it.
 
 torch's `GradScaler` drops an update that overflows, and unscales only the weights that the optimizer holds. Here the
 learner repeats the update at a lower scale. Every decision follows from the gradient's norm, which all ranks share.
@@ -24,10 +24,12 @@ GROWTH_INTERVAL = 2000  # updates without an overflow, after which the scale dou
 
 
 class LossScale:
+    """The factor that multiplies an fp16 loss, so that small gradients do not round to zero."""
+
     def __init__(self, enabled: bool) -> None:
         self.enabled, self.value = enabled, INITIAL if enabled else 1.0
         self._steady = 0  # updates since the scale last changed
-        self._floor = 0.0  # of the next update's scale
+        self._floor = 0.0  # the lowest scale that the next update may start from
 
     def scale(self, loss: Tensor) -> Tensor:
         return loss * self.value if self.enabled else loss
@@ -37,7 +39,7 @@ class LossScale:
             torch._foreach_mul_(list(gradients), 1 / self.value)
 
     def backing_off(self) -> Iterator[None]:
-        """Lowers the scale before each further attempt. If the caller uses them all up, the scale is put back."""
+        """Lowers the scale before each further attempt. If every attempt fails, the scale is restored."""
         before, self._floor = (self.value, self._steady), self.value / BACKOFF
         while self.enabled and self.value > SMALLEST:
             self.value, self._steady = self.value / BACKOFF, 0
@@ -45,7 +47,11 @@ class LossScale:
         self.value, self._steady = before
 
     def count_update(self) -> None:
-        """Keeps one step of a back-off. The scale of one steep update would round later gradients to zero."""
+        """Counts a finished update, and doubles the scale after enough of them without an overflow.
+
+        Only one step of a back-off is kept, since the scale that one steep update needed would round later gradients to
+        zero.
+        """
         self.value, self._floor = max(self.value, self._floor), 0.0
         self._steady += 1
         if self._steady >= GROWTH_INTERVAL:
@@ -61,7 +67,7 @@ class LossScale:
 
 
 class LossModule(nn.Module):
-    """What an engine wraps: the policy's forward, its head and the loss, so that its hooks see every weight in use."""
+    """The module that a strategy wraps. It runs the policy, its head and the loss, so hooks see every weight in use."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -72,6 +78,8 @@ class LossModule(nn.Module):
 
 
 class Strategy:
+    """Runs the backward pass and the optimizer step in one process. It is also the base class of the strategies."""
+
     needs_lockstep = False  # whether every rank must make the same number of passes
     reduces_once = False  # whether the gradient can be reduced over the ranks only once for each step
     can_stop_in_a_pass = True  # whether an error in a pass leaves no hook half run and no other rank waiting
@@ -81,18 +89,21 @@ class Strategy:
         self.wrapped: Any = None
 
     def wrap(self, policy: Policy) -> None:
-        """Called once the policy has its heads, and before anything copies its weights or optimises them."""
+        """Wraps the policy.
+
+        Call it once the policy has its heads, and before anything copies or optimises its weights.
+        """
         self.wrapped = LossModule(policy)
         self.scaler = LossScale(enabled=policy.dtype == torch.float16)
 
     def adopt(self, optimizer: Any) -> None:
-        """For a user's optimizer, which holds the weights as they were before `wrap`."""
+        """Points a user's optimizer, which holds the weights from before `wrap`, at the wrapped weights."""
 
     def attach(self, optimizer: Any) -> None:
         self.optimizer = optimizer
 
     def backward(self, loss: Callable[[], Tensor], last: bool) -> None:
-        """Adds the gradient of `loss`. After the `last`, the weights hold the mean over the ranks."""
+        """Adds the gradient of `loss`. After the `last` call, each gradient is the mean over the ranks."""
         self.scaler.scale(self.wrapped(loss)).backward()
 
     def step(self, weights: Sequence[Tensor], before: Callable[[], None]) -> tuple[float, bool]:
@@ -111,13 +122,13 @@ class Strategy:
         self.optimizer.zero_grad()
 
     def prepare(self, dummy_pass: DummyPass) -> None:
-        """Is called on every rank before a gradient is added to."""
+        """Runs on every rank before anything is added to the gradient."""
 
     def weights_written(self) -> None:
-        """After anything but the optimizer has changed them."""
+        """Runs after anything other than the optimizer has changed the weights."""
 
     def optimizer_state(self) -> dict[str, Any]:
-        """As torch's `state_dict`, with anything that `engine.storage` takes in place of a tensor."""
+        """Returns the optimizer's `state_dict`. In place of a tensor it may hold anything that `save_state` accepts."""
         return self.optimizer.state_dict()
 
     def load_optimizer_state(self, stored: dict[str, Any], dummy_pass: DummyPass) -> None:
@@ -133,7 +144,7 @@ class Strategy:
         return float(nn.utils.get_total_norm(gradients))
 
     def _own(self, weight: Tensor, value: Any) -> Any:
-        """This rank's own copy of one entry of `weight`'s stored optimizer state."""
+        """Returns this rank's own copy of one entry of `weight`'s stored optimizer state."""
         if isinstance(value, dict):
             return {name: self._own(weight, inner) for name, inner in value.items()}
         return value.clone() if isinstance(value, Tensor) else value

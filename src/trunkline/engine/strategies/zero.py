@@ -1,6 +1,6 @@
 """DeepSpeed's ZeRO: the moments are sharded, from stage 2 the gradients too, and at stage 3 the weights.
 
-DeepSpeed sees an fp32 model and our optimizer. Half precision is the policy's own autocast, as on every engine.
+DeepSpeed sees an fp32 model and our optimizer. Half precision is the policy's own autocast, as on every strategy.
 """
 
 import math
@@ -58,7 +58,8 @@ class ZeRO(Strategy):
             for unit in (*blocks, policy):
                 read_in(unit)
                 self._deepspeed.zero.Init(module=unit, config_dict_or_path=self._config)
-            # A block is gathered whole, whichever of its experts run. The rest stay, for the heads read them directly.
+            # A block is gathered whole, whichever of its experts run.
+            # The other weights stay gathered, since the heads read them directly.
             for block in blocks:
                 self._deepspeed.utils.set_z3_leaf_module(block, True)
                 if any(weight.requires_grad for weight in block.parameters()):
@@ -79,8 +80,8 @@ class ZeRO(Strategy):
     def backward(self, loss: Callable[[], Tensor], last: bool) -> None:
         if self._cut_short:
             raise TrunklineError(
-                "An update was cut short, and DeepSpeed cannot drop its gradient. Go on with resume_from_checkpoint, "
-                "or build a new trainer."
+                "An update was cut short, and DeepSpeed cannot drop its gradient. Continue with "
+                "resume_from_checkpoint, or build a new trainer."
             )
         self._pending = self._cut_short = True
         self.wrapped.set_gradient_accumulation_boundary(last)
@@ -99,7 +100,10 @@ class ZeRO(Strategy):
         self._discarded |= self._pending
 
     def prepare(self, dummy_pass: DummyPass) -> None:
-        """DeepSpeed has no call that drops a gradient. It does drop one that is not finite, in place of a step."""
+        """Drops a discarded gradient.
+
+        DeepSpeed has no call for that, but it does drop a gradient that is not finite.
+        """
         if self._discarded:
             dummy_pass(value=math.nan)
             self.wrapped.step()
@@ -111,12 +115,15 @@ class ZeRO(Strategy):
         self._zero.refresh_fp32_params()
 
     def _release(self) -> None:
-        """ZeRO-3 keeps small weights gathered, and would go on using those copies."""
+        """Frees the small weights that ZeRO-3 keeps gathered, so that it does not use stale copies."""
         if self.plan.shards_weights:
             self._zero.empty_partition_cache()
 
     def _link_state(self) -> None:
-        """Below stage 3, DeepSpeed maps weights to their moments after the first group's step, and misses the rest."""
+        """Links every weight to its moments.
+
+        Below stage 3, DeepSpeed does so after the first group's step, and misses the other groups.
+        """
         if not self.plan.shards_weights and self._zero.optimizer.state:
             self._zero._hp_optimizer_states_linked = False
             self._zero._lazy_init_hp_params_optimizer_state()
@@ -144,7 +151,7 @@ class ZeRO(Strategy):
         if [len(group["params"]) for group in stored["param_groups"]] != list(map(len, self._groups)):
             raise ValueError("its groups of weights differ")
         if stored["state"]:
-            # DeepSpeed makes room for the moments in its first step, so it gets one that moves nothing.
+            # DeepSpeed allocates the moments in its first step, so make a step that changes no weight.
             for group in self.optimizer.param_groups:
                 group["lr"] = 0.0
             self._cut_short = False
@@ -168,12 +175,16 @@ class ZeRO(Strategy):
         if (shard := shard_of(weight)) is None:
             self._deepspeed.utils.safe_set_full_optimizer_state(weight, value, name)
             return
-        own = shard.own(value)  # that function fails where the ranks do not divide a tensor evenly
+        own = shard.own(value)  # the function above fails if a tensor does not divide evenly between the ranks
         self._deepspeed.utils.safe_set_local_optimizer_state(weight, F.pad(own, (0, shard.stride - len(own))), name)
 
 
 def _with_input_gradient(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """ZeRO-3 frees a block once its input has a gradient. If that needs none, it would be before the backward pass."""
+    """Makes a block's input require a gradient.
+
+    ZeRO-3 frees a block once its input has a gradient. If the input needed none, the block would be freed before its
+    backward pass.
+    """
     hidden, *rest = inputs
     return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *rest)
 

@@ -1,4 +1,7 @@
-"""The `Sampler` over vLLM. Before each rollout it sends any new weights, and checks that vLLM now is the policy."""
+"""The `Sampler` that uses vLLM. Before each rollout it sends any new weights, and checks that vLLM matches the policy.
+
+A *place* is the index of one of the backend's vLLM instances.
+"""
 
 import math
 from collections import abc
@@ -24,112 +27,8 @@ from trunkline.sampling.vllm.backend import Answer, Backend, BackendError, Drawn
 from trunkline.sampling.vllm.weights import check_ties
 from trunkline.types import GAP, Floats, Sample, SamplingSpec
 
-
-@dataclass(eq=False)
-class Job:
-    rows: abc.Sequence[Sequence]
-    order: Order
-    place: int
-    answer: Answer
-    lag: int = 0  # updates made since it was sampled
-    failures: int = 0
-
-
-def order_for(rows: abc.Sequence[Sequence], spec: SamplingSpec) -> Order:
-    """The rest of the current turn, for rows with one history. It takes a number from the first row's generator."""
-    row = rows[0]
-    rest = replace(
-        spec,
-        max_new_tokens=max(row.turn_end(spec) - len(row.tokens), 1),
-        min_new_tokens=max(spec.min_new_tokens - row.turn_length, 0),
-    )
-    return Order((*row.prompt, *row.tokens), len(rows), int(row.random.integers(1 << 62)), rest)
-
-
-class VllmStream:
-    """It holds no KV. A later turn goes to the same place, whose prefix cache has the earlier ones."""
-
-    def __init__(
-        self,
-        engine: Backend,
-        spec: SamplingSpec,
-        decode: Decode,
-        waiting: Callable[[], AbstractContextManager[None]],
-        early: dict[Order, Job] | None = None,
-    ) -> None:
-        """`early` are jobs that were started before their rows existed."""
-        self.engine, self.spec, self.decode, self.waiting = engine, spec, decode, waiting
-        self.early = {} if early is None else early
-        self.jobs: list[Job] = []
-        self.first_orders: dict[int, Order] = {}  # by place
-        self._turns = count(distributed.rank())
-        self._places: dict[Sequence, int] = {}
-
-    @property
-    def ready(self) -> bool:
-        return bool(self.jobs)
-
-    def submit(self, siblings: abc.Sequence[Sequence]) -> None:
-        place = next(self._turns) % len(self.engine.facts)
-        # Siblings come back together, and an episode must not wait for another's turn to end.
-        for rows in [[row] for row in siblings] if siblings[0].resumable else [siblings]:
-            self.start(rows, place)
-
-    def resume(self, row: Sequence) -> None:
-        self.start([row], self._places[row])
-
-    def release(self, row: Sequence) -> None:
-        del self._places[row]
-
-    def running(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def step(self) -> list[Sequence]:
-        with self.waiting():
-            self.engine.wait([job.answer for job in self.jobs])
-            done = [job for job in self.jobs if job.answer.done()]
-            failed = [job for job in done if isinstance(job.answer.exception(), BackendError)]
-            self._retry(failed)
-        answered = [job for job in done if job not in failed]
-        self.jobs = [job for job in self.jobs if job not in answered]
-        for job in answered:
-            for row, drawn in zip(job.rows, job.answer.result(), strict=True):
-                self._fill(row, drawn, job)
-        return [row for job in answered for row in job.rows if row.finish_reason]
-
-    def close(self) -> None:
-        for job in self.jobs:
-            job.answer.cancel()
-
-    def start(self, rows: abc.Sequence[Sequence], place: int) -> None:
-        order = order_for(rows, self.spec)
-        job = self.early.pop(order, None) or Job(rows, order, place, self.engine.start(order, place))
-        self.jobs.append(replace(job, rows=rows))
-        self.first_orders.setdefault(job.place, order)
-        self._places |= {row: job.place for row in rows if row.resumable}
-
-    def _retry(self, failed: abc.Sequence[Job]) -> None:
-        """A place is mended once for all the jobs that it failed."""
-        for job in {job.place: job for job in sorted(failed, key=lambda job: job.failures)}.values():
-            trouble = job.answer.exception()
-            assert isinstance(trouble, BackendError)
-            self.engine.recover(job.place, trouble, job.failures + 1)
-        for job in failed:
-            job.answer, job.lag, job.failures = self.engine.start(job.order, job.place), 0, job.failures + 1
-
-    def _fill(self, row: Sequence, drawn: Drawn, job: Job) -> None:
-        """The row decides where it ends, as on every sampler. If vLLM stopped before that, it is asked for more."""
-        known = self.engine.facts[job.place].gives_logprobs(self.spec)
-        row.lag = max(row.lag, job.lag)
-        for token, logprob in zip(drawn.tokens, drawn.logprobs, strict=True):
-            row.append(token, logprob if known else math.nan, math.nan, self.spec, self.decode)
-            if row.finish_reason:
-                return
-        self.start([row], job.place)
-
-
-MAX_GAP = {torch.float32: 5e-3, torch.float16: 0.05, torch.bfloat16: 0.2}  # mean, in nats a token
-CHECK_ROWS, CHECK_TOKENS = 4, 12
+MAX_GAP = {torch.float32: 5e-3, torch.float16: 0.05, torch.bfloat16: 0.2}  # the mean, in nats per token
+CHECK_SEQUENCES, CHECK_TOKENS = 4, 12  # how much is sampled to measure that gap
 
 
 class VllmSampler(Sampler):
@@ -137,21 +36,21 @@ class VllmSampler(Sampler):
 
     def __init__(
         self,
-        engine: Backend,
+        backend: Backend,
         policy: Policy,
         decode: Decode,
         max_gap: float | None = None,
         waiting: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """`waiting` is open while only vLLM is at work."""
+        """The context `waiting` is open while the trainer only waits for vLLM."""
         check_ties(policy.model)
-        self.engine, self.policy, self._max_gap = engine, policy, max_gap
-        self._stream = partial(VllmStream, engine, decode=decode, waiting=waiting)
+        self.backend, self.policy, self._max_gap = backend, policy, max_gap
+        self._stream = partial(VllmStream, backend, decode=decode, waiting=waiting)
         self._waiting, self._changed = waiting, True
-        self._gaps: Floats = np.zeros(1)  # of the latest check, on the place that did worst
+        self._gaps: Floats = np.zeros(1)  # from the latest check, on the place with the largest gap
         self._last_orders: dict[int, Order] = {}
         self._early: dict[Order, Job] = {}
-        self._earlier_weights: Reference | None = None  # that those were sampled from, if they must be rescored
+        self._earlier_weights: Reference | None = None  # the weights that sampled `_early`, if it must be rescored
         if self._coarser:
             warn(self._coarser)
 
@@ -167,7 +66,7 @@ class VllmSampler(Sampler):
                 yield stream
             self._last_orders |= stream.first_orders
         finally:
-            self.engine.rest()
+            self.backend.rest()
 
     def sample_ahead(self, requests: abc.Sequence[Request], spec: SamplingSpec) -> None:
         self._drop_early()
@@ -183,24 +82,31 @@ class VllmSampler(Sampler):
         self._early = {job.order: replace(job, lag=1) for job in stream.jobs}
 
     def settle(self, samples: list[Sample], spec: SamplingSpec, version: int) -> tuple[list[Sample], dict[str, float]]:
-        """The methods measure the gap on a whole rollout. Where that would not show vLLM's own, the check's stands."""
+        """Fills in the log-probs that vLLM did not give, and returns the samples with metrics.
+
+        The methods measure the gap on a whole rollout. If samples are stale or rescored, that would not show vLLM's own
+        gap, so the gap of the latest check is reported.
+        """
         metrics, samples = {f"{GAP}/limit": self.max_gap}, list(samples)
         behind = [sample.policy_version != version for sample in samples]
         if any(behind) or not self._gives_logprobs(spec):
             metrics |= {f"{GAP}/mean": float(self._gaps.mean()), f"{GAP}/max": float(self._gaps.max())}
         scorers: list[tuple[bool, Any]] = [(False, self.policy), (True, self._earlier_weights)]
         for earlier, scorer in scorers:
-            rows = [at for at, one in enumerate(samples) if one.sampler_logprobs is None and behind[at] == earlier]
-            scores = scorer.score([samples[at] for at in rows], spec.temperature or 1.0) if rows else []
-            for at, scored in zip(rows, scores, strict=True):
+            missing = [at for at, one in enumerate(samples) if one.sampler_logprobs is None and behind[at] == earlier]
+            scores = scorer.score([samples[at] for at in missing], spec.temperature or 1.0) if missing else []
+            for at, scored in zip(missing, scores, strict=True):
                 samples[at] = replace(samples[at], sampler_logprobs=scored.logprobs, sampler_entropy=scored.entropy)
         return samples, metrics | {"sampling/versions_behind": float(np.mean(behind))}
 
     def close(self) -> None:
-        """At either end of a run, where the weights may also have been replaced."""
+        """Closes the backend, at the start or end of a run.
+
+        The weights may be replaced then, so they are sent again.
+        """
         self._drop_early()
         self._changed = True
-        self.engine.close()
+        self.backend.close()
 
     def _drop_early(self) -> None:
         while self._early:
@@ -208,11 +114,11 @@ class VllmSampler(Sampler):
 
     def _make_ready(self) -> None:
         distributed.run_and_gather(self._finish_early)
-        sent = self.engine.refresh(self.policy, self._changed)
+        sent = self.backend.refresh(self.policy, self._changed)
         self._changed = False
         name = self._check()
         if self._gaps.mean() > self.max_gap and not sent:  # the caller has changed the weights
-            self.engine.refresh(self.policy, changed=True)
+            self.backend.refresh(self.policy, changed=True)
             name = self._check()
         if not self._gaps.mean() <= self.max_gap:
             self._changed = True
@@ -223,46 +129,50 @@ class VllmSampler(Sampler):
             )
 
     def _finish_early(self) -> None:
-        """No weights may be sent under them."""
+        """Waits for the jobs that were started early, since the weights must not change while they run."""
         with self._waiting():
             while unfinished := [job.answer for job in self._early.values() if not job.answer.done()]:
-                self.engine.wait(unfinished)
+                self.backend.wait(unfinished)
 
     def _check(self) -> str:
-        """Measures the gap on a few plain draws from each place, and names the worst."""
-        drawn = [
-            pair
-            for pairs in distributed.run_and_gather(lambda: list(map(self._draw, self.engine.own)))
-            for pair in pairs
+        """Measures the gap on a few unfiltered samples from each place, and returns the name of the worst place."""
+        by_rank = distributed.run_and_gather(lambda: list(map(self._sample_for_check, self.backend.own)))
+        sampled = [pair for pairs in by_rank for pair in pairs]
+        scores = iter(self.policy.score([one.to_sample(0) for _, sequences in sampled for one in sequences]))
+        gaps = [
+            np.abs(np.concatenate([next(scores).logprobs - one.logprobs for one in sequences]))
+            for _, sequences in sampled
         ]
-        scores = iter(self.policy.score([row.to_sample(0) for _, rows in drawn for row in rows]))
-        gaps = [np.abs(np.concatenate([next(scores).logprobs - row.logprobs for row in rows])) for _, rows in drawn]
         worst = int(np.argmax([gap.mean() for gap in gaps]))
         self._gaps = gaps[worst]
-        return drawn[worst][0]
+        return sampled[worst][0]
 
-    def _draw(self, place: int) -> tuple[str, list[Sequence]]:
-        """On a prompt of the last rollout, which a cache that was not cleared would still hold."""
+    def _sample_for_check(self, place: int) -> tuple[str, list[Sequence]]:
+        """Samples from one place. It reuses a prompt of the last rollout, to expose a cache that was not cleared."""
         ids, length = tuple(probe_samples(self.policy.inference_policy)[0].ids[:4].tolist()), CHECK_TOKENS
         if last := self._last_orders.get(place):
             ids, length = last.ids, min(length, last.spec.max_new_tokens)
-        facts, rows = self.engine.facts[place], sequences_of(Request(ids, CHECK_ROWS, (0,)))
+        facts = self.backend.facts[place]
+        sequences = sequences_of(Request(ids, CHECK_SEQUENCES, (0,)))
         with closing(self._stream(SamplingSpec(min(length, facts.context - len(ids))))) as stream:
-            stream.start(rows, place)
+            stream.start(sequences, place)
             while stream.ready:
                 stream.step()
-        return facts.name, rows
+        return facts.name, sequences
 
     @property
     def max_gap(self) -> float:
         """The largest mean gap to the trainer's log-probs that is allowed."""
-        dtypes = self.policy.rounding, *(facts.dtype for facts in self.engine.facts)
+        dtypes = self.policy.rounding, *(facts.dtype for facts in self.backend.facts)
         return self._max_gap or max(MAX_GAP[dtype] for dtype in dtypes)
 
     @property
     def _coarser(self) -> str:
-        """A trainer that computes in vLLM's precision rounds its weights just as vLLM does. A finer one does not."""
-        dtype = next((f.dtype for f in self.engine.facts if MAX_GAP[f.dtype] > MAX_GAP[self.policy.dtype]), None)
+        """A warning if vLLM's precision is coarser than the trainer's, and otherwise an empty string.
+
+        A trainer that computes in vLLM's precision rounds its weights just as vLLM does. A finer one does not.
+        """
+        dtype = next((f.dtype for f in self.backend.facts if MAX_GAP[f.dtype] > MAX_GAP[self.policy.dtype]), None)
         if dtype is None:
             return ""
         theirs, ours = (name_of(one) for one in (dtype, self.policy.dtype))
@@ -272,9 +182,127 @@ class VllmSampler(Sampler):
         )
 
     def _gives_logprobs(self, spec: SamplingSpec) -> bool:
-        return all(facts.gives_logprobs(spec) for facts in self.engine.facts)
+        return all(facts.gives_logprobs(spec) for facts in self.backend.facts)
 
     def _within_vocabulary(self, spec: SamplingSpec) -> SamplingSpec:
-        """A tokenizer may know stop ids that the model can never draw, and vLLM refuses those."""
+        """Removes the stop ids that lie outside the model's vocabulary.
+
+        A tokenizer may have some, and vLLM refuses them.
+        """
         size = self.policy.text_config.vocab_size
         return replace(spec, stop_ids=tuple(token for token in spec.stop_ids if token < size))
+
+
+@dataclass(eq=False)
+class Job:
+    """One request to vLLM, and the sequences that its answer fills."""
+
+    sequences: abc.Sequence[Sequence]
+    order: Order
+    place: int
+    answer: Answer
+    lag: int = 0  # updates made since it was sampled
+    failures: int = 0
+
+
+def order_for(sequences: abc.Sequence[Sequence], spec: SamplingSpec) -> Order:
+    """Returns the request for the rest of the current turn of sequences with the same history.
+
+    The seed comes from the first sequence's random generator.
+    """
+    sequence = sequences[0]
+    rest = replace(
+        spec,
+        max_new_tokens=max(sequence.turn_end(spec) - len(sequence.tokens), 1),
+        min_new_tokens=max(spec.min_new_tokens - sequence.turn_length, 0),
+    )
+    return Order((*sequence.prompt, *sequence.tokens), len(sequences), int(sequence.random.integers(1 << 62)), rest)
+
+
+class VllmStream:
+    """A `Stream` on vLLM.
+
+    It holds no KV cache: a later turn goes to the same place, whose prefix cache has the earlier turns.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        spec: SamplingSpec,
+        decode: Decode,
+        waiting: Callable[[], AbstractContextManager[None]],
+        early: dict[Order, Job] | None = None,
+    ) -> None:
+        """`early` holds the jobs that `sample_ahead` started before their sequences existed."""
+        self.backend, self.spec, self.decode, self.waiting = backend, spec, decode, waiting
+        self.early = {} if early is None else early
+        self.jobs: list[Job] = []
+        self.first_orders: dict[int, Order] = {}  # by place
+        self._turns = count(distributed.rank())
+        self._places: dict[Sequence, int] = {}
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.jobs)
+
+    def submit(self, siblings: abc.Sequence[Sequence]) -> None:
+        place = next(self._turns) % len(self.backend.facts)
+        # Siblings come back together, and an episode must not wait for another's turn to end.
+        requests = [[sequence] for sequence in siblings] if siblings[0].resumable else [siblings]
+        for sequences in requests:
+            self.start(sequences, place)
+
+    def resume(self, sequence: Sequence) -> None:
+        self.start([sequence], self._places[sequence])
+
+    def release(self, sequence: Sequence) -> None:
+        del self._places[sequence]
+
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def step(self) -> list[Sequence]:
+        with self.waiting():
+            self.backend.wait([job.answer for job in self.jobs])
+            done = [job for job in self.jobs if job.answer.done()]
+            failed = [job for job in done if isinstance(job.answer.exception(), BackendError)]
+            self._retry(failed)
+        answered = [job for job in done if job not in failed]
+        self.jobs = [job for job in self.jobs if job not in answered]
+        for job in answered:
+            for sequence, drawn in zip(job.sequences, job.answer.result(), strict=True):
+                self._fill(sequence, drawn, job)
+        return [sequence for job in answered for sequence in job.sequences if sequence.finish_reason]
+
+    def close(self) -> None:
+        for job in self.jobs:
+            job.answer.cancel()
+
+    def start(self, sequences: abc.Sequence[Sequence], place: int) -> None:
+        order = order_for(sequences, self.spec)
+        job = self.early.pop(order, None) or Job(sequences, order, place, self.backend.start(order, place))
+        self.jobs.append(replace(job, sequences=sequences))
+        self.first_orders.setdefault(job.place, order)
+        self._places |= {sequence: job.place for sequence in sequences if sequence.resumable}
+
+    def _retry(self, failed: abc.Sequence[Job]) -> None:
+        """Restarts the failed jobs. Each place is recovered once, however many of its jobs failed."""
+        for job in {job.place: job for job in sorted(failed, key=lambda job: job.failures)}.values():
+            trouble = job.answer.exception()
+            assert isinstance(trouble, BackendError)
+            self.backend.recover(job.place, trouble, job.failures + 1)
+        for job in failed:
+            job.answer, job.lag, job.failures = self.backend.start(job.order, job.place), 0, job.failures + 1
+
+    def _fill(self, sequence: Sequence, drawn: Drawn, job: Job) -> None:
+        """Appends vLLM's tokens.
+
+        The sequence decides where it ends, and if vLLM stopped earlier it is asked for more.
+        """
+        known = self.backend.facts[job.place].gives_logprobs(self.spec)
+        sequence.lag = max(sequence.lag, job.lag)
+        for token, logprob in zip(drawn.tokens, drawn.logprobs, strict=True):
+            sequence.append(token, logprob if known else math.nan, math.nan, self.spec, self.decode)
+            if sequence.finish_reason:
+                return
+        self.start([sequence], job.place)
