@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from trunkline.engine.loss import LossFunction
+from trunkline.engine.loss import Loss, LossFunction
 from trunkline.maths.stats import Stats
 from trunkline.types import Sample
+
+__all__ = ["Loss", "Method", "RolloutLog", "Update"]  # users' methods import `Loss` from here, with `Update`
 
 
 @dataclass(frozen=True)
