@@ -192,7 +192,7 @@ def test_group_by_length_sorts_stretches_of_the_shuffled_rows():
     shuffled = lengths()
     stretches = [sorted(shuffled[at : at + 6], reverse=True) for at in range(0, 20, 6)]
     assert lengths(group_by_length=True) == [length for stretch in stretches for length in stretch] != shuffled
-    with pytest.raises(TrunklineError, match="does not go with packing"):
+    with pytest.raises(TrunklineError, match="cannot be used with packing"):
         lengths(group_by_length=True, packing=True)
 
 

@@ -206,7 +206,7 @@ def test_attributes_that_trl_would_read_cannot_be_assigned():
     trainer = runs.grpo()
     late = {"data_collator": print, "compute_metrics": print, "compute_loss": print, "ref_model": trainer.model}
     for name, value in (late | {"reward_weights": [0.0], "beta": 0.5, "epsilon_low": 0.1}).items():
-        with pytest.raises(TrunklineError, match=f"trainer.{name} cannot be honoured"):
+        with pytest.raises(TrunklineError, match=f"trainer.{name} is not supported"):
             setattr(trainer, name, value)
     trainer.beta, trainer.notes = trainer.args.beta, "a subclass's own"
     trainer.reward_weights[0] = 0.0

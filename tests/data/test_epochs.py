@@ -122,5 +122,5 @@ def test_precomputed_log_probs_need_a_transform_that_repeats_itself():
     pairs = datasets.Dataset.from_list(PAIRS)
     preference("DPO", pairs.with_transform(lambda batch: batch), precompute_ref_log_probs=True).train()
     changing = pairs.with_transform(lambda batch: batch | {"prompt": [noise()]})
-    with pytest.raises(TrunklineError, match="transform gives others in each epoch"):
+    with pytest.raises(TrunklineError, match="transform gives different rows in each epoch"):
         preference("DPO", changing, precompute_ref_log_probs=True, output_dir="other")

@@ -32,7 +32,7 @@ def test_a_torn_checkpoint_is_passed_over(file, damage, said):
     with pytest.raises(TrunklineError, match="torn"):
         resumed.train("out/checkpoint-3")
     resumed.train(True)
-    assert "Passing over out/checkpoint-3" in said() and "Resuming from out/checkpoint-2" in said()
+    assert "Skipping out/checkpoint-3" in said() and "Resuming from out/checkpoint-2" in said()
     assert torch.equal(naive.weights(resumed.model), naive.weights(unbroken.model))
 
 

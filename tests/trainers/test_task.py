@@ -248,7 +248,7 @@ def test_what_an_environment_adds_is_held_to_the_prompts_limit():
 
 
 def test_an_encoder_decoder_is_refused_more_turns():
-    with pytest.raises(TrunklineError, match="one turn only"):
+    with pytest.raises(TrunklineError, match="supports only one turn"):
         grpo(tiny.model("t5"), arguments={"environment_factory": Wordy})
 
 

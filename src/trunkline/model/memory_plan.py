@@ -94,7 +94,7 @@ class MemoryPlan:
     models: Sequence[Footprint]  # those that are trained: the policy, and any value model
     workload: Workload
     optimizer: OptimizerSize
-    engine: StrategyPlan
+    strategy: StrategyPlan
     ranks: int = 1
     reference_model: int = 0  # the weights of a ref_model
     reward_models: int = 0
@@ -146,8 +146,8 @@ class MemoryPlan:
     @cached_property
     def resident(self) -> Parts:
         """Returns the memory that is held from the first update to the last."""
-        engine, ranks, trained = self.engine, self.ranks, self._trained
-        shards = ranks if engine.shards_weights else 1
+        strategy, ranks, trained = self.strategy, self.ranks, self._trained
+        shards = ranks if strategy.shards_weights else 1
         weights = self.models[0].weights // shards
         value_model = sum(model.weights for model in self.models[1:]) // shards
         if self._offloads("offload_param"):
@@ -155,16 +155,16 @@ class MemoryPlan:
         reference = self.reference_model + (self.models[0].trained if self.workload.reference else 0)
         embeddings = sum(model.trained_embeddings for model in self.models)
         state = self.optimizer.state * trained + self.optimizer.more_for_embeddings * embeddings
-        if engine.kind == "deepspeed":
+        if strategy.kind == "deepspeed":
             state += trained  # its own copy of the weights
-        if engine.shards_weights or engine.stage:
+        if strategy.shards_weights or strategy.stage:
             state = 0 if self._offloads("offload_optimizer") else state / ranks
         return {
             "the process itself": self.hardware.overhead,
             "weights": weights,
             "value model": value_model,
             "optimizer state": int(state),
-            "DDP's buckets": trained if engine.kind == "ddp" else 0,
+            "DDP's buckets": trained if strategy.kind == "ddp" else 0,
             "reference": reference // shards,
             "reward models": self.reward_models,
             "vLLM": 0 if self.vllm_sleeps else self.vllm_bytes,
@@ -230,21 +230,21 @@ class MemoryPlan:
 
     @property
     def _gradients(self) -> int:
-        if self.engine.shards_weights or self.engine.stage == 2:
+        if self.strategy.shards_weights or self.strategy.stage == 2:
             return 0 if self._offloads("offload_optimizer") else self._trained // self.ranks
         return self._trained
 
     @property
     def _scratch(self) -> int:
         if self.hardware.kind == "cuda" and self.optimizer.scratch:
-            sharded = self.engine.shards_weights or self.engine.stage
+            sharded = self.strategy.shards_weights or self.strategy.stage
             return int(self.optimizer.scratch * self._trained / (self.ranks if sharded else 1))
         return int(self.optimizer.scratch_of_one * max(model.largest_trained for model in self.models))
 
     def _offloads(self, section: str) -> bool:
         """Returns whether the strategy keeps a part on the host. `section` is DeepSpeed's name for that part."""
-        zero: dict[str, Any] = (self.engine.deepspeed or {}).get("zero_optimization", {})
-        asked = self.engine.offload or (zero.get(section) or {}).get("device") == "cpu"
+        zero: dict[str, Any] = (self.strategy.deepspeed or {}).get("zero_optimization", {})
+        asked = self.strategy.offload or (zero.get(section) or {}).get("device") == "cpu"
         return asked and self.hardware.kind != "cpu"
 
     def _per_token(self, checkpointing: bool) -> tuple[int, int]:
@@ -260,11 +260,11 @@ class MemoryPlan:
 
     def _for_training(self, checkpointing: bool) -> Parts:
         """Returns the memory that a pass of any size holds. FSDP gathers blocks in half precision, so it casts none."""
-        policy, engine = self.models[0], self.engine
+        policy, strategy = self.models[0], self.strategy
         gathered = 0
-        casts = sum(model.copies(checkpointing or engine.kind == "fsdp") for model in self.models)
-        if engine.shards_weights:
-            blocks = 2 * policy.largest_block if engine.reshard_after_forward else self._gathered_whole()
+        casts = sum(model.copies(checkpointing or strategy.kind == "fsdp") for model in self.models)
+        if strategy.shards_weights:
+            blocks = 2 * policy.largest_block if strategy.reshard_after_forward else self._gathered_whole()
             gathered = policy.outside_blocks + blocks
             gathered += (policy.outside_blocks + policy.largest_block) * policy.trained // policy.weights  # gradients
         return {
@@ -286,18 +286,18 @@ class MemoryPlan:
 
     def _gathered_whole(self) -> int:
         policy = self.models[0]
-        if self.engine.kind == "fsdp" and policy.run.half:
+        if self.strategy.kind == "fsdp" and policy.run.half:
             return 2 * policy.parameters + policy.outside_blocks // 2
         return policy.weights
 
     def _for_sampling(self) -> Parts:
         """Returns the memory that a rollout of any size holds."""
-        policy, engine = self.models[0], self.engine
-        whole = self.gathers or not engine.shards_weights
+        policy, strategy = self.models[0], self.strategy
+        whole = self.gathers or not strategy.shards_weights
         gathered = self._gathered_whole() if whole else policy.outside_blocks + policy.largest_block
-        casts = self.samples_itself and whole and not (engine.kind == "fsdp" and policy.run.half)
+        casts = self.samples_itself and whole and not (strategy.kind == "fsdp" and policy.run.half)
         return {
-            "gathered weights": gathered if engine.shards_weights else 0,
+            "gathered weights": gathered if strategy.shards_weights else 0,
             "copies of weights": policy.sampling_copies() if casts else 0,
             "vLLM": self.vllm_bytes if self.vllm_sleeps else 0,
         }

@@ -228,7 +228,7 @@ def test_async_samples_during_the_update_from_the_version_before(proxy, options)
 
 
 def test_async_refuses_tools(server):
-    with pytest.raises(TrunklineError, match="async_generate takes one turn only"):
+    with pytest.raises(TrunklineError, match="async_generate supports only one turn"):
         grpo(server, async_generate=True, arguments={"tools": [add]})
 
 
