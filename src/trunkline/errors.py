@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
 
-from trunkline._util.redact import scrub_error, scrubbed
+from trunkline._util.redact import redact_error, redact_text
 
 
 class TrunklineError(ValueError):
@@ -14,7 +14,7 @@ class TrunklineError(ValueError):
     """
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(scrubbed(message))
+        super().__init__(redact_text(message))
 
 
 class RewardError(TrunklineError):
@@ -41,8 +41,8 @@ def first_line(error: BaseException) -> str:
 
     Secrets are redacted from the result, and also from `error` itself, which a traceback may print later.
     """
-    scrub_error(error)
-    lines = scrubbed(str(error)).strip().splitlines()
+    redact_error(error)
+    lines = redact_text(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 

@@ -8,9 +8,9 @@ import torch
 
 from tests import naive, tiny
 from tests.precision import loud
-from tests.sampling.test_bursts import assert_same
 from tests.sampling.test_draw import check_top_p, spread_logits
 from tests.sampling.test_half_precision import LAYERS, check_attention, gap
+from tests.sampling.test_multi_step import assert_same
 from tests.sampling.test_samplers import RAGGED, decode, sample
 from trunkline.model.precision import has_bf16
 from trunkline.model.probe import TOLERANCE, build_policy

@@ -127,7 +127,7 @@ def test_a_name_or_a_column_that_resembles_a_secret_is_kept(canaries):
     redact.remember_flags(["--columns", "secret=solution"])
     stored = GRPOConfig("runs/sk-gpt2-small-finetuned-wiki", columns="secret=solution").to_dict()
     assert (stored["output_dir"], stored["columns"]) == ("runs/sk-gpt2-small-finetuned-wiki", {"secret": "solution"})
-    assert redact.scrubbed(f"solution sk-proj-a_{canaries.new()}-b") == "solution <hidden>"
+    assert redact.redact_text(f"solution sk-proj-a_{canaries.new()}-b") == "solution <hidden>"
 
 
 def test_a_frozen_exception_is_scrubbed_and_not_replaced(canaries, monkeypatch):

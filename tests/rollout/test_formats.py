@@ -4,7 +4,7 @@ import pytest
 
 from tests.data.test_render_templates import CALLING, NAMES, ONE, RESULT, real, say
 from trunkline import TrunklineError
-from trunkline.rewards.replies import spoken_text
+from trunkline.rewards.replies import text_after_thinking
 from trunkline.rollout.environment import Response
 from trunkline.rollout.tools import OPENERS, call_format
 from trunkline.rollout.transcript import Limits, Transcript, mark_unclosed_thought
@@ -144,7 +144,7 @@ def test_rewards_never_read_an_answer_out_of_thought_that_special_tokens_mark(na
     [row] = sequences_of(Request(tuple(ids(prompt)), 1, (0,)))
     row.tokens = ids(reply)
     seen = mark_unclosed_thought(row, renderer.plain_reply(row.tokens), renderer)
-    assert seen == expected and spoken_text(seen) == ("Five." if "Five" in expected else "")
+    assert seen == expected and text_after_thinking(seen) == ("Five." if "Five" in expected else "")
 
 
 def test_the_channel_of_an_answer_is_no_part_of_a_parsed_turn():

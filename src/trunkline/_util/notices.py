@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trunkline import distributed
-from trunkline._util.redact import scrubbed
+from trunkline._util.redact import redact_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -36,7 +36,7 @@ if _logger.level == logging.NOTSET:
 def notice(message: str) -> None:
     """Logs an informational message, on rank 0 only, with secrets redacted."""
     if distributed.rank() == 0:
-        _logger.info(printable(scrubbed(message)))
+        _logger.info(printable(redact_text(message)))
 
 
 def warn(message: str) -> None:
@@ -46,7 +46,7 @@ def warn(message: str) -> None:
     """
     if distributed.rank() == 0 or distributed.in_local_section():
         prefix = f"rank {distributed.rank()}: " if distributed.rank() > 0 else ""
-        _logger.warning(printable(prefix + scrubbed(message)))
+        _logger.warning(printable(prefix + redact_text(message)))
 
 
 @contextmanager

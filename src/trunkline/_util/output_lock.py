@@ -65,12 +65,12 @@ class OutputLock:
             del _holders[self._folder]
 
     @contextmanager
-    def training(self, folder: Path, *, going_on: bool = False) -> Iterator[None]:
+    def training(self, folder: Path, *, already_started: bool = False) -> Iterator[None]:
         """Takes the lock and keeps it for the block. Every rank must call this.
 
-        With `going_on`, the run took the lock earlier, and this only checks that it still holds it.
+        With `already_started`, the run took the lock earlier, and this only checks that it still holds it.
         """
-        distributed.run_on_rank0(partial(self._check_held if going_on else self.take, folder))
+        distributed.run_on_rank0(partial(self._check_held if already_started else self.take, folder))
         with self.kept():
             yield
 

@@ -72,9 +72,9 @@ def redacted_repr(config: Any) -> str:
     return f"{type(config).__qualname__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
-def scrubbed(text: str) -> str:
+def redact_text(text: str) -> str:
     """Redacts from `text` the known secrets, those in the environment, and anything that looks like a secret."""
-    return _scrubbed(text, _secrets())
+    return _redact_text(text, _secrets())
 
 
 def without_echo(text: str, key: str | None) -> str:
@@ -82,23 +82,23 @@ def without_echo(text: str, key: str | None) -> str:
     key = key or ""
     starts = range(max(len(key) - KEY_FRAGMENT_LENGTH, 0) + 1)
     parts = {key[at : at + KEY_FRAGMENT_LENGTH] for at in starts} - {""}
-    return " ".join(HIDDEN if any(part in word for part in parts) else word for word in scrubbed(text).split())
+    return " ".join(HIDDEN if any(part in word for part in parts) else word for word in redact_text(text).split())
 
 
-def scrub_error(error: BaseException) -> None:
+def redact_error(error: BaseException) -> None:
     """Redacts secrets in place from `error` and from its causes, since a traceback prints them all."""
     waiting = [error]
     seen = set()
     while waiting:
         current = waiting.pop()
         seen.add(id(current))
-        parts = tuple(scrubbed(part) if isinstance(part, str) else part for part in current.args)
+        parts = tuple(redact_text(part) if isinstance(part, str) else part for part in current.args)
         with suppress(AttributeError):
             object.__setattr__(current, "args", parts)  # a frozen dataclass refuses setattr
         for name in ("strerror", "filename", "msg", "message", "url"):  # some classes print these instead of args
             if isinstance(text := getattr(current, name, None), str):
                 with suppress(AttributeError):
-                    object.__setattr__(current, name, scrubbed(text))
+                    object.__setattr__(current, name, redact_text(text))
         linked = (current.__cause__, current.__context__, *current.args)
         waiting += [other for other in linked if isinstance(other, BaseException) and id(other) not in seen]
 
@@ -152,7 +152,7 @@ def _secrets() -> list[str]:
     return sorted(values, key=len, reverse=True)
 
 
-def _scrubbed(text: str, secrets: list[str]) -> str:
+def _redact_text(text: str, secrets: list[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
     return _ISSUED.sub(HIDDEN, _QUERY.sub(rf"\1{HIDDEN}", _USER.sub(HIDDEN, text)))
@@ -168,4 +168,4 @@ def _redact(value: Any, secret: bool, secrets: Callable[[], list[str]], renames:
         return [_redact(item, secret, secrets) for item in value]
     if value is None or isinstance(value, bool) or (isinstance(value, int | float) and not secret):
         return value
-    return HIDDEN if secret else _scrubbed(value if isinstance(value, str) else str(value), secrets())
+    return HIDDEN if secret else _redact_text(value if isinstance(value, str) else str(value), secrets())

@@ -125,9 +125,9 @@ def _online(command: TrainingCommand, setup: "Setup", inputs: RewardInputs, sour
     task = Task(setup, rewards or (lambda completions: [None] * len(completions)), **inputs.tool_arguments())
     data = task.prepare(*sources)
     if rewards:
-        task.rewards.trainer_state = TrainerState(max_steps=max(setup.args.max_steps, 1))
+        state = TrainerState(max_steps=max(setup.args.max_steps, 1))
         first = data.train.items[0]
-        results = [f"    {name}: {result}" for name, result in task.rehearse(first).items()]
+        results = [f"    {name}: {result}" for name, result in task.rehearse(first, state).items()]
         heading = f"  Each reward, on {first.where} with its solution or a placeholder as the reply:"
         data.train.notes += [heading, *results]
     shown = (

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from trunkline import __version__, distributed
 from trunkline._util.notices import printable
-from trunkline._util.redact import remember_flags, scrub_error
+from trunkline._util.redact import redact_error, remember_flags
 from trunkline.cli.commands import COMMANDS, TRAINING_COMMANDS
 from trunkline.errors import TrunklineError, suggest
 
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print("Interrupted.", file=sys.stderr)
         return 130
     except Exception as error:
-        scrub_error(error)
+        redact_error(error)
         raise
     return 0
 

@@ -32,7 +32,7 @@ def run(argv: Sequence[str], summary: str) -> None:
     method, inputs, options, config = translate(given(argv, hints), SwiftRewardFlags)
     rewards = inputs.required_rewards(config)
     if options.add_version and distributed.world_size() > 1:  # the name holds a time, which may differ between ranks
-        from trunkline.engine.strategies.choose import start_strategy
+        from trunkline.engine.strategies import start_strategy
 
         start_strategy(config)
         config.output_dir = distributed.run_on_rank0(lambda: config.output_dir)

@@ -59,6 +59,6 @@ def train_and_save(trainer: Any) -> dict[str, float]:
         totals = trainer._train(None).metrics  # `train` would end by saying how to save
         trainer.save_model()
     finally:
-        trainer._loop.lock.release()
+        trainer._lock.release()
     distributed.barrier("save_model")  # the next command may read the folder
     return totals

@@ -49,13 +49,18 @@ def mkl_is_slow() -> bool:
     return "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
 
 
-def worth_tuning(weight: Tensor) -> bool:
+def gains_from_kernels(weight: Tensor) -> bool:
     """Returns whether `weight` is an fp32 CPU tensor that is large enough to gain from a faster product."""
     return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
 
 
 def _prefers_own_product(x: Tensor, weight: Tensor) -> bool:
-    return worth_tuning(weight) and x.dtype == weight.dtype and mkl_is_slow() and not torch.is_autocast_enabled("cpu")
+    return (
+        gains_from_kernels(weight)
+        and x.dtype == weight.dtype
+        and mkl_is_slow()
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

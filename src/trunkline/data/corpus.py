@@ -16,7 +16,7 @@ from trunkline.data.prompts import Prompt
 from trunkline.data.rewarded import Rewarded
 from trunkline.data.rows import Data, Row
 from trunkline.data.store import Examples, example_bytes, write_examples
-from trunkline.data.survey import Encoded, Survey, Tally, known_rows, losses, report, report_stream, trained_part
+from trunkline.data.survey import Encoded, Survey, Tally, known_rows, lost_rows, report, report_stream, trained_part
 from trunkline.errors import TrunklineError, first_line
 
 T = TypeVar("T")
@@ -95,7 +95,7 @@ class Corpus(Generic[T]):
         if not data.streaming:
             yield from self.items
             return
-        checked = losses(self.survey, self.tally)
+        checked = lost_rows(self.survey, self.tally)
         for item in tally.encode(data, data.in_epoch(epoch), self.encoder):
             if self._track_longest_pass(tally) > checked and not self._warned:
                 self.announce_stream()
@@ -135,7 +135,7 @@ def announce(first: Corpus[Any], *held_out: Corpus[Any]) -> None:
     The `held_out` sets are also checked for overlap with `first`.
     """
     for corpus in (first, *held_out):
-        log = warn if losses(corpus.survey, corpus.tally) else notice
+        log = warn if lost_rows(corpus.survey, corpus.tally) else notice
         log("\n".join(corpus.report(None if corpus is first else first)))
 
 
@@ -188,12 +188,12 @@ def items_in(corpus: Corpus[T], epoch: int) -> Sequence[T]:
     if not len(items):
         raise TrunklineError(f"{data.name} has no row left to train on in epoch {epoch + 1}.")
     survey.skipped, survey.skipped_examples = data.skipped, data.skipped_examples
-    if losses(survey, tally) and tally.outcomes != corpus.tally.outcomes:
+    if lost_rows(survey, tally) and tally.outcomes != corpus.tally.outcomes:
         warn("\n".join([f"In epoch {epoch + 1}:", *report(survey, tally, corpus.limit)]))
     return items
 
 
-def varies(data: Data) -> bool:
+def changes_between_epochs(data: Data) -> bool:
     """Returns whether the rows of the second epoch differ from those of the first."""
 
     def checksum(epoch: int) -> list[int]:

@@ -29,7 +29,7 @@ class Row:
 
 
 @contextmanager
-def blaming(where: str) -> Iterator[None]:
+def with_location(where: str) -> Iterator[None]:
     """Prefixes any `TrunklineError` raised inside the block with the row's location."""
     try:
         yield

@@ -149,7 +149,7 @@ class Tally:
         return self.rows_with(Outcome.WHOLE, Outcome.CUT, Outcome.SPLIT)
 
 
-def losses(survey: Survey, tally: Tally) -> int:
+def lost_rows(survey: Survey, tally: Tally) -> int:
     """Counts the rows that do not reach the model whole."""
     return tally.lost + survey.skipped + len(tally.rows_with(Outcome.BAD))
 

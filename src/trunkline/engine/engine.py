@@ -23,7 +23,7 @@ from trunkline.engine.planning import default_demand
 from trunkline.engine.process import process_settings
 from trunkline.engine.sampling import Sampling, Waiting, connect_vllm
 from trunkline.engine.setup import Setup
-from trunkline.engine.strategies.choose import start_strategy
+from trunkline.engine.strategies import start_strategy
 from trunkline.engine.strategies.single import Strategy
 from trunkline.errors import TrunklineError
 from trunkline.model import export

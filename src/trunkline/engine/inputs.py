@@ -13,7 +13,7 @@ from trunkline.config.online import SamplingOptions
 from trunkline.data import supervised
 from trunkline.data.corpus import Corpus
 from trunkline.data.prompts import RENDERED, PromptEncoder
-from trunkline.data.rows import Row, blaming, open_data
+from trunkline.data.rows import Row, open_data, with_location
 from trunkline.data.survey import Survey
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
@@ -190,7 +190,7 @@ def _row(setup: Setup, prompt: Any, completion: Any, at: int) -> dict[str, Any]:
 def _sample(setup: Setup, row: Row) -> Sample:
     source = setup.source
     recipe = supervised.Recipe(assistant_only="messages" in row.values, vocabulary=source.vocabulary)
-    with blaming(row.where):
+    with with_location(row.where):
         samples = [sample for example in supervised.encode(row, setup.renderer, recipe).items for sample in example]
         if not samples:
             raise TrunklineError("it has no token to train on")

@@ -166,7 +166,7 @@ def _hooked(module: nn.Module) -> bool:
 
 def _for_training(module: Any, dtype: torch.dtype) -> Forward | None:
     weight = _weight(module)
-    if weight is None or dtype != torch.float32 or not (linear.worth_tuning(weight) and linear.mkl_is_slow()):
+    if weight is None or dtype != torch.float32 or not (linear.gains_from_kernels(weight) and linear.mkl_is_slow()):
         return None
     return lambda x: linear.Linear.apply(x, _weight(module), module.bias)
 
@@ -179,7 +179,7 @@ def _for_decoding(module: Any, dtype: torch.dtype, cast: Cast) -> Forward | None
     if dtype not in (weight.dtype, torch.float32):  # cast once, and not for each token
         bias = None if layer.bias is None else cast(layer.bias, dtype)
         return partial(F.linear, weight=cast(weight, dtype), bias=bias)
-    if not linear.worth_tuning(weight):
+    if not linear.gains_from_kernels(weight):
         return None
     for name in module.active_adapters if adapted else ():
         weight = weight.addmm(module.lora_B[name].weight, module.lora_A[name].weight, alpha=module.scaling[name])

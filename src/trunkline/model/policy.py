@@ -206,7 +206,7 @@ class Policy(nn.Module):
         if not parts:
             return {}
         scores = Scores.joined(parts)  # so that the host waits for the device once
-        return scores.by_row([len(samples[index].targets) for index in scores.sample_ids])
+        return scores.by_sample([len(samples[index].targets) for index in scores.sample_ids])
 
     def autocast(self) -> AbstractContextManager[None]:
         return self._mixed(self.dtype)

@@ -104,7 +104,7 @@ class Scores:
         """Averages [N] values to [S]."""
         return self.sum_by_sample(values) / self.sum_by_sample(torch.ones_like(values)).clamp(min=1)
 
-    def by_row(self, counts: Sequence[int]) -> dict[int, Scored]:
+    def by_sample(self, counts: Sequence[int]) -> dict[int, Scored]:
         """Returns each sample's own values, on the host. `counts` says how many targets each of the S has."""
         references = [] if self.reference is None else [self.reference]
         logprobs, entropy, *rest = to_host([self.logprobs, self.entropy, *self.heads.values(), *references])

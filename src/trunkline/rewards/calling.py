@@ -10,7 +10,6 @@ import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -76,10 +75,20 @@ class _Log:
 class Rewards:
     """A weighted set of reward functions. Calling it scores a batch of completions, and returns a `RewardTable`.
 
-    `timeout` is the number of seconds that one call of one function may take, or None for no limit.
+    `timeout` is the number of seconds that one call of one function may take, or None for no limit. With
+    `per_token`, a completion's score may be a list with an entry for each sampled token. With `offers_environments`,
+    functions may ask for the episodes' `environments`.
     """
 
-    def __init__(self, functions: Any, weights: Sequence[float] | None = None, timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        functions: Any,
+        weights: Sequence[float] | None = None,
+        timeout: float | None = None,
+        *,
+        per_token: bool = False,
+        offers_environments: bool = False,
+    ) -> None:
         functions = list(functions) if isinstance(functions, list | tuple) else [functions]
         if not functions or functions == [None]:
             raise TrunklineError("reward_funcs is empty. Pass at least one function.")
@@ -95,10 +104,7 @@ class Rewards:
         self.weights = np.ones(len(functions)) if weights is None else np.array(weights, dtype=np.float64)
         self.timeout = timeout
         self._limits: dict[str, TimeLimit] = defaultdict(lambda: TimeLimit(timeout))
-        self.trainer_state: Any = None
-        self.offers_environments = False
-        self.per_token = False  # whether a completion's score may be a list, with an entry for each sampled token
-        self.around_calls: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.per_token, self.offers_environments = per_token, offers_environments
 
     def check_signatures(self, columns: Sequence[str]) -> None:
         """Raises an error if a function requires a keyword that is neither a standard one nor in `columns`."""
@@ -106,25 +112,24 @@ class Rewards:
             if why := cannot_take(function, [*RESERVED, *self._optional_keywords(function, []), *columns]):
                 raise TrunklineError(f"Reward function {name!r} cannot be called: {why}")
 
-    def __call__(self, completions: Sequence[Completion]) -> RewardTable:
+    def __call__(self, completions: Sequence[Completion], trainer_state: Any = None) -> RewardTable:
         log = _Log(len(completions))
-        with self.around_calls():
-            outputs = self._outputs(completions, log)
-        by_position: dict[tuple[int, int], Floats] = {}
+        outputs = self._outputs(completions, {"trainer_state": trainer_state, **log.keywords()})
+        token_rewards: dict[tuple[int, int], Floats] = {}
         if self.per_token:
             for index, name in enumerate(self.functions):
                 outputs[name], lists = _sum_token_rewards(name, outputs[name], completions)
-                by_position |= {(index, row): rewards for row, rewards in lists.items()}
+                token_rewards |= {(index, row): rewards for row, rewards in lists.items()}
         values, applies = zip(*(_scores(name, output, completions) for name, output in outputs.items()), strict=True)
         table, applied = np.stack(values), np.stack(applies)
-        return RewardTable(list(self.functions), self.weights, table, applied, log.metrics, log.extras, by_position)
+        return RewardTable(list(self.functions), self.weights, table, applied, log.metrics, log.extras, token_rewards)
 
-    def _outputs(self, completions: Sequence[Completion], log: _Log) -> dict[str, Any]:
+    def _outputs(self, completions: Sequence[Completion], shared: dict[str, Any]) -> dict[str, Any]:
         """Returns each function's raw output. Plain functions run one by one, and then async ones concurrently."""
         outputs: dict[str, Any] = {}
         for name in self.functions:
             try:
-                outputs[name] = self._call_one(name, completions, log)
+                outputs[name] = self._call_one(name, completions, shared)
             except TimeUp as time_up:
                 raise self._timeout_error(time_up) from None
             except Exception as error:
@@ -140,9 +145,9 @@ class Rewards:
             outputs[name] = result
         return outputs
 
-    def _call_one(self, name: str, completions: Sequence[Completion], log: _Log) -> Any:
+    def _call_one(self, name: str, completions: Sequence[Completion], shared: dict[str, Any]) -> Any:
         function = self.functions[name]
-        keywords = self._keywords(function, completions, log)
+        keywords = self._keywords(function, completions, shared)
 
         def describe(frame: FrameType | None) -> str:
             # The walk goes all the way out to TimeLimit.run, since the innermost frames may be a signal handler's.
@@ -182,7 +187,9 @@ class Rewards:
             "raise reward_timeout or set it to None."
         )
 
-    def _keywords(self, function: Function, completions: Sequence[Completion], log: _Log) -> dict[str, Any]:
+    def _keywords(
+        self, function: Function, completions: Sequence[Completion], shared: dict[str, Any]
+    ) -> dict[str, Any]:
         """Returns the keyword arguments to call `function` with."""
         keywords: dict[str, Any] = {name: [c.columns.get(name) for c in completions] for name in completions[0].columns}
         keywords |= {
@@ -190,8 +197,7 @@ class Rewards:
             "prompts": [copy.deepcopy(c.prompt) for c in completions],
             "completions": [copy.deepcopy(c.reply) for c in completions],
             "completion_ids": [list(c.ids) for c in completions],
-            "trainer_state": self.trainer_state,
-            **log.keywords(),
+            **shared,
         }
         return accepted(function, keywords | self._optional_keywords(function, completions))
 
@@ -217,18 +223,18 @@ class Rewards:
         return RewardError(f"Reward function {name!r} raised {first_line(error)}{line} on {where}.")
 
 
-def untensored(value: Any) -> Any:
+def to_python(value: Any) -> Any:
     """Converts an array or a tensor to Python lists and numbers. Returns any other value unchanged."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _sum_token_rewards(name: str, output: Any, completions: Sequence[Completion]) -> tuple[Any, dict[int, Floats]]:
     """Returns `output` with each list of per-token rewards replaced by its sum, and those lists by completion."""
-    output = untensored(output)
+    output = to_python(output)
     if not isinstance(output, list | tuple) or len(output) != len(completions):
         return output, {}
     lists: dict[int, Floats] = {}
-    sums = list(map(untensored, output))
+    sums = list(map(to_python, output))
     for row, (value, completion) in enumerate(zip(sums, completions, strict=True)):
         if isinstance(value, list | tuple):
             tokens = sum(map(len, completion.turn_ids)) or len(completion.ids)
@@ -244,7 +250,7 @@ def _sum_token_rewards(name: str, output: Any, completions: Sequence[Completion]
 
 def _scores(name: str, output: Any, completions: Sequence[Completion]) -> tuple[Floats, np.ndarray]:
     """Validates a function's output. Returns the scores, with NaN where there is none, and where it applied."""
-    output = untensored(output)
+    output = to_python(output)
     if not isinstance(output, Sequence) or isinstance(output, str | bytes | Mapping):
         raise RewardError(
             f"Reward function {name!r} returned {output!r:.80} on {_describe_rows(completions)}. It must return a "

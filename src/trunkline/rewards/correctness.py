@@ -8,7 +8,7 @@ from trunkline.errors import TrunklineError
 from trunkline.rewards.answers.comparing import is_correct
 from trunkline.rewards.answers.gold import Unreadable, gold_texts, read_gold
 from trunkline.rewards.answers.verifier import Undecided
-from trunkline.rewards.replies import Reply, spoken_text, tagged_answers
+from trunkline.rewards.replies import Reply, tagged_answers, text_after_thinking
 from trunkline.rewards.traits import marked
 
 
@@ -60,7 +60,7 @@ def accuracy(
 
     def score(completion: Reply, gold: Any) -> float | None:
         try:
-            return float(is_correct(spoken_text(completion), read_gold(gold_texts(gold)), accuracy_timeout))
+            return float(is_correct(text_after_thinking(completion), read_gold(gold_texts(gold)), accuracy_timeout))
         except Unreadable:
             return None
         except Undecided:
@@ -89,7 +89,7 @@ def exact_match(completions: Sequence[Reply], solution: Sequence[Any], **kwargs:
 
     def score(completion: Reply, gold: Any) -> float | None:
         try:
-            return float(answers(spoken_text(completion)) == answers(", ".join(gold_texts(gold))))
+            return float(answers(text_after_thinking(completion)) == answers(", ".join(gold_texts(gold))))
         except Unreadable:
             return None
 

@@ -15,7 +15,7 @@ from trunkline._util.notices import warn
 from trunkline.config.online import RewardOptions
 from trunkline.errors import TrunklineError, counted, suggest
 from trunkline.rewards.endpoint import Endpoint, Failure, HTTPFailure
-from trunkline.rewards.replies import Reply, content_text, spoken_text, unfenced
+from trunkline.rewards.replies import Reply, content_text, text_after_thinking, unfenced
 
 DEFAULT_PROMPT = (
     "Rate how well the response serves the request: whether it is correct, complete and clear. "
@@ -101,7 +101,8 @@ class Judge:
                     f"judge_prompt uses {{{field}}}, so pass {keyword}, with one entry for each completion."
                 )
         rows = [
-            {field: keywords[keyword][index] for field, keyword in sources.items()} | {"completion": spoken_text(reply)}
+            {field: keywords[keyword][index] for field, keyword in sources.items()}
+            | {"completion": text_after_thinking(reply)}
             for index, reply in enumerate(completions)
         ]
         return [None if self._check_row(row) else self._rubric.question(row) for row in rows]
@@ -181,7 +182,7 @@ class Rubric:
         The score must end the reply or be a JSON field of it, so that a score which the judge only quotes does not
         count.
         """
-        text = spoken_text(reply)
+        text = text_after_thinking(reply)
         if fields := _json_scores(text):
             match = re.fullmatch(_NUMBER, fields.pop()) if len(fields) == 1 else None
         else:

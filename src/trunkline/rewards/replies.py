@@ -22,7 +22,7 @@ def whole_text(reply: Reply) -> str:
     return (f"<think>{reasoning}</think>" if reasoning else "") + content_text(last)
 
 
-def spoken_text(reply: Reply) -> str:
+def text_after_thinking(reply: Reply) -> str:
     """Returns the text after the thinking, up to any thinking block that is never closed.
 
     The chat template may have opened the block in the prompt, so a closing tag alone also ends the thinking.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trunkline.errors import TrunklineError, first_line
-from trunkline.rewards.replies import Reply, spoken_text, tagged_answers, unfenced, whole_text
+from trunkline.rewards.replies import Reply, tagged_answers, text_after_thinking, unfenced, whole_text
 
 PATTERN_SECONDS = 1.0
 
@@ -76,7 +76,7 @@ def json_schema(completions: Sequence[Reply], *, json_schema: Mapping[str, Any] 
         except (RecursionError, OverflowError, TimeoutError):
             return math.nan
 
-    return [score(spoken_text(completion)) for completion in completions]
+    return [score(text_after_thinking(completion)) for completion in completions]
 
 
 def _compiled(pattern: str) -> Any:

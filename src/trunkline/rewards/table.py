@@ -22,14 +22,14 @@ class RewardTable:
     logged: dict[str, list[float]]  # the values passed to `log_metric`
     extras: dict[str, list[Any]]  # the columns passed to `log_extra`, each [completions]
     # (function, completion) -> per-token rewards, where the function returned a list
-    by_position: dict[tuple[int, int], Floats] = field(default_factory=dict)
+    token_rewards: dict[tuple[int, int], Floats] = field(default_factory=dict)
 
     @classmethod
     def join(cls, parts: Sequence["RewardTable"]) -> "RewardTable":
         """Concatenates tables that have the same reward functions and different completions."""
         logged: dict[str, list[float]] = {}
         extras: dict[str, list[Any]] = {name: [] for part in parts for name in part.extras}
-        by_position = {}
+        token_rewards = {}
         start = 0
         for part in parts:
             size = len(part.totals)
@@ -37,19 +37,21 @@ class RewardTable:
                 logged.setdefault(name, []).extend(numbers)
             for name, column in extras.items():
                 column.extend(part.extras.get(name, [None] * size))
-            for (function, row), values in part.by_position.items():
-                by_position[function, start + row] = values
+            for (function, row), values in part.token_rewards.items():
+                token_rewards[function, start + row] = values
             start += size
         table = np.hstack([part.table for part in parts])
         applied = np.hstack([part.applied for part in parts])
-        return cls(parts[0].names, parts[0].weights, table, applied, logged, extras, by_position)
+        return cls(parts[0].names, parts[0].weights, table, applied, logged, extras, token_rewards)
 
     def take(self, rows: Ints) -> "RewardTable":
         """Returns the table of the completions at the indices `rows`."""
         extras = {name: [column[row] for row in rows] for name, column in self.extras.items()}
         places = {int(row): at for at, row in enumerate(rows)}
-        lists = {(f, places[row]): values for (f, row), values in self.by_position.items() if row in places}
-        return replace(self, table=self.table[:, rows], applied=self.applied[:, rows], extras=extras, by_position=lists)
+        lists = {(f, places[row]): values for (f, row), values in self.token_rewards.items() if row in places}
+        return replace(
+            self, table=self.table[:, rows], applied=self.applied[:, rows], extras=extras, token_rewards=lists
+        )
 
     def by_token(self, lengths: Sequence[int]) -> list[Floats]:
         """Returns each completion's weighted per-token rewards, of shape [targets].
@@ -58,7 +60,7 @@ class RewardTable:
         """
         rewards = [np.full(length, total * 0.0) for length, total in zip(lengths, self.totals, strict=True)]
         for (function, row), score in np.ndenumerate(self.table):
-            if (values := self.by_position.get((function, row))) is not None:
+            if (values := self.token_rewards.get((function, row))) is not None:
                 rewards[row][: len(values)] += self.weights[function] * np.nan_to_num(values)
             elif not np.isnan(score):
                 rewards[row][-1] += self.weights[function] * score

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,7 +75,9 @@ class RolloutCollector:
     spec: SamplingSpec
     rewards: Rewards
     seed: int
-    version: Callable[[], int] = lambda: 0  # gives the version of the weights, which each sample records
+    trainer_state: Any  # which the rewards receive
+    waiting: Callable[[], AbstractContextManager[None]]  # is open while the rewards run
+    version: Callable[[], int]  # gives the version of the weights, which each sample records
     needs_logprobs: bool = True  # whether to fill in the sampler's log-probs, which may cost a pass over the rollout
 
     def __call__(
@@ -165,7 +168,8 @@ class RolloutCollector:
 
     def _score(self, asked: Sequence[Prompt], groups: dict[int, list[Episode]]) -> _ScoredGroups:
         completions = [_completion(asked[number], number, one) for number, group in groups.items() for one in group]
-        reward_table = self.rewards(completions)
+        with self.waiting():
+            reward_table = self.rewards(completions, self.trainer_state)
         # The episodes are sent to the other ranks, so the user's own objects are removed.
         episodes = [replace(one, environment=None, infos={}) for group in groups.values() for one in group]
         records = [_record(completion, reward_table, index) for index, completion in enumerate(completions)]

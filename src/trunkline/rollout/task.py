@@ -15,7 +15,7 @@ from trunkline.config.ppo import PPOConfig
 from trunkline.config.script import load_function
 from trunkline.data.corpus import Corpus
 from trunkline.data.prompts import RENDERED, Prompt, PromptEncoder
-from trunkline.data.rows import Data, blaming, open_splits
+from trunkline.data.rows import Data, open_splits, with_location
 from trunkline.data.survey import Survey
 from trunkline.engine.setup import Prepared, Setup
 from trunkline.errors import RewardError, TrunklineError, counted, suggest
@@ -57,9 +57,7 @@ class Task:
             raise TrunklineError("An encoder-decoder supports only one turn, so it cannot use tools or a scheduler.")
         if self.environments.multi_turn and getattr(args, "async_generate", False):
             raise TrunklineError("async_generate supports only one turn, so it cannot use tools or a scheduler.")
-        self.rewards = self._rewards(reward_funcs, reward_tokenizers)
-        self.rewards.offers_environments = environment_factory is not None
-        self.rewards.per_token = isinstance(args, PPOConfig)
+        self.rewards = self._rewards(reward_funcs, reward_tokenizers, environment_factory is not None)
         self.encoder = PromptEncoder(
             setup.renderer,
             spec.max_new_tokens,
@@ -89,7 +87,6 @@ class Task:
         Rewards receive the trainer's `state`. The context `waiting` is open while the user's rewards and tools run.
         `version` returns the version of the weights.
         """
-        self.rewards.trainer_state, self.rewards.around_calls = state, waiting
         setup = self.setup
         for function in self.rewards.functions.values():
             if isinstance(function, RewardModel):
@@ -97,9 +94,9 @@ class Task:
                 function.clock = setup.renderer.clock
         runner = EpisodeRunner(sampler, setup.renderer, self.environments, setup.source.context, waiting, self.encoder)
         spec = self.args.sampling_spec(setup.renderer.stop_ids)
-        return RolloutCollector(runner, spec, self.rewards, self.args.seed, version)
+        return RolloutCollector(runner, spec, self.rewards, self.args.seed, state, waiting, version)
 
-    def rehearse(self, prompt: Prompt) -> dict[str, Any]:
+    def rehearse(self, prompt: Prompt, state: Any) -> dict[str, Any]:
         """Calls each reward once on a made-up reply, and returns the results. A reward model only tokenises it."""
         text = str(prompt.columns.get("solution") or "An answer.")
         reply = text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
@@ -110,15 +107,20 @@ class Task:
             if isinstance(function, RewardModel):
                 results[name] = f"a reward model, which would read {len(function.encode(prompt.content, reply))} tokens"
             else:
-                results[name] = self._rehearsed(function, completion)
+                results[name] = self._rehearsed(function, completion, state)
         return results
 
-    def _rehearsed(self, function: Any, completion: Completion) -> float | str:
-        alone, rewards = Rewards(function, timeout=self.args.reward_timeout), self.rewards
-        alone.trainer_state, alone.per_token = rewards.trainer_state, rewards.per_token
-        alone.offers_environments = rewards.offers_environments
+    def _rehearsed(self, function: Any, completion: Completion, state: Any) -> float | str:
+        rewards = self.rewards
+        alone = Rewards(
+            function,
+            None,
+            rewards.timeout,
+            per_token=rewards.per_token,
+            offers_environments=rewards.offers_environments,
+        )
         try:
-            score = float(alone([completion]).table[0, 0])
+            score = float(alone([completion], state).table[0, 0])
         except RewardError as error:
             if not (rewards.offers_environments and "NoneType" in str(error)):
                 raise
@@ -136,7 +138,7 @@ class Task:
 
         def inspect(prompt: Prompt) -> None:
             if self.environments.multi_turn:
-                with blaming(prompt.where):
+                with with_location(prompt.where):
                     self.environments.check(prompt)
             for name, found in unscorable.items():
                 found.note(prompt.where, checks[name](prompt.columns))
@@ -148,7 +150,7 @@ class Task:
             raise TrunklineError("\n".join([f"No reward can score any row of {survey.data.name}.", *corpus.notes]))
         return corpus
 
-    def _rewards(self, given: Any, tokenizers: Any) -> Rewards:
+    def _rewards(self, given: Any, tokenizers: Any, offers_environments: bool) -> Rewards:
         specs: list[Any] = []
         if given is not None:
             specs = list(given) if isinstance(given, list | tuple) else [given]
@@ -159,7 +161,8 @@ class Task:
         if name := self.environments.reward_name:
             functions.append(_EnvironmentReward(name))
             weights = weights if weights is None or len(weights) == len(functions) else [*weights, 1.0]
-        return Rewards(functions, weights, self.args.reward_timeout)
+        timeout, per_token = self.args.reward_timeout, isinstance(self.args, PPOConfig)
+        return Rewards(functions, weights, timeout, per_token=per_token, offers_environments=offers_environments)
 
     def _resolve(self, spec: Any) -> Any:
         """Turns a built-in's name or `file.py:function` into the function.

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from trunkline._util.notices import warn
-from trunkline._util.redact import scrubbed
+from trunkline._util.redact import redact_text
 from trunkline.data.chat.needs import Chat, Message, Tools
 from trunkline.data.render import Renderer
 from trunkline.errors import TrunklineError, first_line
@@ -96,7 +96,7 @@ class ToolEnvironment:
             self._counts["timeouts"] += 1
             return self._failure(str(error))
         except Exception as error:
-            result = self._failure(scrubbed(str(error)) or type(error).__name__)
+            result = self._failure(redact_text(str(error)) or type(error).__name__)
         self._unfinished_calls -= 1
         return _text(result, f"the tool {name!r}")
 

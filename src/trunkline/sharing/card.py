@@ -17,7 +17,7 @@ from huggingface_hub import ModelCardData
 from trunkline import __version__
 from trunkline._util.files import ADAPTER_BASE, CONFIG_CHANGES, GUIDANCE, replace_file
 from trunkline._util.notices import printable
-from trunkline._util.redact import scrubbed
+from trunkline._util.redact import redact_text
 from trunkline.data.sources.locate import hub_name
 from trunkline.model.adapters import has_auto_class
 from trunkline.model.architecture import auto_class, base_of, is_classifier_config, is_peft, unwrapped
@@ -254,7 +254,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _one_line(text: Any) -> str:
-    return printable(" ".join(scrubbed(str(text)).split()))
+    return printable(" ".join(redact_text(str(text)).split()))
 
 
 def _text(text: Any) -> str:

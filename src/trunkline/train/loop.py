@@ -62,6 +62,7 @@ class Loop:
         eval_sets: EvalSets,
         state: TrainerState,
         interrupts: Interrupts,
+        lock: OutputLock,
     ) -> None:
         """`state` is updated in place, because the rewards hold the same object."""
         self.args, self.engine, self.method, self.saver = args, engine, method, saver
@@ -69,7 +70,7 @@ class Loop:
         self.policy, self.control = engine.policy, TrainerControl()
         self.journal, self.terminal = Journal(Path(args.output_dir)), Terminal(args)
         self.health, self.meter = Health(), Meter(self.policy)
-        self.reporter, self.lock = Reporter(self.journal.folder), OutputLock()
+        self.reporter, self.lock = Reporter(self.journal.folder), lock
         self._hooks: Hooks | None = None
         self._loss_sum, self._ends_by_epoch = 0.0, False
         self._resume_point: dict[str, Any] | None = None  # the progress that matches the current weights

@@ -17,6 +17,7 @@ from transformers.trainer_utils import TrainOutput
 from trunkline import distributed
 from trunkline._util.files import writing
 from trunkline._util.notices import notice
+from trunkline._util.output_lock import OutputLock
 from trunkline.config.adopt import adopt
 from trunkline.config.strategies.plan import launched
 from trunkline.config.training import TrainingConfig
@@ -26,7 +27,7 @@ from trunkline.data.rows import Data, Kind, open_evals
 from trunkline.engine.engine import Engine
 from trunkline.engine.loading import Requirements
 from trunkline.engine.setup import Setup
-from trunkline.engine.strategies.choose import start_strategy
+from trunkline.engine.strategies import start_strategy
 from trunkline.errors import TrunklineError
 from trunkline.methods.method import Method, Update
 from trunkline.model.policy import Policy
@@ -207,7 +208,8 @@ class Trainer(Saving):
         self.args: Any = adopt(args, self.config_class)
         self._strategy = start_strategy(self.args)
         open_trackers(self.args.report_to, lambda folder: None)  # a tracker that cannot start fails here, early
-        self._hub, self._state, self._interrupts = Hub(self.args), TrainerState(), Interrupts()
+        self._hub, self._state = Hub(self.args), TrainerState()
+        self._interrupts, self._lock = Interrupts(), OutputLock()
         self._setup = Setup(model, self.args, tokenizer, quantization, peft_config)
         set_clock(self._setup.renderer.clock, self.args)
         self.processing_class = self._setup.tokenizer
@@ -276,7 +278,15 @@ class Trainer(Saving):
             folders_of([setup.source, *setup.companions]) + setup.data_files,
         )
         self._loop = Loop(
-            args, engine, method, self._saver, self.callback_handler, eval_sets, self._state, self._interrupts
+            args,
+            engine,
+            method,
+            self._saver,
+            self.callback_handler,
+            eval_sets,
+            self._state,
+            self._interrupts,
+            self._lock,
         )
         self._as_built, self._idle = AsBuilt(self), IdleOptions(*(optimizers or ()))
         self._idle.name(self)

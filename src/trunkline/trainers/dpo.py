@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from trunkline._util.notices import warn
 from trunkline.config.preference import DPOConfig, KTOConfig
-from trunkline.data.corpus import varies
+from trunkline.data.corpus import changes_between_epochs
 from trunkline.data.pairs import encode_labelled, encode_replies
 from trunkline.data.supervised import Example
 from trunkline.engine.setup import Prepared, Setup
@@ -57,7 +57,7 @@ class PreferenceTrainer(OfflineTrainer):
             raise TrunklineError(
                 "precompute_ref_log_probs needs all the rows beforehand, and train_dataset is a stream."
             )
-        if args.precompute_ref_log_probs and varies(data.train.survey.data):
+        if args.precompute_ref_log_probs and changes_between_epochs(data.train.survey.data):
             raise TrunklineError(
                 "precompute_ref_log_probs needs all the rows beforehand, and train_dataset's transform gives different "
                 "rows in each epoch."

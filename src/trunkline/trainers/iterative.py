@@ -20,7 +20,7 @@ from trunkline.data.feed import Cursor, ListFeed
 from trunkline.data.rows import open_data
 from trunkline.data.store import example_bytes
 from trunkline.data.supervised import Example
-from trunkline.data.survey import Outcome, Survey, Tally, losses, report
+from trunkline.data.survey import Outcome, Survey, Tally, lost_rows, report
 from trunkline.engine.engine import Engine
 from trunkline.engine.optim import check_optimizer
 from trunkline.errors import TrunklineError
@@ -177,9 +177,9 @@ class IterativeSFTTrainer(OfflineTrainer):
         """Saves the model. It also updates the log and the report, since this run has no end at which to do so."""
         with self._driving():
             self._loop.log_remaining()
-        if self._begun and self._loop.lock.held:
+        if self._begun and self._lock.held:
             self._loop.reporter.finish()
-        with self._loop.lock.kept():  # more steps may follow
+        with self._lock.kept():  # more steps may follow
             super().save_model(output_dir, _internal_call)
 
     def train(self, resume_from_checkpoint: Any = None) -> NoReturn:
@@ -188,7 +188,7 @@ class IterativeSFTTrainer(OfflineTrainer):
     @contextmanager
     def _running(self) -> Iterator[None]:
         loop = self._loop
-        with self._driving(), watched(), loop.lock.training(Path(self.args.output_dir), going_on=self._begun):
+        with self._driving(), watched(), self._lock.training(Path(self.args.output_dir), already_started=self._begun):
             if not self._begun:
                 self._check_before_training()
                 self._idle.name(self, resumes=bool(self.args.resume_from_checkpoint))
@@ -223,7 +223,7 @@ class IterativeSFTTrainer(OfflineTrainer):
         recipe = replace(recipe_of(self._setup), eos=renderer.decoder_start is not None)
         examples = list(tally.encode(data, data, partial(supervised.encode, renderer=renderer, recipe=recipe)))
         counts = {"rows_cut": len(tally.rows_with(Outcome.CUT)), "rows_dropped": len(rows) - len(tally.used)}
-        if losses(survey, tally):
+        if lost_rows(survey, tally):
             account = "\n".join(report(survey, tally, f"max_length={recipe.max_length}"))
             if not examples:
                 raise TrunklineError(f"No row has a target left to train on.\n{account}")

@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 from trunkline import distributed
 from trunkline._util.files import writing
 from trunkline._util.notices import notice, warn
+from trunkline._util.output_lock import OutputLock
 from trunkline.data.sources.locate import hub_name
 from trunkline.engine.engine import Engine
 from trunkline.engine.folders import write_model
@@ -44,6 +45,7 @@ class Saving:
     _exporter: Exporter
     _loop: Loop
     _hub: Hub
+    _lock: OutputLock
     _details = card.Details()
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
@@ -117,7 +119,7 @@ class Saving:
         names = write_model(folder, fill, self._base, sharded=sharded, replace=saver.may_replace(folder))
         saver.exported_to.add(folder.resolve())
         self._on_rank0(partial(self._write_card, folder))
-        self._loop.lock.release()
+        self._lock.release()
         notice(load_instructions(self.model, self._setup.source.origin, folder))
         return names
 

@@ -20,7 +20,7 @@ from trunkline.engine.process import random_state, restore_random_state
 from trunkline.engine.sampling import EVALUATING
 from trunkline.engine.timing import Stopwatch
 from trunkline.errors import TrunklineError
-from trunkline.rewards.calling import untensored
+from trunkline.rewards.calling import to_python
 from trunkline.train.checkpoints import Checkpoints
 
 SHOWN = 3  # samples printed at each evaluation
@@ -145,7 +145,7 @@ def _means(metrics: Any) -> dict[str, float]:
     means = {}
     for name, values in metrics.items():
         try:
-            plain = untensored(values)
+            plain = to_python(values)
             means[f"metrics/{name}"] = fmean(map(float, plain if np.iterable(plain) else [plain]))
         except (TypeError, ValueError) as error:
             raise TrunklineError(f"metric_fn returned {values!r:.80} for {name!r}, which must be numbers.") from error

@@ -12,10 +12,10 @@ from trunkline.data.chat.encoder import Encoder
 from trunkline.data.layouts.supervised import IGNORED
 from trunkline.data.prompts import PromptEncoder
 from trunkline.data.render import Renderer
-from trunkline.data.rows import Row, blaming
+from trunkline.data.rows import Row, with_location
 from trunkline.data.survey import Encoded, Outcome
 from trunkline.errors import RewardError, TrunklineError, counted, first_line
-from trunkline.rewards.calling import untensored
+from trunkline.rewards.calling import to_python
 from trunkline.rewards.traits import Function, accepted, cannot_take
 
 SEPARATOR = "<sep>"  # between a seq2seq model's prompt and output
@@ -60,7 +60,7 @@ class Prompts:
 
     def _encoded(self, at: int) -> Encoded[Any]:
         where = f"{self.name}[{at}]"
-        with blaming(where):
+        with with_location(where):
             return self._encoder(Row({"prompt": self._items[at]["prompt"]}, where))
 
 
@@ -80,7 +80,7 @@ def sample_rows(samples: Iterable[Any], rewards: Iterable[Any] | None, renderer:
     """Returns a tokenised row for each sample, with its reward if `rewards` is given."""
     rows = []
     for at, sample in enumerate(as_list(samples, "samples")):
-        with blaming(f"samples[{at}]"):
+        with with_location(f"samples[{at}]"):
             rows.append(_tokenised(_turns(sample, renderer), renderer))
     if rewards is None:
         return rows
@@ -153,11 +153,11 @@ class Texts:
 
     def scores(self, reward_fn: Function, keywords: dict[str, Any]) -> list[Any]:
         """Calls `reward_fn`, and returns for each sample a number or a list of per-token numbers."""
-        scores = untensored(call(reward_fn, keywords | {"tokenizer": self.renderer.tokenizer}))
+        scores = to_python(call(reward_fn, keywords | {"tokenizer": self.renderer.tokenizer}))
         if not isinstance(scores, list | tuple) or len(scores) != len(keywords["samples"]):
             samples = counted(len(keywords["samples"]), "sample")
             raise RewardError(f"reward_fn must return a score for each of {samples}, but returned {scores!r:.80}.")
-        return [untensored(score) for score in scores]
+        return [to_python(score) for score in scores]
 
 
 class Reward:

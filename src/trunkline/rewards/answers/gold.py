@@ -16,7 +16,7 @@ from trunkline.rewards.answers.prose import is_prose, stated_value, stated_words
 from trunkline.rewards.answers.quantities import Quantity, is_term, labelled, read_quantity
 from trunkline.rewards.answers.regions import read_region
 from trunkline.rewards.answers.structure import Conditional, Equation, Inequality, NamedValues, Value, read_structure
-from trunkline.rewards.replies import spoken_text
+from trunkline.rewards.replies import text_after_thinking
 
 MAX_CHARACTERS = 1000  # the longest final answer that is read
 MAX_WORDS = 12
@@ -69,7 +69,7 @@ def _part_text(solution: Any) -> str:
     is_chat = isinstance(solution, list) and all(isinstance(m, Mapping) and "content" in m for m in solution)
     if not (solution is None or isinstance(solution, str) or is_chat):
         raise Unreadable(f"is a {type(solution).__name__}, and must be text or a number")
-    if not (text := spoken_text(solution or "")):
+    if not (text := text_after_thinking(solution or "")):
         raise Unreadable("is empty")
     return text
 
