@@ -260,7 +260,7 @@ def test_a_tools_exception_is_shown_to_the_model_without_them(canaries, monkeypa
 
     monkeypatch.setenv("SEARCH_API_KEY", canaries.new())
     stage.script(monkeypatch, [stage.call("search"), "Sorry"])
-    [episode] = stage.Stage(tools=[search]).play("Find it")
+    [episode] = stage.Stage(tools=[search]).run("Find it")
     assert "No access for <hidden>" in stage.observations(episode)[0]
 
 

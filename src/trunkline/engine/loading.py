@@ -95,7 +95,7 @@ def _add_heads(policy: Policy, heads: dict[str, nn.Module], source: ModelSource)
     policy.heads.update({key: head.to(policy.device) for key, head in heads.items()})
     if source.heads_folder and heads_fit(policy.heads, source.heads_folder):
         load_heads(policy.heads, source.heads_folder)
-        notice(f"The heads go on from those in {source.name}.")
+        notice(f"The heads start from those saved in {source.name}.")
     elif source.heads_folder:
         warn(f"The heads in {source.name} are not the ones that these options ask for, so new ones start from scratch.")
 

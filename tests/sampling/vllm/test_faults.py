@@ -1,5 +1,6 @@
 """Servers that are stale, wrong, slow, down or restarted."""
 
+import re
 import time
 from pathlib import Path
 
@@ -47,9 +48,10 @@ def test_weights_that_change_unannounced_in_mid_rollout_show_in_the_gap(proxy, s
         if is_rollout(path, body):
             server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(served)})
 
-    with pytest.raises(TrunklineError, match="vLLM and the trainer disagree"):
+    with pytest.raises(TrunklineError, match="vLLM and the trainer disagree") as raised:
         grpo(proxy, callbacks=upset_later(proxy, swap), max_steps=3).train()
-    assert metrics()[0] < EXACT and metrics()[1] > 0.1
+    [gap] = metrics()  # the second update was not applied
+    assert gap < EXACT and float(re.search(r"differ by (\S+)", str(raised.value))[1]) > 0.1
 
 
 def test_a_model_with_another_config_is_refused_at_the_start(server):

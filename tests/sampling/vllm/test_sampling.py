@@ -94,7 +94,7 @@ def test_entropies_come_from_the_trainer(server):
     trainer = grpo(server, rewards=reward, top_entropy_quantile=0.5)
     update = trainer._method.collect(0)
     assert len(update.samples) == 4 and update.samples[0].sampler_entropy is None
-    for sample, chosen in zip(update.samples, update.loss.chosen, strict=True):
+    for sample, chosen in zip(update.samples, update.loss.args[0].token_masks, strict=True):
         logits = trainer.model(torch.from_numpy(sample.ids)[None]).logits[0, sample.targets - 1].detach()
         entropy = torch.distributions.Categorical(logits=logits).entropy().numpy()
         assert entropy[chosen > 0].min(initial=np.inf) > entropy[chosen == 0].max(initial=0)
