@@ -12,8 +12,10 @@ from trunkline.errors import TrunklineError
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
+Routes = NDArray[np.int16]  # [tokens, layers with a router, k] the experts that each token goes to
 FinishReason = Literal["stop", "length"]
 
+FREE = -1  # in `Routes`, it leaves the choice of an expert to the router
 GAP = "sampling/sampling_logp_difference"  # prefix of the metrics that compare sampler and trainer, in nats per token
 # With the built-in sampler, a larger gap stops the run. These limits are far above rounding error.
 STOPPING_GAP = {"float32": 5e-3, "float16": 0.1, "bfloat16": 0.5}
@@ -40,6 +42,7 @@ class Sample:
     temperature: float | None = None  # the temperature at which `sampler_logprobs` were computed
     text: str | None = None  # the completion, if `Engine.sample` made it
     engine_id: str | None = None  # of the engine whose `sample` made it, since each counts its own versions
+    routes: Routes | None = None  # the sampler's, with `router_replay`. A token that it did not read has -1
 
     def __post_init__(self) -> None:
         for name, dtype in (("ids", np.int64), ("weights", np.float32)):

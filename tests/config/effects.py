@@ -87,6 +87,7 @@ EFFECTS = [
     *changes("forward passes", "SFT", ON_GPU, "gpu", use_cpu=True, tf32=True),
     *changes("forward passes", "SFT", RECOMPUTES, gradient_checkpointing_kwargs={"use_reentrant": True}),
     *changes("update", "SFT", model_init_kwargs={"rms_norm_eps": 0.1}),
+    *changes("update", "SFT", {"model": "../experts"}, router_aux_loss_coef=1),
     *changes("model", "SFT", {"model": "../custom"}, trust_remote_code=True),
     # Logs, checkpoints and evaluation
     *changes("events", "SFT", logging_strategy="no", logging_steps=2),

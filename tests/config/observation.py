@@ -89,6 +89,7 @@ def write_inputs(folder):
         "model": tiny.model(num_hidden_layers=1, max_position_embeddings=2048),
         "other": tiny.model(num_hidden_layers=1, seed=1),
         "custom": tiny.model(num_hidden_layers=1),
+        "experts": tiny.model("qwen3-moe", num_hidden_layers=1),
         "no_tree": tiny.model("lfm2-hybrid"),
         "scorer": AutoModelForSequenceClassification.from_config(tiny.model(num_hidden_layers=1, num_labels=1).config),
     }

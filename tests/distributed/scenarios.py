@@ -111,6 +111,7 @@ ADAM = {
     "learning_rate": 3e-3,
     "weight_decay": 0.1,
 }
+BALANCED = {"router_aux_loss_coef": 1.0, "gradient_checkpointing": True}
 RESUMABLE = ("grpo", "grpo-lora", "ppo-value-model", "dpo")
 SCENARIOS = {
     "grpo": lambda b: grpo(b, beta=0.1, num_iterations=2, top_entropy_quantile=0.5, **SYNCED | SAVING | ADAM),
@@ -124,6 +125,9 @@ SCENARIOS = {
         "GRPO", CHATS, batch=12, num_generations=4, multi_turn_scheduler=Again, max_turns=3, max_completion_length=70
     ),
     "rloo-moe": lambda b: b("RLOO", runs.ROWS, model="moe"),
+    "grpo-router-replay": lambda b: grpo(b, model="moe", router_replay=True, beta=0.1, num_iterations=2, **BALANCED),
+    "sft-balanced-lora": lambda b: b("SFT", TEXTS, model="moe", arguments={"peft_config": lora()}, **BALANCED),
+    "sft-balanced-one-row": lambda b: b("SFT", TEXTS[:1], model="moe", **BALANCED),
     "ppo": lambda b: b("PPO", runs.ROWS, model="gpt2", num_rollouts=6, arguments={"reward_funcs": by_token}),
     "ppo-value-model": lambda b: b(
         "PPO", runs.ROWS, num_rollouts=4, arguments={"value_model": b.path("other")}, **SAVING

@@ -342,6 +342,8 @@ class EntropyOptions(Options):
 class GRPOConfig(AdvantageOptions, LossOptions, EntropyOptions, ReferenceOptions, OffPolicyOptions, OnlineConfig):
     """GRPO"""
 
+    balances_experts: ClassVar[bool] = True
+
     learning_rate: NonNegative = option(1e-6, LEARNING_RATE_HELP, when=OWN_OPTIMIZER)
     num_generations: Annotated[int, Field(ge=2)] = option(8, _GROUP_SIZE_HELP)
     num_generations_eval: Count | None = option(None, NUM_GENERATIONS_EVAL_HELP, when=EVAL_DATA)

@@ -349,6 +349,11 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, VllmOptions, Tra
         "ms-swift scheduler that runs multi-turn episodes, given as a class or as its name in the multi_turns "
         "registry.",
     )
+    router_replay: bool = option(
+        False,
+        "In a mixture of experts, train each token with the experts that the sampler chose for it. The router still "
+        "computes their weights, and learns. It needs the built-in fast sampler.",
+    )
     shuffle_dataset: bool = option(True, "Shuffle the prompts into a new order in each epoch.")
     remove_unused_columns: bool | None = option(
         False,
@@ -384,6 +389,8 @@ class OnlineConfig(RewardOptions, TurnOptions, SamplingOptions, VllmOptions, Tra
         yield from problems
         if self.use_vllm and not self.ds3_gather_for_generation:
             yield "ds3_gather_for_generation=False cannot be used with use_vllm, which needs the gathered weights."
+        if self.use_vllm and self.router_replay:
+            yield "router_replay cannot be used with use_vllm, since only the built-in sampler records its experts."
         if not problems and self.use_vllm and (temperature := self.sampling_spec().temperature) > 2:
             yield f"temperature={temperature} cannot be used with use_vllm, since vLLM takes at most 2."
         if not problems and self.seq_length and self.seq_length <= (new := self.sampling_spec().max_new_tokens):

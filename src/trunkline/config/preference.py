@@ -101,6 +101,7 @@ class ReferencedConfig(ReferenceOptions, PreferenceConfig):
     """Training against a reference model"""
 
     unsupported: ClassVar[dict[str, UnsupportedOption]] = TRAINING | OFFLINE | REFERENCED
+    balances_experts: ClassVar[bool] = True
 
     learning_rate: NonNegative = option(1e-6, LEARNING_RATE_HELP, when=OWN_OPTIMIZER)
     beta: Positive = option(

@@ -63,6 +63,8 @@ class RFTConfig(OnlineConfig):
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
+        if self.router_replay:
+            yield "router_replay cannot be used in RFT, which trains on completions of earlier policies. Leave it off."
         if self.start_percentile > self.end_percentile:
             yield f"start_percentile={self.start_percentile} is over end_percentile={self.end_percentile}."
 

@@ -92,6 +92,7 @@ class SFTConfig(SupervisedConfig):
     unsupported: ClassVar[dict[str, UnsupportedOption]] = {
         name: entry for name, entry in (TRAINING | OFFLINE | PACKING).items() if name != "group_by_length"
     }
+    balances_experts: ClassVar[bool] = True
     refused_values: ClassVar[dict[str, dict[str, str]]] = {"train_sampling_strategy": {"batch_rebalance": NO_PADDING}}
     _derived: ClassVar[Rules] = {
         "train_sampling_strategy": lambda c, given: (

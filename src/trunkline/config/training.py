@@ -234,6 +234,12 @@ class HardwareOptions(Options):
         when=if_run(lambda run: run.checkpoints_activations, "gradient checkpointing is off"),
     )
 
+    router_aux_loss_coef: NonNegative | None = option(
+        None,
+        "Weight of the balancing loss of a mixture of experts. 0 turns it off. By default SFT, DPO, KTO, GRPO and RLOO "
+        "use the model's own coefficient, and the other methods use one only if model_init_kwargs gives it.",
+    )
+
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.bf16 and self.fp16:
@@ -386,6 +392,7 @@ class TrainingConfig(EvaluationOptions, OutputOptions, StrategyOptions, Hardware
     unsupported: ClassVar[dict[str, UnsupportedOption]] = TRAINING
     refused_values: ClassVar[dict[str, dict[str, str]]] = TRAINING_VALUES
     main_metric: ClassVar[str] = "loss"
+    balances_experts: ClassVar[bool] = False  # whether the model's own router_aux_loss_coef applies by default
     _derived: ClassVar[Rules] = {
         "eval_strategy": lambda c, given: given or (c.held_out_strategy if c.eval_fraction else "no"),
         # The other rules give the values that transformers fills in, since callbacks read them.

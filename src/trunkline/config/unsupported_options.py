@@ -81,7 +81,6 @@ TRAINING = {
     **refused("build the optimizer yourself, and pass it to the trainer as optimizers=", optim_target_modules=None),
     **refused("use optim='adafactor'", adafactor=False),
     **refused("write hub_model_id as owner/name", push_to_hub_organization=None),
-    **refused("the load-balancing loss of a mixture-of-experts router is not computed", router_aux_loss_coef=None),
     **refused("use a debugger or hooks on the model", debug=""),
 }
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 from trunkline import distributed
 from trunkline._util.notices import warn
 from trunkline.engine import folders, state
+from trunkline.engine.experts import coefficient_of
 from trunkline.engine.gradient import Call, Gradient, agree_on
 from trunkline.engine.inputs import check_samples, check_together, encode_prompts, encode_samples, sampling_spec
 from trunkline.engine.learner import Learner, StepResult
@@ -109,6 +110,7 @@ class Engine:
         self.setup, self.strategy, self.skip_nonfinite = setup, strategy, skip_nonfinite
         self.policy, plan = load_policy(setup, strategy, requirements)
         self.model, self.tokenizer = self.policy.model, setup.tokenizer
+        self.router_aux_loss_coef = coefficient_of(self.policy, setup.args)  # the weight of the balancing loss
         self.step = 0  # calls of `optim_step` so far
         self.version = 0  # of the weights. It changes with every step and every load, and each sample records it
         self.reference: Reference | None = None
@@ -179,9 +181,10 @@ class Engine:
         together: int | Sequence[int] = 1,
         reference: bool = False,
         temperature: float | None = None,
+        unscored: Sequence[Sample] = (),
     ) -> LossResult:
         """Computes the loss as `forward_backward` does, but without a gradient."""
-        call = self._call(samples, loss_fn, count, together, reference, temperature)
+        call = self._balanced(self._call(samples, loss_fn, count, together, reference, temperature), unscored)
         with self.in_use():
             result = self._gradient.measure(call)
         self.sampling.check_gap(result.metrics)
@@ -198,6 +201,7 @@ class Engine:
         temperature: float | None = None,
         dropout: bool = False,
         last: bool = False,
+        unscored: Sequence[Sample] = (),
     ) -> LossResult:
         """Adds the gradient of a loss to the one that the next `optim_step` applies. A call that raises adds nothing.
 
@@ -205,10 +209,13 @@ class Engine:
         divided by `count`. No sample is ever split. `together` is the size of the groups of consecutive samples that
         must share a micro-batch, or a list of such sizes. `reference=True` fills in `batch.reference`. `last=True`
         promises that `optim_step` comes next, which saves a small pass under DeepSpeed.
+
+        With a `router_aux_loss_coef`, the experts' balancing loss over this call's samples is added, and is not divided
+        by `count`. It also covers the `unscored` samples, which `loss_fn` never sees.
         """
         if self._gradient.is_closed:
             raise TrunklineError("forward_backward was called with last=True, so optim_step must come next.")
-        call = self._call(samples, loss_fn, count, together, reference, temperature)
+        call = self._balanced(self._call(samples, loss_fn, count, together, reference, temperature), unscored)
         call = replace(call, dropout=dropout, last=last, fresh=() if dropout else call.fresh)
         if self._learner is None:  # DeepSpeed needs the optimizer before the first pass
             self.set_optimizer()
@@ -395,9 +402,23 @@ class Engine:
         sizes = check_together(together, len(samples))
         return Call(list(samples), loss_fn, float(count), sizes, temperature, swap, fresh if any(fresh) else ())
 
+    def _balanced(self, call: Call, unscored: Sequence[Sample]) -> Call:
+        """Returns `call` with the balancing loss, if the engine has one."""
+        if not self.router_aux_loss_coef:
+            return call
+        check_samples(self.setup, unscored, self.policy.routers)
+        blank = [Sample(one.ids, 0 * one.weights, routes=one.routes) for one in unscored]
+        call, context = replace(call, balancing=self.router_aux_loss_coef, unscored=blank), self.setup.source.context
+        if context and (longest := max((len(row.ids) for row in call.rows), default=0)) > context:
+            raise TrunklineError(
+                f"A sample has {longest} tokens, and the model's context is {context}. The balancing loss reads the "
+                "last token too, so shorten the sample or set router_aux_loss_coef=0."
+            )
+        return call
+
     def _checked(self, samples: Sequence[Sample], temperature: float | None) -> float:
         """Checks the samples, and returns the temperature to score them at."""
-        check_samples(self.setup, samples)
+        check_samples(self.setup, samples, self.policy.routers)
         if temperature is None:
             drawn_at = sorted({sample.temperature or 1.0 for sample in samples}) or [1.0]
             if len(drawn_at) > 1:

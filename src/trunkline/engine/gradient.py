@@ -7,8 +7,8 @@ copy of the gradient, and it never calls an earlier loss function again, whose v
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from trunkline import distributed
 from trunkline._util.notices import warn
+from trunkline.engine.experts import AUX_LOSS, ExpertTally
 from trunkline.engine.loss import LossFunction, LossResult, call_loss, gap_stats
 from trunkline.engine.process import random_state, restore_random_state
 from trunkline.engine.strategies.single import Strategy
@@ -49,6 +50,13 @@ class Call:
     fresh: Sequence[bool]  # for each sample, whether its sampler-trainer gap is measured
     dropout: bool = False
     last: bool = False  # whether the optimizer's step comes next
+    balancing: float = 0.0  # the weight of the experts' balancing loss
+    unscored: Sequence[Sample] = ()  # more rows for the balancing loss. They have no targets
+    expert_counts: Tensor | None = None  # see `ExpertTally.counts`. A replay knows them already
+
+    @cached_property
+    def rows(self) -> list[Sample]:
+        return [*self.samples, *self.unscored]
 
     @cached_property
     def target_counts(self) -> list[int]:
@@ -60,7 +68,8 @@ class _Record:
     """What one attempt at a call produced on this rank."""
 
     timer: DeviceTimer
-    batches: Sequence[Batch] = ()
+    experts: ExpertTally
+    batches: Sequence[Batch]
     random_states: list[dict[str, Any]] = field(default_factory=list)  # before each micro-batch, if dropout is on
     stats: list[Stats] = field(default_factory=list)  # one for each micro-batch, still on the device
     # The sample ids of a micro-batch, the name of an output, and the loss's gradient with respect to that output.
@@ -118,6 +127,7 @@ class Gradient:
         yield result
         linear = _LinearLoss(self.policy, call.samples, record, self.strategy.scaler.value)
         replay = replace(call, loss_fn=linear, count=distributed.world_size(), reference=None, fresh=())
+        replay = replace(replay, expert_counts=record.experts.counts)
         self._replays.append(_Replay(replay, record.batches if call.dropout else (), record.random_states))
         self._spoilt, self.is_finite = False, self.is_finite and math.isfinite(result.loss)
 
@@ -125,12 +135,16 @@ class Gradient:
         """Computes the loss of `call` without a gradient."""
 
         def attempt(batches: list[Batch]) -> _Record:
-            record = _Record(DeviceTimer(self.policy.device), batches)
-            self.policy.read(batches, partial(self._loss, call, record), call.temperature, call.reference)
+            record, policy = self._record(call, batches), self.policy.inference_policy
+            with self._reading():
+                for batch in batches:
+                    with policy.running(batch), record.experts.watching(policy, batch) as add_experts:
+                        self._loss(call, record, policy(batch, call.temperature, call.reference))
+                        add_experts()
             return record
 
         record = within_memory(self.policy, partial(self._plan, call), attempt)
-        agree_on(call.samples)
+        agree_on(call.rows)
         return self._summarise(call, record)[0]
 
     def finish(self) -> None:
@@ -147,12 +161,21 @@ class Gradient:
         self._replays, self._spoilt, self.is_finite = [], False, True
         self.strategy.discard_gradient()
 
-    def dummy_pass(self, last: bool = True, value: float = 0.0) -> None:
-        """Adds `value` times a gradient. With 0, it keeps a rank that has no work in step with the others."""
+    def dummy_pass(self, last: bool = True, value: float = 0.0, midway: Callable[[], None] = lambda: None) -> None:
+        """Adds `value` times a gradient. With 0, it keeps a rank that has no work in step with the others.
+
+        `midway` is called between the forward and the backward pass.
+        """
         policy = self.policy
         [batch] = policy.batches(probe_samples(policy.inference_policy)[-1:])
+
+        def loss() -> Tensor:
+            total = value * _sum_of_outputs(policy(batch))
+            midway()
+            return total
+
         with torch.enable_grad(), training_mode(policy, True, dropout=False), policy.running(batch):
-            self.strategy.backward(lambda: value * _sum_of_outputs(policy(batch)), last)
+            self.strategy.backward(loss, last)
 
     def _repair(self) -> None:
         """Rebuilds the gradient of the accepted calls, if a failed one has added to it."""
@@ -194,38 +217,83 @@ class Gradient:
             )
 
     def _plan(self, call: Call) -> list[Batch]:
-        return self.policy.batches(call.samples, call.together, mine=True)
+        together = call.together
+        if call.unscored:
+            sizes = [together] * (len(call.samples) // together) if isinstance(together, int) else together
+            together = [*sizes, *[1] * len(call.unscored)]
+        # A row's last token predicts nothing, but the balancing loss counts it.
+        return self.policy.batches(call.rows, together, mine=True, whole=bool(call.balancing))
+
+    def _record(self, call: Call, batches: list[Batch]) -> _Record:
+        experts = ExpertTally(self.policy, call.balancing, sum(len(row.ids) for row in call.rows), call.expert_counts)
+        return _Record(DeviceTimer(self.policy.device), experts, batches)
+
+    @contextmanager
+    def _reading(self, dropout: bool = False) -> Iterator[None]:
+        """Prepares the `inference_policy` for forward passes without gradients."""
+        policy = self.policy.inference_policy
+        with torch.no_grad(), self.policy.reading(), training_mode(policy, dropout), policy.use_fast_layers():
+            yield
 
     def _backward(self, call: Call, batches: list[Batch], random_states: Sequence[dict[str, Any]] = ()) -> _Record:
-        policy, strategy, record = self.policy, self.strategy, _Record(DeviceTimer(self.policy.device), batches)
+        policy, strategy, record = self.policy, self.strategy, self._record(call, batches)
         reference = _timed(call.reference, record.timer)
         ahead = self._reference_ahead(reference, batches, call)
-        most = agree_on(call.samples, len(batches))
+        # The first backward pass needs the experts' counts of the whole call. Its own forward pass gives its share.
+        uncounted = batches[1:] if record.experts.needs_counts else []
+        counted, masks = self._count_ahead(call, uncounted)
+        states = random_states or ([None, *masks] if masks else [None] * len(batches))
+        most = agree_on(call.rows, len(batches))
         passes = max(most if strategy.needs_lockstep else len(batches), 1)
         last = passes if call.last or not strategy.reduces_once else None  # the pass that reduces over the ranks
 
-        def loss(batch: Batch, known: Tensor | None) -> Tensor:
+        def fix_counts() -> None:
+            if record.experts.needs_counts:
+                record.experts.fix_counts(counted)
+
+        def loss(batch: Batch, known: Tensor | None, add_experts: Callable[[], None]) -> Tensor:
             scores = policy(batch, call.temperature, reference if known is None else None)
+            add_experts()
+            fix_counts()
             scores = scores if known is None else replace(scores, reference=known)
             total = self._loss(call, record, scores)
             if total is None or not total.requires_grad:
-                return 0 * _sum_of_outputs(scores)
-            return total * (distributed.world_size() / call.count)  # the strategies average over the ranks
+                return record.experts.follow(0 * _sum_of_outputs(scores))
+            # The strategies average over the ranks.
+            return record.experts.follow(total * (distributed.world_size() / call.count))
 
         with torch.enable_grad(), training_mode(policy, True, dropout=call.dropout), policy.use_fast_layers():
             for number, (batch, known) in enumerate(zip(batches, ahead, strict=True), 1):
-                if random_states:
-                    restore_random_state(random_states[number - 1], policy.device)
-                elif call.dropout:
-                    record.random_states.append(random_state(policy.device))
-                with policy.running(batch), repeating_dropout(policy.device):
-                    strategy.backward(partial(loss, batch, known), number == last)
+                with (
+                    _drawing_from(states[number - 1], policy.device),
+                    policy.running(batch),
+                    repeating_dropout(policy.device),
+                    record.experts.watching(policy, batch) as add,
+                ):
+                    if call.dropout:
+                        record.random_states.append(random_state(policy.device))
+                    strategy.backward(partial(loss, batch, known, add), number == last)
         for number in range(len(batches) + 1, passes + 1):
-            self.dummy_pass(number == last)
+            self.dummy_pass(number == last, midway=fix_counts)
         return record
+
+    def _count_ahead(self, call: Call, batches: list[Batch]) -> tuple[ExpertTally, list[dict[str, Any]]]:
+        """Counts the experts that `batches` choose. With dropout, it also returns the random state before each."""
+        policy, states = self.policy.inference_policy, []
+        tally = ExpertTally(policy, call.balancing)
+        with self._reading(call.dropout) if batches else nullcontext():
+            for batch in batches:
+                if call.dropout:
+                    states.append(random_state(policy.device))
+                with policy.running(batch), tally.watching(policy, batch) as add, policy.autocast():
+                    policy.hidden_states(batch)
+                    add()
+        return tally, states
 
     def _loss(self, call: Call, record: _Record, scores: Scores) -> Tensor | None:
         """Calls the loss function on one micro-batch. Returns None if it fails in a pass that must be finished."""
+        if call.unscored and not (scores := scores.of_first(len(call.samples))).sample_ids:
+            return None
         gap = gap_stats(scores, call.samples, call.fresh) if call.fresh else {}
         hooks = [
             output.register_hook(partial(_keep_gradient, record.output_gradients, scores.sample_ids, name))
@@ -255,18 +323,20 @@ class Gradient:
     def _summarise(self, call: Call, record: _Record) -> tuple[LossResult, bool]:
         """Returns the result over all ranks, and whether the loss had a gradient on any of them."""
 
-        def read() -> tuple[list[Stats], bool]:
+        def read() -> tuple[list[Stats], bool, list[Any]]:
             if record.error:
                 raise record.error
-            return on_host(record.stats), bool(record.output_gradients)
+            return on_host(record.stats), bool(record.output_gradients), record.experts.on_host()
 
-        shares, has_gradient = zip(*distributed.run_and_gather(read), strict=True)
+        shares, has_gradient, experts = zip(*distributed.run_and_gather(read), strict=True)
         stats = merge(part for share in shares for part in share)
         total = float(stats.pop(_TOTAL).value) if _TOTAL in stats else 0.0
-        samples = [call.samples[index] for batch in record.batches for index in batch.sample_ids]
-        unshared = sum(len(self.policy.fed_ids(sample)) for sample in samples)
+        stats |= (of_experts := record.experts.stats(experts))
+        loss = total / call.count + (call.balancing * float(stats[AUX_LOSS].value) if AUX_LOSS in of_experts else 0.0)
+        samples = [call.rows[index] for batch in record.batches for index in batch.sample_ids]
+        unshared = sum(len(self.policy.fed_ids(sample, bool(call.balancing))) for sample in samples)
         computed = sum(batch.size for batch in record.batches)
-        return LossResult(total / call.count, stats, computed, unshared, record.timer.seconds()), any(has_gradient)
+        return LossResult(loss, stats, computed, unshared, record.timer.seconds()), any(has_gradient)
 
 
 class _LinearLoss:
@@ -308,6 +378,20 @@ def _sum_of_outputs(scores: Scores) -> Tensor:
 def _keep_gradient(kept: list[Any], sample_ids: list[int], name: str, gradient: Tensor | None) -> None:
     if gradient is not None:
         kept.append((sample_ids, name, gradient))
+
+
+@contextmanager
+def _drawing_from(state: dict[str, Any] | None, device: torch.device) -> Iterator[None]:
+    """Repeats the random numbers that followed `state`, if one is given, and then goes on with new ones."""
+    if state is None:
+        yield
+        return
+    current = random_state(device)
+    restore_random_state(state, device)
+    try:
+        yield
+    finally:
+        restore_random_state(current, device)
 
 
 def _timed(reference: Swap | None, timer: DeviceTimer) -> Swap | None:

@@ -17,7 +17,8 @@ from trunkline.data.rows import Row, open_data, with_location
 from trunkline.data.survey import Survey
 from trunkline.engine.setup import Setup
 from trunkline.errors import TrunklineError
-from trunkline.types import Sample, SamplingSpec
+from trunkline.model.routers import Routers
+from trunkline.types import FREE, Sample, SamplingSpec
 
 Ids = tuple[int, ...]
 _PLACEHOLDER = "."  # takes the place of a prompt of ids, so that an error names the others by their own index
@@ -86,7 +87,7 @@ def encode_samples(setup: Setup, prompts: Sequence[Any], completions: Sequence[A
     return [_sample(setup, row) for row in data]
 
 
-def check_samples(setup: Setup, samples: Sequence[Sample]) -> None:
+def check_samples(setup: Setup, samples: Sequence[Sample], routers: Routers | None = None) -> None:
     """Refuses what the model cannot read. On a GPU, an id outside the vocabulary would end the process."""
     source, is_seq2seq = setup.source, setup.source.decoder_start is not None
     if not isinstance(samples, Sequence):
@@ -107,6 +108,13 @@ def check_samples(setup: Setup, samples: Sequence[Sample]) -> None:
             raise TrunklineError(
                 f"samples[{at}] has {len(sample.ids)} tokens, and the model's context is {source.context}."
             )
+        if routers and routers.replays and (routes := sample.routes) is not None:
+            shape = len(sample.ids), len(routers.names), routers.top_k
+            if np.shape(routes) != shape or np.min(routes) < FREE or np.max(routes) >= routers.experts:
+                raise TrunklineError(
+                    f"samples[{at}].routes must have the shape {list(shape)} and experts below {routers.experts}. If "
+                    "you change a sample's ids, change its routes to match or set them to None."
+                )
 
 
 def check_together(together: Any, samples: int) -> int | list[int]:

@@ -13,6 +13,7 @@ from trunkline import distributed
 from trunkline._util.notices import notice, warn
 from trunkline.config.strategies.plan import StrategyPlan
 from trunkline.cpu.check import failure_reason as kernels_failure_reason
+from trunkline.engine.experts import set_up_routers
 from trunkline.engine.planning import Demand, plan_memory
 from trunkline.engine.process import seed_per_rank
 from trunkline.engine.sealed import manifest
@@ -62,6 +63,7 @@ def load_policy(setup: Setup, strategy: Strategy, requirements: Requirements) ->
     # Frozen weights that are saved keep their type, and a user's own model does not lose digits to bfloat16.
     if setup.adapter_config and (setup.source.given is None or dtype == torch.float16):
         match_frozen(model, dtype)
+    set_up_routers(policy, args)
     _add_heads(policy, requirements.build_heads(policy), setup.source)
     policy.sharded = sharded
     plan = _fit_memory(policy, setup, strategy.plan, requirements.demand)
@@ -125,5 +127,3 @@ def _note_limits(policy: Policy) -> None:
         notice(f"{name} trains in padded batches and not on the prefix tree, because {policy.fallback}.")
     if policy.device.type == "cpu" and (why := kernels_failure_reason()):
         notice(f"The faster CPU kernels are not in use: {why}.")
-    if getattr(policy.text_config, "router_aux_loss_coef", None):
-        notice(f"{name}'s router balancing loss is off, because it would depend on how batches are split.")

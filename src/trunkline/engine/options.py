@@ -22,7 +22,7 @@ NAMES = (
         for group in (OptimizerOptions, HardwareOptions, StrategyOptions, VllmOptions)
         for field in fields(group)
     ),
-    *("seed", "max_steps", "max_cache_tokens", "chat_template_kwargs"),
+    *("seed", "max_steps", "max_cache_tokens", "chat_template_kwargs", "router_replay"),
 )
 
 

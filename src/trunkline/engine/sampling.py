@@ -15,8 +15,10 @@ from trunkline.errors import TrunklineError
 from trunkline.model.memory import room_for
 from trunkline.model.policy import Policy
 from trunkline.model.precision import name_of
+from trunkline.model.routers import with_one_route
 from trunkline.sampling.choose import build_sampler
 from trunkline.sampling.sampler import Request, Sampler
+from trunkline.sampling.tree_sampler import TreeSampler
 from trunkline.sampling.vllm.backend import Backend
 from trunkline.sampling.vllm.colocated import Colocated
 from trunkline.sampling.vllm.sampler import VllmSampler
@@ -110,7 +112,13 @@ def built_in_sampler(setup: Setup, policy: Policy, cache_tokens: int | None = No
     renderer, args = setup.renderer, setup.args
     limit = getattr(args, "max_cache_tokens", None) or cache_tokens
     decode = partial(renderer.text, special=True)
-    return build_sampler(policy, decode, renderer.decoder_start, limit, args.ds3_gather_for_generation)
+    sampler = build_sampler(policy, decode, renderer.decoder_start, limit, args.ds3_gather_for_generation)
+    if policy.routers and policy.routers.replays and not isinstance(getattr(sampler, "inner", sampler), TreeSampler):
+        raise TrunklineError(
+            "router_replay needs the fast sampler, which records the experts that it chose, and this model is sampled "
+            "in padded batches. Leave router_replay off."
+        )
+    return sampler
 
 
 def settled(
@@ -118,7 +126,7 @@ def settled(
 ) -> tuple[list[Sample], dict[str, float]]:
     """Returns a whole rollout with the sampler's log-probs and their temperature, and the sampler's own metrics."""
     samples, metrics = sampler.settle(samples, spec, version) if samples else ([], {})
-    return [replace(sample, temperature=spec.temperature or 1.0) for sample in samples], metrics
+    return [replace(sample, temperature=spec.temperature or 1.0) for sample in with_one_route(samples)], metrics
 
 
 def connect_vllm(setup: Setup) -> Backend | None:

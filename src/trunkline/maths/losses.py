@@ -64,3 +64,18 @@ def normalise(kind: str, lengths: Ints, max_length: int) -> tuple[Floats, float]
     if kind == "sum":  # LUSPO: a completion counts by its length
         return np.ones(len(lengths)), float(len(lengths))
     return np.ones(len(lengths)), float(len(lengths) * max_length)  # Dr. GRPO: no dependence on what was sampled
+
+
+def router_totals(logits: Tensor, top_k: int, rows: Tensor) -> Tensor:
+    """Returns [2, E]: how often each expert is among a token's `top_k`, and the sum of its probabilities.
+
+    `logits` are a router's [T, E], and `rows` says how many times each of the [T] tokens counts.
+    """
+    probs = logits.detach().float().softmax(-1)
+    chosen = torch.zeros_like(probs).scatter_(1, probs.topk(top_k).indices, 1.0)
+    return (torch.stack([chosen, probs]) * rows[:, None]).sum(1)
+
+
+def balancing_loss(counts: Tensor, probs: Tensor, tokens: float) -> Tensor:
+    """Returns E Σ f P (Fedus et al., 2021, eq. 4) from the [E] `router_totals` of all layers' `tokens` together."""
+    return len(counts) * (counts / tokens * (probs / tokens)).sum()

@@ -22,6 +22,7 @@ from torch import Tensor
 from trunkline.config.grpo import GRPOConfig
 from trunkline.data.prompts import Prompt
 from trunkline.engine.engine import Engine
+from trunkline.engine.experts import AUX_LOSS
 from trunkline.engine.loss import Loss, gap_metrics
 from trunkline.engine.timing import Stopwatch
 from trunkline.errors import TrunklineError
@@ -217,6 +218,7 @@ class GRPO(Online):
             count,
             self.temperature,
             reference=bool(config.beta) and batch[0].reference_logprobs is None,
+            unscored=[*skipped, *(self._unmasked_part(item.sample) for item in batch if self._is_masked(item.sample))],
             no_signal=no_signal,
             stats=variants.skipped_stats(config, skipped),
             metrics=({} if kept else self._spot_check(batch[0].sample)) | log.metrics,
@@ -235,6 +237,13 @@ class GRPO(Online):
     def _is_masked(self, sample: Sample) -> bool:
         config = self.config
         return sample.finish_reason == "length" and (config.mask_truncated_completions or config.overlong_filter)
+
+    def _unmasked_part(self, sample: Sample) -> Sample:
+        """Returns what the experts' balancing loss counts of a masked completion's row. In TRL, that is the prompt."""
+        end = sample.targets[0] if self.config.mask_truncated_completions and len(sample.targets) else None
+        return Sample(
+            sample.ids[:end], sample.weights[:end], routes=None if sample.routes is None else sample.routes[:end]
+        )
 
     def _entropy_masks(self, items: Sequence[Experience]) -> list[Floats]:
         """Returns the masks for `top_entropy_quantile`. Entropies are computed again if the sampler's are stale."""
@@ -256,7 +265,8 @@ class GRPO(Online):
         self._gap = {name: value for name, value in metrics.items() if name.startswith(GAP)} or self._gap
         more = dict(self._gap)
         if (config.entropy_coef or config.use_adaptive_entropy) and entropy is not None:
-            more["policy_loss"] = metrics["loss"] + self.bonus.applied(config) * entropy
+            balancing = self.engine.router_aux_loss_coef * metrics.get(AUX_LOSS, 0.0)
+            more["policy_loss"] = metrics["loss"] - balancing + self.bonus.applied(config) * entropy
             self.bonus = self.bonus.after(entropy, config)
             more["entropy_coef"] = self.bonus.coef
         return super().after_step(step, metrics) | more

@@ -14,7 +14,7 @@ from trunkline.types import Sample
 
 @dataclass(frozen=True)
 class Update:
-    """One optimizer step. The first six fields are arguments of `Engine.forward_backward`, and the rest is logged."""
+    """One optimizer step. The first seven fields are arguments of `Engine.forward_backward`, and the rest is logged."""
 
     samples: list[Sample]
     loss: Callable[[Scores], Tensor | Loss]
@@ -22,6 +22,7 @@ class Update:
     temperature: float = 1.0
     reference: bool = False
     together: int | Sequence[int] = 1
+    unscored: Sequence[Sample] = field(default=(), kw_only=True)  # rows that only the experts' balancing loss counts
 
     tokens: int = 0  # the number of new tokens, counting a shared prefix once for each sample
     no_signal: str | None = None  # the reason why this update has no learning signal, if it has none

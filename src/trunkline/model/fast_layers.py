@@ -19,12 +19,12 @@ from transformers.pytorch_utils import Conv1D
 
 from trunkline.cpu import kernels, linear
 from trunkline.cpu.check import usable
+from trunkline.model.expert_layers import Cast, Merger, adapts_parameter, in_half_precision, is_present
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 Forward = Callable[[Tensor], Tensor]
 Forwards = dict[nn.Module, Forward]
-Cast = Callable[[Tensor, torch.dtype], Tensor]
 
 
 def fast_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool, cast: Cast = Tensor.to) -> Forwards:
@@ -34,12 +34,17 @@ def fast_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool, cast:
     half precision.
     """
     forwards: Forwards = {}
+    merged = Merger(dtype, cast)
 
     def visit(module: nn.Module) -> None:
         if "forward" in vars(module):  # something else has already replaced it
             return
+        if adapts_parameter(module):  # the layer inside has its adapted weights only while the wrapper runs
+            if decoding and (forward := merged(module)):
+                forwards[module] = forward
+            return
         forward = _for_decoding(module, dtype, cast) if decoding else _for_training(module, dtype)
-        if forward:
+        if forward := forward or in_half_precision(module, dtype, cast if decoding else None):
             forwards[module] = forward
             return
         by_kernel = _by_kernel(module, decoding) if dtype == torch.float32 else None
@@ -150,14 +155,9 @@ def _weight(module: Any) -> Tensor | None:
 
     GPT-2's `Conv1D` stores it transposed.
     """
-    if type(module) not in (nn.Linear, Conv1D) or not _present(module.weight):
+    if type(module) not in (nn.Linear, Conv1D) or not is_present(module.weight):
         return None
     return module.weight.T if type(module) is Conv1D else module.weight
-
-
-def _present(weight: Any) -> bool:
-    """Returns whether `weight` holds all its values, and is neither a shard nor a placeholder."""
-    return type(weight) is nn.Parameter and weight.numel() > 0 and 0 not in weight.stride()
 
 
 def _hooked(module: nn.Module) -> bool:
@@ -191,7 +191,7 @@ def _for_token_rows(module: Any) -> Forward | None:
     if type(module).__name__ != "TrainableTokensLayer" or module.merged or module.disable_adapters:
         return None
     layer, names = module.base_layer, [name for name in module.active_adapters if name in module.token_indices]
-    if len(names) != 1 or not _present(layer.weight):
+    if len(names) != 1 or not is_present(layer.weight):
         return None
     ids = torch.tensor(module.token_indices[names[0]], device=layer.weight.device)
     rows = module.trainable_tokens_delta[names[0]]
@@ -226,7 +226,7 @@ def _by_kernel(module: nn.Module, decoding: bool) -> Forward | None:
 
 
 def _norm_forward(module: Any, kind: Norm, decoding: bool) -> Forward | None:
-    if not _present(module.weight):
+    if not is_present(module.weight):
         return None
     norm = partial(kernels.norm, epsilon=kind.epsilon, offset=kind.offset)
     if decoding:
@@ -241,7 +241,7 @@ def _fused_norm(module: Any, on_mps: bool) -> Forward | None:
     forward kernel, and in half precision it would round differently from the model in training.
     """
     weight = module._parameters.get("weight")
-    wanted = _present(weight) and (weight.is_cuda or (on_mps and weight.is_mps))
+    wanted = is_present(weight) and (weight.is_cuda or (on_mps and weight.is_mps))
     if not (wanted and isinstance(kind := recognise(module), Norm)):
         return None
 
@@ -258,7 +258,7 @@ def _gated_forward(module: Any, decoding: bool) -> Forward | None:
     gate, up, down = (getattr(module, name) for name in PROJECTIONS)
     if decoding:
         return lambda x: down(kernels.gated(gate(x), up(x)))
-    if type(down) is nn.Linear and _present(down.weight) and not _hooked(down):
+    if type(down) is nn.Linear and is_present(down.weight) and not _hooked(down):
         return lambda x: _Gated.apply(gate(x), up(x), down.weight, down.bias)
     return lambda x: down(_Gated.apply(gate(x), up(x), None, None))
 

@@ -1,7 +1,7 @@
 """The reference policy: the trained weights as they were at the start."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from trunkline.errors import TrunklineError
 from trunkline.model.memory import room_for
 from trunkline.model.policy import Policy
+from trunkline.model.routers import own_routes
 from trunkline.model.scores import Scored
 from trunkline.model.sharding.shards import copy_of, fill, local, part_for, shape_of, shard_of, whole
 from trunkline.types import Sample
@@ -34,9 +35,12 @@ class Reference:
             raise TrunklineError("sync_ref_model needs a ref_model with the policy's architecture and adapter.")
         self.weights = {name: shard_of(theirs[name]) or theirs[name].data for name in self._live}
 
-    def installed(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def installed(self) -> Iterator[None]:
         """Returns a context in which the policy's `inference_policy` has the reference's weights."""
-        return self._policy.gathered_model.gathered(self._source) if self._policy.gathered_model else self._swapped()
+        sharded = self._policy.gathered_model
+        with own_routes(), sharded.gathered(self._source) if sharded else self._swapped():
+            yield
 
     @contextmanager
     def _swapped(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """What the policy says about one micro-batch, and the means to line other values up with it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -55,6 +55,12 @@ class Scores:
             {name: torch.cat([part.heads[name] for part in parts]) for name in parts[0].heads},
             torch.cat(references) if references else None,
         )
+
+    def of_first(self, count: int) -> "Scores":
+        """Keeps only the first `count` samples of the call. The others must have no targets."""
+        kept = np.array(self.sample_ids) < count
+        places = self.tensor(np.cumsum(kept) - 1)[self.token_to_sample]
+        return replace(self, sample_ids=[index for index in self.sample_ids if index < count], token_to_sample=places)
 
     def per_token(self, values: Any) -> Tensor:
         """Returns [N] from one entry for each sample of the call: a value for each of its targets, or one number."""

@@ -13,6 +13,7 @@ from trunkline.types import GAP
 POINTS = 500  # a longer series is reduced to this many bins
 PAGE_POINTS = 75_000  # with very many metrics or runs, each gets fewer
 PHASES = tuple(f"time/{phase}" for phase in ("sample", "reward", "reference", "update"))
+_LOADS = {"worst_layer": "busiest of all", "max": "busiest in a layer", "min": "idlest in a layer"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ def _main_charts(runs: Sequence[Run]) -> list[Chart]:
         Chart("ILQL's losses", "", {f"losses/loss_{term}": term for term in ("q", "v", "cql", "awac")}),
         *([_single_chart("Token accuracy", "", "mean_token_accuracy")] if is_tuning else []),
         Chart("Turns and tool calls", "per episode", {"num_turns": "turns", "tools/call_frequency": "calls"}),
+        Chart("Experts' load", "1 is an even share", {f"experts/{name}_load": label for name, label in _LOADS.items()}),
+        _single_chart("Unused experts", "share that got no token", "experts/unused"),
+        _single_chart("Balancing loss", "before its coefficient", "aux_loss"),
         _single_chart("Gradient norm", "before clipping", "grad_norm"),
         _single_chart("Sampler drift", "mean gap in log-probs", f"{GAP}/mean"),
         _single_chart("Learning rate", "", "learning_rate"),

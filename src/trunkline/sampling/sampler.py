@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from trunkline.errors import OutOfMemoryError
-from trunkline.types import FinishReason, Floats, Sample, SamplingSpec
+from trunkline.types import FREE, FinishReason, Floats, Routes, Sample, SamplingSpec, shared_prefix
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,6 +47,7 @@ class Sequence:
     limit: int | None = None  # see `turn_end`
     resumable: bool = False  # if set, the stream keeps the KV after a turn, until `resume` or `release`
     lag: int = 0  # how many updates before its rollout the sequence was sampled
+    routes: list[Routes] = field(default_factory=list)  # for router replay, of each token fed, the prompt's included
 
     def append(self, token: int, logprob: float, entropy: float, spec: SamplingSpec, decode: Decode) -> None:
         """Adds a sampled token, and sets `finish_reason` if the token ends the turn."""
@@ -61,6 +62,7 @@ class Sequence:
 
     def begin_turn(self, keep: int, given: abc.Sequence[int], limit: int) -> None:
         """Keeps the first `keep` tokens, appends the `given` tokens with weight 0, and starts a new turn."""
+        del self.routes[len(self.prompt) + keep + shared_prefix(self.tokens[keep:], given) :]
         self.tokens[keep:] = given
         for values in (self.weights, self.logprobs, self.entropy):
             values[keep:] = [0.0] * len(given)
@@ -91,7 +93,12 @@ class Sequence:
             finish_reason=self.finish_reason,
             policy_version=version - self.lag,
             source_ids=None if decoder_start is None else np.array(self.prompt, dtype=np.int64),
+            routes=self._padded_routes() if self.routes else None,
         )
+
+    def _padded_routes(self) -> Routes:
+        length = len(self.prompt) + len(self.tokens)
+        return np.stack([*self.routes[:length], *[np.full_like(self.routes[0], FREE)] * (length - len(self.routes))])
 
     def _wrote_stop_string(self, spec: SamplingSpec, decode: Decode) -> bool:
         if not spec.stop_strings or self.turn_length < spec.min_new_tokens:

@@ -46,11 +46,13 @@ def _measure(engine: Engine, updates: Iterable[Update]) -> dict[str, float]:
         result = engine.forward(
             update.samples,
             update.loss,
+            count=update.count or 1.0,
             together=update.together,
             reference=update.reference,
             temperature=update.temperature,
+            unscored=update.unscored,
         )
-        total, count = total + result.loss, count + update.count
+        total, count = total + result.loss * (update.count or 1.0), count + update.count
         stats, metrics = merge([stats, update.stats, result.stats]), metrics | update.metrics
     return {"loss": total / (count or 1.0)} | resolve(stats) | metrics
 

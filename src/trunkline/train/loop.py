@@ -219,6 +219,7 @@ class Loop:
                 temperature=update.temperature,
                 dropout=self.method.dropout,
                 last=True,
+                unscored=update.unscored,
             )
             stepped = self.engine.optim_step(
                 before=self._before_optimizer_step, after=partial(self.fire_callback, "on_optimizer_step")
@@ -234,7 +235,8 @@ class Loop:
         self.health.observe(state.global_step, applied, update.no_signal, self.policy.dtype)
         self._loss_sum += metrics["loss"] if applied else 0.0
         metrics |= {"num_tokens": state.num_input_tokens_seen, "epoch": state.epoch}
-        metrics |= {"skipped_steps": self.health.skipped} | self.meter.end_step(update, result)
+        balances = bool(self.engine.router_aux_loss_coef)
+        metrics |= {"skipped_steps": self.health.skipped} | self.meter.end_step(update, result, balances)
         self.journal.record(state.global_step, metrics, update.records)
         self._resume_point = self._progress()
         self.terminal.advance(state.global_step, metrics, update.records)

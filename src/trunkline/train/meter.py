@@ -28,14 +28,15 @@ class Meter:
     def begin_step(self) -> None:
         self.watch, self._start = Stopwatch(*PHASES), time.perf_counter()
 
-    def end_step(self, update: Update, result: LossResult) -> dict[str, float]:
-        """Returns the step's metrics. Every rank must call it."""
+    def end_step(self, update: Update, result: LossResult, balances: bool = False) -> dict[str, float]:
+        """Returns the step's metrics. Every rank must call it. A step that `balances` experts reads all rows whole."""
+        rows = [*update.samples, *update.unscored] if balances else update.samples
         # A reference that runs inside each forward counts as a phase of its own.
         times = self.watch.metrics | {"time/reference": result.reference_seconds}
         times["time/update"] -= result.reference_seconds
         mine = result.tokens_computed, result.tokens_unshared, peak_bytes(self.policy.device)
         computed, unshared, peaks = zip(*distributed.gather(mine), strict=True)
-        tokens, seconds = sum(sample.size for sample in update.samples), time.perf_counter() - self._start
+        tokens, seconds = sum(sample.size for sample in rows), time.perf_counter() - self._start
         self._tokens, self._seconds = self._tokens + tokens, self._seconds + seconds
         self._peak = max(self._peak, *peaks)
         return {
@@ -43,7 +44,7 @@ class Meter:
             "step_time": seconds,
             RATE: tokens / seconds,
             "perf/tokens_computed": sum(computed),
-            "perf/tokens_distinct": tree_size([self.policy.fed_ids(sample) for sample in update.samples]),
+            "perf/tokens_distinct": tree_size([self.policy.fed_ids(sample, balances) for sample in rows]),
             "perf/tree_saving": 1 - sum(computed) / sum(unshared) if any(unshared) else 0.0,
             PEAK: self._peak / 1e9,
         }

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from trunkline._util.notices import notice, warn
+from trunkline.engine.engine import Engine
 from trunkline.engine.optim import decay_groups
 from trunkline.model.adapters import OUTER, stored_names
 from trunkline.model.architecture import base_of, base_weights, is_peft, media_weights, renamed, text_only_prefixes
@@ -32,6 +33,14 @@ def differences(policy: Policy, run: dict[str, Any]) -> list[str]:
     for_text = [weight for key, weight in weights.items() if key not in towers]
     outlines = [outline(model), outline(model, weights.values()), outline(model, for_text)]
     return [name for name in outlines[0] if all(run["model"].get(name, one[name]) != one[name] for one in outlines)]
+
+
+def keep_balancing_off(run: dict[str, Any], engine: Engine) -> None:
+    """The first release had no balancing loss for experts. Its runs go on without one, unless the option is set."""
+    unset = engine.setup.args.router_aux_loss_coef is None and run["options"].get("router_aux_loss_coef") is None
+    if unset and engine.router_aux_loss_coef and not run.get("balances_experts"):
+        engine.router_aux_loss_coef = 0.0
+        notice("This run began without the experts' balancing loss, so it stays off. router_aux_loss_coef turns it on.")
 
 
 def migrate(run: dict[str, Any], policy: Policy, checkpoint: Path) -> list[str]:

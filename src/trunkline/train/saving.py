@@ -151,6 +151,7 @@ class Saver:
                 run |= {"model": self._outline, "method": self.method, "rescued": rescue}
                 run |= {"provenance": asdict(self.provenance), "tokens": self.tokens.state()}
                 run |= {"identity": self.identity and vars(self.identity)}
+                run |= {"balances_experts": bool(self.engine.router_aux_loss_coef)}
                 save_state(run | {"learner": self.engine.learner.state(), "progress": progress}, folder / RUN_STATE)
 
         folder = self.checkpoints.write(state.global_step, self.run_id, fill)
@@ -171,6 +172,7 @@ class Saver:
         self.tokens.restore_clock(run.get("tokens"), encode_again)
         self.provenance = replace(self.provenance, items=self.tokens.items)
         check_same_run(self.args, self.fingerprint, self.tokens, self.provenance, run)
+        migration.keep_balancing_off(run, self.engine)
         self._lacks_weights = not run.get("identity") and bool(migration.migrate(run, policy, folder))
         self.engine.learner.check_state(run["learner"])
         self.load_weights(folder)

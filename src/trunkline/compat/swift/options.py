@@ -33,6 +33,7 @@ DEFAULTS: dict[str, Any] = {
     "data_seed": 42,
     "skip_bad_rows": True,
     "truncation_strategy": "left",
+    "router_aux_loss_coef": 0.0,
 }
 GRPO_DEFAULTS: dict[str, Any] = {
     "beta": 0.04,
