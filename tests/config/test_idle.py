@@ -42,7 +42,7 @@ UNCONDITIONAL = {
     "GRPOConfig": "num_generations prompts_per_step steps_per_generation generation_batch_size num_iterations beta",
     "GuidanceOptions": "advantage_beta top_k temperature max_completion_length",
     "HardwareOptions": "model_init_kwargs num_layers_unfrozen trust_remote_code use_cpu bf16 fp16 full_determinism "
-    "max_tokens_per_microbatch gradient_checkpointing",
+    "max_tokens_per_microbatch gradient_checkpointing router_aux_loss_coef",
     "ILQLConfig": "tau gamma cql_scale awac_scale alpha steps_for_target_q_sync two_qs max_length",
     "Inputs": "model dataset eval_dataset",
     "IterativeSFTConfig": "max_length",
@@ -53,7 +53,7 @@ UNCONDITIONAL = {
     "ModelConfig": "model_name_or_path model_revision dtype use_peft",
     "OfflineConfig": "chat_template_path eos_token pad_token",
     "OnlineConfig": "max_prompt_length seq_length truncation_strategy multi_turn_scheduler remove_unused_columns "
-    "reward_weights max_steps_without_signal shuffle_dataset",
+    "reward_weights max_steps_without_signal shuffle_dataset router_replay",
     "OptimizerOptions": "max_grad_norm",
     "OutputOptions": "output_dir overwrite_output_dir resume_from_checkpoint save_strategy logging_strategy "
     "logging_first_step disable_tqdm",

@@ -17,7 +17,7 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 class Operations(TorchDispatchMode):
-    """Notes the name of each operation, and the type of its result."""
+    """Notes the name of each operation, and its result."""
 
     def __init__(self):
         super().__init__()
@@ -25,11 +25,11 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
-        self.seen.append((operation.__name__.partition(".")[0], getattr(result, "dtype", None)))
+        self.seen.append((operation.__name__.partition(".")[0], result))
         return result
 
     def of(self, name):
-        return [dtype for seen, dtype in self.seen if name in seen]
+        return [result for seen, result in self.seen if name in seen]
 
 
 def trained(model, targets=EXPERTS, **options):
@@ -41,6 +41,7 @@ def trained(model, targets=EXPERTS, **options):
     return engine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", mixtures.NAMED)
 def test_an_adapter_on_experts_trains_samples_saves_and_merges(family):
     mixtures.model(family).save_pretrained("base")
@@ -71,7 +72,7 @@ def test_sampling_merges_the_adapter_once_and_gives_the_same_numbers(dtype, monk
         engine.sampling.calls = 0
         with Operations() as operations:
             [[found]] = engine.sample([[5, 6, 7]], max_new_tokens=length, min_new_tokens=length)
-        return found, len(operations.of("baddbmm"))
+        return found, sum(result.shape == (8, 32, 16) for result in operations.of("baddbmm"))  # merges of down_proj
 
     fast, few = sample()
     assert sample(2)[1] == few
@@ -110,6 +111,6 @@ def test_trained_experts_compute_in_half_precision_and_keep_fp32_gradients():
     with Operations() as operations:
         engine.forward_backward(rows, likelihood, count=10)
         engine.sample([[5]], max_new_tokens=2)
-    assert set(operations.of("grouped_mm")) == {torch.bfloat16}
+    assert {result.dtype for result in operations.of("grouped_mm")} == {torch.bfloat16}
     assert model.model.layers[0].mlp.experts.down_proj.grad.dtype == torch.float32
     assert naive.relative_error(naive.gradient(model), expected) < 0.05

@@ -107,6 +107,15 @@ def test_only_the_micro_batches_after_the_first_are_computed_twice():
     assert sum(sizes) == 2 * computed - max(sizes) > computed
 
 
+def test_a_default_grpo_step_makes_no_pass_to_count_experts():
+    rows, sizes = [{"prompt": "A stem that all share. " * 8 + prompt} for prompt in runs.PROMPTS[:4]], []
+    trainer = runs.grpo(mixtures.model(), rows=rows, max_steps=1, per_device_train_batch_size=16)
+    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel()))
+    trainer.train()
+    [logged] = runs.lines("out/metrics.jsonl")
+    assert logged["aux_loss"] and sum(sizes) <= 2 * logged["perf/tokens_distinct"]
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama4_text"])
 def test_the_load_is_that_of_the_experts_that_ran_even_with_no_balancing_loss(family):
     model, rows = mixtures.model(family), mixtures.rows()
@@ -161,6 +170,7 @@ def test_grpo_counts_the_rows_that_trl_counts(masks):
     assert "busiest in a layer" in page and "Balancing loss" not in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["SFT", "DPO", "KTO"])
 def test_the_first_step_is_trls(method):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")

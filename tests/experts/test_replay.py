@@ -123,7 +123,7 @@ def test_a_resumed_rollout_keeps_its_routes():
 @pytest.mark.parametrize(
     ("model", "why"),
     [
-        (tiny.model, "does not report router logits"),
+        (tiny.model, "is not a mixture of experts"),
         (lambda: mixtures.model("phimoe"), "do not choose their experts with a top-k"),
         (lambda: mixtures.model("deepseek_v2"), "give no weight to some of the experts"),
     ],

@@ -42,7 +42,7 @@ def set_up_routers(policy: Policy, args: TrainingConfig) -> None:
 
     problem = failure_reason(find)
     routers, asked = policy.routers, _asked_coefficient(policy, args)
-    why = problem or "it does not report router logits"
+    why = problem or ("its config has no output_router_logits" if routers else "it is not a mixture of experts")
     if asked and not (routers and hasattr(policy.text_config, "output_router_logits")):
         raise TrunklineError(f"{_COEFFICIENT}={asked:g}, but {name} has no balancing loss, because {why}. Set it to 0.")
     if problem and asked is None and args.balances_experts and _own_coefficient(policy):
@@ -163,7 +163,7 @@ class ExpertTally:
             "experts/unused": (load == 0).mean(),
         }
         if self.coefficient:
-            values[AUX_LOSS] = balancing_loss(*torch.from_numpy(totals), tokens=self._tokens)
+            values[AUX_LOSS] = balancing_loss(torch.from_numpy(totals), self._tokens)
         return {name: Stat("mean", float(value)) for name, value in values.items()}
 
     def _with_gradient(self, output: Any, logits: Tensor, rows: Tensor) -> Any:

@@ -242,7 +242,7 @@ class Gradient:
         # The first backward pass needs the experts' counts of the whole call. Its own forward pass gives its share.
         uncounted = batches[1:] if record.experts.needs_counts else []
         counted, masks = self._count_ahead(call, uncounted)
-        states = random_states or ([None, *masks] if masks else [None] * len(batches))
+        states = random_states or [*[None] * (len(batches) - len(masks)), *masks]
         most = agree_on(call.rows, len(batches))
         passes = max(most if strategy.needs_lockstep else len(batches), 1)
         last = passes if call.last or not strategy.reduces_once else None  # the pass that reduces over the ranks

@@ -76,6 +76,7 @@ def router_totals(logits: Tensor, top_k: int, rows: Tensor) -> Tensor:
     return (torch.stack([chosen, probs]) * rows[:, None]).sum(1)
 
 
-def balancing_loss(counts: Tensor, probs: Tensor, tokens: float) -> Tensor:
-    """Returns E Σ f P (Fedus et al., 2021, eq. 4) from the [E] `router_totals` of all layers' `tokens` together."""
-    return len(counts) * (counts / tokens * (probs / tokens)).sum()
+def balancing_loss(totals: Tensor, tokens: float) -> Tensor:
+    """Returns E Σ f P (Fedus et al., 2021, eq. 4) from the `router_totals` of all layers' `tokens` together."""
+    frequency, probability = totals / tokens
+    return len(frequency) * (frequency * probability).sum()

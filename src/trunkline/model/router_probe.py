@@ -24,6 +24,8 @@ def find_routers(policy: Policy) -> Routers | None:
     """Returns the model's routers, or None if it has none. Raises `Unsupported` if they cannot be read."""
     declared = _declared(policy.model)
     if not declared:
+        if any("experts" in name for name, _ in policy.model.named_parameters()):
+            raise Unsupported("it does not report router logits")
         return None
     if policy.config.is_encoder_decoder:
         raise Unsupported("it is an encoder-decoder")
@@ -45,8 +47,8 @@ def find_routers(policy: Policy) -> Routers | None:
     [routers] = kinds
     if isinstance(stock, Tensor):
         rows = torch.ones(tokens, device=policy.device)
-        counts, probs = sum(router_totals(routers.logits(output), routers.top_k, rows) for _, output in calls)
-        if abs(balancing_loss(counts, probs, tokens * len(names)) - stock) > _LOSS_TOLERANCE * stock:
+        totals = torch.stack([router_totals(routers.logits(output), routers.top_k, rows) for _, output in calls])
+        if abs(balancing_loss(totals.sum(0), tokens * len(names)) - stock) > _LOSS_TOLERANCE * stock:
             raise Unsupported("its balancing loss is not the usual one, of the Switch Transformer")
     return replace(routers, has_own_loss=isinstance(stock, Tensor))
 
