@@ -133,7 +133,7 @@ class Rewards:
             except TimeUp as time_up:
                 raise self._timeout_error(time_up) from None
             except Exception as error:
-                raise self._locate_error(name, error, completions) from error
+                raise self._locate_error(name, error, completions, shared) from error
         pending = {name: output for name, output in outputs.items() if inspect.isawaitable(output)}
         try:
             results = self._await_all(pending, completions)
@@ -141,7 +141,7 @@ class Rewards:
             raise self._timeout_error(time_up) from None
         for name, result in results.items():
             if isinstance(result, BaseException):
-                raise self._locate_error(name, result, completions) from result
+                raise self._locate_error(name, result, completions, shared) from result
             outputs[name] = result
         return outputs
 
@@ -205,12 +205,14 @@ class Rewards:
         keywords: dict[str, Any] = {"details": completions} if takes_details(function) else {}
         return keywords | ({"environments": [c.environment for c in completions]} if self.offers_environments else {})
 
-    def _locate_error(self, name: str, error: BaseException, completions: Sequence[Completion]) -> RewardError:
+    def _locate_error(
+        self, name: str, error: BaseException, completions: Sequence[Completion], shared: dict[str, Any]
+    ) -> RewardError:
         """Returns an error that names the failing row, found by calling the function on one completion at a time."""
         where = _describe_rows(completions)
         for completion in completions[:MAX_ROWS_RETRIED]:
             try:
-                output = self._call_one(name, [completion], _Log(1))
+                output = self._call_one(name, [completion], shared | _Log(1).keywords())
                 again = self._await_all({name: output}, [completion])[name] if inspect.isawaitable(output) else None
             except TimeUp:
                 break
