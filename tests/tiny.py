@@ -48,14 +48,14 @@ TREE = {
     "qwen3-moe": ("qwen3_moe", _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
     "falcon-rotary": ("falcon", _CLASSIC),
     "gemma4": ("gemma4_text", _GEMMA4),
+    "lfm2-hybrid": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"]}),
+    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "phimoe": ("phimoe", _LLAMA | {"num_local_experts": 2, "sliding_window": 20}),
 }
 PADDED = {
     "falcon-alibi": ("falcon", _CLASSIC | {"alibi": True, "multi_query": False, "parallel_attn": False}),
-    "lfm2-hybrid": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"]}),
     "bloom": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15}),
-    "phimoe": ("phimoe", _LLAMA | {"num_local_experts": 2, "sliding_window": 20}),
     "roberta-decoder": ("roberta", _CLASSIC | {"is_decoder": True, "intermediate_size": 48}),
-    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
     "t5": (
         "t5",
         {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": PAD},
@@ -63,7 +63,51 @@ PADDED = {
 }
 FAMILIES = TREE | PADDED
 _GPT_OSS = _LLAMA | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5}
-_OTHERS = {"gpt-oss": ("gpt_oss", _GPT_OSS)}
+_DELTA = _LLAMA | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]},
+}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_MAMBA2 = _LLAMA | {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+_NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16}
+_LLAMA4 = {"head_dim": 8, "num_local_experts": 4, "intermediate_size_mlp": 48, "no_rope_layers": [1, 0]}
+_GEMMA3N = {name: value for name, value in _GEMMA4.items() if name != "global_head_dim"} | {"laurel_rank": 4}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_GROUPS = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+# Families on the tree with recurrent layers, or with attention of another kind. Fewer tests run on these.
+RECENT = {
+    "qwen3.5": ("qwen3_5_text", _DELTA),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}),
+    "granite-hybrid": (
+        "granitemoehybrid",
+        _MAMBA2
+        | {
+            "layer_types": ["linear_attention", "full_attention"],
+            "num_local_experts": 4,
+            "shared_intermediate_size": 16,
+        },
+    ),
+    "nemotron-h": (
+        "nemotron_h",
+        {name: value for name, value in _LLAMA.items() if name != "num_hidden_layers"}
+        | _NEMOTRON
+        | {"head_dim": 8, "layers_block_type": ["linear_attention", "mlp", "full_attention", "linear_attention"]},
+    ),
+    "falcon-h1": ("falcon_h1", _MAMBA2 | {"mamba_d_ssm": 64}),
+    "jamba": (
+        "jamba",
+        _LLAMA | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+    ),
+    "gpt-oss": ("gpt_oss", _GPT_OSS),
+    "llama4": ("llama4_text", _LLAMA | _LLAMA4 | {"attention_chunk_size": 7, "floor_scale": 5, "attn_scale": 0.5}),
+    "gemma3n": ("gemma3n_text", _GEMMA3N | {"activation_sparsity_pattern": [0.0] * 4}),
+    "deepseek-v3": ("deepseek_v3", _LLAMA | _EXPERTS | _LATENT | _GROUPS),
+}
 
 _MROPE = {"head_dim": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]}}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
@@ -89,7 +133,7 @@ def model(family="llama", seed=0, **overrides):
         extra = {"mm_tokens_per_image": 4} if family == "gemma3" else {}
         config = AutoConfig.for_model(family.removesuffix("-vision"), **parts, **extra)
         return AutoModelForImageTextToText.from_config(config).eval()
-    kind, sizes = (FAMILIES | _OTHERS)[family]
+    kind, sizes = (FAMILIES | RECENT)[family]
     config = AutoConfig.for_model(kind, **ids | sizes | overrides)
     loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     # Of the stock attentions, only the eager one applies a soft cap.

@@ -89,7 +89,7 @@ def write_inputs(folder):
         "model": tiny.model(num_hidden_layers=1, max_position_embeddings=2048),
         "other": tiny.model(num_hidden_layers=1, seed=1),
         "custom": tiny.model(num_hidden_layers=1),
-        "no_tree": tiny.model("lfm2-hybrid"),
+        "no_tree": tiny.model("falcon-alibi"),
         "scorer": AutoModelForSequenceClassification.from_config(tiny.model(num_hidden_layers=1, num_labels=1).config),
     }
     for name, model in models.items():

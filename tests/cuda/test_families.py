@@ -12,10 +12,12 @@ from trunkline.sampling.choose import build_sampler
 from trunkline.sampling.sampler import Request
 from trunkline.types import SamplingSpec
 
-FAMILIES = [*tiny.FAMILIES, *tiny.MULTIMODAL, "gpt-oss"]
+FAMILIES = [*tiny.FAMILIES, *tiny.MULTIMODAL, *tiny.RECENT]
 # FlexAttention needs heads of 16 or more.
 WIDER = {"gpt2": {"hidden_size": 64}, "llama": {"head_dim": 24}, "gemma4": {"head_dim": 16, "global_head_dim": 32}}
-WIDER |= {family: {"head_dim": 16} for family in ("gemma2", "mistral-sliding", "qwen3-moe", "gemma3")}
+WIDER |= {
+    family: {"head_dim": 16} for family in ("gemma2", "mistral-sliding", "qwen3-moe", "gemma3", "gpt-oss", "llama4")
+}
 IDS = np.random.default_rng(0).integers(4, 200, (3, 150))
 
 
@@ -45,6 +47,6 @@ def test_sampling_and_scoring_in_bf16_agree_with_the_stock_model(family, said):
         expected = torch.cat([naive.logprobs(stock, sample) for sample in samples]).cpu().numpy()
     for logprobs in ([one.sampler_logprobs for one in samples], [one.logprobs for one in policy.score(samples)]):
         assert np.abs(np.concatenate(logprobs) - expected).mean() < TOLERANCE[torch.bfloat16]
-    if family in tiny.TREE:
+    if family in tiny.TREE | tiny.RECENT:
         assert policy.fallback is None and sampler.steps_per_sync and sampler.graphs.enabled, said()
     assert policy.flex or family not in WIDER, said()

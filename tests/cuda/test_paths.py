@@ -64,7 +64,7 @@ def test_bf16_graphs_agree_with_the_trainer():
     assert sampler.graphs.enabled and np.abs(np.concatenate(gaps)).mean() < TOLERANCE[torch.bfloat16]
 
 
-@pytest.mark.parametrize("spec", LAYERS, ids=["plain", "window", "cap"])
+@pytest.mark.parametrize("spec", LAYERS, ids=["plain", "window", "cap", "chunks", "sinks"])
 def test_half_precision_attention_is_that_of_float64(half, spec):
     check_attention(half, spec, "cuda")
 
@@ -83,7 +83,7 @@ def test_large_scores_do_not_part_the_sampler_from_the_trainer(half, path):
     model = loud.model().float().cuda()
     model.set_attn_implementation("eager" if path == "eager" else "sdpa")
     policy = build_policy(model, half)
-    policy.fallback = "the test says so" if path in ("padded", "eager") else None
+    policy.fallback = policy.sampling_fallback = "the test says so" if path in ("padded", "eager") else None
     sampler = build_sampler(policy, decode)
     if path == "graphs":
         assert sampler.steps_per_sync and sampler.graphs.enabled

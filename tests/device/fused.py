@@ -1,15 +1,18 @@
 """Stands in for CUDA kernels that the CPU lacks, or that are many operations there."""
 
 import torch
+from torch.nn.attention.flex_attention import AuxOutput
 
 
-def flex_attention(device, query, key, value, score_mod=None, block_mask=None, scale=None, enable_gqa=False):
+def flex_attention(
+    device, query, key, value, score_mod=None, block_mask=None, scale=None, enable_gqa=False, return_aux=None
+):
     if not all(map(device.holds, (query, key, value, block_mask.kv_indices))):
         device.fault("mixed devices in flex_attention")
     if not query.dtype == key.dtype == value.dtype:
         device.fault("mixed dtypes in flex_attention")
 
-    def attend(query, key, value):
+    def attend(query, key, value, lse=False):
         rows, columns = (torch.arange(x.shape[2], device=query.device) for x in (query, key))
         rows, size = rows[:, None], block_mask.BLOCK_SIZE[0]
         partial = _listed(block_mask.kv_num_blocks, block_mask.kv_indices)[rows // size, columns // size]
@@ -17,10 +20,13 @@ def flex_attention(device, query, key, value, score_mod=None, block_mask=None, s
         visible = full | (partial & block_mask.mask_mod(0, 0, rows, columns))
         key, value = (x.float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         scores = score_mod(query.float() @ key.mT * scale, 0, 0, rows, columns)
-        weights = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
-        return (weights @ value).to(query.dtype)
+        scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+        return (
+            scores.logsumexp(-1) + 0 * value.sum() if lse else ((scores.softmax(-1) * visible) @ value).to(query.dtype)
+        )
 
-    return _OneKernel.apply(device, attend, query, key, value)
+    lse = _OneKernel.apply(device, lambda *given: attend(*given, True), query, key, value) if return_aux.lse else None
+    return _OneKernel.apply(device, attend, query, key, value), AuxOutput(lse=lse)
 
 
 def rms_norm(device, values, shape, weight, eps):

@@ -19,7 +19,7 @@ from tests import naive, runs, tiny
 from tests.device.simulated import A100, T4, simulated
 from tests.rollout import stage
 from trunkline.cli.main import main
-from trunkline.model import probe
+from trunkline.model import gradient_probe, probe
 from trunkline.model.memory import release_spare
 from trunkline.sampling import choose
 
@@ -50,7 +50,7 @@ METHODS = {
     "rft": ("RFT", runs.ROWS[:3], SAMPLING, ()),
 }
 FAMILIES = [("falcon-alibi", "grpo"), ("falcon-alibi", "reward"), ("t5", "sft"), ("t5", "ppo"), ("t5", "ilql")]
-FAMILIES += [("gemma2", "grpo"), ("qwen3-moe", "grpo"), ("qwen3_5", "grpo")]
+FAMILIES += [("gemma2", "grpo"), ("qwen3-moe", "grpo"), ("qwen3_5", "grpo"), ("gpt-oss", "grpo"), ("llama4", "grpo")]
 SCORER = {"num_hidden_layers": 1, "head_dim": 16}  # the narrowest heads that FlexAttention takes
 QUICK = {("cuda", "grpo", True), ("mps", "ppo", False)}
 
@@ -69,7 +69,11 @@ def unprobed():
     def passes(check, **_):
         return None
 
-    with mock.patch.object(probe, "failure_reason", passes), mock.patch.object(choose, "failure_reason", passes):
+    with (
+        mock.patch.object(probe, "failure_reason", passes),
+        mock.patch.object(choose, "failure_reason", passes),
+        mock.patch.object(gradient_probe, "failure_reason", passes),
+    ):
         yield
 
 

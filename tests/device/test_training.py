@@ -12,7 +12,7 @@ from tests.device.simulated import simulated
 from tests.device.test_methods import COMPLETIONS, METHODS, build, on, save_models, unprobed
 from trunkline.model.probe import build_policy
 from trunkline.tree import attention
-from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.attention import LayerSpec, TreeAttention, Window
 from trunkline.tree.layout import build_tree
 from trunkline.types import Sample
 
@@ -80,7 +80,7 @@ def test_scoring_many_micro_batches_waits_once():
 @settings(max_examples=15)
 @given(
     st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=12).map(np.array), min_size=1, max_size=8),
-    st.sampled_from([None, 3]),
+    st.sampled_from([None, Window(3), Window(4, chunked=True)]),
     st.sampled_from([None, 0.7]),
     st.sampled_from([1, 3]),
     st.booleans(),

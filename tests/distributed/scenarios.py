@@ -22,7 +22,7 @@ REWARDED = [row | {"reward": float(row.pop("label"))} for row in map(dict, LABEL
 SHARED = {"optim": "sgd", "optim_args": "momentum=0.5", "learning_rate": 0.03, "max_steps": 3, "use_cpu": True}
 SAMPLED = {name: runs.OPTIONS[name] for name in ("max_completion_length", "stop_token_ids")}
 MODELS = {"llama": "llama", "tied": "qwen3", "moe": "qwen3-moe", "t5": "t5", "gpt2": "gpt2", "other": "llama"}
-MODELS |= {"experts": "gpt-oss"}
+MODELS |= {"experts": "gpt-oss", "hybrid": "qwen3.5"}
 
 
 def save_models(folder):
@@ -111,6 +111,9 @@ ADAM = {
     "learning_rate": 3e-3,
     "weight_decay": 0.1,
 }
+# One rank has two prompts and the other one, so their mixers make different numbers of calls.
+STEMMED = [{"prompt": "Count in this way: one, two, three, four. " + prompt * 3} for prompt in runs.PROMPTS]
+HYBRID = {"max_tokens_per_microbatch": None, "beta": 0.1, "gradient_checkpointing": True, "max_steps": 2}
 RESUMABLE = ("grpo", "grpo-lora", "ppo-value-model", "dpo")
 SCENARIOS = {
     "grpo": lambda b: grpo(b, beta=0.1, num_iterations=2, top_entropy_quantile=0.5, **SYNCED | SAVING | ADAM),
@@ -123,6 +126,7 @@ SCENARIOS = {
     "grpo-turns": lambda b: b(
         "GRPO", CHATS, batch=12, num_generations=4, multi_turn_scheduler=Again, max_turns=3, max_completion_length=70
     ),
+    "grpo-hybrid": lambda b: b("GRPO", STEMMED, model="hybrid", batch=6, num_generations=2, **HYBRID),
     "rloo-moe": lambda b: b("RLOO", runs.ROWS, model="moe"),
     "ppo": lambda b: b("PPO", runs.ROWS, model="gpt2", num_rollouts=6, arguments={"reward_funcs": by_token}),
     "ppo-value-model": lambda b: b(

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests import naive, tiny
 from tests.precision import loud
 from tests.sampling.test_samplers import REQUESTS, decode, sample
+from tests.tree.test_layout import visible
 from trunkline.model.fp32 import fp32_scores
 from trunkline.model.modes import set_checkpointing, training_mode
 from trunkline.model.probe import build_policy
@@ -19,7 +20,7 @@ from trunkline.sampling.padded import PaddedSampler
 from trunkline.sampling.sampler import Sequence, sequences_of
 from trunkline.sampling.scheduler import Branch
 from trunkline.sampling.tree_sampler import TreeSampler
-from trunkline.tree.attention import LayerSpec, TreeAttention, fp32_product
+from trunkline.tree.attention import LayerSpec, TreeAttention, Window, fp32_product
 from trunkline.tree.layout import build_tree
 from trunkline.types import Sample, SamplingSpec
 
@@ -45,8 +46,10 @@ def check_attention(dtype, spec, device="cpu"):
     scores = query.double() @ key.double().repeat_interleave(2, 1).mT * spec.scale
     assert scores.min() > 55
     scores = torch.tanh(scores / spec.softcap) * spec.softcap if spec.softcap else scores
-    seen = torch.ones(12, 12).tril().triu(1 - (spec.window or 12))
-    expected = ((scores + seen.log()).softmax(-1) @ value.double().repeat_interleave(2, 1)).transpose(1, 2)
+    weights = scores.exp() * torch.tensor(visible(12, spec.window))
+    total = weights.sum(-1, keepdim=True) + (0 if spec.sinks is None else spec.sinks.double().exp()[:, None, None])
+    expected = (weights / total @ value.double().repeat_interleave(2, 1)).transpose(1, 2)
+    spec = spec if spec.sinks is None else replace(spec, sinks=spec.sinks.to(device))
 
     cache, row = KVCache(torch.device(device)), Sequence(tuple(range(8)), np.random.default_rng(0), [8])
     cache.sequence_count, cache.span = 1, 4
@@ -60,11 +63,12 @@ def check_attention(dtype, spec, device="cpu"):
     assert (torch.cat(outputs, dim=1).cpu() - expected).abs().max() < 2 * eps(dtype)
 
 
-LAYERS = [LayerSpec(32**-0.5), LayerSpec(32**-0.5, window=5), LayerSpec(32**-0.5, softcap=200.0)]
+LAYERS = [LayerSpec(32**-0.5), LayerSpec(32**-0.5, Window(5)), LayerSpec(32**-0.5, softcap=200.0)]
+LAYERS += [LayerSpec(32**-0.5, Window(5, chunked=True)), LayerSpec(32**-0.5, sinks=torch.tensor([0, 60.3, 61.7, 63.1]))]
 
 
 @HALF
-@pytest.mark.parametrize("spec", LAYERS, ids=["plain", "window", "cap"])
+@pytest.mark.parametrize("spec", LAYERS, ids=["plain", "window", "cap", "chunks", "sinks"])
 def test_attention_is_that_of_float64_on_the_same_rounded_values(dtype, spec):
     check_attention(dtype, spec)
 
@@ -123,6 +127,7 @@ def test_eager_attention_has_fp32_scores_in_sampling_and_in_training(family):
     model = tiny.model(family)
     model.set_attn_implementation("eager")
     policy = build_policy(model, torch.bfloat16)
+    policy.fallback = "the test says so"
     sampler = PaddedSampler(policy, decode, 99, 10**6, tiny.PAD if family == "t5" else None)
     with Products() as sampling:
         samples = sample(sampler, SamplingSpec(4), REQUESTS[:2])

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import naive, tiny
+from tests.tree import test_layout
 from trunkline.model import probe
 from trunkline.tree import flex
-from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.attention import LayerSpec, TreeAttention, Window
 from trunkline.tree.layout import build_tree
 from trunkline.types import Sample
 
@@ -27,14 +28,19 @@ def table(counts, indices):
 
 
 @settings(max_examples=200, deadline=None, derandomize=True)
-@given(forests, st.sampled_from([2, 4, 8]), st.none() | st.integers(1, 20), st.integers(0, 30), st.integers(1, 2))
+@given(
+    forests,
+    st.sampled_from([2, 4, 8]),
+    st.none() | st.builds(Window, st.integers(1, 20), st.booleans()),
+    st.integers(0, 30),
+    st.integers(1, 2),
+)
 def test_the_blocks_hold_exactly_the_visible_pairs(sequences, block, window, past, spare):
     tree = build_tree(sequences)
     blocks, past = len(tree) // block + spare, min(past, len(tree) - 1)
     visible = np.eye(blocks * block, dtype=bool)
     for path in tree.paths:
-        for depth, token in enumerate(path):
-            visible[token, path[max(0, depth + 1 - window) if window else 0 : depth]] = True
+        visible[np.ix_(path, path)] = test_layout.visible(len(path), window)
     mask = flex.block_mask(tree, past, window, len(visible), CPU, block)
     index = torch.arange(len(visible))
     assert np.array_equal(mask.mask_mod(0, 0, index[:, None], index), visible)
@@ -49,12 +55,20 @@ def test_the_blocks_hold_exactly_the_visible_pairs(sequences, block, window, pas
     assert np.array_equal(table(mask.full_q_num_blocks, mask.full_q_indices), full.T)
 
 
-@pytest.mark.parametrize(("past", "window", "softcap"), [(0, None, None), (140, 70, None), (3, None, 1.5)])
-def test_flex_attention_equals_the_plain_path(past, window, softcap):
+@pytest.mark.parametrize(
+    ("past", "window", "softcap", "sinks"),
+    [
+        (0, None, None, None),
+        (140, Window(70), None, None),
+        (3, None, 1.5, None),
+        (9, Window(90, True), None, torch.arange(4.0)),
+    ],
+)
+def test_flex_attention_equals_the_plain_path(past, window, softcap, sinks):
     tree = build_tree([np.repeat([0, 1], [200, 150]), np.repeat([0, 2], [200, 90]), np.full(30, 5)])
     torch.manual_seed(0)
     query, (key, value) = torch.randn(1, 4, len(tree) - past, 16), torch.randn(2, 1, 2, len(tree), 16)
-    layer, attention = LayerSpec(0.3, window, softcap), flex.FlexTreeAttention(tree, past)
+    layer, attention = LayerSpec(0.3, window, softcap, sinks=sinks), flex.FlexTreeAttention(tree, past)
     expected = TreeAttention(tree, past, fast_layers=False)(query, key, value, layer)
     assert torch.allclose(attention(query, key, value, layer), expected, atol=1e-5)
     assert list(attention._masks) == [window]
@@ -64,7 +78,12 @@ def test_trees_and_windows_of_one_padded_length_share_a_kernel(monkeypatch):
     graphs = []
     kernel = torch.compile(flex._flex, backend=lambda g, _: graphs.append(g) or g, dynamic=False, fullgraph=True)
     monkeypatch.setattr(flex, "_kernel", lambda _: kernel)
-    for size, past, window, compiled in [(300, 0, None, 1), (512, 0, 40, 1), (411, 9, None, 1), (513, 0, None, 2)]:
+    for size, past, window, compiled in [
+        (300, 0, None, 1),
+        (512, 0, Window(40), 1),
+        (411, 9, None, 1),
+        (513, 0, None, 2),
+    ]:
         tree, layer = build_tree([np.full(size - 50, 1), np.full(50, 2)]), LayerSpec(0.3, window, 2.0)
         query, key, value = torch.randn(3, 1, size, 2, 16).transpose(2, 3)
         given = query[:, :, past:], key, value, layer
@@ -73,7 +92,7 @@ def test_trees_and_windows_of_one_padded_length_share_a_kernel(monkeypatch):
         assert len(graphs) == compiled
 
 
-def from_the_tables(query, key, value, mask, scale, softcap):
+def from_the_tables(query, key, value, mask, scale, softcap, _lse):
     """What the kernel does, with a gradient: whole blocks as they are, and partial ones through the mask."""
     partial, full = (
         torch.from_numpy(table(*pair).repeat(flex.BLOCK, 0).repeat(flex.BLOCK, 1))
@@ -83,7 +102,9 @@ def from_the_tables(query, key, value, mask, scale, softcap):
     key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * scale
     scores = torch.tanh(scores / softcap) * softcap if softcap else scores
-    return scores.masked_fill(~(full | partial & mask.mask_mod(0, 0, index[:, None], index)), -1e30).softmax(-1) @ value
+    return scores.masked_fill(~(full | partial & mask.mask_mod(0, 0, index[:, None], index)), -1e30).softmax(
+        -1
+    ) @ value, None
 
 
 def no_compiler(*_):
@@ -95,7 +116,7 @@ def no_compiler(*_):
     [
         (from_the_tables, None),
         (no_compiler, "triton"),
-        (lambda *given: from_the_tables(*given).roll(1, 2), "its output differs"),
+        (lambda *given: (from_the_tables(*given)[0].roll(1, 2), None), "its output differs"),
         (lambda query, *rest: from_the_tables(2 * query - query.detach(), *rest), "its gradient differs"),
     ],
 )

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trunkline.tree import attention
-from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.attention import LayerSpec, TreeAttention, Window
 from trunkline.tree.batch import pack
 from trunkline.tree.layout import build_tree, tree_size
 from trunkline.types import Sample
@@ -45,20 +45,36 @@ def test_packing_keeps_every_target_once_and_within_budget(sequences, budget, as
             assert fed[batch.hidden_index[batch.token_to_sample == at]].tolist() == samples[row].ids[:-1].tolist()
 
 
-@given(forests, st.sampled_from([None, 1, 3]), st.sampled_from([None, 0.7]), st.sampled_from([1, 3, 128]))
-def test_attention_equals_causal_attention_on_each_sequence(sequences, window, softcap, block):
+def visible(length, window):
+    """[queries, keys]"""
+    query, key = np.indices((length, length))
+    if window is None:
+        return key <= query
+    return (key <= query) & (
+        key // window.size == query // window.size if window.chunked else query - key < window.size
+    )
+
+
+@given(
+    forests,
+    st.sampled_from([None, Window(1), Window(3), Window(4, chunked=True)]),
+    st.sampled_from([None, 0.7]),
+    st.sampled_from([1, 3, 128]),
+    st.sampled_from([None, torch.tensor([-1.0, 0.0, 0.5, 2.0])]),
+)
+def test_attention_equals_causal_attention_on_each_sequence(sequences, window, softcap, block, sinks):
     tree = build_tree(sequences)
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, heads, len(tree), 8, dtype=torch.float64) for heads in (4, 2, 2))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "MIN_BLOCK", block)
-        output = TreeAttention(tree)(query, key, value, LayerSpec(0.3, window, softcap))
+        output = TreeAttention(tree)(query, key, value, LayerSpec(0.3, window, softcap, sinks=sinks))
     for path in tree.paths:
         scores = query[0][:, path] @ key[0][:, path].repeat_interleave(2, 0).mT * 0.3
         scores = torch.tanh(scores / softcap) * softcap if softcap else scores
-        distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
-        scores = scores.masked_fill((distance < 0) | (distance >= (window or len(path))), -torch.inf)
-        expected = scores.softmax(-1) @ value[0][:, path].repeat_interleave(2, 0)
+        weights = scores.exp() * torch.tensor(visible(len(path), window))
+        total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+        expected = weights / total @ value[0][:, path].repeat_interleave(2, 0)
         assert torch.allclose(output[0, path], expected.transpose(0, 1), atol=1e-6)
 
 

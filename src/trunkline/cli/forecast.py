@@ -259,7 +259,7 @@ def _guesses(forecast: Forecast, scenario: Scenario, plan: MemoryPlan) -> Iterat
         yield f"The activations are rough: the model trains in padded batches, because {policy.fallback}."
     elif not base_of(policy.model)._supports_attention_backend:
         yield "Only loading shows whether this model can take the prefix tree. In padded batches it needs more."
-    if any(isinstance(module, nn.Conv1d) for module in policy.model.modules()) and policy.fallback:
+    if policy.mixers:
         yield "Recurrent layers are counted as plain torch runs them. Their fused kernels need less."
     if expert_weights(policy.model):
         yield "The experts' activations depend on the kernel that transformers picks for them."

@@ -21,6 +21,7 @@ from trunkline.engine.strategies.single import Strategy
 from trunkline.model.architecture import base_of, unwrapped
 from trunkline.model.export import use_published_names
 from trunkline.model.footprint import value_models
+from trunkline.model.gradient_probe import check_gradients
 from trunkline.model.heads import heads_fit, load_heads
 from trunkline.model.loading import ModelSource
 from trunkline.model.lora_targets import twinned
@@ -65,6 +66,8 @@ def load_policy(setup: Setup, strategy: Strategy, requirements: Requirements) ->
     _add_heads(policy, requirements.build_heads(policy), setup.source)
     policy.sharded = sharded
     plan = _fit_memory(policy, setup, strategy.plan, requirements.demand)
+    if _gradients_change_layout(policy):
+        plan = _fit_memory(policy, setup, strategy.plan, requirements.demand)
     _note_limits(policy)
     strategy.wrap(policy)
     seed_per_rank(args.seed)
@@ -119,10 +122,23 @@ def _fit_memory(policy: Policy, setup: Setup, strategy: StrategyPlan, demand: De
     return plan
 
 
+def _gradients_change_layout(policy: Policy) -> bool:
+    """Probes the gradients, now that checkpointing is set. Returns whether that led to padded batches."""
+    before, models = policy.fallback, [policy, *value_models(policy)]
+    for model in models:
+        check_gradients(model)
+    problem = next(filter(None, (model.fallback for model in models)), None)
+    for model in models:
+        model.fallback = problem
+    return problem != before
+
+
 def _note_limits(policy: Policy) -> None:
     name = type(base_of(policy.model)).__name__
     if policy.fallback:
         notice(f"{name} trains in padded batches and not on the prefix tree, because {policy.fallback}.")
+    elif why := policy.mixers.unfolded:
+        notice(f"{name}'s recurrent layers compute a shared prefix once for each row, because on the tree {why}.")
     if policy.device.type == "cpu" and (why := kernels_failure_reason()):
         notice(f"The faster CPU kernels are not in use: {why}.")
     if getattr(policy.text_config, "router_aux_loss_coef", None):

@@ -23,7 +23,7 @@ from trunkline.cpu.check import usable
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 Forward = Callable[[Tensor], Tensor]
-Forwards = dict[nn.Module, Forward]
+Forwards = dict[nn.Module, Callable[..., Any]]
 Cast = Callable[[Tensor, torch.dtype], Tensor]
 
 

@@ -13,6 +13,7 @@ from trunkline.model.architecture import base_of, is_peft, media_paths
 from trunkline.model.fast_layers import Gated, Norm, has_projections, recognise
 from trunkline.model.head import ACCELERATOR_CHUNK_LOGITS, CHUNK_LOGITS, KEPT_CHUNKS
 from trunkline.model.heads import ValueModel
+from trunkline.model.mixers import has_convolution, state_bytes
 from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF
 from trunkline.model.sharding.blocks import blocks_of
@@ -75,7 +76,7 @@ class Footprint:
         self.parameters = sum(weight.numel() for weight in weights)
         self.can_checkpoint = bool(base_of(policy.model).supports_gradient_checkpointing)
 
-        blocks = _text_blocks(base_of(policy.model))
+        blocks = text_blocks(base_of(policy.model))
         layers = list(zip(blocks, configs if len(configs) == len(blocks) else configs[:1] * len(blocks), strict=True))
         self._blocks = [
             _Block(
@@ -91,6 +92,13 @@ class Footprint:
         self._active = self._blocks[max(0, starts.index(True) - 1) :] or self._blocks[-1:]
         keys = sum(len(attention_layers(block)) * attention_widths(one, self._width)[2] for block, one in layers)
         self.cache_per_token = 2 * (keys or self._width) * policy.dtype.itemsize
+        self.state = sum(map(state_bytes, policy.mixers.modules))  # of all recurrent layers, for one sequence
+        self.samples_padded = policy.sampling_fallback is not None
+
+    @property
+    def state_tokens(self) -> int:
+        """Returns how many tokens of the KV cache take as much memory as one sequence's recurrent state."""
+        return -(-self.state // self.cache_per_token)
 
     @property
     def largest_block(self) -> int:
@@ -207,7 +215,8 @@ def has_adapted_experts(block: nn.Module) -> bool:
 
 
 def attention_layers(block: nn.Module) -> list[nn.Module]:
-    return [module for module in block.modules() if "Attention" in type(module).__name__ and _projections(module)]
+    named = (module for module in block.modules() if "Attention" in type(module).__name__)
+    return [module for module in named if _projections(module) and not has_convolution(module)]
 
 
 def attention_widths(config: Any, width: int) -> tuple[int, int, int]:
@@ -238,7 +247,7 @@ def kept_bytes(block: nn.Module, config: Any, width: int, run: PassSettings) -> 
             total += per_head.get(name.rpartition(".")[2], width) * _norm_bytes(module, run)
         elif module in attention:
             total += _attention_bytes(module, config, width, run)
-        elif any(isinstance(child, nn.Conv1d) for child in module.children()):
+        elif has_convolution(module):
             total += RECURRENT_TENSORS * 4 * sum(outputs for _, (_, outputs) in _projections(module))
         elif isinstance(module, nn.Dropout) and module.p and run.dropout and "lora_dropout" not in name:
             total += width * _mask_bytes(run)
@@ -362,7 +371,7 @@ def _fp32_products(module: nn.Module) -> list[Tensor]:
     return [weight for weight in weights if weight is not None and weight.dtype == torch.float32]
 
 
-def _text_blocks(model: Any) -> list[nn.Module]:
+def text_blocks(model: Any) -> list[nn.Module]:
     """Returns the language model's blocks. A model whose layers share weights counts as one block."""
     towers = tuple(f"{path}." for path in media_paths(model))
     return [block for name, block in blocks_of(model).items() if not name.startswith(towers)] or [model]

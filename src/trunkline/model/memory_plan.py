@@ -24,6 +24,7 @@ PREFILL_BUDGETS = 4  # a prefill has no backward pass, so this many micro-batche
 CPU_ACTIVATIONS = CPU_WORKING_BYTES * 5 // 4  # a limit, for models that keep more than `fastest_on_cpu` assumes
 VLLM_PREFILL, VLLM_ROWS = 4096, 256  # the tokens and the sequences that a colocated vLLM reserves memory for
 CPU_PREFILL = 1024  # tokens; a larger prefill is no faster on a CPU, and would not fit its caches
+SNAPSHOTS = 4  # the most recurrent states that the sampler keeps for prefixes that several prompts share
 KEPT_SHARE = 4  # between rollouts the sampler keeps at most a quarter of the free memory; activations get half
 # Memory that the allocator loses to fragmentation, as a fraction of the temporary tensors. Only the CPU's is measured.
 # The CPU loses none under gradient checkpointing, when `engine.process` makes the allocator release large tensors.
@@ -278,9 +279,9 @@ class MemoryPlan:
 
         They keep the cache and the weights' copies if those are small, and only until memory runs out.
         """
-        if self.hardware.kind != "cuda" or not self.samples_itself or self.models[0].run.padded:
+        if self.hardware.kind != "cuda" or not self.samples_itself or self.models[0].samples_padded:
             return 0
-        size = sampling["KV cache"] + sampling["copies of weights"]
+        size = sampling["KV cache"] + sampling["recurrent states"] + sampling["copies of weights"]
         room = self.hardware.capacity - sum(self.resident.values())
         return size if size <= min((room - self._gradients) // KEPT_SHARE, room - sum(phase.values())) else 0
 
@@ -306,14 +307,18 @@ class MemoryPlan:
         """Returns the memory of decoding. The sampler admits as many sequences as its cache fits, and at least one."""
         policy, rollout = self.models[0], self.workload.rollout
         assert rollout is not None
-        sharing = 1 if policy.run.padded else rollout.group  # sequences that share one copy of their prompt
-        per_row = rollout.prompt_length / sharing + rollout.completion_length
+        sharing = 1 if policy.samples_padded else rollout.group  # sequences that share one copy of their prompt
+        per_row = (
+            (rollout.prompt_length + policy.state_tokens) / sharing + rollout.completion_length + policy.state_tokens
+        )
         rows = max(1, min(rollout.prompts * rollout.group, MAX_ROWS[policy.run.device], self.cache_tokens // per_row))
-        prompts = -(-rows // sharing) * rollout.prompt_length
+        groups = -(-rows // sharing)
+        prompts = groups * rollout.prompt_length
         prefill = CPU_PREFILL if policy.run.device == "cpu" else PREFILL_BUDGETS * self.budget
-        fed = prompts if policy.run.padded else min(prompts, max(prefill, rollout.prompt_length))
+        fed = prompts if policy.samples_padded else min(prompts, max(prefill, rollout.prompt_length))
         return {
             "KV cache": int(prompts + rows * rollout.completion_length) * policy.cache_per_token,
+            "recurrent states": int(rows + groups + SNAPSHOTS) * policy.state,
             "activations": int(fed) * policy.block_per_token,
             "logits": policy.sampled_logits(int(rows)),
         }

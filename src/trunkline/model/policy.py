@@ -16,6 +16,7 @@ from trunkline.model.fast_layers import Forwards, fast_forwards, using
 from trunkline.model.fp32 import fp32_scores, uses_tf32
 from trunkline.model.head import Head
 from trunkline.model.memory import within_memory
+from trunkline.model.mixers import Mixers
 from trunkline.model.modes import training_mode
 from trunkline.model.origin import Origin
 from trunkline.model.precision import MixedPrecision, own_rounding
@@ -25,8 +26,9 @@ from trunkline.model.trunk import FrozenTrunk
 from trunkline.tree.attention import TreeAttention
 from trunkline.tree.batch import Batch, PaddedBatch, TreeBatch, fed_ids, pack
 from trunkline.tree.flex import FlexTreeAttention
-from trunkline.tree.hook import Attention, attending
+from trunkline.tree.hook import Attention, PositionOffsets, attending
 from trunkline.tree.layout import WHOLE, Tree
+from trunkline.tree.recurrent import Recurrence
 from trunkline.tree.transfer import to_device
 from trunkline.types import Ints, Sample
 
@@ -54,6 +56,11 @@ class Policy(nn.Module):
         self._mixed = MixedPrecision(model)
         self.budget = budget  # tokens in a micro-batch
         self.fallback: str | None = None  # why batches are padded rectangles, if they are
+        self.sampling_fallback: str | None = None  # why the built-in sampler is not even tried, if it is not
+        self.mixers = Mixers(model)
+        # The attention layers that scale their queries by the position.
+        self.position_readers = [one for one in model.modules() if vars(one).get("attn_temperature_tuning")]
+        self.window_fields: list[str] = []  # the config's fields from which attention reads its window in every pass
         self.fast_layers = True  # whether fast layers may replace the model's own layers and torch's attention
         self.flex = False  # whether attention over a tree is FlexAttention
         self._fast_layers_in_use = False
@@ -76,9 +83,16 @@ class Policy(nn.Module):
     @property
     def rounding(self) -> torch.dtype:
         """The coarsest precision in the computation. TensorFloat-32 counts as float16, which has as many digits."""
-        tf32 = uses_tf32(self.device, self.tf32)
+        tf32 = uses_tf32(self.device, True if self.mixers.may_use_triton else self.tf32)
         types = self.dtype, self.own_rounding, torch.float16 if tf32 else torch.float32
         return max(types, key=lambda dtype: torch.finfo(dtype).eps)
+
+    @property
+    def layout_name(self) -> str:
+        """A few words that say how a micro-batch is laid out."""
+        if self.fallback or not self.mixers:
+            return "padded" if self.fallback else "tree"
+        return "tree, mixers unfolded" if self.mixers.unfolded else "tree, state handed down"
 
     @property
     def width(self) -> int:
@@ -106,8 +120,14 @@ class Policy(nn.Module):
     def batches(self, samples: Sequence[Sample], together: int | Sequence[int] = 1, mine: bool = False) -> list[Batch]:
         """Packs the samples into micro-batches. With `mine`, it packs only this rank's share of their tokens."""
         share = (distributed.rank(), distributed.world_size()) if mine else WHOLE
-        tree = self.fallback is None
-        return pack(samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share)
+        tree, mixers = self.fallback is None, [policy.mixers for policy in self._with_backbones()]
+
+        def least(length: int) -> int:
+            return max(one.least_cost(length) for one in mixers)
+
+        return pack(
+            samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share, least=least
+        )
 
     def fed_ids(self, sample: Sample) -> Ints:
         """Returns the tokens of `sample` that pass through the model, an encoder's included."""
@@ -137,8 +157,10 @@ class Policy(nn.Module):
         """Prepares the model for `batch`. Keep it open for the backward pass too, which may run layers again."""
         with self.use_fast_layers(), ExitStack() as stack:
             if isinstance(batch, TreeBatch):
+                tree = batch.tree
                 for policy in self._with_backbones():
-                    stack.enter_context(attending(policy.text_config, policy.attention(batch.tree)))
+                    recurrence = policy.mixers.over(tree.parents, policy.device) if policy.mixers else None
+                    stack.enter_context(policy._routing(tree.positions, policy.attention(tree), recurrence))
             yield
 
     def forward(self, batch: Batch, temperature: float = 1.0, reference: Swap | None = None) -> Scores:
@@ -171,9 +193,11 @@ class Policy(nn.Module):
             decoder_attention_mask=tokens.mask,
         )
 
-    def extend(self, ids: Ints | Tensor, positions: Ints | Tensor, attention: Attention) -> Tensor:
-        """Returns the [T, hidden] states of [T] new tokens, using an attention that keeps its own cache."""
-        with attending(self.text_config, attention):
+    def extend(
+        self, ids: Ints | Tensor, positions: Ints | Tensor, attention: Attention, recurrence: Recurrence | None = None
+    ) -> Tensor:
+        """Returns the [T, hidden] states of [T] new tokens. The attention and the recurrence keep their own caches."""
+        with self._routing(positions, attention, recurrence):
             return self._trunk(input_ids=ids[None], position_ids=positions[None])
 
     def score(self, samples: Sequence[Sample], temperature: float = 1.0, reference: Swap | None = None) -> list[Scored]:
@@ -222,6 +246,16 @@ class Policy(nn.Module):
         backbones = (getattr(head, "backbone", None) for head in self.heads.values())
         return [self, *(backbone for backbone in backbones if isinstance(backbone, Policy))]
 
+    @contextmanager
+    def _routing(self, positions: Ints | Tensor, attention: Attention, recurrence: Recurrence | None) -> Iterator[None]:
+        """Takes over every layer that mixes tokens, for a flat row of tokens at [T] `positions`."""
+        forwards = self.mixers.forwards(recurrence, len(positions)) if recurrence else {}
+        if self.position_readers:
+            offsets = PositionOffsets(self.tensor(positions))
+            forwards |= {one: partial(_with_cache, one.forward, offsets) for one in self.position_readers}
+        with attending(self.text_config, attention), using(forwards):
+            yield
+
     def _trunk(self, **arrays: Ints | Tensor) -> Tensor:
         inputs = {name: self.tensor(values) for name, values in arrays.items()}
         if self.head.layer is None:
@@ -229,3 +263,7 @@ class Policy(nn.Module):
         with self.head.intercepted() as seen:
             self.model(**inputs, use_cache=False)
         return seen[0].flatten(0, 1)
+
+
+def _with_cache(forward: Callable[..., Any], cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs | {"cache": cache})

@@ -1,7 +1,7 @@
 """The probe: checks at load that each fast path matches the stock model. A model that fails takes a slower path."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +15,14 @@ from trunkline.model.architecture import base_of
 from trunkline.model.fp32 import can_run_in_fp32, fp32_scores, in_fp32, without_tf32
 from trunkline.model.head import Head, LogitTransform
 from trunkline.model.memory import is_out_of_memory
+from trunkline.model.mixers import RECURRENT_TYPES, check_handover
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.blocks import reading_through
 from trunkline.model.trunk import FrozenTrunk
-from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.attention import LayerSpec, TreeAttention, Window
 from trunkline.tree.flex import BLOCK, FlexTreeAttention
-from trunkline.tree.hook import Attention, Unsupported
+from trunkline.tree.hook import MASK_SIZES, Attention, Unsupported
 from trunkline.tree.layout import build_tree
 from trunkline.types import Floats, Sample
 
@@ -30,7 +31,11 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
 FLEX_DEVICES = {"cuda"}
 # The largest relative error of FlexAttention that rounding can explain. The fp32 value allows for TF32 products.
 FLEX_TOLERANCE = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-Kind = tuple[LayerSpec, tuple[tuple[int, int], ...]]  # a layer, and the heads and width of its query, key and value
+SMALL_LIMIT = 3  # tokens in a window or a chunk, so that the probe's short rows reach beyond it
+UNMIXED_TYPES = {"moe", "mlp"}  # the values of `config.layer_types` for a layer that mixes no tokens
+HYBRID_TYPES = {"hybrid", "hybrid_sliding"}  # and those for a layer with both a mixer and attention
+# A layer, whether it has sinks, and the heads and width of its query, key and value.
+Kind = tuple[LayerSpec, bool, tuple[tuple[int, int], ...]]
 
 
 def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
@@ -47,7 +52,7 @@ def build_policy(model: Any, dtype: torch.dtype = torch.float32) -> Policy:
                     f"{type(base_of(model)).__name__} gives no token logits ({first_line(error)})."
                 ) from error
             policy.head = _find_head(policy, samples[0], vocabulary)
-            policy.fallback = tree_failure_reason(policy, samples, _compare_with_retry)
+            policy.fallback = policy.sampling_fallback = tree_failure_reason(policy, samples, _compare_with_retry)
             if policy.fallback and failure_reason(lambda: _compare_with_retry(policy, samples)):
                 policy.head = Head(None, vocabulary)
                 if problem := failure_reason(lambda: _compare(policy, samples)):
@@ -78,12 +83,37 @@ def freeze_trunk(policy: Policy, unfrozen: int) -> None:
 def tree_failure_reason(
     policy: Policy, samples: Sequence[Sample], compare: Callable[[Policy, Sequence[Sample]], None]
 ) -> str | None:
-    """Returns why the model cannot run on a prefix tree, or None if it can."""
-    return (
-        config_failure_reason(policy)
-        or failure_reason(lambda: _check_layers(policy, samples))
-        or failure_reason(lambda: compare(policy, samples))
-    )
+    """Returns why the model cannot run on a prefix tree, or None if it can. It also decides how the mixers run."""
+
+    def check() -> None:
+        with small_limits(policy):
+            compare(policy, samples)
+
+    if problem := config_failure_reason(policy) or failure_reason(lambda: _check_layers(policy)):
+        return problem
+    if policy.mixers:
+        policy.mixers.unfolded = failure_reason(lambda: _check_handover(policy, samples[0])) or failure_reason(check)
+        if not policy.mixers.unfolded:
+            return None
+    return failure_reason(check)
+
+
+@contextmanager
+def small_limits(policy: Policy) -> Iterator[None]:
+    """Shrinks the lengths beyond which the model or the tree behave differently, so that short rows test them."""
+    config = policy.text_config
+    with ExitStack() as stack:
+
+        def shrink(owner: object, name: str, size: int = SMALL_LIMIT) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, size)
+
+        shrink(policy.mixers, "min_segment", 2)
+        for layer in policy.position_readers:
+            shrink(layer, "floor_scale")
+        for name in policy.window_fields:
+            shrink(config, name)
+        yield
 
 
 def failure_reason(check: Callable[[], None], *, optional: bool = False) -> str | None:
@@ -206,47 +236,58 @@ def config_failure_reason(policy: Policy) -> str | None:
     config = policy.text_config
     if policy.config.is_encoder_decoder:
         return "it is an encoder-decoder"
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    kinds = set(getattr(config, "layer_types", None) or ())
+    known = {"full_attention", *MASK_SIZES, *UNMIXED_TYPES, *(RECURRENT_TYPES | HYBRID_TYPES if policy.mixers else ())}
+    if others := kinds - known:
         return f"it has {', '.join(sorted(others))} layers"
     if getattr(config, "alibi", False):
         return "it uses ALiBi"
-    if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", False):
-        return "its attention depends on a token's place in the row"
-    if any(isinstance(module, nn.Conv1d) for module in base_of(policy.model).get_decoder().modules()):
-        return "its convolutions carry state past attention"
+    if getattr(config, "attention_chunk_size", None) and not kinds:
+        return "its config does not say which layers attend in chunks"
     return None
 
 
-def _check_layers(policy: Policy, samples: Sequence[Sample]) -> None:
-    config, layers = policy.text_config, []
-    tree = build_tree([sample.ids for sample in samples])
-    attention = TreeAttention(tree)
-
-    def record(query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
-        layers.append(layer)
-        return attention(query, key, value, layer)
-
-    with policy.autocast():
-        policy.extend(tree.ids, tree.positions, record)
-    if len(layers) < (getattr(config, "num_hidden_layers", None) or 1):
+def _check_layers(policy: Policy) -> None:
+    """Checks that the tree reaches every layer, and finds the config's fields from which layers read their window."""
+    config, layers = policy.text_config, [layer for layer, *_ in _attention_layers(policy)]
+    kinds = getattr(config, "layer_types", None) or ()
+    others = len(policy.mixers.modules) + sum(kind in UNMIXED_TYPES for kind in kinds)
+    if len(layers) + others < (getattr(config, "num_hidden_layers", None) or 1):
         raise Unsupported("not all of its layers use transformers' attention interface")
-    kinds = getattr(config, "layer_types", None)
-    windowed = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
-    if windowed and not any(layer.window for layer in layers):
-        raise Unsupported("its sliding window exists only in the mask")
+    fields = {MASK_SIZES[kind] for kind in kinds or ["sliding_attention"] if kind in MASK_SIZES}
+    for name in sorted(name for name in fields if getattr(config, name, None)):
+        if not any(layer.window for layer in layers):
+            raise Unsupported("its sliding window exists only in the mask")
+        # A layer that copied its window from the config when it was built would not follow a smaller one.
+        policy.window_fields.append(name)
+        with small_limits(policy):
+            windows = [layer.window for layer, *_ in _attention_layers(policy)]
+        if not any(window and window.size == SMALL_LIMIT for window in windows):
+            policy.window_fields.remove(name)
 
 
-def layer_kinds(policy: Policy) -> set[Kind]:
-    """Returns each distinct kind of attention layer that the model has."""
-    tree, kinds = build_tree([np.arange(2)]), set[Kind]()
+def _check_handover(policy: Policy, sample: Sample) -> None:
+    tree = build_tree([sample.ids])
+    with policy.autocast():
+        policy.extend(tree.ids, tree.positions, TreeAttention(tree, fast_layers=False), check_handover)
+
+
+def _attention_layers(policy: Policy) -> list[Kind]:
+    """Returns the kind of each attention layer."""
+    tree, kinds = build_tree([np.arange(2)]), list[Kind]()
 
     def record(query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
-        kinds.add((layer, tuple((x.shape[1], x.shape[3]) for x in (query, key, value))))
+        kinds.append((layer, layer.sinks is not None, tuple((x.shape[1], x.shape[3]) for x in (query, key, value))))
         return TreeAttention(tree, fast_layers=False)(query, key, value, layer)
 
     with policy.autocast():
         policy.extend(tree.ids, tree.positions, record)
     return kinds
+
+
+def layer_kinds(policy: Policy) -> set[Kind]:
+    """Returns each distinct kind of attention layer that the model has."""
+    return set(_attention_layers(policy))
 
 
 def check_flex(kinds: set[Kind], dtype: torch.dtype, device: torch.device) -> None:
@@ -257,9 +298,11 @@ def check_flex(kinds: set[Kind], dtype: torch.dtype, device: torch.device) -> No
     trunk = np.zeros(2 * BLOCK + 20, dtype=np.int64)
     tree = build_tree([np.append(trunk, [1] * 120), np.append(trunk, [2] * 50), np.full(40, 3)])
     generator = torch.Generator().manual_seed(0)
-    for layer, shapes in kinds:
+    for layer, has_sinks, shapes in kinds:
         # A window longer than the tree would have no effect, so it is shortened.
-        within = replace(layer, window=layer.window and min(layer.window, 2 * BLOCK + 40))
+        window = layer.window and Window(min(layer.window.size, 2 * BLOCK + 40), layer.window.chunked)
+        sinks = torch.linspace(0, 6, shapes[0][0], device=device) if has_sinks else None
+        within = replace(layer, window=window, sinks=sinks)
         values = [
             torch.randn(1, heads, len(tree), width, generator=generator).to(device, dtype)
             for heads, width in (*shapes, (shapes[0][0], shapes[2][1]))

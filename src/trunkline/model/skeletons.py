@@ -62,8 +62,7 @@ def policy_of(model: Any, compute: torch.dtype, unfrozen: int = -1) -> Policy:
     layer = base.get_output_embeddings() or getattr(base, "score", None)
     policy = Policy(model, Head(layer, (features(layer) or (0, 1))[1]), compute)
     policy.fallback = config_failure_reason(policy) if layer else "it reads its input both ways"
-    if any(name.endswith(".sinks") for name, _ in base.named_parameters()):  # as gpt-oss has
-        policy.fallback = policy.fallback or "its attention has sinks"
+    policy.sampling_fallback = policy.fallback
     return policy
 
 

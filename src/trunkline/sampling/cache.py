@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trunkline.sampling.scheduler import Branch
+from trunkline.sampling.states import StateStore
 from trunkline.tree.attention import LayerSpec, TreeAttention
 from trunkline.tree.hook import Attention
 from trunkline.tree.layout import build_tree
@@ -71,6 +72,8 @@ def _holds(stores: tuple[Tensor, ...], slots: int, length: int) -> bool:
 class KVCache:
     """Stores the keys and values of the prompts in `prompts`, and those of each branch's later tokens in `own`.
 
+    `states` holds the states of any recurrent layers, in the same slots as `own`.
+
     Set `fixed` for steps of fixed shape. The prompts' length is then rounded up, and there is a spare last slot for the
     padding of a batch to write to.
     """
@@ -83,7 +86,7 @@ class KVCache:
     @property
     def allocations(self) -> int:
         """Returns the number of allocations so far. When it increases, the storage has moved."""
-        return self.prompts.allocations + self.own.allocations
+        return self.prompts.allocations + self.own.allocations + self.states.allocations
 
     @property
     def nbytes(self) -> int:
@@ -92,6 +95,13 @@ class KVCache:
     def head_counts(self) -> list[int]:
         """Returns the distinct numbers of kv heads that the layers have."""
         return sorted({keys.shape[1] for keys, _ in self.prompts.layers.values()})
+
+    def prompt_shape(self) -> tuple[int, int]:
+        """Returns the number of prompt slots and their length. A model without attention has none."""
+        return next(((len(keys), keys.shape[2]) for keys, _ in self.prompts.layers.values()), (0, 0))
+
+    def stored_prompts(self) -> list[Ints]:
+        return list(self._stored.values())
 
     def longest_stored(self, prefix: Ints) -> tuple[int, int]:
         """Returns the largest number of leading tokens of `prefix` that a slot already holds, and that slot."""
@@ -164,24 +174,28 @@ class KVCache:
         length = max(length, reserved)
         for layer, pair in self.prompts.layers.items():
             self.own.room(layer, slots, length, *pair)
-        return len(self.own.layers[0][0]) - self.spare_slots, length
+        slots = len(self.own.layers[0][0]) if self.own.layers else slots
+        self.states.reserve(slots)
+        return slots - self.spare_slots, length
 
     def clear(self) -> None:
         """Frees the memory."""
         self.sequence_count = 0  # how many sequences to make room for
         self.span = 0  # the most tokens that a sequence can have after its prompt
-        self.prompts, self.own = _Store(), _Store()
+        self.prompts, self.own, self.states = _Store(), _Store(), StateStore(self.device)
         self._stored: dict[int, Ints] = {}  # the prompt in each slot; it stays usable until it is overwritten
 
     def reset(self) -> None:
         """Empties the cache, but keeps its memory."""
         self.sequence_count, self.span = 0, 0
         self.prompts.layers, self.own.layers, self._stored = {}, {}, {}
+        self.states.forget_prompts()
         for tensor in self._tensors():
             tensor.zero_()
 
     def copy(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies branches' own KV between slots. A source beyond the storage is a new branch, which has no KV yet."""
+        self.states.copy(moves)
         if not moves or not self.own.layers:
             return
         held = self.own.layers[0][0].shape[0]
@@ -193,7 +207,8 @@ class KVCache:
                     tensor.index_copy_(0, target, tensor.index_select(0, source))
 
     def _tensors(self) -> list[Tensor]:
-        return [tensor for store in (self.prompts, self.own) for pair in store.memory.values() for tensor in pair]
+        pairs = [*self.prompts.memory.values(), *self.own.memory.values()]
+        return [*(tensor for pair in pairs for tensor in pair), *self.states.tensors()]
 
 
 def _extended(prompts: Tensor, own: Tensor, slot: int, branch: Branch, fresh: Tensor) -> Tensor:

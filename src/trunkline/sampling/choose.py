@@ -1,7 +1,7 @@
 """Picks the fastest sampler whose cached decoding matches the stock forward."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,6 +20,7 @@ from trunkline.model.probe import (
     failure_reason,
     probe_samples,
     retry_without_fast_layers,
+    small_limits,
 )
 from trunkline.model.sharding.gathered import GatheredModel
 from trunkline.sampling.padded import PaddedSampler
@@ -74,7 +75,7 @@ def _fastest(policy: Policy, decode: Decode, decoder_start: int | None, max_toke
         (padded(pad=False), "prompts of one length at a time"),
         (padded(use_cache=False), "without a cache, which is slow"),
     ]
-    if policy.fallback is None:
+    if policy.sampling_fallback is None:
         candidates.insert(0, (TreeSampler(policy, decode, *limits), "on the tree"))
     last_problem = None  # why the previous candidate failed
     for sampler, how in candidates:
@@ -109,7 +110,8 @@ def _check(policy: Policy, sampler: Sampler, length: int = 3) -> None:
         samples = [sample for group in sampler.sample(requests, SamplingSpec(length)) for sample in group][::2]
         check_against_stock(policy, samples, [s.sampler_logprobs for s in samples if s.sampler_logprobs is not None])
 
-    with torch.no_grad(), training_mode(policy.model, False):
+    limits = small_limits(policy) if isinstance(sampler, TreeSampler) else nullcontext()
+    with torch.no_grad(), training_mode(policy.model, False), limits:
         with computing_in_fp32(policy):
             compare()
             exact = policy.dtype

@@ -15,7 +15,7 @@ from torch import Tensor
 from trunkline.cpu.kernels import DecodeAttention
 from trunkline.sampling.cache import KVCache
 from trunkline.sampling.scheduler import Branch, sibling_ranks
-from trunkline.tree.attention import LayerSpec, fp32_product, suits_kernel
+from trunkline.tree.attention import LayerSpec, Window, fp32_product, softmax_with_sinks, suits_kernel
 from trunkline.tree.transfer import indices_to_device
 from trunkline.types import Ints
 
@@ -67,7 +67,7 @@ class BranchAttention:
         self.cache, self.shape, self.own_length, self._layers = cache, shape, own_length, count()
         self.slot, self.prompt_length, *grids = tables
         self._grids = dict(zip(cache.head_counts(), zip(grids[::2], grids[1::2], strict=True), strict=True))
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks: dict[Window | None, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
         return self.attend(next(self._layers), query, key, value, spec)
@@ -98,7 +98,7 @@ class BranchAttention:
         masked = self._mask(spec.window).add(
             scores.view(branches, -1, scores.shape[-1]), alpha=spec.softcap or spec.scale
         )
-        weights = masked.softmax(-1).to(values.dtype).view_as(scores)
+        weights = softmax_with_sinks(masked, spec.sinks).to(values.dtype).view_as(scores)
         on_prompt, on_own = weights.split([shape.prompt, shape.own], dim=-1)
         return shared(torch.bmm, on_prompt, values).baddbmm_(on_own, own_values).view(1, branches, -1, values.shape[-1])
 
@@ -107,7 +107,7 @@ class BranchAttention:
         """Returns [B] the index of the token being fed, among its branch's own tokens."""
         return self.own_length - 1
 
-    def _mask(self, window: int | None) -> Tensor:
+    def _mask(self, window: Window | None) -> Tensor:
         """Returns the [B, 1, prompt + own] mask to add to the scores."""
         if window not in self._masks:
             prompt, own = self.prompt_length[:, None], self.own_length[:, None]
@@ -115,8 +115,8 @@ class BranchAttention:
             in_prompt, in_own = places[: self.shape.prompt], places[: self.shape.own]
             seen = torch.cat([in_prompt < prompt, in_own < own], dim=1)
             if window:
-                oldest = own - window  # the first visible position, counted from the end of the prompt
-                seen &= torch.cat([in_prompt >= prompt + oldest, in_own >= oldest], dim=1)
+                start = window.start(prompt + own - 1)
+                seen &= torch.cat([in_prompt >= start, in_own >= start - prompt], dim=1)
             self._masks[window] = seen.float().log()[:, None]
         return self._masks[window]
 
@@ -149,7 +149,7 @@ class DecodeStep:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
         layer = next(self.layers)
         own = self.cache.own.room(layer, *self.reserve, key, value)
-        window_covers_all = not spec.window or spec.window >= self.shape.prompt + self.shape.own
+        window_covers_all = not spec.window_within(self.shape.prompt + self.shape.own)
         if self.cache.fast_layers and window_covers_all and suits_kernel(query, key, value, spec):
             if (group := query.shape[1] // key.shape[1]) not in self._kernels:
                 self._kernels[group] = DecodeAttention(*self._lengths, group)

@@ -10,6 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from itertools import chain
 from typing import Any, Protocol
@@ -34,7 +35,7 @@ def step_signature(policy: Policy, hook: LogitsHook | None) -> Signature | None:
     trace = _Trace()
 
     def attend(query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
-        trace.entries.append((spec, key.shape, key.dtype))
+        trace.entries.append((replace(spec, sinks=None), key.shape, key.dtype))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
     try:

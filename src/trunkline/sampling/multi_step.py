@@ -48,7 +48,7 @@ class MultiStepDecoder:
         self.policy, self.graphs, self.steps, self.spec = policy, graphs, steps, spec
         self.cache = KVCache(policy.device, policy.fast_layers, fixed=steps > 0)
         self._states: dict[int, _DeviceState] = {}  # by the number of branches
-        self._recorded: dict[StepShape, tuple[_Inputs, Step]] = {}
+        self._recorded: dict[tuple[StepShape, bool], tuple[_Inputs, Step]] = {}  # by shape and `keep_states`
         self._allocations = 0  # the cache's count of allocations when the steps were recorded
 
     @property
@@ -61,8 +61,11 @@ class MultiStepDecoder:
         seen = sum(state.seen.nbytes for state in self._states.values() if state.seen is not None)
         return self.cache.nbytes + seen + (self.graphs.pool_bytes if self._recorded else 0)
 
-    def run(self, branches: abc.Sequence[Branch], hook: LogitsHook | None, decode: Decode) -> None:
-        """Appends up to `steps` tokens to each branch's sequence, stopping at the end of its turn."""
+    def run(self, branches: abc.Sequence[Branch], hook: LogitsHook | None, decode: Decode, keep_states: bool) -> None:
+        """Appends up to `steps` tokens to each branch's sequence, stopping at the end of its turn.
+
+        `keep_states` protects the recurrent states of sequences that are parked or have ended, at the cost of a copy.
+        """
         sequences, cache = [branch.sequences[0] for branch in branches], self.cache
         limits = [seq.turn_end(self.spec) for seq in sequences]
         steps = max(
@@ -73,7 +76,7 @@ class MultiStepDecoder:
         if cache.allocations != self._allocations:
             self._recorded = {}
             self._allocations, self._record = cache.allocations, self.graphs.recorder()
-        slots, _, prompt, _ = cache.prompts.layers[0][0].shape
+        slots, prompt = cache.prompt_shape()
         shape = StepShape(
             min(bucket(len(sequences)), room), slots, bucket(max(sibling_ranks(branches)) + 1), prompt, length
         )
@@ -81,14 +84,15 @@ class MultiStepDecoder:
             self._states[shape.branches] = _DeviceState(self.policy, self.spec, shape.branches, self.steps)
         state, tables = self._states[shape.branches], index_tables(cache, branches, shape)
         state.load(sequences, limits)
-        if shape in self._recorded:
-            inputs, step = self._recorded[shape]
+        if (shape, keep_states) in self._recorded:
+            inputs, step = self._recorded[shape, keep_states]
             inputs.load(tables)
             step()
         else:
             inputs = _Inputs(tables, cache.device)
-            step = self._record(partial(_step, self.policy, cache, shape, inputs, state, hook))  # also runs it once
-            self._recorded[shape] = inputs, step
+            # Recording a step also runs it once.
+            step = self._record(partial(_step, self.policy, cache, shape, inputs, state, hook, keep_states))
+            self._recorded[shape, keep_states] = inputs, step
         for _ in range(steps - 1):
             step()
         state.unload(sequences, steps, decode)
@@ -100,14 +104,23 @@ class MultiStepDecoder:
 
 
 def _step(
-    policy: Policy, cache: KVCache, shape: StepShape, tables: _Inputs, state: "_DeviceState", hook: LogitsHook | None
+    policy: Policy,
+    cache: KVCache,
+    shape: StepShape,
+    tables: _Inputs,
+    state: "_DeviceState",
+    hook: LogitsHook | None,
+    keep_states: bool,
 ) -> None:
     """Decodes one token for every sequence.
 
-    A finished sequence is fed its last token again, which rewrites the same keys and values.
+    A finished sequence is fed its last token again. Without recurrent layers, that rewrites the same keys and values.
+    With them it does not, so `keep_states` leaves its state alone and sends its keys and values to the spare slot.
     """
-    attention = BranchAttention(cache, shape, tables.tensors, state.length)
-    hidden = policy.extend(state.token, attention.prompt_length + attention.newest, attention)
+    (slots, *others), live = tables.tensors, state.live() if keep_states else None
+    attention = BranchAttention(cache, shape, [slots if live is None else slots.where(live, -1), *others], state.length)
+    recurrence = cache.states.step(live)
+    hidden = policy.extend(state.token, attention.prompt_length + attention.newest, attention, recurrence)
     logits = policy.head.logits(hidden)
     state.draw(hook(hidden, logits) if hook else logits)
 
@@ -120,10 +133,11 @@ class _DeviceState:
         vocabulary = np.arange(policy.head.vocabulary)
         self.stops, self.bans = (policy.tensor(np.isin(vocabulary, ids)) for ids in (spec.stop_ids, spec.suppress_ids))
         self.index = torch.arange(size, device=policy.device)
-        self._inputs = _Inputs([padded([], width) for width in (size, size, size, size, 1)], policy.device)
-        # Four [B] tensors: the token to feed, the sequence's length including that token, the length from which it may
-        # stop, and the length at which it samples its last token (0 once it has ended). `at` is the [1] step index.
-        self.token, self.length, self.earliest, self.last, self.at = self._inputs.tensors
+        self._inputs = _Inputs([padded([], width) for width in (size, size, size, size, size, 1)], policy.device)
+        # Five [B] tensors: the token to feed, the sequence's length including that token, the length from which it may
+        # stop, the length at which it samples its last token (0 once it has ended), and its length before the first
+        # step (negative for padding). `at` is the [1] step index.
+        self.token, self.length, self.earliest, self.last, self.first, self.at = self._inputs.tensors
         self.seen = zeros(size, len(vocabulary), dtype=torch.bool) if spec.repetition_penalty != 1 else None
         self.uniforms = zeros(steps, size, 2, dtype=torch.float64)
         self.drawn = zeros(steps, size, 3, dtype=torch.float32)  # token, log-prob, entropy
@@ -134,7 +148,8 @@ class _DeviceState:
         length = padded([len(seq.tokens) for seq in sequences], size, 1)
         earliest = padded([seq.turn_start + self.spec.min_new_tokens for seq in sequences], size)
         last = padded([limit - 1 for limit in limits], size)
-        self._inputs.load([token, length, earliest, last, padded([], 1)])
+        first = padded([len(seq.tokens) for seq in sequences], size, -steps)
+        self._inputs.load([token, length, earliest, last, first, padded([], 1)])
         if self.spec.temperature:
             uniforms = np.zeros((steps, size, 2))
             uniforms[:, : len(sequences)] = np.stack([_peek(seq.random, steps) for seq in sequences], axis=1)
@@ -142,6 +157,10 @@ class _DeviceState:
         if self.seen is not None:
             cells = to_device(seen_cells(sequences, self.seen.shape[1]), self.seen.device)
             self.seen.zero_().view(-1).index_fill_(0, cells, True)
+
+    def live(self) -> Tensor:
+        """Returns [B] whether each sequence has grown in every step so far, so that its token is a new one."""
+        return self.length == self.first + self.at
 
     def draw(self, logits: Tensor) -> None:
         """Samples one token for each sequence from [B, vocabulary] logits, and advances the state."""

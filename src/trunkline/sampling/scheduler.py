@@ -6,7 +6,7 @@ resumable sequence is *parked* between its turns: it does not decode, but it kee
 
 from collections import abc, deque
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 
 from trunkline.sampling.sampler import Sequence
 from trunkline.types import shared_prefix
@@ -52,10 +52,12 @@ class Scheduler:
 
     A branch's index in `branches` is its KV slot, so the active slots are always the first ones. Parked KV is kept in
     the slots after them. Methods that move KV return the copies that the caller must make in the cache.
+
+    A model with recurrent layers also has a state for each sequence and each prompt, as large as `state_tokens` tokens.
     """
 
-    def __init__(self, max_rows: int, max_tokens: int, span: int) -> None:
-        self.max_rows, self.max_tokens = max_rows, max_tokens
+    def __init__(self, max_rows: int, max_tokens: int, span: int, state_tokens: int = 0) -> None:
+        self.max_rows, self.max_tokens, self.state_tokens = max_rows, max_tokens, state_tokens
         self.span = span  # the number of tokens after the prompt that is reserved for each sequence
         self.branches: list[Branch] = []
         self._waiting: deque[list[Sequence]] = deque()
@@ -79,9 +81,18 @@ class Scheduler:
         """Returns the number of sequences that have KV in the cache."""
         return self._decoding + len(self._parked)
 
+    @property
+    def has_episodes(self) -> bool:
+        """Returns whether any sequence in the cache may continue after its turn."""
+        return bool(self._parked) or any(seq.resumable for branch in self.branches for seq in branch.sequences)
+
+    def next_prompts(self, limit: int) -> list[tuple[int, ...]]:
+        """Returns the prompts of the first `limit` waiting groups."""
+        return [group[0].prompt for group in islice(self._waiting, limit)]
+
     def submit(self, siblings: abc.Sequence[Sequence]) -> None:
         """Queues the sequences of one prompt. They are admitted together, unless they could never fit at once."""
-        room = (self.max_tokens - len(siblings[0].prompt)) // self.span
+        room = (self.max_tokens - len(siblings[0].prompt) - self.state_tokens) // (self.span + self.state_tokens)
         size = max(1, min(self.max_rows, room))
         self._waiting.extend(list(siblings[start : start + size]) for start in range(0, len(siblings), size))
 
@@ -105,7 +116,10 @@ class Scheduler:
         before = len(self.branches)
         for (parked, tokens), sequences in alike.items():
             self._restores.append((parked.slot, len(self.branches)))
-            self.branches.append(Branch(parked.prompt_slot, sequences, shared_prefix(parked.tokens, tokens[:-1])))
+            cached = shared_prefix(parked.tokens, tokens[:-1])
+            if self.state_tokens and cached < len(parked.tokens):
+                cached = 0  # a recurrent state cannot be cut back, so a revised turn starts again after the prompt
+            self.branches.append(Branch(parked.prompt_slot, sequences, cached))
         return self.branches[before:]
 
     def admit(self) -> list[Branch]:
@@ -188,5 +202,6 @@ class Scheduler:
         if self._decoding + len(self._returning) + len(group) > self.max_rows:
             return False
         prompts = [len(group[0].prompt), *self._prompt_lengths().values()]
-        tokens = len(prompts) * max(prompts) + (self.held + len(group)) * self.span
+        sequences = self.held + len(group)
+        tokens = len(prompts) * (max(prompts) + self.state_tokens) + sequences * (self.span + self.state_tokens)
         return tokens <= self.max_tokens or not self.held

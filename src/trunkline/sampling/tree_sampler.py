@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trunkline._util.notices import warn
+from trunkline.model.footprint import Footprint
 from trunkline.model.fp32 import uses_tf32
 from trunkline.model.memory import is_out_of_memory, release_memory
 from trunkline.model.memory_plan import CPU_PREFILL, PREFILL_BUDGETS
@@ -21,8 +22,11 @@ from trunkline.sampling.modes import Decoding
 from trunkline.sampling.multi_step import Keeper, MultiStepDecoder, Recordings
 from trunkline.sampling.sampler import Decode, LogitsHook, Sampler, Sequence, Stream, out_of_memory
 from trunkline.sampling.scheduler import Branch, Scheduler
-from trunkline.tree.layout import build_tree, split_tree
-from trunkline.types import SamplingSpec, shared_prefix
+from trunkline.tree.layout import Tree, build_tree, split_tree
+from trunkline.tree.recurrent import Recurrence
+from trunkline.types import Ints, SamplingSpec, shared_prefix
+
+LOOK_AHEAD = 16  # the waiting prompts that are searched for a prefix whose recurrent state is worth keeping
 
 
 class TreeSampler(Sampler):
@@ -33,6 +37,7 @@ class TreeSampler(Sampler):
     def __init__(self, policy: Policy, decode: Decode, max_rows: int, max_tokens: int) -> None:
         self.policy, self.decode = policy, decode
         self.max_rows, self.max_tokens = max_rows, max_tokens
+        self.state_tokens = max(1, Footprint(policy, policy.device.type).state_tokens) if policy.mixers else 0
         self.steps_per_sync = 0  # decoding steps between two syncs with the host; 0 turns multi-step decoding off
         self.graphs, self.keeper = Graphs(policy.device), Keeper(policy)
 
@@ -47,7 +52,7 @@ class _TreeStream:
     def __init__(self, sampler: TreeSampler, spec: SamplingSpec, hook: LogitsHook | None, span: int) -> None:
         policy = sampler.policy
         self.sampler, self.policy, self.decode, self.spec, self.hook = sampler, policy, sampler.decode, spec, hook
-        self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, span)
+        self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, span, sampler.state_tokens)
         self.decoder = MultiStepDecoder(policy, sampler.graphs, sampler.steps_per_sync, spec)
         self.signature: Signature | None = None
         self._kept = False
@@ -73,6 +78,17 @@ class _TreeStream:
         budget = PREFILL_BUDGETS * self.policy.budget
         return min(budget, CPU_PREFILL) if self.policy.device.type == "cpu" else budget
 
+    @property
+    def _keeps_states(self) -> bool:
+        return bool(self.policy.mixers) and self.scheduler.has_episodes
+
+    @property
+    def _can_multi_step(self) -> bool:
+        """Only the host finds stop strings, and by then a recurrent state has moved past the end of the turn."""
+        return bool(
+            self.decoder.steps and self.scheduler.steady and not (self.spec.stop_strings and self._keeps_states)
+        )
+
     def submit(self, siblings: abc.Sequence[Sequence]) -> None:
         self._initial_states.update((seq, seq.random.bit_generator.state) for seq in siblings)
         self.scheduler.submit(siblings)
@@ -89,7 +105,7 @@ class _TreeStream:
 
     def step(self) -> list[Sequence]:
         try:
-            ended = self._multi_step() if self.decoder.steps and self.scheduler.steady else self._step()
+            ended = self._multi_step() if self._can_multi_step else self._step()
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -136,7 +152,7 @@ class _TreeStream:
         release_memory()
         sampler.max_rows, sampler.max_tokens = at_once // 2, sampler.max_tokens // 2
         warn(f"Out of memory while sampling, so the cache is halved and {sampler.max_rows} sequences decode at once.")
-        self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, self.scheduler.span)
+        self.scheduler = Scheduler(sampler.max_rows, sampler.max_tokens, self.scheduler.span, sampler.state_tokens)
         siblings: dict[tuple[int, ...], list[Sequence]] = {}
         for seq, random_state in self._initial_states.items():
             seq.rewind(0, random_state)
@@ -149,7 +165,7 @@ class _TreeStream:
         self.cache.sequence_count = self.scheduler.held
         self.cache.copy(self.scheduler.separate())
         branches = list(self.scheduler.branches)
-        self.decoder.run(branches, self.hook, self.decode)
+        self.decoder.run(branches, self.hook, self.decode, self._keeps_states)
         self.cache.copy(self.scheduler.advance())
         return [seq for branch in branches for seq in branch.sequences if seq.finish_reason]
 
@@ -159,7 +175,7 @@ class _TreeStream:
         states = [self._decode(scheduler.branches)] if scheduler.branches else []
         first = len(scheduler.branches)
         resuming = dict(enumerate(scheduler.readmit(), first))
-        entering = scheduler.admit()
+        entering = dict(enumerate(scheduler.admit(), first + len(resuming)))
         self.cache.sequence_count, self.cache.span = scheduler.held, scheduler.span
         self.cache.copy(scheduler.settle())
         states += [self._resume(part) for part in self._parts(resuming)]
@@ -175,7 +191,7 @@ class _TreeStream:
     def _decode(self, branches: abc.Sequence[Branch]) -> Tensor:
         """Feeds each branch's newest token, and returns the [branches, hidden] states."""
         step = DecodeStep(self.cache, branches)
-        return self.policy.extend(step.ids, step.positions, step)
+        return self.policy.extend(step.ids, step.positions, step, self.cache.states.step())
 
     def _parts(self, branches: dict[int, Branch]) -> Iterator[dict[int, Branch]]:
         """Splits the resuming branches into groups whose new tokens fit in one forward pass."""
@@ -194,21 +210,46 @@ class _TreeStream:
         """Feeds each branch's tokens that have no KV yet, and returns the last [branches, hidden] states."""
         ids = [np.array(branch.tokens[branch.cached :]) for branch in branches.values()]
         positions = [len(branch.prompt) + np.arange(branch.cached, len(branch.tokens)) for branch in branches.values()]
-        hidden = self.policy.extend(np.concatenate(ids), np.concatenate(positions), self.cache.resume(branches))
+        recurrence = self.cache.states.resume(self.policy.mixers, branches) if self.policy.mixers else None
+        attention = self.cache.resume(branches)
+        hidden = self.policy.extend(np.concatenate(ids), np.concatenate(positions), attention, recurrence)
         return hidden[self.policy.tensor(np.cumsum([len(part) for part in ids]) - 1)]
 
-    def _prefill(self, branches: abc.Sequence[Branch]) -> Tensor:
-        """Stores the branches' prompts in the cache, and returns the last [branches, hidden] states."""
-        prompts = [np.array(branch.prompt) for branch in branches]
-        states: dict[int, Tensor] = {}
-        for part in split_tree([[prompt] for prompt in prompts], self._prefill_budget):
+    def _prefill(self, branches: dict[int, Branch]) -> Tensor:
+        """Stores the prompts of the branches, given by slot, and returns the last [branches, hidden] states."""
+        slots, prompts = list(branches), [np.array(branch.prompt) for branch in branches.values()]
+        mixers, states = self.policy.mixers, dict[int, Tensor]()
+        for part in split_tree([[prompt] for prompt in prompts], self._prefill_budget, least=mixers.least_cost):
             # A prompt's last token is always computed, since only its KV is stored and not its hidden state.
-            trunk = min(shared_prefix(prompts[part[0]], prompts[index][:-1]) for index in part)
-            past, past_slot = self.cache.longest_stored(prompts[part[0]][:trunk])
-            tree = build_tree([prompts[index] for index in part])
-            slots = [branches[index].prompt_slot for index in part]
-            attention = self.cache.prefill(self.policy.attention(tree, past), slots, past_slot)
-            hidden = self.policy.extend(tree.ids[past:], tree.positions[past:], attention)
+            trunk = prompts[part[0]][: min(shared_prefix(prompts[part[0]], prompts[index][:-1]) for index in part)]
+            past, past_slot = self.cache.longest_stored(trunk)
+            tree, entering = (
+                build_tree([prompts[index] for index in part]),
+                {slots[i]: branches[slots[i]] for i in part},
+            )
+            recurrence = None
+            if mixers:
+                others = [prompt for index, prompt in enumerate(prompts) if len(part) > 1 or index != part[0]]
+                past, recurrence = self._prefill_states(tree, entering, trunk, past, others)
+            prompt_slots = [branch.prompt_slot for branch in entering.values()]
+            attention = self.cache.prefill(self.policy.attention(tree, past), prompt_slots, past_slot)
+            hidden = self.policy.extend(tree.ids[past:], tree.positions[past:], attention, recurrence)
             ends = self.policy.tensor(np.array([path[-1] - past for path in tree.paths]))
             states.update(zip(part, hidden[ends], strict=True))
         return torch.stack([states[index] for index in range(len(branches))])
+
+    def _prefill_states(
+        self, tree: Tree, branches: dict[int, Branch], trunk: Ints, stored: int, others: abc.Sequence[Ints]
+    ) -> tuple[int, Recurrence]:
+        """Returns how many tokens of the tree need no forward pass, and the recurrence for the rest.
+
+        All prompts of the tree start with `trunk`, and the first `stored` tokens have KV. Snapshots are taken where the
+        first and the last of the other known prompts leave the trunk.
+        """
+        states, mixers = self.cache.states, self.policy.mixers
+        start = states.longest_snapshot(trunk[:stored])
+        past = len(start.ids) if start else 0
+        known = [*others, *self.cache.stored_prompts(), *map(np.array, self.scheduler.next_prompts(LOOK_AHEAD))]
+        forks = sorted(length for other in known if (length := shared_prefix(trunk, other)) > past)
+        keep = [] if mixers.unfolded else sorted({*forks[:1], *forks[-1:]})
+        return past, states.prefill(mixers, tree, branches, start, keep)

@@ -10,9 +10,9 @@ matrix products uses `fp32_product`.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +27,9 @@ from trunkline.types import Ints
 
 MIN_BLOCK = 128
 MAX_PADDING = 1.5  # the largest ratio of a batch's query-key pairs with padding to its pairs without padding
+SINK_WIDTH = 8  # the dimensions that a sink adds to each head; fused kernels need a multiple of 8
+
+Positions = TypeVar("Positions", Ints, Tensor)
 
 
 def fp32_product(left: Tensor, right: Tensor) -> Tensor:
@@ -68,13 +71,31 @@ def _writes_fp32(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @dataclass(frozen=True)
+class Window:
+    """Limits how far back a token sees: the latest `size` tokens, or with `chunked` only its own chunk of that size."""
+
+    size: int
+    chunked: bool = False
+
+    def start(self, positions: Positions) -> Positions:
+        """Returns the first position that a token at each of `positions` sees. It may be negative."""
+        return positions - positions % self.size if self.chunked else positions - (self.size - 1)
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """The settings of one attention layer."""
 
     scale: float
-    window: int | None = None  # a token sees itself and the `window - 1` before it
+    window: Window | None = None
     softcap: float | None = None
     dropout: float = 0.0
+    # [heads] the score of an attention sink: a key that every query sees, and whose value is zero.
+    sinks: Tensor | None = field(default=None, compare=False)
+
+    def window_within(self, length: int) -> Window | None:
+        """Returns the window, or None if it hides nothing in a sequence of `length` tokens."""
+        return self.window if self.window and self.window.size < length else None
 
 
 @dataclass(frozen=True)
@@ -102,14 +123,14 @@ class TreeAttention:
     def __init__(self, tree: Tree, past: int = 0, fast_layers: bool = True) -> None:
         self.tree, self.past, self.fast_layers = tree, past, fast_layers
         self._depth = int(tree.positions.max()) + 1
-        self._plans: dict[tuple[int | None, torch.dtype, torch.device], _Plan] = {}
+        self._plans: dict[tuple[Window | None, torch.dtype, torch.device], _Plan] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
         """Attends [1, heads, T - past, D] queries over [1, kv heads, T, D] keys and values.
 
         The result is [1, T - past, heads, D].
         """
-        window = layer.window if layer.window and layer.window < self._depth else None
+        window = layer.window_within(self._depth)
         if self.fast_layers and not window and suits_kernel(query, key, value, layer):
             return kernels.over_tree(query, key, value, self.tree.parents, self.tree.ends, self._depth, layer.scale)
         kind = (window, query.dtype, query.device)
@@ -123,7 +144,7 @@ class TreeAttention:
         output = torch.cat([_attend(q, k, v, mask, layer).transpose(1, 2).flatten(0, 1) for q, k, v, mask in parts])
         return (output if plan.queries is None else output.index_select(0, plan.outputs))[None]
 
-    def _plan(self, window: int | None, dtype: torch.dtype, device: torch.device) -> _Plan:
+    def _plan(self, window: Window | None, dtype: torch.dtype, device: torch.device) -> _Plan:
         blocks = [self._block(ancestors, queries, window) for ancestors, queries in self._cut(window)]
         batches = [[block] for block in blocks] if device.type == "cpu" else _batched(blocks)
         key_shapes, keys, real = _padded([[block.keys for block in batch] for batch in batches])
@@ -141,13 +162,13 @@ class TreeAttention:
         reordered = None if np.array_equal(queries, np.arange(self.past, len(self.tree))) else on_device[5]
         return _Plan(on_device[0], reordered, on_device[6], key_shapes, query_shapes, masks)
 
-    def _block(self, ancestors: Ints, queries: Ints, window: int | None) -> _Block:
+    def _block(self, ancestors: Ints, queries: Ints, window: Window | None) -> _Block:
         positions, keys = self.tree.positions, np.concatenate([ancestors, queries])
         if window:
-            return _Block(queries, keys[positions[keys] > positions[queries].min() - window], False)
+            return _Block(queries, keys[positions[keys] >= window.start(positions[queries]).min()], False)
         return _Block(queries, keys, len(ancestors) == 0 and positions[queries[-1]] == len(queries) - 1)
 
-    def _cut(self, window: int | None) -> Iterator[tuple[Ints, Ints]]:
+    def _cut(self, window: Window | None) -> Iterator[tuple[Ints, Ints]]:
         """Cuts the row into blocks, and yields each block's ancestors and its own tokens."""
         positions, size = self.tree.positions, len(self.tree)
         # A chain is a run of tokens in which each is the child of the one before.
@@ -158,7 +179,7 @@ class TreeAttention:
             depth = int(positions[start])
             # With blocks a quarter as long as the path, the masked pairs and the gathered copies of keys both stay a
             # fixed fraction of the work.
-            length = max(MIN_BLOCK, min(depth, window or depth) // 4)
+            length = max(MIN_BLOCK, min(depth, window.size if window else depth) // 4)
             first, last = np.searchsorted(chain_ends, [start, start + length * 3 // 2], side="right")
             if last > first:
                 end = int(chain_ends[last - 1])
@@ -207,19 +228,20 @@ def _split(states: Tensor, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
     return [part.squeeze(0).transpose(0, 1) for part in _unflattened(states, shapes, 2)]
 
 
-def _mask(by_key: Sequence[Tensor], by_query: Sequence[Tensor], window: int | None, dtype: torch.dtype) -> Tensor:
+def _mask(by_key: Sequence[Tensor], by_query: Sequence[Tensor], window: Window | None, dtype: torch.dtype) -> Tensor:
     """Builds a batch's [blocks, 1, queries, keys] mask on the device."""
     keys, ends, key_positions = by_key  # each [blocks, keys]
     queries, query_positions = by_query  # each [blocks, queries]
     hidden = (keys[:, None] > queries[..., None]) | (queries[..., None] >= ends[:, None])
     if window:
-        hidden |= key_positions[:, None] <= query_positions[..., None] - window
+        hidden |= key_positions[:, None] < window.start(query_positions)[..., None]
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[:, None]
 
 
 def suits_kernel(query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> bool:
     """Returns whether the compiled CPU kernel can compute this attention."""
-    return query.is_cpu and not (layer.softcap or layer.dropout) and usable() and kernels.fits(query, key, value)
+    plain = not (layer.softcap or layer.dropout) and layer.sinks is None
+    return plain and query.is_cpu and usable() and kernels.fits(query, key, value)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layer: LayerSpec) -> Tensor:
@@ -227,12 +249,49 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, laye
     groups = query.shape[1] // key.shape[1]
     if groups > 1 and (layer.softcap or query.device.type != "cpu"):
         # On other devices than the CPU, the fused kernels that accept a mask do not accept grouped heads.
-        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if not layer.softcap:
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, layer.dropout, is_causal=mask is None, scale=layer.scale, enable_gqa=groups > 1
-        )
+        return (_fused if layer.sinks is None else _fused_with_sinks)(query, key, value, mask, layer)
     scores = torch.tanh(fp32_product(query, key.mT) * (layer.scale / layer.softcap)) * layer.softcap
     if mask is None:
         mask = torch.full_like(scores[0, 0], -torch.inf).triu(1)
-    return F.dropout((scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype), layer.dropout) @ value
+    return F.dropout(softmax_with_sinks(scores + mask, layer.sinks).to(value.dtype), layer.dropout) @ value
+
+
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Returns the attention weights for fp32 `scores` of [batch, heads, ..., keys]. The sinks take their share."""
+    weights = scores.softmax(-1)
+    return weights if sinks is None else weights * share_beside_sinks(scores.logsumexp(-1), sinks)
+
+
+def share_beside_sinks(logsumexp: Tensor, sinks: Tensor) -> Tensor:
+    """Returns [batch, heads, ..., 1] the share of the attention that the real keys get, from their scores' total."""
+    return torch.sigmoid(logsumexp.movedim(1, -1) - sinks.float()).movedim(-1, 1)[..., None]
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layer: LayerSpec) -> Tensor:
+    grouped = query.shape[1] > key.shape[1]
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, layer.dropout, is_causal=mask is None, scale=layer.scale, enable_gqa=grouped
+    )
+
+
+def _fused_with_sinks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layer: LayerSpec) -> Tensor:
+    """Gives torch's fused attention the sink as one more key, so that no matrix of scores is stored.
+
+    Each head grows by a few dimensions. There the queries hold the sink's score, the new key holds ones, and all other
+    keys hold zeros. The score is split into a rounded part and the remainder, so that half precision loses nothing.
+    """
+    assert layer.sinks is not None
+    score = layer.sinks.float() / layer.scale
+    rounded = score.detach().to(query.dtype)
+    parts = F.pad(torch.stack([rounded, (score - rounded).to(query.dtype)], -1), (0, SINK_WIDTH - 2))
+    queries, width = query.shape[2], value.shape[3]
+    query = torch.cat([query, parts[:, None].expand(*query.shape[:3], -1)], -1)
+    key, value = (F.pad(x, (0, SINK_WIDTH, 1, 0)) for x in (key, value))
+    key[:, :, 0, -SINK_WIDTH:].fill_(1)
+    if mask is None:  # a causal block stays square
+        query = F.pad(query, (0, 0, 1, 0))
+    else:
+        mask = F.pad(mask, (1, 0))
+    return _fused(query, key, value, mask, layer)[:, :, -queries:, :width]

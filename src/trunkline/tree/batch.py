@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from trunkline.tree.layout import WHOLE, Share, Tree, build_tree, split_padded, split_tree
+from trunkline.tree.layout import WHOLE, LeastCost, Share, Tree, build_tree, split_padded, split_tree
 from trunkline.types import Ints, Sample
 
 
@@ -68,6 +68,7 @@ def pack(
     together: int | Sequence[int] = 1,
     whole: bool = False,
     share: Share = WHOLE,
+    least: LeastCost | None = None,
 ) -> list[Batch]:
     """Splits the samples into micro-batches of at most `budget` tokens.
 
@@ -78,7 +79,7 @@ def pack(
     sizes = [together] * (len(samples) // together) if isinstance(together, int) else together
     units = [range(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
     if tree:
-        parts = split_tree([[fed[index] for index in unit] for unit in units], budget, share)
+        parts = split_tree([[fed[index] for index in unit] for unit in units], budget, share, least)
     else:
         lengths = [len(ids) + len(_encoder_ids(sample)) for ids, sample in zip(fed, samples, strict=True)]
         longest = [max(lengths[index] for index in unit) for unit in units]

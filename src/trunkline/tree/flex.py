@@ -11,11 +11,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from trunkline._util.notices import warn
 from trunkline.errors import first_line
-from trunkline.tree.attention import LayerSpec, TreeAttention
+from trunkline.tree.attention import LayerSpec, TreeAttention, Window, share_beside_sinks
 from trunkline.tree.layout import Tree
 from trunkline.tree.transfer import to_device
 from trunkline.types import Ints
@@ -33,7 +33,7 @@ class FlexTreeAttention(TreeAttention):
 
     def __init__(self, tree: Tree, past: int = 0, fast_layers: bool = True) -> None:
         super().__init__(tree, past, fast_layers)
-        self._masks: dict[int | None, BlockMask] = {}
+        self._masks: dict[Window | None, BlockMask] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerSpec) -> Tensor:
         if not (self.failed or layer.dropout or len(self.tree) - self.past <= SHORTEST // 2):
@@ -56,9 +56,11 @@ class FlexTreeAttention(TreeAttention):
         # torch stops compiling at its recompile limit, and under DDP it would try to split the graph.
         settings = torch._dynamo.config.patch(recompile_limit=KERNELS, optimize_ddp=False)
         with settings, torch.autocast(query.device.type, enabled=False):
-            output = _kernel(query.device.type)(
-                query, key, value, self._masks[layer.window], layer.scale, layer.softcap
+            output, extras = _kernel(query.device.type)(
+                query, key, value, self._masks[layer.window], layer.scale, layer.softcap, layer.sinks is not None
             )
+        if layer.sinks is not None:
+            output = (output * share_beside_sinks(extras.lse, layer.sinks)).to(output.dtype)
         return output[:, :, self.past : size].transpose(1, 2).contiguous()
 
 
@@ -67,12 +69,12 @@ def padded_length(size: int) -> int:
 
 
 def block_mask(
-    tree: Tree, past: int, window: int | None, length: int, device: torch.device, block: int = BLOCK
+    tree: Tree, past: int, window: Window | None, length: int, device: torch.device, block: int = BLOCK
 ) -> BlockMask:
     """Builds the block mask of the tree's row, padded to `length` with tokens that see only themselves."""
     padding = np.arange(len(tree), length)
     ends, positions = np.concatenate([tree.ends, padding + 1]), np.concatenate([tree.positions, 0 * padding])
-    horizons = positions - (window or length)  # a token sees only positions after its horizon
+    horizons = (window or Window(length)).start(positions) - 1  # a token sees only positions after its horizon
     partial, full = _visible_blocks(*(values.reshape(-1, block) for values in (ends, positions, horizons)))
     partial[: past // block] = full[: past // block] = False
 
@@ -105,15 +107,18 @@ def _visible_blocks(ends: Ints, positions: Ints, horizons: Ints) -> tuple[np.nda
     return some & ~full, full
 
 
-def _flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None) -> Any:
+def _flex(
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None, lse: bool
+) -> Any:
     def score_mod(score: Tensor, _batch: Tensor, _head: Tensor, _q: Tensor, _k: Tensor) -> Tensor:
         return torch.tanh(score / softcap) * softcap if softcap else score
 
-    return flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=query.shape[1] != key.shape[1])
+    grouped = query.shape[1] != key.shape[1]
+    return flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=grouped, return_aux=AuxRequest(lse=lse))
 
 
 @cache
-def _kernel(device_type: str) -> Callable[..., Tensor]:
+def _kernel(device_type: str) -> Callable[..., Any]:
     """Returns the compiled kernel on CUDA.
 
     Elsewhere it runs uncompiled: the same result, slowly and with no gradient.

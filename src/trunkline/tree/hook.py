@@ -8,13 +8,19 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
-from trunkline.tree.attention import LayerSpec
+from trunkline.tree.attention import LayerSpec, Window
 
 Attention = Callable[[Tensor, Tensor, Tensor, LayerSpec], Tensor]
 
 _NAME = "trunkline_tree"
 # Models pass these keywords to attention, and they do not change what it computes.
 _HARMLESS = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "output_router_logits"}
+# For each type of layer that has a window, the config's field that holds the window's size.
+MASK_SIZES = {
+    "sliding_attention": "sliding_window",
+    "hybrid_sliding": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+}
 
 
 class Unsupported(Exception):
@@ -54,11 +60,15 @@ def _dispatch(
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     is_causal: bool | None = None,
+    s_aux: Tensor | None = None,  # transformers' name for attention sinks
     **extra: Any,
 ) -> tuple[Tensor, None]:
+    if "sliding_window" in extra:
+        window = Window(size) if (size := extra.pop("sliding_window")) else None
+    else:
+        window = _window_of_mask(module)
     unknown = [
         name for name, given in extra.items() if name not in _HARMLESS and given is not None and given is not False
     ]
@@ -72,9 +82,36 @@ def _dispatch(
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    layer = LayerSpec(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, dropout)
+    layer = LayerSpec(query.shape[-1] ** -0.5 if scaling is None else scaling, window, softcap, dropout, s_aux)
     config: Any = module.config
     return config._attn_implementation.attention(query, key, value, layer), None
+
+
+def _window_of_mask(module: Any) -> Window | None:
+    """Returns the window of a layer that is told of it only by its mask. transformers builds that from the config."""
+    kinds, index = getattr(module.config, "layer_types", None), getattr(module, "layer_idx", None)
+    if kinds and index is None:
+        return None
+    kind = kinds[index] if kinds else "sliding_attention"
+    size = getattr(module.config, MASK_SIZES[kind], None) if kind in MASK_SIZES else None
+    return Window(size, chunked=kind == "chunked_attention") if size else None
+
+
+class PositionOffsets:
+    """A stand-in cache that stores nothing, for an attention layer that scales its queries by their position.
+
+    Such a layer adds the cache's length to each token's index in the row. On a tree that sum must be the token's depth,
+    so the "length" is a [T] tensor here.
+    """
+
+    def __init__(self, positions: Tensor) -> None:
+        self._offsets = positions - torch.arange(len(positions), device=positions.device)
+
+    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
+        return self._offsets
+
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key, value
 
 
 AttentionInterface.register(_NAME, _dispatch)

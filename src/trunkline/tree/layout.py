@@ -8,7 +8,7 @@ A *unit* is a set of sequences that must share a micro-batch, such as the two si
 exceeds the token budget by itself gets a micro-batch of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -19,6 +19,8 @@ from trunkline.types import Ints, shared_prefix
 
 Share = tuple[int, int]  # (index, count): one of `count` parts of the work, which have about equal numbers of tokens
 WHOLE = (0, 1)
+# Maps a sequence's length to the fewest tokens that it takes of a budget, however much of it is shared.
+LeastCost = Callable[[int], int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,19 +73,26 @@ def build_tree(sequences: Sequence[Ints]) -> Tree:
     return Tree(np.concatenate(ids), np.concatenate(positions), ends[:size], paths)
 
 
-def split_tree(units: Sequence[Sequence[Ints]], budget: int, share: Share = WHOLE) -> list[list[int]]:
+def split_tree(
+    units: Sequence[Sequence[Ints]], budget: int, share: Share = WHOLE, least: LeastCost | None = None
+) -> list[list[int]]:
     """Splits the units into micro-batches of at most `budget` tree tokens, and returns the unit indices of each.
 
     The micro-batches follow the depth-first walk, so only the prefix that spans a boundary is computed again.
     """
+
+    def cost(sequence: Ints, present: Sequence[Ints]) -> int:
+        new = _new_tokens(sequence, present)
+        return max(new, least(len(sequence))) if least and new else new
+
     order = walk_order([unit[0] for unit in units])
     alone, added = [], []  # each unit's tokens when it starts a part, and when it follows its predecessor
     # Every share computes the prefix that all units have in common, so that prefix is not counted for the first unit.
     previous: Sequence[Ints] = units[order[-1]] if len(order) > 1 else ()
     for index in order:
         unit = units[index]
-        alone.append(sum(_new_tokens(sequence, unit[:at]) for at, sequence in enumerate(unit)))
-        added.append(sum(_new_tokens(sequence, [*previous, *unit[:at]]) for at, sequence in enumerate(unit)))
+        alone.append(sum(cost(sequence, unit[:at]) for at, sequence in enumerate(unit)))
+        added.append(sum(cost(sequence, [*previous, *unit[:at]]) for at, sequence in enumerate(unit)))
         previous = unit
 
     parts: list[list[int]] = []

@@ -1,0 +1,181 @@
+"""Finds a model's mixers, its recurrent and convolutional layers, and routes their calls to a `Recurrence`.
+
+Attention has an interface that we can plug into. A mixer has none, so its `forward` is wrapped for the length of a
+pass. The wrapper rearranges the arguments that have one entry for each token, and calls the stock `forward`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from trunkline.model.architecture import base_of, media_paths, unwrapped
+from trunkline.model.fast_layers import Forwards
+from trunkline.tree.hook import Unsupported
+from trunkline.tree.recurrent import MIN_SEGMENT, Handover, Mix, Outputs, Recurrence, StateCache, TreeRecurrence
+from trunkline.types import Ints
+
+RECURRENT_TYPES = {"linear_attention", "conv"}  # the values of `config.layer_types` for a layer with only a mixer
+SCAN_CHUNK = 64  # the tokens in a chunk of a scan, for a mixer that does not say
+TRITON_PACKAGES = ("fla", "mamba_ssm")  # their kernels multiply fp32 values as TensorFloat-32
+
+
+class Mixers:
+    """The mixers of one model. The probe decides whether they can be handed a state."""
+
+    def __init__(self, model: Any) -> None:
+        self.modules = find_mixers(model)
+        self.unfolded: str | None = None  # why no state is handed down the tree, if none is
+        self.min_segment = MIN_SEGMENT
+        self.may_use_triton = bool(self.modules) and any(map(find_spec, TRITON_PACKAGES))
+        self._cache_places = [_cache_place(module) for module in self.modules]
+        self._chunk = max(map(_chunk_size, self.modules), default=0)
+
+    def __bool__(self) -> bool:
+        return bool(self.modules)
+
+    def least_cost(self, length: int) -> int:
+        """Returns the fewest tokens that the mixers compute for a row of `length` tokens in a tree."""
+        return length if self.unfolded else self._chunk
+
+    def over(
+        self, parents: Ints, device: torch.device, wanted: Sequence[int] = (), resumes: bool = False
+    ) -> TreeRecurrence:
+        """Returns the fastest recurrence over a forest that these mixers allow. See `TreeRecurrence`."""
+        handover = Handover.FORKS if not self.unfolded else Handover.TOKENS if resumes else Handover.NEVER
+        return TreeRecurrence(parents, device, handover, self.min_segment, wanted, resumes)
+
+    def forwards(self, recurrence: Recurrence, tokens: int) -> Forwards:
+        """Returns a forward for each mixer, which gives a pass over one row of `tokens` tokens to `recurrence`."""
+        return {
+            module: partial(_forward, partial(recurrence, number), module, module.forward, place, tokens)
+            for number, (module, place) in enumerate(zip(self.modules, self._cache_places, strict=True))
+        }
+
+
+def find_mixers(model: Any) -> list[nn.Module]:
+    """Returns the language model's mixers.
+
+    A mixer holds a convolution, or is the innermost module that takes the cache in a layer without attention.
+    """
+    base = base_of(model)
+    kinds = getattr(base.config.get_text_config(), "layer_types", None) or ()
+    towers = {base.get_submodule(path) for path in media_paths(base)}
+
+    def is_mixer(module: nn.Module) -> bool:
+        if has_convolution(module):
+            return True
+        index = getattr(module, "layer_idx", None)
+        if not (isinstance(index, int) and index < len(kinds) and kinds[index] in RECURRENT_TYPES):
+            return False
+        return [one for one in module.modules() if _cache_place(one) is not None] == [module]
+
+    def walk(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            if child not in towers:
+                yield from [child] if is_mixer(child) else walk(child)
+
+    return list(dict.fromkeys(walk(base)))
+
+
+def has_convolution(module: nn.Module) -> bool:
+    return any(isinstance(unwrapped(child), nn.Conv1d) for child in module.children())
+
+
+def state_bytes(mixer: nn.Module) -> int:
+    """Estimates the size of a mixer's state for one sequence, in fp32, without running the mixer."""
+    convolutions = (one for one in mixer.modules() if isinstance(one, nn.Conv1d))
+    inputs = sum(one.in_channels * one.kernel_size[0] * one.dilation[0] for one in convolutions)
+    return 4 * (inputs + _recurrent_size(mixer))
+
+
+def check_handover(number: int, mix: Mix, inputs: Sequence[Tensor]) -> Outputs:
+    """A `Recurrence` that runs the stock mixer, and raises `Unsupported` unless the gradient flows through its state.
+
+    Mamba, for one, ignores a given state unless it gets a single token. Comparing outputs could miss that, because a
+    state may count for little until it is trained.
+    """
+    half, first = inputs[0].shape[1] // 2, StateCache()
+    with torch.enable_grad():
+        mix([one[:, :half].detach().requires_grad_(one.is_floating_point()) for one in inputs], first)
+        if not (state := [tensor for tensor in first.state.values() if tensor.is_floating_point()]):
+            return mix(inputs, None) if first.state else _refuse("keep their state outside the cache")
+        if not all(tensor.requires_grad for tensor in state):
+            _refuse("give no gradient through their state")
+        outputs = mix([one[:, half:].detach() for one in inputs], StateCache(first.state))
+        total = torch.stack([one.square().sum() for one in outputs if one is not None]).sum()
+        if not total.requires_grad or any(one is None for one in torch.autograd.grad(total, state, allow_unused=True)):
+            _refuse("cannot continue from a state")
+    return mix(inputs, None)
+
+
+def _refuse(what: str) -> Outputs:
+    raise Unsupported(f"its recurrent layers {what}")
+
+
+def _forward(
+    run: Callable[[Mix, Sequence[Tensor]], Outputs],
+    module: nn.Module,
+    forward: Callable[..., Any],
+    cache_place: int | None,
+    tokens: int,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    arguments, layout = tree_flatten((args, kwargs))
+    places = [at for at, value in enumerate(arguments) if _has_shape(value, (1, tokens))]
+    output_layout: Any = None
+
+    def mix(inputs: Sequence[Tensor], cache: StateCache | None) -> Outputs:
+        nonlocal output_layout
+        given = dict(zip(places, inputs, strict=True))
+        args, kwargs = tree_unflatten([given.get(at, value) for at, value in enumerate(arguments)], layout)
+        if cache and cache_place is not None and cache_place < len(args):
+            args = (*args[:cache_place], cache, *args[cache_place + 1 :])
+        elif cache and cache_place is not None:
+            kwargs["cache"] = cache
+        outputs, output_layout = tree_flatten(forward(*args, **kwargs))
+        return [one if _has_shape(one, inputs[0].shape[:2]) else None for one in outputs]
+
+    # Mamba's kernel for the whole layer runs only in train mode. It reads the projections' weights directly, so it
+    # would skip an adapter.
+    before, module.training = module.training, torch.is_grad_enabled() and _has_plain_projections(module)
+    try:
+        return tree_unflatten(run(mix, [arguments[at] for at in places]), output_layout)
+    finally:
+        module.training = before
+
+
+def _has_shape(value: Any, start: Sequence[int]) -> bool:
+    return isinstance(value, Tensor) and tuple(value.shape[:2]) == tuple(start)
+
+
+def _has_plain_projections(mixer: nn.Module) -> bool:
+    return all(type(child) is nn.Linear for child in mixer.children() if hasattr(child, "in_features"))
+
+
+def _cache_place(module: nn.Module) -> int | None:
+    """Returns the index of `cache` among the parameters of the module's forward, or None."""
+    names = list(signature(type(module).forward).parameters)[1:]
+    return names.index("cache") if "cache" in names else None
+
+
+def _chunk_size(mixer: nn.Module) -> int:
+    """Returns the tokens to which a mixer pads even the shortest segment."""
+    return getattr(mixer, "chunk_size", SCAN_CHUNK) if _recurrent_size(mixer) else MIN_SEGMENT
+
+
+def _recurrent_size(mixer: Any) -> int:
+    """Returns the number of values in a mixer's recurrent state, which is 0 for a plain convolution."""
+    if hasattr(mixer, "ssm_state_size"):  # a state space model: channels × state
+        return int(mixer.intermediate_size * mixer.ssm_state_size)
+    # Linear attention: heads × key × value.
+    heads = getattr(mixer, "num_v_heads", getattr(mixer, "num_heads", 0))
+    key, value = (getattr(mixer, name, getattr(mixer, "head_dim", 0)) for name in ("head_k_dim", "head_v_dim"))
+    return int(heads * key * value)
