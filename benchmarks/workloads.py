@@ -14,7 +14,8 @@ from statistics import fmean
 from typing import Any
 
 import datasets
-from transformers import TrainerCallback
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from benchmarks import scripted
 from benchmarks.common import PLAIN, PRECISIONS, clock, peak_gb
@@ -34,6 +35,7 @@ class Workload:
     lora: bool = False
     tools: bool = False
     lora_targets: str = "all-linear"
+    random_model: dict[str, Any] | None = None  # its config; the run's model then supplies only the tokenizer
 
     @property
     def flops_per_weight(self) -> int:
@@ -117,6 +119,24 @@ WORKLOADS["lora"] = replace(WORKLOADS["fewshot"], lora=True)
 # For a mixture of experts. With an adapter on fused experts, PEFT builds their weights anew in every forward.
 WORKLOADS["attention"] = replace(WORKLOADS["lora"], lora_targets=r".*\.[qkvo]_proj")
 WORKLOADS["tools"] = replace(WORKLOADS["zeroshot"], batch=4, trl_device_batch=1, options=_GRPO | _TURNS, tools=True)
+_QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 16,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "tie_word_embeddings": True,
+}
+WORKLOADS["hybrid"] = replace(
+    WORKLOADS["fewshot"], batch=16, options=_GRPO | {"max_completion_length": 64}, random_model=_QWEN3_5
+)
 
 
 class Clock(TrainerCallback):
@@ -147,6 +167,14 @@ def _options(library: str, workload: Workload, settings: Settings) -> dict[str, 
     return PLAIN | workload.options | options
 
 
+def random_model(config: dict[str, Any], tokenizer: Any) -> Any:
+    """Returns an fp32 model for this tokenizer, with the same random weights in every process."""
+    ids = {name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(vocab_size=len(tokenizer), **ids, **config)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
 def measure(library: str, name: str, settings: Settings, gsm8k: Rows) -> Result:
     workload, package, timer = WORKLOADS[name], importlib.import_module(library), Clock()
     model, steps = settings.model, settings.steps
@@ -162,6 +190,10 @@ def measure(library: str, name: str, settings: Settings, gsm8k: Rows) -> Result:
         arguments |= {"reward_funcs": script.reward, "tools": [scripted.hint], "processing_class": tokenizer}
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr), ExitStack() as stack:
         os.environ["TRUNKLINE_CACHE"] = folder
+        if workload.random_model:  # both libraries load it from files, as they load the other workloads' model
+            arguments["processing_class"] = tokenizer = AutoTokenizer.from_pretrained(model)
+            model = stack.enter_context(tempfile.TemporaryDirectory())
+            random_model(workload.random_model, tokenizer).save_pretrained(model)
         config = config_class(output_dir=folder, **_options(library, workload, settings))
         rows = datasets.Dataset.from_list(workload.rows(gsm8k))
         if workload.tools and library == "trunkline":
