@@ -23,7 +23,7 @@ WIDTH, HEADS, HEAD, WINDOW = 32, 4, 8, 8
 # The first pattern that matches the whole name of a field gives its size. Only positive integers are replaced.
 SIZES = {
     r"(decoder_|unpadded_|output_)?vocab_size(_per_layer_input)?": tiny.VOCABULARY,
-    r"hidden_size|d_model|n_embd|emb_dim|embedding_dim|word_embed_proj_dim|lru_width|(out|backbone)_hidden_size": WIDTH,
+    r"(out_|backbone_)?hidden_size|d_model|n_embd|emb_dim|word_embed_proj_dim|adapter_out_dim": WIDTH,
     r"(input_|output_)?embedding_size|\w+_embed_dim|router_hidden_size|prompt_mid_dim|moe_latent_size": 16,
     r"\w*(moe|expert|shared)\w*_(intermediate|hidden)_size": 16,
     r"\w*intermediate_size\w*|\w*ffn_dim|ffn_hidden_size|d_inner|n_inner|dff|dim_ff|feed_forward_size|mlp_dim": 48,
@@ -47,7 +47,7 @@ SIZES = {
     r"image_size": 16,
     r"patch_size": 4,
 }
-# These are set even where the default leaves them off, or derives them from sizes that no longer hold.
+# These are set in every config that has the field, even where its default is None.
 SETTINGS = {
     "pad_token_id": tiny.PAD,
     "bos_token_id": tiny.BOS,
@@ -61,6 +61,7 @@ SETTINGS = {
     "head_dim": HEAD,
     "n_routed_experts": 4,
     "num_experts_per_tok": 2,
+    "logit_scale": 0.5,
 }
 
 
@@ -85,7 +86,7 @@ def model(model_type, seed=0):
         torch.manual_seed(seed)
         built = _from_config(small).train(model_type in TRAIN_MODE)
         _randomise(built)
-        _check(built)
+        _check(copy.deepcopy(built))  # some models keep state from their last forward
     except Exception as error:
         raise NotBuilt(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
     return built
@@ -170,4 +171,3 @@ def _check(built):
     gradients = [weight.grad for weight in built.parameters() if weight.grad is not None]
     if not all(values.isfinite().all() for values in (logits, *gradients)):
         raise ValueError("its logits or gradients are not finite")
-    built.zero_grad()

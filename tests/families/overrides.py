@@ -3,8 +3,6 @@
 A dict under the name of a sub-config changes that sub-config, and `...` leaves a field at its default.
 """
 
-from transformers import SiglipVisionConfig
-
 FULL, SLIDING, LINEAR, INDEXED = "full_attention", "sliding_attention", "linear_attention", "indexed_attention"
 
 
@@ -23,7 +21,6 @@ _DOTS3 |= dict.fromkeys(["swa_q_lora_rank", "swa_kv_lora_rank", "swa_qk_nope_hea
 _QWEN4 = {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
 _QWEN4 |= {"indexer_compress_ratio": 2}
 _NGRAMS = _QWEN4 | {"ple_layer_ids": [1], "ngram_vocab_size_base": 200, "heads_per_ngram": 2, "split_ngram_parts": 2}
-_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
 _INKLING2 = {"n_layers_per_attn_res_block": 1}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _BLT_LOCAL = {"hidden_size_global": 64, "intermediate_size": 48}
@@ -47,7 +44,8 @@ OVERRIDES = {
         "index_topk": 3,
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
     },
-    "doge": {"sliding_window": ...},
+    # Its top-k scores tie for repeated tokens, and the stock model then disagrees with itself between row lengths.
+    "doge": {"keep_window_size": ...},
     "dory": layers(SLIDING, FULL, SLIDING),
     "dots1": {"n_shared_experts": 1},
     "dots3_note": {
@@ -57,12 +55,7 @@ OVERRIDES = {
     },
     "dots3_note_text": _DOTS3,
     "falcon_h1": {"mamba_d_ssm": 64},
-    # Its own vision tower needs timm. Text never enters the tower, so another one takes its place.
-    "gemma3n": {
-        "text_config": _GEMMA3N,
-        "vision_config": SiglipVisionConfig(**_TOWER, vocab_offset=260, vocab_size=2, rms_norm_eps=1e-6),
-        "audio_config": {"vocab_offset": 262, "vocab_size": 2, "conf_num_hidden_layers": 1, "input_feat_size": 8},
-    },
+    "gemma3n": {"text_config": _GEMMA3N},
     "gemma3n_text": _GEMMA3N,
     "gemma4": {"text_config": _UNIFIED},
     "gemma4_assistant": {"text_config": _ASSISTANT},
@@ -77,7 +70,7 @@ OVERRIDES = {
     | layers("hybrid_sliding", "hybrid", "hybrid_sliding")
     | {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "loop_num_passes": 2},
     "inkling2_text": _INKLING2,
-    "inkling_text": {"log_scaling_n_floor": 8},
+    "inkling_text": {"log_scaling_n_floor": 8, "logits_mup_width_multiplier": 1.0},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": layers(SLIDING, INDEXED, INDEXED)
     | {"head_dim": 16, "index_num_heads": 2, "index_compression": 2, "index_pool_size": 16}
@@ -90,6 +83,7 @@ OVERRIDES = {
     "minimax_m3_vl_text": layers(FULL, INDEXED)
     | {"mlp_layer_types": ["dense", "sparse"], "index_n_heads": 2, "index_block_size": 4, "index_topk_blocks": 3},
     "phi4_multimodal": {"audio_config": {"nemo_conv_channels": 8, "ext_pw_out_channel": 32}},
+    "phimoe": {"router_jitter_noise": 0.4},  # in eval mode it is only a threshold, and a low one leaves no gradient
     "qwen4": {"text_config": _QWEN4},
     "qwen4_exp": {"text_config": _QWEN4},
     "qwen4_exp_text": _NGRAMS,
@@ -115,6 +109,7 @@ _DRAFTS = "it drafts tokens from another model's keys and values, and does not r
 _AUDIO = "it predicts audio codes, and `AutoModelForCausalLM` cannot build it"
 # The manual's words for why a family cannot be built. The sweep still tries, and uses them only if that fails.
 WHY_NOT_BUILT = {
+    "gemma3n": "its vision tower needs timm; `gemma3n_text` is its language model",
     "gemma4_assistant": _DRAFTS,
     "gemma4_unified_assistant": _DRAFTS,
     "musicgen": _AUDIO,
