@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests import tiny
-from tests.families.overrides import OVERRIDES, TRAIN_MODE
+from tests.families.overrides import OVERRIDES, TRAIN_MODE, Window
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 MAX_WEIGHTS = 3_000_000
@@ -34,15 +34,15 @@ SIZES = {
     r"\w*(key_value|kv)_(n_)?heads|linear_num_key_heads|num_query_groups": 2,
     r"\w*attention_heads|n_heads?|num_heads|linear_num_(value_)?heads": HEADS,
     r"mamba_(n|num)_heads": 8,
-    r"index\w*_head_dim": 2 * HEAD,
+    r"index\w*_head_dim|linear_key_head_dim": 2 * HEAD,
     r"\w*head_(dim|size)|d_head|dim_head|kv_channels|query_pre_attn_scalar": HEAD,
     r"\w*_rank|\w*_lowrank|hidden_size_per_layer_input|mamba_d_state|(ssm_)?state_size": 8,
     r"rotary_dim|d_rel|prompt_length|o_groups": 4,
     r"(moe_)?num_(local_)?experts|n_routed_experts": 4,
     r"num_experts_per_tok(en)?|moe_(k|topk|top_k)|top_k_experts|zero_expert_num|n_group|num_expert_group|n_groups": 2,
     r"topk_group": 1,
-    r"sliding_window(_size)?|\w*window_(size|len)|local_attention|\w*chunk_(size|length)|block_size": WINDOW,
-    r"index_topk|indexer_budget|floor_scale|log_scaling_n_floor|rel_extent": WINDOW,
+    r"sliding_window(_size)?|\w*window_(size|len)|local_attention|\w*chunk_(size|length)|block_size": Window(),
+    r"index_topk|indexer_budget|floor_scale|log_scaling_n_floor|rel_extent": Window(),
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length|max_(source|target)_positions": 128,
     r"image_size": 16,
     r"patch_size": 4,
@@ -54,7 +54,7 @@ SETTINGS = {
     "eos_token_id": tiny.EOS,
     "decoder_start_token_id": tiny.BOS,
     "is_decoder": True,
-    "sliding_window": WINDOW,
+    "sliding_window": Window(),
     "use_sliding_window": True,
     "max_window_layers": 1,
     "num_key_value_heads": 2,
@@ -69,16 +69,16 @@ class NotBuilt(Exception):
     """The family has no tiny model that the stock code can train on the CPU."""
 
 
-def config(model_type):
-    """Returns the family's tiny config."""
+def config(model_type, window=WINDOW):
+    """Returns the family's tiny config, with windows, chunks and top-k of `window` tokens."""
     config_class = CONFIG_MAPPING[model_type]
-    return config_class(**_arguments(config_class, OVERRIDES.get(model_type, {})))
+    return config_class(**_arguments(config_class, OVERRIDES.get(model_type, {}), window))
 
 
-def model(model_type, seed=0):
+def model(model_type, seed=0, window=WINDOW):
     """Returns the family's tiny model with dropout off, or raises `NotBuilt` with the reason."""
     try:
-        small = config(model_type)
+        small = config(model_type, window)
         with torch.device("meta"):
             weights = _from_config(small).num_parameters()
         if weights > MAX_WEIGHTS:
@@ -99,7 +99,7 @@ def _from_config(small):
     return AutoModelForCausalLM.from_config(copy.deepcopy(small), dtype=torch.float32, **options)
 
 
-def _arguments(config_class, overrides, default=None):
+def _arguments(config_class, overrides, window, default=None):
     """Returns the arguments of a tiny config. An override of `...` leaves a field at its default."""
     if default is None:
         default = _default(config_class)
@@ -108,7 +108,7 @@ def _arguments(config_class, overrides, default=None):
     for field in dataclasses.fields(config_class):
         name, value = field.name, values.get(field.name, field.default)
         if isinstance(value, PreTrainedConfig) and isinstance(overrides.get(name, {}), dict):
-            arguments[name] = type(value)(**_arguments(type(value), overrides.pop(name, {}), value))
+            arguments[name] = type(value)(**_arguments(type(value), overrides.pop(name, {}), window, value))
         elif name in SETTINGS:
             arguments[name] = SETTINGS[name]
         elif type(field.default) is int and field.default > 0 and (size := _size(name)):
@@ -119,6 +119,7 @@ def _arguments(config_class, overrides, default=None):
         arguments["num_key_value_heads"] = HEADS
     arguments |= _layers(config_class, default)
     arguments |= overrides
+    arguments |= {name: window // value.tokens for name, value in arguments.items() if isinstance(value, Window)}
     return {name: copy.deepcopy(value) for name, value in arguments.items() if value is not ...}
 
 

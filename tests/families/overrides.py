@@ -3,7 +3,16 @@
 A dict under the name of a sub-config changes that sub-config, and `...` leaves a field at its default.
 """
 
+from dataclasses import dataclass
+
 FULL, SLIDING, LINEAR, INDEXED = "full_attention", "sliding_attention", "linear_attention", "indexed_attention"
+
+
+@dataclass(frozen=True)
+class Window:
+    """Stands for the length of the tiny model's windows, in units of `tokens` tokens."""
+
+    tokens: int = 1
 
 
 def layers(*kinds, field="layer_types"):
@@ -18,7 +27,7 @@ _ASSISTANT = {"model_type": "gemma4_text", "hidden_size": 32, "intermediate_size
 _ASSISTANT |= layers(SLIDING, FULL) | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 _DOTS3 = {"head_dim": 16, "swa_head_dim": 16, "swa_num_attention_heads": 2, "swa_num_key_value_heads": 2}
 _DOTS3 |= dict.fromkeys(["swa_q_lora_rank", "swa_kv_lora_rank", "swa_qk_nope_head_dim", "swa_v_head_dim"], 8)
-_QWEN4 = {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+_QWEN4 = {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": Window()}
 _QWEN4 |= {"indexer_compress_ratio": 2}
 _NGRAMS = _QWEN4 | {"ple_layer_ids": [1], "ngram_vocab_size_base": 200, "heads_per_ngram": 2, "split_ngram_parts": 2}
 _INKLING2 = {"n_layers_per_attn_res_block": 1}
@@ -41,12 +50,12 @@ OVERRIDES = {
         "num_key_value_heads": 1,
         "head_dim": 16,
         "partial_rotary_factor": 0.5,
-        "index_topk": 3,
+        "index_topk": Window(4),
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
     },
     # Its top-k scores tie for repeated tokens, and the stock model then disagrees with itself between row lengths.
     "doge": {"keep_window_size": ...},
-    "dory": layers(SLIDING, FULL, SLIDING),
+    "dory": layers(SLIDING, FULL, SLIDING) | {"initializer_range": 1.0},  # its learned scales are divided by this
     "dots1": {"n_shared_experts": 1},
     "dots3_note": {
         "text_config": _DOTS3,
@@ -70,18 +79,24 @@ OVERRIDES = {
     | layers("hybrid_sliding", "hybrid", "hybrid_sliding")
     | {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "loop_num_passes": 2},
     "inkling2_text": _INKLING2,
-    "inkling_text": {"log_scaling_n_floor": 8, "logits_mup_width_multiplier": 1.0},
+    "inkling_text": {"log_scaling_n_floor": Window(), "logits_mup_width_multiplier": 1.0},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": layers(SLIDING, INDEXED, INDEXED)
-    | {"head_dim": 16, "index_num_heads": 2, "index_compression": 2, "index_pool_size": 16}
+    | {"head_dim": 16, "index_num_heads": 2, "index_compression": 2, "index_pool_size": Window()}
     | {"index_num_local_tokens": 2, "index_num_sink_tokens": 1},
     "laguna": layers(FULL, SLIDING),
     "lfm2": layers("conv", FULL) | {"block_multiple_of": 8},
     "lfm2_moe": layers("conv", FULL),
     "mamba2": {"num_heads": 8},
     "mellum": layers(SLIDING, FULL),
+    "minicpm3": {"scale_emb": 1, "dim_model_base": 16},  # the defaults magnify rounding errors at this width
     "minimax_m3_vl_text": layers(FULL, INDEXED)
-    | {"mlp_layer_types": ["dense", "sparse"], "index_n_heads": 2, "index_block_size": 4, "index_topk_blocks": 3},
+    | {
+        "mlp_layer_types": ["dense", "sparse"],
+        "index_n_heads": 2,
+        "index_block_size": 4,
+        "index_topk_blocks": Window(4),
+    },
     "phi4_multimodal": {"audio_config": {"nemo_conv_channels": 8, "ext_pw_out_channel": 32}},
     "phimoe": {"router_jitter_noise": 0.4},  # in eval mode it is only a threshold, and a low one leaves no gradient
     "qwen4": {"text_config": _QWEN4},
@@ -92,7 +107,7 @@ OVERRIDES = {
     "qwen4_text": _QWEN4,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     # It trains only on whole chunks, or on rows shorter than one chunk.
-    "reformer": {"attn_layers": ["local", "local"], "axial_pos_embds": False, "local_attn_chunk_length": 64}
+    "reformer": {"attn_layers": ["local", "local"], "axial_pos_embds": False, "local_attn_chunk_length": 128}
     | {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},
     "roc_bert": {"shape_vocab_size": 16, "pronunciation_vocab_size": 16},
     "smollm3": layers(FULL, SLIDING),

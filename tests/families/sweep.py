@@ -16,9 +16,9 @@ from trunkline.sampling.padded import PaddedSampler
 
 TOLERANCE = 1e-4  # of a log-prob, and of the whole gradient relative to its norm
 WEIGHT_TOLERANCE = 2e-3  # of one weight's gradient, which may be too small a part of the whole to show there
-_IDS = np.random.default_rng(1).integers(40, 250, 35).tolist()
-# Three prompts share a stem that is longer than any window. Two of them part one token later, and one stands alone.
-PROMPTS = [_IDS[:13] + _IDS[13:20], _IDS[:14] + _IDS[20:23], _IDS[:13] + _IDS[23:25], _IDS[30:35]]
+# A real model's windows are longer than the rows of the probe at load, so the probe never sees them act.
+LONG_WINDOW = 48
+_IDS = np.random.default_rng(1).integers(40, 250, 100).tolist()
 SAMPLING = {"n": 2, "max_new_tokens": 10, "stop_token_ids": list(range(4, 24))}  # so that completions differ in length
 
 
@@ -32,15 +32,35 @@ class Outcome:
 
 
 def run(model_type):
-    """Returns the family's path, and raises if any result differs from the stock model's."""
+    """Returns the family's paths, and raises if any result differs from the stock model's."""
     try:
         stock = build.model(model_type)
     except build.NotBuilt as error:
         return Outcome("not tested", reason=WHY_NOT_BUILT.get(model_type, str(error)))
+    outcome = compare(stock, prompts(build.WINDOW))
+    if build.config(model_type, LONG_WINDOW).to_dict() != build.config(model_type).to_dict():
+        try:
+            compare(build.model(model_type, window=LONG_WINDOW), prompts(LONG_WINDOW))
+        except AssertionError as error:
+            raise AssertionError(f"With windows of {LONG_WINDOW} tokens: {error}") from error
+    return outcome
+
+
+def prompts(window):
+    """Returns three prompts whose shared stem is longer than the window, and two that are shorter than it.
+
+    The first two part one token after the third does. The fourth grows past the window while it is sampled.
+    """
+    stem = _IDS[: window + 5]
+    return [stem + _IDS[70:77], stem + _IDS[70:71] + _IDS[77:80], stem + _IDS[80:82], stem[: window - 3], _IDS[90:93]]
+
+
+def compare(stock, prompts):
+    """Returns the paths that a model takes, and raises if any result differs from the stock model's."""
     plain, checkpointed = copy.deepcopy(stock), copy.deepcopy(stock)
     try:
         engine = _engine(plain)
-        samples = [sample for group in engine.sample(PROMPTS, **SAMPLING) for sample in group]
+        samples = [sample for group in engine.sample(prompts, **SAMPLING) for sample in group]
     except TrunklineError:
         if is_causal(stock):
             raise
@@ -52,12 +72,12 @@ def run(model_type):
     _check_logprobs("The sampler's", [sample.sampler_logprobs for sample in samples], expected)
     _check_logprobs("The scored", engine.logprobs(samples), expected)
     _check_gradient("The gradient", engine, samples, advantages, stock)
-    training = _layout(engine.policy)
+    training = engine.policy.layout_name
     if stock.supports_gradient_checkpointing:
         second = _engine(checkpointed, gradient_checkpointing=True)
         _check_gradient("With checkpointing, the gradient", second, samples, advantages, stock)
-        if _layout(second.policy) != training:
-            training += f" (with checkpointing: {_layout(second.policy)})"
+        if second.policy.layout_name != training:
+            training += f" (with checkpointing: {second.policy.layout_name})"
     # The size of a gap depends on the random weights, so it is left out.
     reason = re.sub(r" by \d\S*", "", engine.policy.fallback or "")
     return Outcome(training, _sampler(engine.sampler), reason)
@@ -72,10 +92,6 @@ def is_causal(model):
 
 def _engine(model, **options):
     return trunkline.Engine(model, processing_class=tiny.tokenizer(), use_cpu=True, **options)
-
-
-def _layout(policy):
-    return getattr(policy, "layout_name", "padded" if policy.fallback else "tree")
 
 
 def _sampler(sampler):
