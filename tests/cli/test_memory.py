@@ -158,10 +158,10 @@ def test_8_bit_moments_leave_out_the_embedding(check):
     )
 
 
-def test_gpt_oss_is_planned_in_padded_batches_with_the_weights_that_stay_unquantised(check):
+def test_gpt_oss_is_planned_on_the_tree_with_the_weights_that_stay_unquantised(check):
     shown = check("gpt-oss-20b", "sft --use_peft --lora_target_modules q_proj --gpu_memory 80")
     assert figure(shown, "  weights") == pytest.approx(2 * 20.915, abs=0.05)
-    assert "padded batches" in shown and "experts are counted as unquantised" in shown
+    assert "padded batches" not in shown and "experts are counted as unquantised" in shown
 
 
 @pytest.mark.parametrize(

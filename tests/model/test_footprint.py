@@ -111,3 +111,18 @@ def test_the_sampler_s_cache_and_copies_are_counted(family, monkeypatch):
     monkeypatch.setattr(KVCache, "copy", lambda cache, moves: sizes.append(cache.nbytes) or copy(cache, moves))
     sampler.sample([Request(tuple(range(4, 24)), 3, (0,))], SamplingSpec(10, min_new_tokens=10))
     assert max(sizes) == (20 + 3 * 10) * footprint.cache_per_token
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("lfm2-hybrid", {}),
+        ("qwen3.5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("nemotron-h", {"mamba_head_dim": 64, "ssm_state_size": 128, "chunk_size": 128}),
+        ("mamba", {"state_size": 16}),
+    ],
+)
+def test_the_activations_of_recurrent_layers_of_a_real_shape_are_those_that_autograd_saves(family, sizes):
+    saved, planned = saved_and_planned(build_policy(tiny.model(family, hidden_size=128, **sizes)), 255)
+    assert planned == pytest.approx(saved, rel=0.15)

@@ -48,4 +48,4 @@ def test_a_layer_takes_few_kernels_and_copies_no_keys():
     one, two = (step_counts(layers, 0, PLAIN)[0].launches for layers in (1, 2))
     layer = two - one
     assert layer.total() <= 41
-    assert sum(number for line, number in layer.items() if line.startswith("tree/attention")) == 2  # one bmm each
+    assert sum(number for line, number in layer.items() if line.startswith("tree/attention")) == 3  # two bmm, a softmax

@@ -18,7 +18,7 @@ from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF
 from trunkline.model.sharding.blocks import blocks_of
 from trunkline.model.sharding.shards import size_of
-from trunkline.tree.attention import MIN_BLOCK
+from trunkline.tree.attention import MIN_BLOCK, SINK_WIDTH
 
 MOST_GATHERED = 5  # the most copies of a row's keys in `TreeAttention`, whose blocks grow with their depth
 # A recurrent layer keeps this many fp32 tensors as wide as its projections (fitted to Qwen3.5's torch code).
@@ -249,6 +249,8 @@ def kept_bytes(block: nn.Module, config: Any, width: int, run: PassSettings) -> 
             total += _attention_bytes(module, config, width, run)
         elif has_convolution(module):
             total += RECURRENT_TENSORS * 4 * sum(outputs for _, (_, outputs) in _projections(module))
+            if hasattr(module, "ssm_state_size") and not hasattr(module, "chunk_size"):  # it scans token by token
+                total += 3 * state_bytes(module) // 2
         elif isinstance(module, nn.Dropout) and module.p and run.dropout and "lora_dropout" not in name:
             total += width * _mask_bytes(run)
         if "lora_" not in name and not hasattr(module, "base_layer"):
@@ -329,13 +331,19 @@ def _attention_bytes(layer: nn.Module, config: Any, width: int, run: PassSetting
         return 4 * queries * size + (score * run.length if eager else 0)
     if on_cuda and not drops:  # FlexAttention, on a row that is padded to as much as twice its length
         return 2 * 2 * (queries + keys) * size
-    window = getattr(layer, "sliding_window", getattr(config, "sliding_window", None)) or run.length
-    if run.kernels and window >= run.length and not (drops or capped):
+    window = getattr(layer, "sliding_window", getattr(config, "sliding_window", None))
+    window = window or getattr(config, "attention_chunk_size", None) or run.length
+    sinks = hasattr(layer, "sinks")
+    if sinks:  # they make each head wider
+        queries, keys = (width + width * heads * SINK_WIDTH // queries for width in (queries, keys))
+    if run.kernels and window >= run.length and not (drops or capped or sinks):
         return 2 * (queries + keys) * size
     copies = min(MOST_GATHERED, (run.length / MIN_BLOCK + 2) / 2)
     gathered = copies * (keys if run.device == "cpu" and not capped else queries)
     seen = min(run.length, 0.6 * run.length + MIN_BLOCK / 2) if capped or (drops and not on_cuda) else 0
-    return int(2 * (queries + gathered) * size + score * seen)
+    # With sinks, each layer has its own copy of the masks, and its output is copied to drop the wider heads.
+    extra = (min(run.length, 2 * MIN_BLOCK + window) + queries) * size if sinks else 0
+    return int(2 * (queries + gathered) * size + score * seen + extra)
 
 
 def _mlp_bytes(block: nn.Module, config: Any, width: int, run: PassSettings) -> int:
@@ -351,7 +359,8 @@ def _mlp_bytes(block: nn.Module, config: Any, width: int, run: PassSettings) -> 
         inner = sum(weight[0].numel() for weight in experts) // (3 * width)
         inputs = inner + width if has_adapted_experts(block) or experts[0].requires_grad else 0
         # Autocast leaves their grouped product alone, so it runs in the type of the weights.
-        each = (3 * inner + 2 * width + inputs) * experts[0].dtype.itemsize
+        clamped = any(hasattr(module, "limit") for module in block.modules())  # gpt-oss's gate takes more steps
+        each = ((6 if clamped else 3) * inner + 2 * width + inputs) * experts[0].dtype.itemsize
         total += (getattr(config, "num_experts_per_tok", None) or 1) * each + width * size
     if total or not attention_layers(block):
         return total
