@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from tests import naive, tiny
 from tests.rollout.stage import RANDOM, Stage, add, call, script
 from tests.rollout.test_episodes import QUESTIONS, Echo
 from tests.sampling.test_multi_step import SHORT, Taped, assert_same, pair  # noqa: F401
 from tests.sampling.test_samplers import decode, sample, tokens
+from trunkline.model.footprint import Footprint
 from trunkline.model.probe import build_policy
 from trunkline.rollout.swift_turns import MultiTurnScheduler
 from trunkline.sampling.choose import build_sampler
@@ -98,3 +100,13 @@ def test_the_states_count_against_the_cache():
             stream.step()
             most = max(most, stream.cache.nbytes)
     assert budget * per_token / 2 < most <= budget * per_token
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_layers_that_share_keys_and_values_share_their_store(dtype):
+    policy = build_policy(tiny.model("gemma4"), dtype)  # of four layers, the last two reuse what the first two computed
+    with TreeSampler(policy, decode, 99, 10**6).open(SHORT) as stream, stream.running():
+        stream.submit(sequences_of(Request(STEM, 1, (0,))))
+        stream.step()
+        assert len(stream.cache.prompts.layers) == 2
+        assert stream.cache.nbytes == len(STEM) * Footprint(policy, "cpu").cache_per_token

@@ -90,7 +90,12 @@ class Footprint:
         # Autograd keeps nothing below the first trained weight.
         starts = [is_trained(policy.model.get_input_embeddings()), *map(is_trained, blocks), True]
         self._active = self._blocks[max(0, starts.index(True) - 1) :] or self._blocks[-1:]
-        keys = sum(len(attention_layers(block)) * attention_widths(one, self._width)[2] for block, one in layers)
+        keys = sum(
+            attention_widths(config, self._width)[2]
+            for block, config in layers
+            for layer in attention_layers(block)
+            if not getattr(layer, "is_kv_shared_layer", False)
+        )
         self.cache_per_token = 2 * (keys or self._width) * policy.dtype.itemsize
         self.state = sum(map(state_bytes, policy.mixers.modules))  # of all recurrent layers, for one sequence
         self.samples_padded = policy.sampling_fallback is not None

@@ -1,11 +1,10 @@
 """The built-in sampler's KV cache, and the attention that fills it with prompts and with the tokens between turns.
 
 Each prompt is stored once. The tokens after the prompt, a branch's *own* tokens, are stored separately for each branch.
-Layers are identified by the order in which they call the attention.
+Layers are identified by `LayerSpec.kv`, so those that share their keys and values also share one store.
 """
 
 from collections.abc import Sequence
-from itertools import count
 
 import numpy as np
 import torch
@@ -112,7 +111,7 @@ class KVCache:
 
         The keys and values of the tree's first `attention.past` tokens are read from `past_slot`.
         """
-        tree, past, layers = attention.tree, attention.past, count()
+        tree, past = attention.tree, attention.past
         longest = max(map(len, tree.paths))
         room = max(slots) + 1, rounded_up(longest) if self.fixed else longest
         # For each token of each prompt, find its slot, its position in the slot and its index in the tree.
@@ -123,7 +122,7 @@ class KVCache:
         self._stored.update((slot, tree.ids[path]) for slot, path in zip(slots, tree.paths, strict=True))
 
         def attend(query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
-            keys, values = self.prompts.room(next(layers), *room, key, value)
+            keys, values = self.prompts.room(spec.kv, *room, key, value)
             if past:
                 key = torch.cat([keys[None, past_slot, :, :past], key], dim=2)
                 value = torch.cat([values[None, past_slot, :, :past], value], dim=2)
@@ -139,7 +138,7 @@ class KVCache:
 
         `branches` maps each KV slot to its branch.
         """
-        layers, counts = count(), [len(branch.tokens) - branch.cached for branch in branches.values()]
+        counts = [len(branch.tokens) - branch.cached for branch in branches.values()]
         reserve = self.reserve(max(len(branch.tokens) for branch in branches.values()))
         chains = [
             TreeAttention(
@@ -151,7 +150,7 @@ class KVCache:
         ]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
-            layer, outputs = next(layers), []
+            layer, outputs = spec.kv, []
             stores = list(zip(self.prompts.layers[layer], self.own.room(layer, *reserve, key, value), strict=True))
             parts = zip(*(tensor.split(counts, dim=2) for tensor in (query, key, value)), strict=True)
             for (slot, branch), chain, (queries, *fresh) in zip(branches.items(), chains, parts, strict=True):

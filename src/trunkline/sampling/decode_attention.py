@@ -6,7 +6,6 @@ All branches of a prompt attend to its single stored copy in one matrix product.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
 
 import numpy as np
 import torch
@@ -64,17 +63,14 @@ class BranchAttention:
     """
 
     def __init__(self, cache: KVCache, shape: StepShape, tables: Sequence[Tensor], own_length: Tensor) -> None:
-        self.cache, self.shape, self.own_length, self._layers = cache, shape, own_length, count()
+        self.cache, self.shape, self.own_length = cache, shape, own_length
         self.slot, self.prompt_length, *grids = tables
         self._grids = dict(zip(cache.head_counts(), zip(grids[::2], grids[1::2], strict=True), strict=True))
         self._masks: dict[Window | None, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
-        return self.attend(next(self._layers), query, key, value, spec)
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
         """Stores the [1, kv heads, B, D] `key` and `value`, and returns [1, B, heads, D]."""
-        shape, (_, kv_heads, branches, width) = self.shape, key.shape
+        layer, shape, (_, kv_heads, branches, width) = spec.kv, self.shape, key.shape
         # Write to `memory` and not to its view in `layers`. The spare slot must be the last one of the whole memory,
         # because a graph may be replayed when more slots are in use.
         for store, fresh in zip(self.cache.own.memory[layer], (key, value), strict=True):
@@ -128,7 +124,7 @@ class DecodeStep:
     """
 
     def __init__(self, cache: KVCache, branches: Sequence[Branch]) -> None:
-        self.cache, self.layers = cache, count()
+        self.cache = cache
         slot = np.array([branch.prompt_slot for branch in branches])
         prompt = np.array([len(branch.prompt) for branch in branches])
         own = np.array([len(branch.tokens) for branch in branches])
@@ -147,11 +143,11 @@ class DecodeStep:
         self._kernels: dict[int, DecodeAttention] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: LayerSpec) -> Tensor:
-        layer = next(self.layers)
+        layer = spec.kv
         own = self.cache.own.room(layer, *self.reserve, key, value)
         window_covers_all = not spec.window_within(self.shape.prompt + self.shape.own)
         if self.cache.fast_layers and window_covers_all and suits_kernel(query, key, value, spec):
             if (group := query.shape[1] // key.shape[1]) not in self._kernels:
                 self._kernels[group] = DecodeAttention(*self._lengths, group)
             return self._kernels[group]((query, key, value), self.cache.prompts.layers[layer], own, spec.scale)
-        return self._by_products.attend(layer, query, key, value, spec)
+        return self._by_products(query, key, value, spec)

@@ -92,6 +92,8 @@ class LayerSpec:
     dropout: float = 0.0
     # [heads] the score of an attention sink: a key that every query sees, and whose value is zero.
     sinks: Tensor | None = field(default=None, compare=False)
+    # The layer's number in a KV cache. A layer that reuses an earlier layer's keys and values has that layer's number.
+    kv: int = field(default=0, compare=False)
 
     def window_within(self, length: int) -> Window | None:
         """Returns the window, or None if it hides nothing in a sequence of `length` tokens."""

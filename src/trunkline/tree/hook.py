@@ -1,11 +1,14 @@
 """Plugs our attention into an unmodified model, through transformers' `AttentionInterface`."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, PreTrainedConfig
 
 from trunkline.tree.attention import LayerSpec, Window
@@ -34,6 +37,14 @@ class _Selector(str):
     """
 
     attention: Attention
+    numbers: Iterator[int]
+    seen: WeakTensorKeyDictionary  # for each key tensor that is still in use, its number and its values
+
+    def number(self, key: Tensor, value: Tensor) -> int:
+        """Returns the same number for the same tensors, and otherwise counts up from 0."""
+        if key not in self.seen or self.seen[key][1]() is not value:
+            self.seen[key] = next(self.numbers), weakref.ref(value)
+        return int(self.seen[key][0])
 
 
 @contextmanager
@@ -43,7 +54,7 @@ def attending(config: PreTrainedConfig, attention: Attention) -> Iterator[None]:
     With gradient checkpointing, keep the context open through the backward pass, which runs the layers again.
     """
     selector = _Selector(_NAME)
-    selector.attention = attention
+    selector.attention, selector.numbers, selector.seen = attention, count(), WeakTensorKeyDictionary()
     before = config._attn_implementation
     config._attn_implementation = {"": selector}  # the "" key leaves sub-configs, such as a vision tower's, alone
     try:
@@ -78,13 +89,15 @@ def _dispatch(
         raise Unsupported("it builds its own attention mask")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise Unsupported("its attention is not causal")
+    config: Any = module.config
+    selector = config._attn_implementation
+    kv = selector.number(key, value)
     # Under autocast, the rotary embedding returns fp32 queries and keys, while the values are in half precision.
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    layer = LayerSpec(query.shape[-1] ** -0.5 if scaling is None else scaling, window, softcap, dropout, s_aux)
-    config: Any = module.config
-    return config._attn_implementation.attention(query, key, value, layer), None
+    layer = LayerSpec(query.shape[-1] ** -0.5 if scaling is None else scaling, window, softcap, dropout, s_aux, kv)
+    return selector.attention(query, key, value, layer), None
 
 
 def _window_of_mask(module: Any) -> Window | None:
