@@ -261,8 +261,9 @@ class SamplingOptions(Options):
     chat_template_kwargs: Keywords = option(None, CHAT_TEMPLATE_KWARGS_HELP, when=CHATS)
     max_cache_tokens: Count | None = option(
         None,
-        "Maximum number of tokens in the built-in sampler's KV cache, which limits its memory use. By default it is "
-        "worked out from the free memory.",
+        "Maximum number of tokens in the built-in sampler's KV cache, which limits its memory use. The state of "
+        "a recurrent layer counts as the tokens that would take as much memory. By default the limit is worked out "
+        "from the free memory.",
         when=if_config(lambda c: not getattr(c, "use_vllm", False), "use_vllm is on, and vLLM has its own cache"),
     )
 
