@@ -1,5 +1,7 @@
 """Optimizers and schedules beside transformers' `Trainer`, and steps that must not be applied."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -96,6 +98,9 @@ def test_ddp_does_not_warn_that_every_weight_was_used(monkeypatch, capfd):
         engine, policy = DDP(None, None), build_policy(tiny.model())
         engine.wrap(policy)
         engine.backward(lambda: sum(weight.sum() for weight in policy.parameters()), last=True)
+        # DDP must not hold the group's last reference: it frees that with the GIL held, which can deadlock Gloo.
+        del engine
+        gc.collect()
     finally:
         dist.destroy_process_group()
     assert (naive.gradient(policy.model) == 1).all() and "find_unused_parameters" not in capfd.readouterr().err

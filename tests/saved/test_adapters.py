@@ -25,7 +25,7 @@ from tests.runs import sft
 from tests.saved.trips import CHATS, assert_same, by_card, logits, publish, stored, trained, trainer_of
 from trunkline import GRPOConfig, TrunklineError
 from trunkline.cli.main import main
-from trunkline.engine.loading import load_model
+from trunkline.engine.loading import _load_model
 from trunkline.engine.setup import Setup
 from trunkline.model.loading import ModelSource
 from trunkline.model.probe import build_policy
@@ -256,7 +256,7 @@ def test_trained_rows_have_the_stock_gradient_and_reach_vllm(family):
 def test_qlora_with_vllm_stays_servable_and_is_told_of_the_twins(said):
     args = GRPOConfig("out", use_cpu=True, use_vllm=True)
     setup = Setup(with_twins("llama"), args, None, BitsAndBytesConfig(load_in_4bit=True), LoraConfig())
-    model = load_model(setup, "prompt", to_shard=False)
+    model = _load_model(setup, [tiny.EOS], to_shard=False)
     assert vllm_weights.servable_rank(build_policy(model)) == 8
     assert f"cannot tell the tokens [{tiny.EOS}]" in said()
 
