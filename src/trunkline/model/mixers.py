@@ -4,7 +4,9 @@ Attention has an interface that we can plug into. A mixer has none, so its `forw
 pass. The wrapper rearranges the arguments that have one entry for each token, and calls the stock `forward`.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from inspect import signature
@@ -22,6 +24,7 @@ from trunkline.types import Ints
 
 RECURRENT_TYPES = {"linear_attention", "conv"}  # the values of `config.layer_types` for a layer with only a mixer
 SCAN_CHUNK = 64  # the tokens in a chunk of a scan, for a mixer that does not say
+NO_LIMITS = (0.0, math.inf)
 TRITON_PACKAGES = ("fla", "mamba_ssm")  # their kernels multiply fp32 values as TensorFloat-32
 
 
@@ -33,15 +36,25 @@ class Mixers:
         self.unfolded: str | None = None  # why no state is handed down the tree, if none is
         self.min_segment = MIN_SEGMENT
         self.may_use_triton = bool(self.modules) and any(map(find_spec, TRITON_PACKAGES))
-        self._cache_places = [_cache_place(module) for module in self.modules]
-        self._chunk = max(map(_chunk_size, self.modules), default=0)
+        self._cache_places = {module: _cache_place(module) for module in self.modules}
+        self._chunks = {module: _chunk_size(module) for module in self.modules}
 
     def __bool__(self) -> bool:
         return bool(self.modules)
 
+    @contextmanager
+    def keeping_those_that_run(self) -> Iterator[None]:
+        """Forgets the modules that do not run inside the context, such as those of an audio encoder."""
+        ran = set[nn.Module]()
+        with ExitStack() as stack:
+            for module in self.modules:
+                stack.enter_context(module.register_forward_pre_hook(lambda module, _: ran.add(module)))
+            yield
+        self.modules = [module for module in self.modules if module in ran]
+
     def least_cost(self, length: int) -> int:
         """Returns the fewest tokens that the mixers compute for a row of `length` tokens in a tree."""
-        return length if self.unfolded else self._chunk
+        return length if self.unfolded else max(map(self._chunks.__getitem__, self.modules), default=0)
 
     def over(
         self, parents: Ints, device: torch.device, wanted: Sequence[int] = (), resumes: bool = False
@@ -53,8 +66,10 @@ class Mixers:
     def forwards(self, recurrence: Recurrence, tokens: int) -> Forwards:
         """Returns a forward for each mixer, which gives a pass over one row of `tokens` tokens to `recurrence`."""
         return {
-            module: partial(_forward, partial(recurrence, number), module, module.forward, place, tokens)
-            for number, (module, place) in enumerate(zip(self.modules, self._cache_places, strict=True))
+            module: partial(
+                _forward, partial(recurrence, number), module, module.forward, self._cache_places[module], tokens
+            )
+            for number, module in enumerate(self.modules)
         }
 
 
@@ -71,7 +86,7 @@ def find_mixers(model: Any) -> list[nn.Module]:
         if has_convolution(module):
             return True
         index = getattr(module, "layer_idx", None)
-        if not (isinstance(index, int) and index < len(kinds) and kinds[index] in RECURRENT_TYPES):
+        if not (isinstance(index, int) and 0 <= index < len(kinds) and kinds[index] in RECURRENT_TYPES):
             return False
         return [one for one in module.modules() if _cache_place(one) is not None] == [module]
 
@@ -140,7 +155,8 @@ def _forward(
             args = (*args[:cache_place], cache, *args[cache_place + 1 :])
         elif cache and cache_place is not None:
             kwargs["cache"] = cache
-        outputs, output_layout = tree_flatten(forward(*args, **kwargs))
+        with _limiting_time_steps(module) if inputs[0].shape[1] == 1 else nullcontext():
+            outputs, output_layout = tree_flatten(forward(*args, **kwargs))
         return [one if _has_shape(one, inputs[0].shape[:2]) else None for one in outputs]
 
     # Mamba's kernel for the whole layer runs only in train mode. It reads the projections' weights directly, so it
@@ -150,6 +166,24 @@ def _forward(
         return tree_unflatten(run(mix, [arguments[at] for at in places]), output_layout)
     finally:
         module.training = before
+
+
+def _limiting_time_steps(mixer: Any) -> AbstractContextManager[Any]:
+    """Applies Mamba2's limits on the time step to a single token. transformers applies them only to longer inputs.
+
+    The time steps are softplus(x + bias), where x is the last part of the input projection's output.
+    """
+    limits = tuple(getattr(mixer, "time_step_limit", None) or NO_LIMITS)
+    if limits == NO_LIMITS or hasattr(mixer, "mup_vector"):  # that vector scales x on its way
+        return nullcontext()
+    low, high = (limit + math.log(-math.expm1(-limit)) if limit > 0 else -math.inf for limit in limits)
+    bias = mixer.dt_bias
+
+    def clamp(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        steps = output[..., -len(bias) :].clamp(low - bias, high - bias)
+        return torch.cat([output[..., : -len(bias)], steps.to(output.dtype)], dim=-1)
+
+    return mixer.in_proj.register_forward_hook(clamp)
 
 
 def _has_shape(value: Any, start: Sequence[int]) -> bool:

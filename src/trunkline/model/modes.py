@@ -19,15 +19,15 @@ def training_mode(model: nn.Module, training: bool, *, dropout: bool = True) -> 
     """Sets every module's mode, and restores each module's previous mode afterwards.
 
     Training without dropout uses eval mode, which also turns off functional dropout, router jitter and the dropout of
-    adapters. Modules with gradient checkpointing stay in train mode, because they checkpoint only in that mode. Their
-    own dropout rates are set to zero.
+    adapters. Modules that compute their activations again, by gradient checkpointing or as reversible layers, stay in
+    train mode, because they do so only in that mode. Their own dropout rates are set to zero.
     """
     modes = [(module, module.training) for module in model.modules()]
     rates: list[tuple[object, str, float]] = []
     try:
         for module, _ in modes:
-            checkpoints = bool(vars(module).get("gradient_checkpointing"))
-            module.training = training and (dropout or checkpoints)
+            recomputes = bool(vars(module).get("gradient_checkpointing")) or hasattr(type(module), "backward_pass")
+            module.training = training and (dropout or recomputes)
             if module.training and not dropout:
                 for owner in (module, getattr(module, "config", module)):
                     for name, rate in list(vars(owner).items()):

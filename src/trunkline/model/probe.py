@@ -99,8 +99,11 @@ def tree_failure_reason(
 
 
 @contextmanager
-def small_limits(policy: Policy) -> Iterator[None]:
-    """Shrinks the lengths beyond which the model or the tree behave differently, so that short rows test them."""
+def small_limits(policy: Policy, fields: Sequence[str] | None = None) -> Iterator[None]:
+    """Shrinks the lengths beyond which the model or the tree behave differently, so that short rows test them.
+
+    `fields` are the config's window sizes to shrink. By default they are those that tree attention follows.
+    """
     config = policy.text_config
     with ExitStack() as stack:
 
@@ -111,7 +114,7 @@ def small_limits(policy: Policy) -> Iterator[None]:
         shrink(policy.mixers, "min_segment", 2)
         for layer in policy.position_readers:
             shrink(layer, "floor_scale")
-        for name in policy.window_fields:
+        for name in policy.window_fields if fields is None else fields:
             shrink(config, name)
         yield
 
@@ -247,23 +250,30 @@ def config_failure_reason(policy: Policy) -> str | None:
     return None
 
 
+def window_fields(config: Any) -> list[str]:
+    """Returns the names of the config's fields that give its layers a window or a chunk."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    return sorted(
+        {MASK_SIZES[kind] for kind in kinds if kind in MASK_SIZES and getattr(config, MASK_SIZES[kind], None)}
+    )
+
+
 def _check_layers(policy: Policy) -> None:
     """Checks that the tree reaches every layer, and finds the config's fields from which layers read their window."""
-    config, layers = policy.text_config, [layer for layer, *_ in _attention_layers(policy)]
+    with policy.mixers.keeping_those_that_run():
+        config, layers = policy.text_config, [layer for layer, *_ in _attention_layers(policy)]
     kinds = getattr(config, "layer_types", None) or ()
     others = len(policy.mixers.modules) + sum(kind in UNMIXED_TYPES for kind in kinds)
     if len(layers) + others < (getattr(config, "num_hidden_layers", None) or 1):
         raise Unsupported("not all of its layers use transformers' attention interface")
-    fields = {MASK_SIZES[kind] for kind in kinds or ["sliding_attention"] if kind in MASK_SIZES}
-    for name in sorted(name for name in fields if getattr(config, name, None)):
+    for name in window_fields(config):
         if not any(layer.window for layer in layers):
             raise Unsupported("its sliding window exists only in the mask")
         # A layer that copied its window from the config when it was built would not follow a smaller one.
-        policy.window_fields.append(name)
-        with small_limits(policy):
+        with small_limits(policy, [name]):
             windows = [layer.window for layer, *_ in _attention_layers(policy)]
-        if not any(window and window.size == SMALL_LIMIT for window in windows):
-            policy.window_fields.remove(name)
+        if any(window and window.size == SMALL_LIMIT for window in windows):
+            policy.window_fields.append(name)
 
 
 def _check_handover(policy: Policy, sample: Sample) -> None:

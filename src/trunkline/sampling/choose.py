@@ -1,7 +1,7 @@
 """Picks the fastest sampler whose cached decoding matches the stock forward."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,15 +12,18 @@ from trunkline.errors import TrunklineError
 from trunkline.model.footprint import Footprint
 from trunkline.model.memory import free_bytes
 from trunkline.model.memory_plan import MAX_ROWS, cache_tokens
+from trunkline.model.mixers import RECURRENT_TYPES
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.probe import (
+    UNMIXED_TYPES,
     check_against_stock,
     computing_in_fp32,
     failure_reason,
     probe_samples,
     retry_without_fast_layers,
     small_limits,
+    window_fields,
 )
 from trunkline.model.sharding.gathered import GatheredModel
 from trunkline.sampling.padded import PaddedSampler
@@ -30,6 +33,9 @@ from trunkline.types import SamplingSpec
 
 # Decoding steps between two syncs with the host. A sequence that ends is idle for half as many steps, on average.
 STEPS_PER_SYNC = {"cuda": 16}
+# The layer types that may be padded on the left. Others count tokens from the start of the row, in blocks or in scales
+# that the probe's rows are too short to reach.
+LEFT_PADDED_TYPES = {"full_attention", "sliding_attention", *RECURRENT_TYPES, *UNMIXED_TYPES}
 
 
 @dataclass
@@ -71,10 +77,11 @@ def _fastest(policy: Policy, decode: Decode, decoder_start: int | None, max_toke
     limits = MAX_ROWS.get(policy.device.type, 128), max_tokens or _cache_tokens(policy)
     padded = partial(PaddedSampler, policy, decode, *limits, decoder_start)
     candidates: list[tuple[Sampler, str]] = [
-        (padded(), "in padded batches"),
         (padded(pad=False), "prompts of one length at a time"),
         (padded(use_cache=False), "without a cache, which is slow"),
     ]
+    if set(getattr(policy.text_config, "layer_types", None) or ()) <= LEFT_PADDED_TYPES:
+        candidates.insert(0, (padded(), "in padded batches"))
     if policy.sampling_fallback is None:
         candidates.insert(0, (TreeSampler(policy, decode, *limits), "on the tree"))
     last_problem = None  # why the previous candidate failed
@@ -110,8 +117,9 @@ def _check(policy: Policy, sampler: Sampler, length: int = 3) -> None:
         samples = [sample for group in sampler.sample(requests, SamplingSpec(length)) for sample in group][::2]
         check_against_stock(policy, samples, [s.sampler_logprobs for s in samples if s.sampler_logprobs is not None])
 
-    limits = small_limits(policy) if isinstance(sampler, TreeSampler) else nullcontext()
-    with torch.no_grad(), training_mode(policy.model, False), limits:
+    # transformers' own cache follows the config's window, even in a model whose forward pass does not.
+    fields = window_fields(policy.text_config) if isinstance(sampler, PaddedSampler) and sampler.use_cache else None
+    with torch.no_grad(), training_mode(policy.model, False), small_limits(policy, fields):
         with computing_in_fp32(policy):
             compare()
             exact = policy.dtype
