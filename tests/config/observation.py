@@ -90,7 +90,7 @@ def write_inputs(folder):
         "other": tiny.model(num_hidden_layers=1, seed=1),
         "custom": tiny.model(num_hidden_layers=1),
         "experts": tiny.model("qwen3-moe", num_hidden_layers=1),
-        "no_tree": tiny.model("lfm2-hybrid"),
+        "no_tree": tiny.model("falcon-alibi"),
         "scorer": AutoModelForSequenceClassification.from_config(tiny.model(num_hidden_layers=1, num_labels=1).config),
     }
     for name, model in models.items():

@@ -22,7 +22,7 @@ REWARDED = [row | {"reward": float(row.pop("label"))} for row in map(dict, LABEL
 SHARED = {"optim": "sgd", "optim_args": "momentum=0.5", "learning_rate": 0.03, "max_steps": 3, "use_cpu": True}
 SAMPLED = {name: runs.OPTIONS[name] for name in ("max_completion_length", "stop_token_ids")}
 MODELS = {"llama": "llama", "tied": "qwen3", "moe": "qwen3-moe", "t5": "t5", "gpt2": "gpt2", "other": "llama"}
-MODELS |= {"experts": "gpt-oss"}
+MODELS |= {"experts": "gpt-oss", "hybrid": "qwen3.5"}
 
 
 def save_models(folder):
@@ -112,6 +112,9 @@ ADAM = {
     "weight_decay": 0.1,
 }
 BALANCED = {"router_aux_loss_coef": 1.0, "gradient_checkpointing": True}
+# One rank has two prompts and the other one, so their mixers make different numbers of calls.
+STEMMED = [{"prompt": "Count in this way: one, two, three, four. " + prompt * 3} for prompt in runs.PROMPTS]
+HYBRID = {"max_tokens_per_microbatch": None, "beta": 0.1, "gradient_checkpointing": True, "max_steps": 2}
 RESUMABLE = ("grpo", "grpo-lora", "ppo-value-model", "dpo")
 SCENARIOS = {
     "grpo": lambda b: grpo(b, beta=0.1, num_iterations=2, top_entropy_quantile=0.5, **SYNCED | SAVING | ADAM),
@@ -124,6 +127,7 @@ SCENARIOS = {
     "grpo-turns": lambda b: b(
         "GRPO", CHATS, batch=12, num_generations=4, multi_turn_scheduler=Again, max_turns=3, max_completion_length=70
     ),
+    "grpo-hybrid": lambda b: b("GRPO", STEMMED, model="hybrid", batch=6, num_generations=2, **HYBRID),
     "rloo-moe": lambda b: b("RLOO", runs.ROWS, model="moe"),
     "grpo-router-replay": lambda b: grpo(b, model="moe", router_replay=True, beta=0.1, num_iterations=2, **BALANCED),
     "sft-balanced-lora": lambda b: b("SFT", TEXTS, model="moe", arguments={"peft_config": lora()}, **BALANCED),

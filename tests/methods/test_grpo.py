@@ -61,7 +61,8 @@ def watch(model, **options):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_gradient_equals_the_naive_loop_on_every_family(family, said):
-    trainer, calls, gradients, _ = watch(tiny.model(family), max_steps=1, prompts_per_step=6, temperature=0.7)
+    options = {"max_steps": 1, "prompts_per_step": 6, "temperature": 0.7, "router_aux_loss_coef": 0}
+    trainer, calls, gradients, _ = watch(tiny.model(family), **options)
     rows = rows_of(calls[0], seq2seq=family == "t5")
     assert len({len(sample.targets) for sample, _ in rows}) > 2
     assert naive.relative_error(gradients[0], naive_gradient(tiny.model(family), rows, temperature=0.7)) < 1e-4

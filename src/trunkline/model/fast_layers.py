@@ -24,7 +24,7 @@ from trunkline.model.expert_layers import Cast, Merger, adapts_parameter, in_hal
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 Forward = Callable[[Tensor], Tensor]
-Forwards = dict[nn.Module, Forward]
+Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 def fast_forwards(model: nn.Module, dtype: torch.dtype, *, decoding: bool, cast: Cast = Tensor.to) -> Forwards:
