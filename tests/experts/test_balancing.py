@@ -107,13 +107,16 @@ def test_only_the_micro_batches_after_the_first_are_computed_twice():
     assert sum(sizes) == 2 * computed - max(sizes) > computed
 
 
-def test_a_default_grpo_step_makes_no_pass_to_count_experts():
+@pytest.mark.slow
+@pytest.mark.parametrize("family", mixtures.NAMED)
+def test_a_default_grpo_step_makes_no_pass_to_count_experts(family):
     rows, sizes = [{"prompt": "A stem that all share. " * 8 + prompt} for prompt in runs.PROMPTS[:4]], []
-    trainer = runs.grpo(mixtures.model(), rows=rows, max_steps=1, per_device_train_batch_size=16)
+    trainer = runs.grpo(mixtures.model(family), rows=rows, max_steps=1, per_device_train_batch_size=16)
     trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel()))
     trainer.train()
     [logged] = runs.lines("out/metrics.jsonl")
-    assert logged["aux_loss"] and sum(sizes) <= 2 * logged["perf/tokens_distinct"]
+    assert ("aux_loss" in logged) == (family not in ("llama4_text", "deepseek_v3"))
+    assert sum(sizes) <= 2.5 * logged["perf/tokens_distinct"]  # a third pass would make it about 3
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama4_text"])

@@ -69,9 +69,9 @@ def test_training_uses_the_recorded_experts_and_the_router_still_learns(family):
         np.testing.assert_allclose(np.concatenate(reference), np.concatenate(free), atol=1e-4)
 
 
-@pytest.mark.parametrize("steps", [0, 3])
-def test_the_sampler_records_the_route_of_every_token_that_it_fed(steps):
-    engine = mixtures.engine(mixtures.model(), router_replay=True, max_cache_tokens=50)  # so that prompts wait
+@pytest.mark.parametrize(("family", "steps"), [("qwen3_moe", 0), ("qwen3_moe", 3), ("qwen3_5_moe_text", 3)])
+def test_the_sampler_records_the_route_of_every_token_that_it_fed(family, steps):
+    engine = mixtures.engine(mixtures.model(family), router_replay=True, max_cache_tokens=50)  # so that prompts wait
     engine.sampler.steps_per_sync = steps
     groups = engine.sample(PROMPTS, n=3, max_new_tokens=8, top_k=2, stop_token_ids=list(range(4, 50)))
     samples = [sample for group in groups for sample in group]
@@ -80,8 +80,9 @@ def test_the_sampler_records_the_route_of_every_token_that_it_fed(steps):
         assert np.array_equal(np.sort(sample.routes[:-1]), stock_routes(engine.model, sample.ids[:-1]))
 
 
-def test_the_routes_of_an_episode_follow_its_turns():
-    engine = mixtures.engine(mixtures.model(), router_replay=True)
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoehybrid"])
+def test_the_routes_of_an_episode_follow_its_turns(family):
+    engine = mixtures.engine(mixtures.model(family), router_replay=True)
     sequences = sequences_of(Request(tuple(PROMPTS[0]), 3, (0,)))
     with engine.sampler.open(SamplingSpec(4), span=16) as stream, stream.running():
         for seq in sequences:
