@@ -210,4 +210,6 @@ def test_the_command_saves_a_plain_model_and_its_value_head_goes_on(model_folder
     )
     assert not torch.equal(naive.weights(AutoModelForCausalLM.from_pretrained("saved")), naive.weights(tiny.model()))
     resumed, again = ppo("saved"), ppo("saved", seed=1)
-    assert "heads start from those saved" in said() and torch.equal(naive.weights(everything(resumed)), naive.weights(everything(again)))
+    assert "heads start from those saved" in said() and torch.equal(
+        naive.weights(everything(resumed)), naive.weights(everything(again))
+    )
