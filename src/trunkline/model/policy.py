@@ -185,7 +185,9 @@ class Policy(nn.Module):
         assert isinstance(batch, PaddedBatch)
         tokens, encoder = batch.tokens, batch.encoder
         if encoder is None:
-            return self._trunk(input_ids=tokens.ids, attention_mask=tokens.mask)
+            # A causal model cannot see padding on the right, and some take any masked token for padding on the left.
+            mask = tokens.mask if self.reads_whole else np.ones_like(tokens.mask)
+            return self._trunk(input_ids=tokens.ids, attention_mask=mask)
         return self._trunk(
             input_ids=encoder.ids,
             attention_mask=encoder.mask,

@@ -243,7 +243,7 @@ def config_failure_reason(policy: Policy) -> str | None:
     known = {"full_attention", *MASK_SIZES, *UNMIXED_TYPES, *(RECURRENT_TYPES | HYBRID_TYPES if policy.mixers else ())}
     if others := kinds - known:
         return f"it has {', '.join(sorted(others))} layers"
-    if getattr(config, "alibi", False):
+    if getattr(getattr(config, "attn_config", config), "alibi", False):
         return "it uses ALiBi"
     if getattr(config, "attention_chunk_size", None) and not kinds:
         return "its config does not say which layers attend in chunks"
