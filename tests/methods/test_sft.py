@@ -37,7 +37,7 @@ def check(trainer, rows, family="llama"):
 def test_packed_or_not_the_gradient_is_the_stock_models(family, packing):
     options = {"packing": True, "packing_strategy": packing, "max_length": 64} if packing else {}
     rows = [(ids(p), [*ids(c), tiny.EOS]) if family == "t5" else labelled(p, c) for p, c in PAIRS]
-    check(sft(ROWS, tiny.model(family, **NO_DROPOUT.get(family, {})), **options), rows, family)
+    check(sft(ROWS, tiny.model(family, **NO_DROPOUT.get(family, {})), router_aux_loss_coef=0, **options), rows, family)
 
 
 @pytest.mark.parametrize(("batch", "accumulation", "budget"), [(4, 1, 1), (1, 4, 30), (2, 2, 999)])
