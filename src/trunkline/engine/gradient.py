@@ -242,7 +242,8 @@ class Gradient:
         # The first backward pass needs the experts' counts of the whole call. Its own forward pass gives its share.
         uncounted = batches[1:] if record.experts.needs_counts else []
         counted, masks = self._count_ahead(call, uncounted)
-        states = random_states or [*[None] * (len(batches) - len(masks)), *masks]
+        # The random state that each micro-batch must start from, by its number, if it has run before.
+        states = dict(enumerate(random_states, 1) if random_states else enumerate(masks, 2))
         most = agree_on(call.rows, len(batches))
         passes = max(most if strategy.needs_lockstep else len(batches), 1)
         last = passes if call.last or not strategy.reduces_once else None  # the pass that reduces over the ranks
@@ -265,7 +266,7 @@ class Gradient:
         with torch.enable_grad(), training_mode(policy, True, dropout=call.dropout), policy.use_fast_layers():
             for number, (batch, known) in enumerate(zip(batches, ahead, strict=True), 1):
                 with (
-                    _drawing_from(states[number - 1], policy.device),
+                    _drawing_from(states.get(number), policy.device),
                     policy.running(batch),
                     repeating_dropout(policy.device),
                     record.experts.watching(policy, batch) as add,
