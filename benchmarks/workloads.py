@@ -160,8 +160,7 @@ def _options(library: str, workload: Workload, settings: Settings) -> dict[str, 
     }
     if workload.method == "DPO":
         options["precompute_ref_log_probs"] = not settings.keeps_reference
-    if library == "trl":
-        options["router_aux_loss_coef"] = 0.0  # trunkline does not compute that loss
+    options["router_aux_loss_coef"] = 0.0  # TRL's depends on the micro-batches, so the losses would not be comparable
     if library == "trl" and workload.lora:  # it would hold the frozen base in fp32, and cast it in each forward
         options["model_init_kwargs"] = {"dtype": PRECISIONS[settings.precision]}
     return PLAIN | workload.options | options

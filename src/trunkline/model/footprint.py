@@ -363,9 +363,10 @@ def _mlp_bytes(block: nn.Module, config: Any, width: int, run: PassSettings) -> 
     if experts := expert_weights(block):
         inner = sum(weight[0].numel() for weight in experts) // (3 * width)
         inputs = inner + width if has_adapted_experts(block) or experts[0].requires_grad else 0
-        # Autocast leaves their grouped product alone, so it runs in the type of the weights.
+        # Under an adapter, their grouped product runs in the type of the weights.
+        itemsize = experts[0].dtype.itemsize if has_adapted_experts(block) else size
         clamped = any(hasattr(module, "limit") for module in block.modules())  # gpt-oss's gate takes more steps
-        each = ((6 if clamped else 3) * inner + 2 * width + inputs) * experts[0].dtype.itemsize
+        each = ((6 if clamped else 3) * inner + 2 * width + inputs) * itemsize
         total += (getattr(config, "num_experts_per_tok", None) or 1) * each + width * size
     if total or not attention_layers(block):
         return total
@@ -381,7 +382,8 @@ def _half_size(module: nn.Module) -> int:
 
 
 def _fp32_products(module: nn.Module) -> list[Tensor]:
-    weights = (one._parameters.get("weight") for one in module.modules() if features(one))
+    weights = [one._parameters.get("weight") for one in module.modules() if features(one)]
+    weights += [] if has_adapted_experts(module) else expert_weights(module)
     return [weight for weight in weights if weight is not None and weight.dtype == torch.float32]
 
 

@@ -20,6 +20,7 @@ from trunkline.model.mixers import Mixers
 from trunkline.model.modes import training_mode
 from trunkline.model.origin import Origin
 from trunkline.model.precision import MixedPrecision, own_rounding
+from trunkline.model.routers import Routers, with_routes
 from trunkline.model.scores import Scored, Scores
 from trunkline.model.sharding.gathered import GatheredModel
 from trunkline.model.trunk import FrozenTrunk
@@ -48,6 +49,7 @@ class Policy(nn.Module):
         self.origin = Origin()  # where the model came from
         self.heads = nn.ModuleDict()  # see `model.heads`
         self.frozen: FrozenTrunk | None = None
+        self.routers: Routers | None = None  # of a mixture of experts
         self.sharded = False  # whether the weights are sharded, or are about to be
         self.gathered_model: GatheredModel | None = None  # once the weights are sharded
         self.dtype = dtype  # the type of the computation; trained weights are always fp32
@@ -117,7 +119,9 @@ class Policy(nn.Module):
     def reading(self, *, whole: bool = False) -> AbstractContextManager[None]:
         return self.gathered_model.gathered(whole=whole) if self.gathered_model else nullcontext()
 
-    def batches(self, samples: Sequence[Sample], together: int | Sequence[int] = 1, mine: bool = False) -> list[Batch]:
+    def batches(
+        self, samples: Sequence[Sample], together: int | Sequence[int] = 1, mine: bool = False, whole: bool = False
+    ) -> list[Batch]:
         """Packs the samples into micro-batches. With `mine`, it packs only this rank's share of their tokens."""
         share = (distributed.rank(), distributed.world_size()) if mine else WHOLE
         tree, mixers = self.fallback is None, [policy.mixers for policy in self._with_backbones()]
@@ -125,13 +129,13 @@ class Policy(nn.Module):
         def least(length: int) -> int:
             return max(one.least_cost(length) for one in mixers)
 
-        return pack(
-            samples, self.budget, tree=tree, together=together, whole=self.reads_whole, share=share, least=least
-        )
+        whole = whole or self.reads_whole
+        batches = pack(samples, self.budget, tree=tree, together=together, whole=whole, share=share, least=least)
+        return with_routes(batches, samples) if self.routers and self.routers.replays else batches
 
-    def fed_ids(self, sample: Sample) -> Ints:
+    def fed_ids(self, sample: Sample, whole: bool = False) -> Ints:
         """Returns the tokens of `sample` that pass through the model, an encoder's included."""
-        ids = fed_ids(sample, self.reads_whole)
+        ids = fed_ids(sample, whole or self.reads_whole)
         return ids if sample.source_ids is None else np.concatenate([sample.source_ids, ids])
 
     def forwards(self) -> Forwards:
@@ -161,6 +165,8 @@ class Policy(nn.Module):
                 for policy in self._with_backbones():
                     recurrence = policy.mixers.over(tree.parents, policy.device) if policy.mixers else None
                     stack.enter_context(policy._routing(tree.positions, policy.attention(tree), recurrence))
+            if self.routers and batch.routes is not None:
+                stack.enter_context(self.routers.replaying(self.model, self.tensor(batch.routes)))
             yield
 
     def forward(self, batch: Batch, temperature: float = 1.0, reference: Swap | None = None) -> Scores:

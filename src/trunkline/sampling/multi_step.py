@@ -20,6 +20,7 @@ from trunkline.sampling.cache import KVCache, bucket
 from trunkline.sampling.decode_attention import BranchAttention, StepShape, index_tables, padded
 from trunkline.sampling.draw import check_numbers, choose, penalised, seen_cells
 from trunkline.sampling.graphs import Graphs, Signature, Step
+from trunkline.sampling.routes import RouteBuffer
 from trunkline.sampling.sampler import Decode, LogitsHook, Sequence
 from trunkline.sampling.scheduler import Branch, sibling_ranks
 from trunkline.tree.transfer import to_device
@@ -96,6 +97,7 @@ class MultiStepDecoder:
         for _ in range(steps - 1):
             step()
         state.unload(sequences, steps, decode)
+        state.routes.unload(sequences)
 
     def clear(self) -> None:
         """Frees the graphs and the cache."""
@@ -120,7 +122,8 @@ def _step(
     (slots, *others), live = tables.tensors, state.live() if keep_states else None
     attention = BranchAttention(cache, shape, [slots if live is None else slots.where(live, -1), *others], state.length)
     recurrence = cache.states.step(live)
-    hidden = policy.extend(state.token, attention.prompt_length + attention.newest, attention, recurrence)
+    with state.routes.decoding(state.at):
+        hidden = policy.extend(state.token, attention.prompt_length + attention.newest, attention, recurrence)
     logits = policy.head.logits(hidden)
     state.draw(hook(hidden, logits) if hook else logits)
 
@@ -141,6 +144,7 @@ class _DeviceState:
         self.seen = zeros(size, len(vocabulary), dtype=torch.bool) if spec.repetition_penalty != 1 else None
         self.uniforms = zeros(steps, size, 2, dtype=torch.float64)
         self.drawn = zeros(steps, size, 3, dtype=torch.float32)  # token, log-prob, entropy
+        self.routes = RouteBuffer(policy, size, steps)
 
     def load(self, sequences: abc.Sequence[Sequence], limits: abc.Sequence[int]) -> None:
         steps, size, _ = self.uniforms.shape

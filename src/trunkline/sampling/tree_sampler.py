@@ -20,6 +20,7 @@ from trunkline.sampling.draw import draw
 from trunkline.sampling.graphs import Graphs, Signature, step_signature
 from trunkline.sampling.modes import Decoding
 from trunkline.sampling.multi_step import Keeper, MultiStepDecoder, Recordings
+from trunkline.sampling.routes import RouteLog
 from trunkline.sampling.sampler import Decode, LogitsHook, Sampler, Sequence, Stream, out_of_memory
 from trunkline.sampling.scheduler import Branch, Scheduler
 from trunkline.tree.layout import Tree, build_tree, split_tree
@@ -66,7 +67,7 @@ class _TreeStream:
             and not torch.is_inference_mode_enabled()
         ):
             self._adopt(earlier)
-        self.cache = self.decoder.cache
+        self.cache, self.routes = self.decoder.cache, RouteLog(policy)
         self._initial_states: dict[Sequence, Any] = {}  # each active sequence's initial random state, for a retry
 
     @property
@@ -191,7 +192,8 @@ class _TreeStream:
     def _decode(self, branches: abc.Sequence[Branch]) -> Tensor:
         """Feeds each branch's newest token, and returns the [branches, hidden] states."""
         step = DecodeStep(self.cache, branches)
-        return self.policy.extend(step.ids, step.positions, step, self.cache.states.step())
+        with self.routes.decoding(branches):
+            return self.policy.extend(step.ids, step.positions, step, self.cache.states.step())
 
     def _parts(self, branches: dict[int, Branch]) -> Iterator[dict[int, Branch]]:
         """Splits the resuming branches into groups whose new tokens fit in one forward pass."""
@@ -212,7 +214,8 @@ class _TreeStream:
         positions = [len(branch.prompt) + np.arange(branch.cached, len(branch.tokens)) for branch in branches.values()]
         recurrence = self.cache.states.resume(self.policy.mixers, branches) if self.policy.mixers else None
         attention = self.cache.resume(branches)
-        hidden = self.policy.extend(np.concatenate(ids), np.concatenate(positions), attention, recurrence)
+        with self.routes.resuming(branches.values()):
+            hidden = self.policy.extend(np.concatenate(ids), np.concatenate(positions), attention, recurrence)
         return hidden[self.policy.tensor(np.cumsum([len(part) for part in ids]) - 1)]
 
     def _prefill(self, branches: dict[int, Branch]) -> Tensor:
@@ -233,7 +236,8 @@ class _TreeStream:
                 past, recurrence = self._prefill_states(tree, entering, trunk, past, others)
             prompt_slots = [branch.prompt_slot for branch in entering.values()]
             attention = self.cache.prefill(self.policy.attention(tree, past), prompt_slots, past_slot)
-            hidden = self.policy.extend(tree.ids[past:], tree.positions[past:], attention, recurrence)
+            with self.routes.prefilling(list(entering.values()), tree, past, past_slot):
+                hidden = self.policy.extend(tree.ids[past:], tree.positions[past:], attention, recurrence)
             ends = self.policy.tensor(np.array([path[-1] - past for path in tree.paths]))
             states.update(zip(part, hidden[ends], strict=True))
         return torch.stack([states[index] for index in range(len(branches))])

@@ -1,13 +1,13 @@
 """Packs samples into micro-batches: prefix trees, or padded rectangles for a model that cannot run on a tree."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from trunkline.tree.layout import WHOLE, LeastCost, Share, Tree, build_tree, split_padded, split_tree
-from trunkline.types import Ints, Sample
+from trunkline.types import Ints, Routes, Sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,7 @@ class Batch:
     token_to_sample: Ints  # [N] the sample of each target, as an index into `sample_ids`
     last: Ints  # [S] the flat position of the last token fed, for a head that reads a whole sequence
     size: int  # the number of tokens computed, padding included
+    routes: Routes | None = field(default=None, kw_only=True)  # of each flat position, for router replay
 
 
 @dataclass(frozen=True, eq=False)
