@@ -82,9 +82,9 @@ def test_no_fp32_copy_of_the_base_is_made_on_the_way(shared, monkeypatch):
 def test_each_family_takes_the_same_paths_and_scores_alike_with_a_half_precision_base(family, said):
     folder = base(family)
     targets = LoraConfig(r=2, target_modules=["in_proj"]) if family == "mamba" else lora()
-    full = trainer_of("GRPO", folder, targets)._generator
+    full = trainer_of("GRPO", folder, targets).engine
     trainer = trained("GRPO", folder, targets, bf16=True)
-    half = trainer._generator
+    half = trainer.engine
     assert BF16 in types(trainer.model, trained=False) and "held in float32" not in said()
     assert (half.policy.fallback, half.sampler.name) == (full.policy.fallback, full.sampler.name)
     stock, samples = by_card().float(), probe_samples(half.policy)

@@ -13,7 +13,7 @@ from trunkline.model.architecture import base_of, is_peft, media_paths
 from trunkline.model.fast_layers import Gated, Norm, has_projections, recognise
 from trunkline.model.head import ACCELERATOR_CHUNK_LOGITS, CHUNK_LOGITS, KEPT_CHUNKS
 from trunkline.model.heads import ValueModel
-from trunkline.model.mixers import has_convolution, state_bytes
+from trunkline.model.mixers import has_convolution, recurrent_size, state_bytes
 from trunkline.model.policy import Policy
 from trunkline.model.precision import HALF
 from trunkline.model.sharding.blocks import blocks_of
@@ -23,6 +23,7 @@ from trunkline.tree.attention import MIN_BLOCK, SINK_WIDTH
 MOST_GATHERED = 5  # the most copies of a row's keys in `TreeAttention`, whose blocks grow with their depth
 # A recurrent layer keeps this many fp32 tensors as wide as its projections (fitted to Qwen3.5's torch code).
 RECURRENT_TENSORS = 8
+CONVOLUTION_TENSORS = 4  # the same for a layer with only a convolution (fitted to LFM2)
 # On a CPU a larger micro-batch or cache is no faster, so each gets this much however large the machine is.
 CPU_WORKING_BYTES = 2050 * 10**6
 END_TENSORS = 3  # tensors as wide as the residual stream that the last norm and the head keep
@@ -253,7 +254,11 @@ def kept_bytes(block: nn.Module, config: Any, width: int, run: PassSettings) -> 
         elif module in attention:
             total += _attention_bytes(module, config, width, run)
         elif has_convolution(module):
-            total += RECURRENT_TENSORS * 4 * sum(outputs for _, (_, outputs) in _projections(module))
+            total += (
+                (RECURRENT_TENSORS if recurrent_size(module) else CONVOLUTION_TENSORS)
+                * 4
+                * sum(outputs for _, (_, outputs) in _projections(module))
+            )
             if hasattr(module, "ssm_state_size") and not hasattr(module, "chunk_size"):  # it scans token by token
                 total += 3 * state_bytes(module) // 2
         elif isinstance(module, nn.Dropout) and module.p and run.dropout and "lora_dropout" not in name:

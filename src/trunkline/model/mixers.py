@@ -106,7 +106,7 @@ def state_bytes(mixer: nn.Module) -> int:
     """Estimates the size of a mixer's state for one sequence, in fp32, without running the mixer."""
     convolutions = (one for one in mixer.modules() if isinstance(one, nn.Conv1d))
     inputs = sum(one.in_channels * one.kernel_size[0] * one.dilation[0] for one in convolutions)
-    return 4 * (inputs + _recurrent_size(mixer))
+    return 4 * (inputs + recurrent_size(mixer))
 
 
 def check_handover(number: int, mix: Mix, inputs: Sequence[Tensor]) -> Outputs:
@@ -202,10 +202,10 @@ def _cache_place(module: nn.Module) -> int | None:
 
 def _chunk_size(mixer: nn.Module) -> int:
     """Returns the tokens to which a mixer pads even the shortest segment."""
-    return getattr(mixer, "chunk_size", SCAN_CHUNK) if _recurrent_size(mixer) else MIN_SEGMENT
+    return getattr(mixer, "chunk_size", SCAN_CHUNK) if recurrent_size(mixer) else MIN_SEGMENT
 
 
-def _recurrent_size(mixer: Any) -> int:
+def recurrent_size(mixer: Any) -> int:
     """Returns the number of values in a mixer's recurrent state, which is 0 for a plain convolution."""
     if hasattr(mixer, "ssm_state_size"):  # a state space model: channels × state
         return int(mixer.intermediate_size * mixer.ssm_state_size)
