@@ -12,6 +12,7 @@ import trunkline
 from tests import naive, runs, tiny
 from tests.methods.test_grpo import naive_gradient, rows_of
 from tests.model.test_policy import check_gradient, forest
+from trunkline.model.gradient_probe import check_gradients
 from trunkline.model.mixers import state_bytes
 from trunkline.model.probe import build_policy
 from trunkline.sampling.tree_sampler import TreeSampler
@@ -156,7 +157,7 @@ def test_a_gradient_that_is_wrong_only_under_checkpointing_unfolds_the_mixers(ch
     monkeypatch.setattr(StateCache, "get_recurrent_state", faulty)
     policy = sft_against_stock(model, gradient_checkpointing=checkpointing).engine.policy
     assert policy.layout_name == ("tree, mixers unfolded" if checkpointing else "tree, state handed down")
-    assert said().count("gradient differs") == checkpointing
+    assert said().count("gradient differs") == checkpointing and policy.mixers.can_continue
 
 
 def test_a_wrong_gradient_pads_training_and_leaves_sampling_on_the_tree(said):
@@ -192,3 +193,32 @@ def test_mambas_kernel_for_a_whole_layer_is_offered_the_rows_that_share_nothing(
     monkeypatch.setattr(source, "mamba2_split_conv1d_scan_combined", lambda x, *_, **__: offered.append(x.shape[:2]))
     trainer.train()
     assert offered == ([] if lora else [(2, 8)] * 2)
+
+
+def test_a_state_that_stops_the_gradient_is_found_although_it_counts_for_little(monkeypatch):
+    write = StateCache.update_recurrent_state
+    monkeypatch.setattr(StateCache, "update_recurrent_state", lambda self, x, *rest: write(self, x.detach(), *rest))
+    policy = sft_against_stock(tiny.model("qwen3.5", initializer_range=1e-3)).engine.policy
+    assert "no gradient through their state" in policy.mixers.unfolded and policy.mixers.can_continue
+
+
+def test_the_probes_leave_the_weights_their_gradients_and_their_hooks_alone():
+    model, calls = tiny.model("qwen3.5", intermediate_size=2100).bfloat16(), []
+    model(torch.tensor([[5, 6, 7]])).logits.sum().backward()
+    model.model.layers[0].input_layernorm.requires_grad_(False)
+    for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+        weight.register_post_accumulate_grad_hook(calls.append)
+    before = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]
+    check_gradients(policy := build_policy(model))
+    for weight, (same, trained, gradient) in zip(model.parameters(), before, strict=True):
+        assert weight is same and weight.requires_grad == trained and weight.grad is gradient
+    assert not calls and policy.layout_name == "tree, state handed down"
+
+
+@pytest.mark.parametrize("loaded_inside", [False, True])
+def test_an_engine_that_is_built_in_inference_mode_stays_on_the_tree(loaded_inside):
+    with torch.inference_mode(loaded_inside):
+        model = tiny.model("qwen3.5")
+    with torch.inference_mode():
+        engine = trunkline.Engine(model, processing_class=tiny.tokenizer(), use_cpu=True)
+    assert engine.policy.layout_name == "tree, state handed down"

@@ -110,3 +110,25 @@ def test_layers_that_share_keys_and_values_share_their_store(dtype):
         stream.step()
         assert len(stream.cache.prompts.layers) == 2
         assert stream.cache.nbytes == len(STEM) * Footprint(policy, "cpu").cache_per_token
+
+
+@pytest.mark.parametrize("family", ["nemotron-h", "falcon-h1"])
+def test_a_single_token_keeps_to_the_limits_of_the_time_step(family):
+    scales = {"ssm_multipliers": [1.0, 1.0, 1.0, 1.0, 0.5]} if family == "falcon-h1" else {}
+    model = tiny.model(family, time_step_limit=(0.05, 0.1), **scales)
+    sampler = build_sampler(build_policy(model), decode)
+    assert isinstance(sampler, TreeSampler)
+    for one in sample(sampler, SHORT)[::3]:
+        assert np.allclose(one.sampler_logprobs, naive.logprobs(model, one, 0.8).detach(), atol=2e-5)
+
+
+@pytest.mark.parametrize(("family", "passes"), [("llama", 1), ("qwen3.5", 2)])
+def test_waiting_prompts_reuse_each_of_two_system_messages(family, passes):
+    """The first prefill has both messages and no common trunk, so a hybrid takes its snapshots in the second."""
+    policy, fed = build_policy(model := tiny.model(family)), []
+    requests = [Request((*[5 + number % 2] * 150, 10 + number), 1, (number,)) for number in range(12)]
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, x: fed.append(x[0].numel())):
+        samples = sample(TreeSampler(policy, decode, 2, 10**6), SamplingSpec(2), requests)
+    assert sum(fed) == passes * 2 * 150 + 12 * 2
+    for one in samples[-2:]:
+        assert np.allclose(one.sampler_logprobs, naive.logprobs(model, one).detach(), atol=1e-4)

@@ -95,16 +95,22 @@ class TurnOptions(Options):
 
 
 @dataclass(kw_only=True)
-class RewardOptions(Options):
-    """Settings of the reward functions"""
-
-    applies_when: ClassVar[Conditions] = READ_BY_A_REWARD
+class RewardCallOptions(Options):
+    """Calling the reward functions"""
 
     reward_timeout: Positive | None = option(
         3600.0,
         "Time limit in seconds for one call of any reward function, on all of its completions. A slower call stops "
         "the run. None means no limit.",
     )
+
+
+@dataclass(kw_only=True)
+class RewardOptions(RewardCallOptions):
+    """Settings of the built-in rewards"""
+
+    applies_when: ClassVar[Conditions] = READ_BY_A_REWARD
+
     accuracy_timeout: Positive = option(
         5.0,
         "Time limit in seconds for one symbolic comparison of answers in the accuracy and cosine rewards. A slower "

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from trunkline.model.architecture import base_of
 from trunkline.model.footprint import text_blocks
+from trunkline.model.mixers import check_state_gradient
 from trunkline.model.modes import training_mode
 from trunkline.model.policy import Policy
-from trunkline.model.probe import computing_in_fp32, failure_reason, retry_without_fast_layers, small_limits
+from trunkline.model.probe import computing_in_fp32, failure_reason, retry_without_fast_layers, run_mixers, small_limits
 from trunkline.tree.batch import Batch, TreeBatch, pack
 from trunkline.tree.hook import Unsupported
 from trunkline.types import Ints, Sample
@@ -36,7 +37,7 @@ class _Done(Exception):
 
 def check_gradients(policy: Policy) -> None:
     """Moves `policy` to a slower layout if its gradient on the tree is wrong: unfolded mixers, or padded batches."""
-    if policy.fallback:
+    if policy.fallback or any(weight.is_inference() for weight in policy.parameters()):  # those cannot be trained
         return
     samples, mixers = _samples(policy), policy.mixers
     [batch] = pack(samples, 2**20, tree=True, whole=True)
@@ -55,7 +56,10 @@ def check_gradients(policy: Policy) -> None:
         if not error <= TOLERANCE[policy.rounding]:
             raise Unsupported(f"its gradient differs from the stock model's by {error:.1e}")
 
-    with torch.no_grad(), computing_in_fp32(policy), small_limits(policy):
+    with torch.inference_mode(False), torch.no_grad(), computing_in_fp32(policy), small_limits(policy):
+        if mixers and not mixers.unfolded:
+            with training_mode(policy.model, False):
+                mixers.unfolded = failure_reason(partial(run_mixers, policy, samples[0], check_state_gradient))
         problem = failure_reason(partial(retry_without_fast_layers, policy, compare))
         if problem and mixers and not mixers.unfolded:
             mixers.unfolded = problem
@@ -73,8 +77,12 @@ def _samples(policy: Policy) -> list[Sample]:
 
 def _kind(block: nn.Module) -> tuple[Any, ...]:
     """Returns what tells blocks apart. The first block of each kind is checked."""
-    parts = ((type(one), "forward" in vars(one), len(one._forward_hooks)) for one in block.modules())
-    return *parts, getattr(block, "gradient_checkpointing", False)
+
+    def describe(module: nn.Module) -> tuple[Any, ...]:
+        settings = (item for item in vars(module).items() if isinstance(item[1], bool | str))
+        return type(module), "forward" in vars(module), len(module._forward_hooks), *settings
+
+    return tuple(map(describe, block.modules()))
 
 
 def _gradients(
@@ -127,16 +135,24 @@ def _by_token(states: Tensor, length: int) -> Tensor:
 
 @contextmanager
 def _training_small_weights(block: nn.Module) -> Iterator[dict[str, nn.Parameter]]:
-    """Yields the block's small weights, and makes them the only ones that get a gradient."""
-    weights = {name: weight for name, weight in block.named_parameters() if weight.is_floating_point()}
-    before = [(weight, weight.requires_grad, weight.grad) for weight in weights.values()]
+    """Replaces the block's weights by twins that share their memory, and yields the small twins, which are trained.
+
+    The real weights keep their gradient, their `requires_grad` and their hooks out of it.
+    """
+    twins = {
+        weight: nn.Parameter(weight.detach(), weight.numel() <= SMALL_WEIGHT)
+        for weight in block.parameters()
+        if type(weight) is nn.Parameter and weight.is_floating_point()
+    }
+    before = [(module._parameters, dict(module._parameters)) for module in block.modules()]
     try:
-        for weight in weights.values():
-            weight.requires_grad, weight.grad = weight.numel() <= SMALL_WEIGHT, None
-        yield {name: weight for name, weight in weights.items() if weight.requires_grad}
+        for table, weights in before:
+            table.update({name: twins[weight] for name, weight in weights.items() if weight in twins})
+        yield {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
     finally:
-        for weight, trained, gradient in before:
-            weight.requires_grad, weight.grad = trained, gradient
+        for table, weights in before:
+            table.clear()
+            table.update(weights)
 
 
 def _largest_error(ours: Gradients, stock: Gradients) -> float:

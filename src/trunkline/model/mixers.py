@@ -6,7 +6,7 @@ pass. The wrapper rearranges the arguments that have one entry for each token, a
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from inspect import signature
@@ -33,7 +33,8 @@ class Mixers:
 
     def __init__(self, model: Any) -> None:
         self.modules = find_mixers(model)
-        self.unfolded: str | None = None  # why no state is handed down the tree, if none is
+        self.can_continue = True  # whether they can read several tokens after a given state
+        self.unfolded: str | None = None  # why training hands no state down the tree, if it does not
         self.min_segment = MIN_SEGMENT
         self.may_use_triton = bool(self.modules) and any(map(find_spec, TRITON_PACKAGES))
         self._cache_places = {module: _cache_place(module) for module in self.modules}
@@ -42,25 +43,17 @@ class Mixers:
     def __bool__(self) -> bool:
         return bool(self.modules)
 
-    @contextmanager
-    def keeping_those_that_run(self) -> Iterator[None]:
-        """Forgets the modules that do not run inside the context, such as those of an audio encoder."""
-        ran = set[nn.Module]()
-        with ExitStack() as stack:
-            for module in self.modules:
-                stack.enter_context(module.register_forward_pre_hook(lambda module, _: ran.add(module)))
-            yield
-        self.modules = [module for module in self.modules if module in ran]
-
     def least_cost(self, length: int) -> int:
         """Returns the fewest tokens that the mixers compute for a row of `length` tokens in a tree."""
         return length if self.unfolded else max(map(self._chunks.__getitem__, self.modules), default=0)
 
-    def over(
-        self, parents: Ints, device: torch.device, wanted: Sequence[int] = (), resumes: bool = False
-    ) -> TreeRecurrence:
-        """Returns the fastest recurrence over a forest that these mixers allow. See `TreeRecurrence`."""
-        handover = Handover.FORKS if not self.unfolded else Handover.TOKENS if resumes else Handover.NEVER
+    def for_training(self, parents: Ints, device: torch.device) -> TreeRecurrence:
+        """Returns the recurrence for training and scoring a tree."""
+        return TreeRecurrence(parents, device, Handover.NEVER if self.unfolded else Handover.FORKS, self.min_segment)
+
+    def for_sampling(self, parents: Ints, device: torch.device, wanted: Sequence[int], resumes: bool) -> TreeRecurrence:
+        """Returns the recurrence for a prefill, or for tokens that resume from a state. See `TreeRecurrence`."""
+        handover = Handover.FORKS if self.can_continue else Handover.TOKENS if resumes else Handover.NEVER
         return TreeRecurrence(parents, device, handover, self.min_segment, wanted, resumes)
 
     def forwards(self, recurrence: Recurrence, tokens: int) -> Forwards:
@@ -110,27 +103,35 @@ def state_bytes(mixer: nn.Module) -> int:
 
 
 def check_handover(number: int, mix: Mix, inputs: Sequence[Tensor]) -> Outputs:
-    """A `Recurrence` that runs the stock mixer, and raises `Unsupported` unless the gradient flows through its state.
+    """A `Recurrence` that runs the stock mixer, and raises `Unsupported` unless it reads every tensor of its state.
 
     Mamba, for one, ignores a given state unless it gets a single token. Comparing outputs could miss that, because a
-    state may count for little until it is trained.
+    state may count for little until it is trained. A NaN in the state cannot be missed.
     """
     half, first = inputs[0].shape[1] // 2, StateCache()
-    with torch.enable_grad():
-        mix([one[:, :half].detach().requires_grad_(one.is_floating_point()) for one in inputs], first)
-        if not (state := [tensor for tensor in first.state.values() if tensor.is_floating_point()]):
-            return mix(inputs, None) if first.state else _refuse("keep their state outside the cache")
-        if not all(tensor.requires_grad for tensor in state):
-            _refuse("give no gradient through their state")
-        outputs = mix([one[:, half:].detach() for one in inputs], StateCache(first.state))
-        total = torch.stack([one.square().sum() for one in outputs if one is not None]).sum()
-        if not total.requires_grad or any(one is None for one in torch.autograd.grad(total, state, allow_unused=True)):
-            _refuse("cannot continue from a state")
+    mix([one[:, :half] for one in inputs], first)
+    if not first.state:
+        raise Unsupported("its recurrent layers keep their state outside the cache")
+    for key in (key for key, tensor in first.state.items() if tensor.is_floating_point()):
+        outputs = mix([one[:, half:] for one in inputs], StateCache(first.state | {key: first.state[key] * math.nan}))
+        if not any(one is not None and one.isnan().any() for one in outputs):
+            raise Unsupported("its recurrent layers cannot continue from a state")
     return mix(inputs, None)
 
 
-def _refuse(what: str) -> Outputs:
-    raise Unsupported(f"its recurrent layers {what}")
+def check_state_gradient(number: int, mix: Mix, inputs: Sequence[Tensor]) -> Outputs:
+    """A `Recurrence` like `check_handover`, which checks that autograd follows every tensor of the state."""
+    half, first = inputs[0].shape[1] // 2, StateCache()
+    with torch.enable_grad():
+        mix([one[:, :half].detach().requires_grad_(one.is_floating_point()) for one in inputs], first)
+        state = [tensor for tensor in first.state.values() if tensor.is_floating_point()]
+        outputs = mix([one[:, half:] for one in inputs], StateCache(first.state))
+        total = torch.stack([one.square().sum() for one in outputs if one is not None]).sum()
+        tracked = bool(state) and all(one.requires_grad for one in (total, *state))
+        gradients = torch.autograd.grad(total, state, allow_unused=True) if tracked else [None] * len(state)
+        if any(gradient is None for gradient in gradients):
+            raise Unsupported("its recurrent layers give no gradient through their state")
+    return mix(inputs, None)
 
 
 def _forward(
@@ -171,16 +172,17 @@ def _forward(
 def _limiting_time_steps(mixer: Any) -> AbstractContextManager[Any]:
     """Applies Mamba2's limits on the time step to a single token. transformers applies them only to longer inputs.
 
-    The time steps are softplus(x + bias), where x is the last part of the input projection's output.
+    The time steps are softplus(scale * x + bias), where x is the last part of the input projection's output.
     """
     limits = tuple(getattr(mixer, "time_step_limit", None) or NO_LIMITS)
-    if limits == NO_LIMITS or hasattr(mixer, "mup_vector"):  # that vector scales x on its way
+    if limits == NO_LIMITS:
         return nullcontext()
     low, high = (limit + math.log(-math.expm1(-limit)) if limit > 0 else -math.inf for limit in limits)
     bias = mixer.dt_bias
+    scale = mixer.mup_vector[..., -len(bias) :] if hasattr(mixer, "mup_vector") else 1
 
     def clamp(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        steps = output[..., -len(bias) :].clamp(low - bias, high - bias)
+        steps = output[..., -len(bias) :].clamp((low - bias) / scale, (high - bias) / scale)
         return torch.cat([output[..., : -len(bias)], steps.to(output.dtype)], dim=-1)
 
     return mixer.in_proj.register_forward_hook(clamp)

@@ -163,7 +163,7 @@ class Policy(nn.Module):
             if isinstance(batch, TreeBatch):
                 tree = batch.tree
                 for policy in self._with_backbones():
-                    recurrence = policy.mixers.over(tree.parents, policy.device) if policy.mixers else None
+                    recurrence = policy.mixers.for_training(tree.parents, policy.device) if policy.mixers else None
                     stack.enter_context(policy._routing(tree.positions, policy.attention(tree), recurrence))
             if self.routers and batch.routes is not None:
                 stack.enter_context(self.routers.replaying(self.model, self.tensor(batch.routes)))

@@ -16,7 +16,7 @@ from trunkline.model.fp32 import can_run_in_fp32, fp32_scores, in_fp32, without_
 from trunkline.model.head import Head, LogitTransform
 from trunkline.model.memory import is_out_of_memory
 from trunkline.model.mixers import RECURRENT_TYPES, check_handover
-from trunkline.model.modes import training_mode
+from trunkline.model.modes import shares_keys, training_mode
 from trunkline.model.policy import Policy
 from trunkline.model.sharding.blocks import reading_through
 from trunkline.model.trunk import FrozenTrunk
@@ -24,6 +24,7 @@ from trunkline.tree.attention import LayerSpec, TreeAttention, Window
 from trunkline.tree.flex import BLOCK, FlexTreeAttention
 from trunkline.tree.hook import MASK_SIZES, Attention, Unsupported
 from trunkline.tree.layout import build_tree
+from trunkline.tree.recurrent import Mix, Outputs, Recurrence
 from trunkline.types import Floats, Sample
 
 # The largest mean gap in log-probs that rounding can explain.
@@ -75,9 +76,10 @@ def freeze_trunk(policy: Policy, unfrozen: int) -> None:
 
     with torch.no_grad(), training_mode(policy.model, False), computing_in_fp32(policy):
         policy.frozen = FrozenTrunk(base_of(policy.model), unfrozen, lambda: stock_logits(policy, samples[0]))
+        missing = "later layers miss the keys and values that they take from it" if shares_keys(policy.model) else None
         if problem := failure_reason(second_forward_is_unchanged):
             policy.frozen = None
-            notice(f"The frozen trunk runs again for the reference, because when it is shared {problem}.")
+            notice(f"The frozen trunk runs again for the reference, because when it is shared {missing or problem}.")
 
 
 def tree_failure_reason(
@@ -92,9 +94,10 @@ def tree_failure_reason(
     if problem := config_failure_reason(policy) or failure_reason(lambda: _check_layers(policy)):
         return problem
     if policy.mixers:
-        policy.mixers.unfolded = failure_reason(lambda: _check_handover(policy, samples[0])) or failure_reason(check)
-        if not policy.mixers.unfolded:
+        problem = failure_reason(lambda: run_mixers(policy, samples[0], check_handover)) or failure_reason(check)
+        if not problem:
             return None
+        policy.mixers.can_continue, policy.mixers.unfolded = False, problem
     return failure_reason(check)
 
 
@@ -260,10 +263,16 @@ def window_fields(config: Any) -> list[str]:
 
 def _check_layers(policy: Policy) -> None:
     """Checks that the tree reaches every layer, and finds the config's fields from which layers read their window."""
-    with policy.mixers.keeping_those_that_run():
-        config, layers = policy.text_config, [layer for layer, *_ in _attention_layers(policy)]
+    config, mixers, ran = policy.text_config, policy.mixers, set[int]()
+
+    def note(number: int, mix: Mix, inputs: Sequence[Tensor]) -> Outputs:
+        ran.add(number)
+        return mix(inputs, None)
+
+    layers = [layer for layer, *_ in _attention_layers(policy, note)]
+    mixers.modules = [mixers.modules[number] for number in sorted(ran)]  # the rest belong to an audio encoder, say
     kinds = getattr(config, "layer_types", None) or ()
-    others = len(policy.mixers.modules) + sum(kind in UNMIXED_TYPES for kind in kinds)
+    others = len(mixers.modules) + sum(kind in UNMIXED_TYPES for kind in kinds)
     if len(layers) + others < (getattr(config, "num_hidden_layers", None) or 1):
         raise Unsupported("not all of its layers use transformers' attention interface")
     for name in window_fields(config):
@@ -276,13 +285,14 @@ def _check_layers(policy: Policy) -> None:
             policy.window_fields.append(name)
 
 
-def _check_handover(policy: Policy, sample: Sample) -> None:
+def run_mixers(policy: Policy, sample: Sample, recurrence: Recurrence) -> None:
+    """Makes a forward pass over one sample, in which `recurrence` runs the mixers."""
     tree = build_tree([sample.ids])
     with policy.autocast():
-        policy.extend(tree.ids, tree.positions, TreeAttention(tree, fast_layers=False), check_handover)
+        policy.extend(tree.ids, tree.positions, TreeAttention(tree, fast_layers=False), recurrence)
 
 
-def _attention_layers(policy: Policy) -> list[Kind]:
+def _attention_layers(policy: Policy, recurrence: Recurrence | None = None) -> list[Kind]:
     """Returns the kind of each attention layer."""
     tree, kinds = build_tree([np.arange(2)]), list[Kind]()
 
@@ -291,7 +301,7 @@ def _attention_layers(policy: Policy) -> list[Kind]:
         return TreeAttention(tree, fast_layers=False)(query, key, value, layer)
 
     with policy.autocast():
-        policy.extend(tree.ids, tree.positions, record)
+        policy.extend(tree.ids, tree.positions, record, recurrence)
     return kinds
 
 

@@ -57,10 +57,12 @@ def plan_parts(run: Mapping[str, Any]) -> dict[str, str]:
     name = f"{run['model']} ({run['architecture']})" if run["model"] else run["architecture"]
     strategy = f", {run['engine']} on {run['ranks']} ranks" if run["ranks"] > 1 else ""
     checkpointing = ", gradient checkpointing" if run["gradient_checkpointing"] else ""
+    layout, *mixers = run["layout"].split(", ")
+    path = ", ".join([_PATHS[layout], *mixers])
     parts = {
         "model": f"{name}, {_abbreviate(run['weights'])} weights, {share} trained",
         "device": f"{run['device']}, {run['dtype']}{strategy}",
-        "path": f"{_PATHS[run['layout']]}, up to {run['max_tokens_per_microbatch']:,} tokens a pass{checkpointing}",
+        "path": f"{path}, up to {run['max_tokens_per_microbatch']:,} tokens a pass{checkpointing}",
         "sampler": run.get("sampler"),
         "rows": run["rows"] and _rows(run["rows"]),
         "update": run["update"],

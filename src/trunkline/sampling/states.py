@@ -80,7 +80,7 @@ class StateStore:
         past = len(start.ids) if start else 0
         parents = np.maximum(tree.parents[past:] - past, -1)
         wanted = [*(int(path[-1]) - past for path in tree.paths), *(length - 1 - past for length in keep)]
-        recurrence = mixers.over(parents, self.device, wanted, resumes=start is not None)
+        recurrence = mixers.for_sampling(parents, self.device, wanted, resumes=start is not None)
         roots = np.flatnonzero(parents < 0).tolist()
         snapshots = [Snapshot(tree.ids[:length], {}) for length in keep]
         self._snapshots = [*self._snapshots, *snapshots][-SNAPSHOTS:]
@@ -102,7 +102,9 @@ class StateStore:
         *roots, size = accumulate((len(branch.tokens) - branch.cached for branch in branches.values()), initial=0)
         parents = np.arange(size) - 1
         parents[roots] = -1
-        recurrence = mixers.over(parents, self.device, [start - 1 for start in (*roots[1:], size)], resumes=True)
+        recurrence = mixers.for_sampling(
+            parents, self.device, [start - 1 for start in (*roots[1:], size)], resumes=True
+        )
 
         def run(number: int, mix: Mix, inputs: Sequence[Tensor]) -> Outputs:
             initial = [

@@ -23,10 +23,11 @@ from trunkline.sampling.multi_step import Keeper, MultiStepDecoder, Recordings
 from trunkline.sampling.routes import RouteLog
 from trunkline.sampling.sampler import Decode, LogitsHook, Sampler, Sequence, Stream, out_of_memory
 from trunkline.sampling.scheduler import Branch, Scheduler
-from trunkline.tree.layout import Tree, build_tree, split_tree
+from trunkline.tree.layout import Tree, build_tree, split_tree, walk_order
 from trunkline.tree.recurrent import Recurrence
 from trunkline.types import Ints, SamplingSpec, shared_prefix
 
+WORTH_A_PASS = 128  # the fewest stored tokens whose reuse pays for a separate prefill
 LOOK_AHEAD = 16  # the waiting prompts that are searched for a prefix whose recurrent state is worth keeping
 
 
@@ -222,7 +223,7 @@ class _TreeStream:
         """Stores the prompts of the branches, given by slot, and returns the last [branches, hidden] states."""
         slots, prompts = list(branches), [np.array(branch.prompt) for branch in branches.values()]
         mixers, states = self.policy.mixers, dict[int, Tensor]()
-        for part in split_tree([[prompt] for prompt in prompts], self._prefill_budget, least=mixers.least_cost):
+        for part in self._prefill_parts(prompts):
             # A prompt's last token is always computed, since only its KV is stored and not its hidden state.
             trunk = prompts[part[0]][: min(shared_prefix(prompts[part[0]], prompts[index][:-1]) for index in part)]
             past, past_slot = self.cache.longest_stored(trunk)
@@ -242,6 +243,22 @@ class _TreeStream:
             states.update(zip(part, hidden[ends], strict=True))
         return torch.stack([states[index] for index in range(len(branches))])
 
+    def _prefill_parts(self, prompts: abc.Sequence[Ints]) -> Iterator[list[int]]:
+        """Yields the indices of the prompts for each forward pass.
+
+        A pass can reuse only a stored prefix that all its prompts have. So prompts that could reuse different ones,
+        such as two system messages, go into different passes.
+        """
+        stored, runs = [self.cache.longest_stored(prompt)[0] for prompt in prompts], list[list[int]]()
+        for at in walk_order(prompts):
+            last = runs[-1][-1] if runs else at
+            if not runs or max(stored[last], stored[at]) >= shared_prefix(prompts[last], prompts[at]) + WORTH_A_PASS:
+                runs.append([])
+            runs[-1].append(at)
+        for run in runs:
+            parts = split_tree([[prompts[at]] for at in run], self._prefill_budget, least=self.policy.mixers.least_cost)
+            yield from ([run[at] for at in part] for part in parts)
+
     def _prefill_states(
         self, tree: Tree, branches: dict[int, Branch], trunk: Ints, stored: int, others: abc.Sequence[Ints]
     ) -> tuple[int, Recurrence]:
@@ -255,5 +272,5 @@ class _TreeStream:
         past = len(start.ids) if start else 0
         known = [*others, *self.cache.stored_prompts(), *map(np.array, self.scheduler.next_prompts(LOOK_AHEAD))]
         forks = sorted(length for other in known if (length := shared_prefix(trunk, other)) > past)
-        keep = [] if mixers.unfolded else sorted({*forks[:1], *forks[-1:]})
+        keep = sorted({*forks[:1], *forks[-1:]}) if mixers.can_continue else []
         return past, states.prefill(mixers, tree, branches, start, keep)

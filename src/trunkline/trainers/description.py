@@ -24,7 +24,7 @@ def describe(policy: Policy, strategy: str, data: Corpus[Any] | None) -> dict[st
         "ranks": distributed.world_size(),
         "device": policy.device.type,
         "dtype": name_of(policy.dtype),
-        "layout": "padded" if policy.fallback else "tree",
+        "layout": policy.layout_name,
         "gradient_checkpointing": is_checkpointing(policy.model),
         "adapter": _adapter(policy.model),
         "quantization": redact(dict(getattr(base_of(policy.model).config, "quantization_config", None) or {})) or None,
