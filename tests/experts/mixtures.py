@@ -76,10 +76,12 @@ def stock_balancing(of, sequences):
     return load_balancing_loss_func(logits, logits[0].shape[1], of.config.num_experts_per_tok, mask)
 
 
-def stock_gradient(of, samples, coefficient, unscored=()):
+def stock_gradient(of, samples, coefficient, balancing_only=()):
     """Returns the gradient of `likelihood` over 10 with the balancing loss, that total, and the balancing loss."""
     of.zero_grad()
-    balancing = stock_balancing(of, [one.ids for one in (*samples, *unscored)]) if coefficient else torch.zeros(())
+    balancing = (
+        stock_balancing(of, [one.ids for one in (*samples, *balancing_only)]) if coefficient else torch.zeros(())
+    )
     total = sum(-naive.logprobs(of, one).sum() for one in samples) / 10 + coefficient * balancing
     total.backward()
     gradient = naive.gradient(of)

@@ -20,10 +20,10 @@ SPLIT = {"max_tokens_per_microbatch": 20}
 REENTRANT = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
 
 
-def assert_stock(engine, samples, unscored=(), **options):
-    expected, loss, balancing = stock_gradient(engine.model, samples, WEIGHT, unscored)
-    measured = engine.forward(samples, likelihood, count=10, unscored=unscored)
-    result = engine.forward_backward(samples, likelihood, count=10, unscored=unscored, **options)
+def assert_stock(engine, samples, balancing_only=(), **options):
+    expected, loss, balancing = stock_gradient(engine.model, samples, WEIGHT, balancing_only)
+    measured = engine.forward(samples, likelihood, count=10, balancing_only=balancing_only)
+    result = engine.forward_backward(samples, likelihood, count=10, balancing_only=balancing_only, **options)
     for found in (measured, result):
         assert (found.loss, found.metrics["aux_loss"]) == pytest.approx((loss, balancing), rel=1e-5)
     assert naive.relative_error(naive.gradient(engine.model), expected) < 2e-5
@@ -60,7 +60,9 @@ def test_unscored_rows_count_and_the_loss_function_never_sees_them():
     for engine.policy.budget in (1000, 20):
         assert_stock(engine, rows[1:3], [rows[0], *rows[3:]])
         sums = engine.forward(
-            rows[3:], lambda batch: batch.sum_by_sample(batch.logprobs) @ batch.per_sample([0, 0, 1]), unscored=rows[:3]
+            rows[3:],
+            lambda batch: batch.sum_by_sample(batch.logprobs) @ batch.per_sample([0, 0, 1]),
+            balancing_only=rows[:3],
         )
         expected = naive.logprobs(engine.model, rows[5]).sum().item()
         assert sums.loss - WEIGHT * sums.metrics["aux_loss"] == pytest.approx(expected, rel=1e-5)
@@ -69,7 +71,7 @@ def test_unscored_rows_count_and_the_loss_function_never_sees_them():
 def test_a_replay_after_a_failure_keeps_the_balancing_gradient():
     engine, rows = mixtures.engine(mixtures.model(), router_aux_loss_coef=WEIGHT, **SPLIT), mixtures.rows()
     expected, found = stock_gradient(engine.model, rows[:4], WEIGHT, rows[4:])[0], []
-    engine.forward_backward(rows[:4], likelihood, count=10, unscored=rows[4:])
+    engine.forward_backward(rows[:4], likelihood, count=10, balancing_only=rows[4:])
     with pytest.raises(TypeError):
         engine.forward_backward(rows, lambda batch: likelihood(batch) / (0 not in batch.sample_ids or None))
     engine.policy.budget = 30
@@ -104,7 +106,7 @@ def test_only_the_micro_batches_after_the_first_are_computed_twice():
     assert engine.forward_backward(rows, likelihood).tokens_computed == sum(sizes) == 6 + 2 + 4 + 2 * 12
     engine.policy.budget, sizes[:] = 20, []
     computed = engine.forward_backward(rows, likelihood).tokens_computed
-    assert sum(sizes) == 2 * computed - max(sizes) > computed
+    assert sum(sizes) == computed and sorted(sizes) == [14, 14, 18, 18, 20]
 
 
 @pytest.mark.slow
@@ -239,3 +241,18 @@ def test_a_resume_keeps_the_loss_on_or_off():
     assert train("on", 1) and train("on", 2, True)
     assert not train("off", 1, router_aux_loss_coef=0) and train("off", 2, True)
     assert json.loads(Path("off/checkpoint-2/run_state.json").read_text())["balances_experts"]
+
+
+def test_an_evaluation_in_several_parts_has_the_stock_loss_of_all_its_rows():
+    rows = [{"input_ids": [5 + number // 100] * 3 + [10 + number % 7]} for number in range(300)]
+    stock = mixtures.stock_balancing(mixtures.model(), [row["input_ids"] for row in rows]).item()
+    with_it, without = (runs.sft(rows, mixtures.model(), router_aux_loss_coef=c).evaluate(rows) for c in (WEIGHT, 0))
+    assert with_it["eval_aux_loss"] == pytest.approx(stock, rel=1e-5)
+    assert with_it["eval_loss"] == pytest.approx(without["eval_loss"] + WEIGHT * stock, rel=1e-5)
+
+
+def test_model_init_kwargs_can_give_a_coefficient_that_the_config_has_no_field_for():
+    mixtures.model("deepseek_v3").save_pretrained("model")
+    assert mixtures.engine("model", model_init_kwargs={"router_aux_loss_coef": 0.5}).router_aux_loss_coef == 0.5
+    with pytest.raises(TrunklineError, match="must be a number of 0 or more, and is -1"):
+        mixtures.engine("model", model_init_kwargs={"router_aux_loss_coef": -1})

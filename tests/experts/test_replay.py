@@ -144,3 +144,12 @@ def test_samplers_and_samples_that_cannot_give_routes_are_refused():
     engine.policy.extend = None  # so that the fast sampler fails its probe
     with pytest.raises(TrunklineError, match="router_replay needs the fast sampler"):
         engine.sample(PROMPTS)
+
+
+def test_samples_of_other_weights_and_given_text_keep_their_own_routes():
+    engine, new = mixtures.engine(mixtures.model(), router_replay=True), list(map(routed, mixtures.rows()))
+    old = [replace(row, routes=(row.routes + 3) % 8, policy_version=-5) for row in new]
+    apart = [row for part in (new, old, mixtures.rows()) for row in engine.logprobs(part)]
+    together = engine.logprobs(new + old + mixtures.rows())
+    np.testing.assert_allclose(np.concatenate(together), np.concatenate(apart), atol=1e-5)
+    assert np.abs(apart[2] - apart[8]).max() > 1e-2

@@ -13,7 +13,7 @@ from typing import Any, Self
 from trunkline import distributed
 from trunkline._util.notices import warn
 from trunkline.engine import folders, state
-from trunkline.engine.experts import coefficient_of
+from trunkline.engine.experts import coefficient_of, without_targets
 from trunkline.engine.gradient import Call, Gradient, agree_on
 from trunkline.engine.inputs import check_samples, check_together, encode_prompts, encode_samples, sampling_spec
 from trunkline.engine.learner import Learner, StepResult
@@ -181,10 +181,10 @@ class Engine:
         together: int | Sequence[int] = 1,
         reference: bool = False,
         temperature: float | None = None,
-        unscored: Sequence[Sample] = (),
+        balancing_only: Sequence[Sample] = (),
     ) -> LossResult:
         """Computes the loss as `forward_backward` does, but without a gradient."""
-        call = self._balanced(self._call(samples, loss_fn, count, together, reference, temperature), unscored)
+        call = self._balanced(self._call(samples, loss_fn, count, together, reference, temperature), balancing_only)
         with self.in_use():
             result = self._gradient.measure(call)
         self.sampling.check_gap(result.metrics)
@@ -201,7 +201,7 @@ class Engine:
         temperature: float | None = None,
         dropout: bool = False,
         last: bool = False,
-        unscored: Sequence[Sample] = (),
+        balancing_only: Sequence[Sample] = (),
     ) -> LossResult:
         """Adds the gradient of a loss to the one that the next `optim_step` applies. A call that raises adds nothing.
 
@@ -211,11 +211,11 @@ class Engine:
         promises that `optim_step` comes next, which saves a small pass under DeepSpeed.
 
         With a `router_aux_loss_coef`, the experts' balancing loss over this call's samples is added, and is not divided
-        by `count`. It also covers the `unscored` samples, which `loss_fn` never sees.
+        by `count`. It also covers the `balancing_only` samples, which `loss_fn` never sees.
         """
         if self._gradient.is_closed:
             raise TrunklineError("forward_backward was called with last=True, so optim_step must come next.")
-        call = self._balanced(self._call(samples, loss_fn, count, together, reference, temperature), unscored)
+        call = self._balanced(self._call(samples, loss_fn, count, together, reference, temperature), balancing_only)
         call = replace(call, dropout=dropout, last=last, fresh=() if dropout else call.fresh)
         if self._learner is None:  # DeepSpeed needs the optimizer before the first pass
             self.set_optimizer()
@@ -402,13 +402,16 @@ class Engine:
         sizes = check_together(together, len(samples))
         return Call(list(samples), loss_fn, float(count), sizes, temperature, swap, fresh if any(fresh) else ())
 
-    def _balanced(self, call: Call, unscored: Sequence[Sample]) -> Call:
+    def _balanced(self, call: Call, balancing_only: Sequence[Sample]) -> Call:
         """Returns `call` with the balancing loss, if the engine has one."""
         if not self.router_aux_loss_coef:
             return call
-        check_samples(self.setup, unscored, self.policy.routers)
-        blank = [Sample(one.ids, 0 * one.weights, routes=one.routes) for one in unscored]
-        call, context = replace(call, balancing=self.router_aux_loss_coef, unscored=blank), self.setup.source.context
+        check_samples(self.setup, balancing_only, self.policy.routers)
+        blank = [without_targets(one) for one in balancing_only]
+        call, context = (
+            replace(call, balancing=self.router_aux_loss_coef, balancing_only=blank),
+            self.setup.source.context,
+        )
         if context and (longest := max((len(row.ids) for row in call.rows), default=0)) > context:
             raise TrunklineError(
                 f"A sample has {longest} tokens, and the model's context is {context}. The balancing loss reads the "

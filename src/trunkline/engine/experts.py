@@ -6,9 +6,9 @@ each row that shares it. Only P has a gradient. Once f is known for the whole ca
 over tokens, and each router's share of the gradient can be added as the backward pass goes by.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,51 +28,87 @@ from trunkline.model.router_probe import check_replay, find_routers
 from trunkline.model.routers import layout_of, outputs_of
 from trunkline.tree.batch import Batch
 from trunkline.tree.transfer import to_host
+from trunkline.types import Sample
 
 AUX_LOSS = "aux_loss"  # TRL's name for the balancing loss, before its coefficient
-_COEFFICIENT = "router_aux_loss_coef"
+COEFFICIENT = "router_aux_loss_coef"
 
 
 def set_up_routers(policy: Policy, args: TrainingConfig) -> None:
     """Gives the policy its routers, if it has any. Refuses the options that this model cannot honour."""
-    name, replays = type(base_of(policy.model)).__name__, getattr(args, "router_replay", False)
-
-    def find() -> None:
-        policy.routers = find_routers(policy)
-
-    problem = failure_reason(find)
-    routers, asked = policy.routers, _asked_coefficient(policy, args)
-    why = problem or ("its config has no output_router_logits" if routers else "it is not a mixture of experts")
+    name, asked = type(base_of(policy.model)).__name__, _asked_coefficient(args)
+    unreadable = failure_reason(lambda: setattr(policy, "routers", find_routers(policy)))
+    routers, missing = policy.routers, unreadable or "it is not a mixture of experts"
+    if unreadable:
+        notice(f"{name} trains with no balancing loss, and the experts' load is not logged, because {unreadable}.")
     if asked and not (routers and hasattr(policy.text_config, "output_router_logits")):
-        raise TrunklineError(f"{_COEFFICIENT}={asked:g}, but {name} has no balancing loss, because {why}. Set it to 0.")
-    if problem and asked is None and args.balances_experts and _own_coefficient(policy):
-        notice(f"{name} trains without its balancing loss, because {problem}.")
-    if replays:
-        if routers is None or (problem := failure_reason(lambda: check_replay(policy, routers))):
-            raise TrunklineError(f"router_replay cannot be used with {name}, because {problem or why}. Leave it off.")
+        why = "its config has no output_router_logits" if routers else missing
+        raise TrunklineError(f"{COEFFICIENT}={asked:g}, but {name} has no balancing loss, because {why}. Set it to 0.")
+    if getattr(args, "router_replay", False):
+        problem = failure_reason(lambda: check_replay(policy, routers)) if routers else missing
+        if problem or not routers:
+            raise TrunklineError(f"router_replay cannot be used with {name}, because {problem}. Leave it off.")
         policy.routers = replace(routers, replays=True)
         policy.frozen = None  # the reference takes its own routes through the trunk, so the two cannot share it
 
 
 def coefficient_of(policy: Policy, args: TrainingConfig) -> float:
     """Returns the weight of the balancing loss in this run."""
-    if (asked := _asked_coefficient(policy, args)) is not None:
+    if (asked := _asked_coefficient(args)) is not None:
         return asked
     applies = args.balances_experts and policy.routers and policy.routers.has_own_loss
-    return _own_coefficient(policy) if applies else 0.0
+    return float(getattr(policy.text_config, COEFFICIENT, None) or 0.0) if applies else 0.0
 
 
-def _own_coefficient(policy: Policy) -> float:
-    return float(getattr(policy.text_config, _COEFFICIENT, None) or 0.0)
-
-
-def _asked_coefficient(policy: Policy, args: TrainingConfig) -> float | None:
+def _asked_coefficient(args: TrainingConfig) -> float | None:
     """Returns the coefficient that the user gave, as the option or in `model_init_kwargs`, or None."""
-    if args.router_aux_loss_coef is not None:
-        return args.router_aux_loss_coef
     given = args.model_init_kwargs or {}
-    named = any(isinstance(part, dict) and _COEFFICIENT in part for part in (given, given.get("text_config")))
-    return _own_coefficient(policy) if named else None
+    nested = given.get("text_config") if isinstance(given.get("text_config"), dict) else None
+    values = args.router_aux_loss_coef, given.get(COEFFICIENT), (nested or {}).get(COEFFICIENT)
+    value = next((value for value in values if value is not None), None)
+    if value is not None and not (isinstance(value, int | float) and value >= 0):
+        raise TrunklineError(f"{COEFFICIENT} in model_init_kwargs must be a number of 0 or more, and is {value!r}.")
+    return value
+
+
+def without_targets(sample: Sample, end: int | None = None) -> Sample:
+    """Returns the sample's first `end` tokens as a row that only the balancing loss counts."""
+    ids, routes = sample.ids[:end], None if sample.routes is None else sample.routes[:end]
+    source = {"policy_version": sample.policy_version, "engine_id": sample.engine_id}
+    return Sample.of(ids, [], routes=routes, **source)
+
+
+@dataclass(frozen=True)
+class ExpertUse:
+    """What the routers did over some rows. Parts add up, although the metrics that follow from them do not."""
+
+    load: np.ndarray  # [L, E] the tokens that each expert was sent
+    totals: np.ndarray  # [2, E] see `router_totals`. They are zero while the balancing loss is off
+
+    def __add__(self, other: "ExpertUse") -> "ExpertUse":
+        return ExpertUse(self.load + other.load, self.totals + other.totals)
+
+    @property
+    def balancing_loss(self) -> float:
+        tokens = self.totals[1].sum()  # each token's probabilities add up to 1
+        return float(balancing_loss(torch.from_numpy(self.totals), tokens)) if tokens else 0.0
+
+    def stats(self) -> Stats:
+        if not self.load.any():
+            return {}
+        relative = self.load / self.load.mean(1, keepdims=True)  # [L, E], in which 1 is an even share
+        values = {
+            "experts/max_load": relative.max(1).mean(),
+            "experts/min_load": relative.min(1).mean(),
+            "experts/worst_layer_load": relative.max(),
+            "experts/unused": (self.load == 0).mean(),
+        }
+        if self.totals.any():
+            values[AUX_LOSS] = self.balancing_loss
+        return {name: Stat("mean", float(value)) for name, value in values.items()}
+
+
+NO_USE = ExpertUse(np.zeros((1, 1)), np.zeros((2, 1)))  # it can be added to any other
 
 
 class ExpertTally:
@@ -145,26 +181,8 @@ class ExpertTally:
             loss.register_hook(set_slope)
         return loss
 
-    def on_host(self) -> list[np.ndarray]:
-        return to_host([self._load, self._totals]) if self._routers else []
-
-    def stats(self, ranks: Sequence[list[np.ndarray]]) -> Stats:
-        """Returns the call's metrics from every rank's `on_host`."""
-        if self._routers is None:
-            return {}
-        load, totals = (np.sum(parts, axis=0, dtype=np.float64) for parts in zip(*ranks, strict=True))
-        if not load.any():
-            return {}
-        relative = load / load.mean(1, keepdims=True)  # [L, E], in which 1 is an even share
-        values = {
-            "experts/max_load": relative.max(1).mean(),
-            "experts/min_load": relative.min(1).mean(),
-            "experts/worst_layer_load": relative.max(),
-            "experts/unused": (load == 0).mean(),
-        }
-        if self.coefficient:
-            values[AUX_LOSS] = balancing_loss(torch.from_numpy(totals), self._tokens)
-        return {name: Stat("mean", float(value)) for name, value in values.items()}
+    def on_host(self) -> ExpertUse:
+        return NO_USE + ExpertUse(*to_host([self._load, self._totals])) if self._routers else NO_USE
 
     def _with_gradient(self, output: Any, logits: Tensor, rows: Tensor) -> Any:
         parts = list(outputs_of(output))

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from trunkline import distributed
 from trunkline._util.notices import warn
-from trunkline.engine.experts import AUX_LOSS, ExpertTally
+from trunkline.engine.experts import NO_USE, ExpertTally, ExpertUse
 from trunkline.engine.loss import LossFunction, LossResult, call_loss, gap_stats
 from trunkline.engine.process import random_state, restore_random_state
 from trunkline.engine.strategies.single import Strategy
@@ -51,12 +51,12 @@ class Call:
     dropout: bool = False
     last: bool = False  # whether the optimizer's step comes next
     balancing: float = 0.0  # the weight of the experts' balancing loss
-    unscored: Sequence[Sample] = ()  # more rows for the balancing loss. They have no targets
+    balancing_only: Sequence[Sample] = ()  # more rows for the balancing loss. They have no targets
     expert_counts: Tensor | None = None  # see `ExpertTally.counts`. A replay knows them already
 
     @cached_property
     def rows(self) -> list[Sample]:
-        return [*self.samples, *self.unscored]
+        return [*self.samples, *self.balancing_only]
 
     @cached_property
     def target_counts(self) -> list[int]:
@@ -70,6 +70,7 @@ class _Record:
     timer: DeviceTimer
     experts: ExpertTally
     batches: Sequence[Batch]
+    counted_ahead: list[Batch] = field(default_factory=list)  # those that took a forward pass to count their experts
     random_states: list[dict[str, Any]] = field(default_factory=list)  # before each micro-batch, if dropout is on
     stats: list[Stats] = field(default_factory=list)  # one for each micro-batch, still on the device
     # The sample ids of a micro-batch, the name of an output, and the loss's gradient with respect to that output.
@@ -218,9 +219,9 @@ class Gradient:
 
     def _plan(self, call: Call) -> list[Batch]:
         together = call.together
-        if call.unscored:
+        if call.balancing_only:
             sizes = [together] * (len(call.samples) // together) if isinstance(together, int) else together
-            together = [*sizes, *[1] * len(call.unscored)]
+            together = [*sizes, *[1] * len(call.balancing_only)]
         # A row's last token predicts nothing, but the balancing loss counts it.
         return self.policy.batches(call.rows, together, mine=True, whole=bool(call.balancing))
 
@@ -240,8 +241,8 @@ class Gradient:
         reference = _timed(call.reference, record.timer)
         ahead = self._reference_ahead(reference, batches, call)
         # The first backward pass needs the experts' counts of the whole call. Its own forward pass gives its share.
-        uncounted = batches[1:] if record.experts.needs_counts else []
-        counted, masks = self._count_ahead(call, uncounted)
+        record.counted_ahead = batches[1:] if record.experts.needs_counts else []
+        counted, masks = self._count_ahead(call, record.counted_ahead)
         # The random state that each micro-batch must start from, by its number, if it has run before.
         states = dict(enumerate(random_states, 1) if random_states else enumerate(masks, 2))
         most = agree_on(call.rows, len(batches))
@@ -293,7 +294,7 @@ class Gradient:
 
     def _loss(self, call: Call, record: _Record, scores: Scores) -> Tensor | None:
         """Calls the loss function on one micro-batch. Returns None if it fails in a pass that must be finished."""
-        if call.unscored and not (scores := scores.of_first(len(call.samples))).sample_ids:
+        if call.balancing_only and not (scores := scores.of_first(len(call.samples))).sample_ids:
             return None
         gap = gap_stats(scores, call.samples, call.fresh) if call.fresh else {}
         hooks = [
@@ -324,7 +325,7 @@ class Gradient:
     def _summarise(self, call: Call, record: _Record) -> tuple[LossResult, bool]:
         """Returns the result over all ranks, and whether the loss had a gradient on any of them."""
 
-        def read() -> tuple[list[Stats], bool, list[Any]]:
+        def read() -> tuple[list[Stats], bool, ExpertUse]:
             if record.error:
                 raise record.error
             return on_host(record.stats), bool(record.output_gradients), record.experts.on_host()
@@ -332,12 +333,12 @@ class Gradient:
         shares, has_gradient, experts = zip(*distributed.run_and_gather(read), strict=True)
         stats = merge(part for share in shares for part in share)
         total = float(stats.pop(_TOTAL).value) if _TOTAL in stats else 0.0
-        stats |= (of_experts := record.experts.stats(experts))
-        loss = total / call.count + (call.balancing * float(stats[AUX_LOSS].value) if AUX_LOSS in of_experts else 0.0)
+        use = sum(experts, NO_USE)
+        loss = total / call.count + call.balancing * use.balancing_loss
         samples = [call.rows[index] for batch in record.batches for index in batch.sample_ids]
         unshared = sum(len(self.policy.fed_ids(sample, bool(call.balancing))) for sample in samples)
-        computed = sum(batch.size for batch in record.batches)
-        return LossResult(loss, stats, computed, unshared, record.timer.seconds()), any(has_gradient)
+        computed = sum(batch.size for batch in (*record.batches, *record.counted_ahead))
+        return LossResult(loss, stats | use.stats(), computed, unshared, record.timer.seconds(), use), any(has_gradient)
 
 
 class _LinearLoss:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline.engine.experts import NO_USE, ExpertUse
 from trunkline.errors import TrunklineError
 from trunkline.maths.stats import Stat, Stats, largest, mean, resolve
 from trunkline.model.scores import Scores
@@ -38,6 +39,7 @@ class LossResult:
     tokens_computed: int = 0  # by this rank, padding included
     tokens_unshared: int = 0  # that this rank would have computed if no prefix were shared
     reference_seconds: float = 0.0
+    experts: ExpertUse = field(default=NO_USE, repr=False, compare=False)
 
     @property
     def metrics(self) -> dict[str, float]:

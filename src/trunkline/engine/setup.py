@@ -48,6 +48,9 @@ class Setup:
         check_optimizer(args, max(args.max_steps, 1))
         init_kwargs = (args.model_init_kwargs or {}) | ({"quantization_config": quantization} if quantization else {})
         self.source = ModelSource(model, init_kwargs, args.trust_remote_code)
+        # The engine reads the coefficient from the options. transformers refuses it if the config has no such field.
+        if "router_aux_loss_coef" in init_kwargs and not hasattr(self.source.config, "router_aux_loss_coef"):
+            del self.source.init_kwargs["router_aux_loss_coef"]
         self.adapter_config = peft_config or self.source.adapter_config
         self.companions: list[ModelSource] = []  # the other models that the run reads
         self.training_rows: Corpus[Any] | None = None

@@ -22,7 +22,7 @@ from torch import Tensor
 from trunkline.config.grpo import GRPOConfig
 from trunkline.data.prompts import Prompt
 from trunkline.engine.engine import Engine
-from trunkline.engine.experts import AUX_LOSS
+from trunkline.engine.experts import AUX_LOSS, without_targets
 from trunkline.engine.loss import Loss, gap_metrics
 from trunkline.engine.timing import Stopwatch
 from trunkline.errors import TrunklineError
@@ -218,7 +218,10 @@ class GRPO(Online):
             count,
             self.temperature,
             reference=bool(config.beta) and batch[0].reference_logprobs is None,
-            unscored=[*skipped, *(self._unmasked_part(item.sample) for item in batch if self._is_masked(item.sample))],
+            balancing_only=[
+                *skipped,
+                *(self._unmasked_part(item.sample) for item in batch if self._is_masked(item.sample)),
+            ],
             no_signal=no_signal,
             stats=variants.skipped_stats(config, skipped),
             metrics=({} if kept else self._spot_check(batch[0].sample)) | log.metrics,
@@ -241,9 +244,7 @@ class GRPO(Online):
     def _unmasked_part(self, sample: Sample) -> Sample:
         """Returns what the experts' balancing loss counts of a masked completion's row. In TRL, that is the prompt."""
         end = sample.targets[0] if self.config.mask_truncated_completions and len(sample.targets) else None
-        return Sample(
-            sample.ids[:end], sample.weights[:end], routes=None if sample.routes is None else sample.routes[:end]
-        )
+        return without_targets(sample, end)
 
     def _entropy_masks(self, items: Sequence[Experience]) -> list[Floats]:
         """Returns the masks for `top_entropy_quantile`. Entropies are computed again if the sampler's are stale."""

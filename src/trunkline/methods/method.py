@@ -22,7 +22,7 @@ class Update:
     temperature: float = 1.0
     reference: bool = False
     together: int | Sequence[int] = 1
-    unscored: Sequence[Sample] = field(default=(), kw_only=True)  # rows that only the experts' balancing loss counts
+    balancing_only: Sequence[Sample] = field(default=(), kw_only=True)  # only the experts' balancing loss counts them
 
     tokens: int = 0  # the number of new tokens, counting a shared prefix once for each sample
     no_signal: str | None = None  # the reason why this update has no learning signal, if it has none

@@ -20,7 +20,7 @@ from trunkline.model.mixers import Mixers
 from trunkline.model.modes import training_mode
 from trunkline.model.origin import Origin
 from trunkline.model.precision import MixedPrecision, own_rounding
-from trunkline.model.routers import Routers, with_routes
+from trunkline.model.routers import Routers, route_sources, with_routes
 from trunkline.model.scores import Scored, Scores
 from trunkline.model.sharding.gathered import GatheredModel
 from trunkline.model.trunk import FrozenTrunk
@@ -130,8 +130,11 @@ class Policy(nn.Module):
             return max(one.least_cost(length) for one in mixers)
 
         whole = whole or self.reads_whole
-        batches = pack(samples, self.budget, tree=tree, together=together, whole=whole, share=share, least=least)
-        return with_routes(batches, samples) if self.routers and self.routers.replays else batches
+        kinds = route_sources(samples) if samples and self.routers and self.routers.replays else None
+        batches = pack(
+            samples, self.budget, tree=tree, together=together, whole=whole, share=share, least=least, kinds=kinds
+        )
+        return with_routes(batches, samples) if kinds else batches
 
     def fed_ids(self, sample: Sample, whole: bool = False) -> Ints:
         """Returns the tokens of `sample` that pass through the model, an encoder's included."""

@@ -126,8 +126,15 @@ def layout_of(batch: Batch) -> tuple[list[Ints], int]:
     return [row * mask.shape[1] + np.flatnonzero(real) for row, real in enumerate(mask)], mask.size
 
 
+def route_sources(samples: Sequence[Sample]) -> list[int]:
+    """Numbers the weights that chose each sample's routes. Samples of different weights must not share a token."""
+    numbers: dict[tuple[str | None, int | None] | None, int] = {}
+    sources = (None if one.routes is None else (one.engine_id, one.policy_version) for one in samples)
+    return [numbers.setdefault(source, len(numbers)) for source in sources]
+
+
 def with_one_route(samples: Sequence[Sample]) -> list[Sample]:
-    """Returns the samples with the same route for each token that they share.
+    """Returns the samples with the same route for each token that they share, if the same weights routed it.
 
     The sampler may compute a prefix more than once, such as on two ranks, and round differently each time. A token
     takes its route from the first sample in the tree's order that has one. So no split into micro-batches changes it.
@@ -136,8 +143,9 @@ def with_one_route(samples: Sequence[Sample]) -> list[Sample]:
     if not routed:
         return list(samples)
     found: list[Any] = [sample.routes for sample in samples]
-    order = walk_order([sample.ids for sample in samples])
-    shared = [shared_prefix(samples[a].ids, samples[b].ids) for a, b in pairwise(order)]
+    keys = [np.append(source, sample.ids) for source, sample in zip(route_sources(samples), samples, strict=True)]
+    order = walk_order(keys)
+    shared = [max(0, shared_prefix(keys[a], keys[b]) - 1) for a, b in pairwise(order)]
     routes = [np.full((len(samples[index].ids), *found[routed[0]].shape[1:]), FREE, np.int16) for index in order]
     for own, index in zip(routes, order, strict=True):
         if found[index] is not None:

@@ -8,6 +8,7 @@ from transformers import TrainerState
 
 from trunkline.config.training import EvaluationOptions
 from trunkline.engine.engine import Engine
+from trunkline.engine.experts import NO_USE
 from trunkline.engine.process import random_state, restore_random_state
 from trunkline.errors import TrunklineError, suggest
 from trunkline.maths.stats import Stats, merge, resolve
@@ -40,6 +41,7 @@ def logged(metrics: Mapping[str, float]) -> dict[str, float]:
 def _measure(engine: Engine, updates: Iterable[Update]) -> dict[str, float]:
     """Returns the loss and the statistics of all of `updates` taken as one."""
     total = count = 0.0
+    experts, coefficient = NO_USE, engine.router_aux_loss_coef
     stats: Stats = {}
     metrics: dict[str, float] = {}
     for update in updates:
@@ -50,11 +52,13 @@ def _measure(engine: Engine, updates: Iterable[Update]) -> dict[str, float]:
             together=update.together,
             reference=update.reference,
             temperature=update.temperature,
-            unscored=update.unscored,
+            balancing_only=update.balancing_only,
         )
-        total, count = total + result.loss * (update.count or 1.0), count + update.count
+        own = result.loss - coefficient * result.experts.balancing_loss  # which is no sum, and so is added at the end
+        total, count, experts = total + own * (update.count or 1.0), count + update.count, experts + result.experts
         stats, metrics = merge([stats, update.stats, result.stats]), metrics | update.metrics
-    return {"loss": total / (count or 1.0)} | resolve(stats) | metrics
+    loss = total / (count or 1.0) + coefficient * experts.balancing_loss
+    return {"loss": loss} | resolve(stats | experts.stats()) | metrics
 
 
 def note_if_best(args: EvaluationOptions, state: TrainerState, metrics: Mapping[str, float]) -> bool:

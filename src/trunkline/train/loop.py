@@ -219,7 +219,7 @@ class Loop:
                 temperature=update.temperature,
                 dropout=self.method.dropout,
                 last=True,
-                unscored=update.unscored,
+                balancing_only=update.balancing_only,
             )
             stepped = self.engine.optim_step(
                 before=self._before_optimizer_step, after=partial(self.fire_callback, "on_optimizer_step")

@@ -30,7 +30,7 @@ class Meter:
 
     def end_step(self, update: Update, result: LossResult, balances: bool = False) -> dict[str, float]:
         """Returns the step's metrics. Every rank must call it. A step that `balances` experts reads all rows whole."""
-        rows = [*update.samples, *update.unscored] if balances else update.samples
+        rows = [*update.samples, *update.balancing_only] if balances else update.samples
         # A reference that runs inside each forward counts as a phase of its own.
         times = self.watch.metrics | {"time/reference": result.reference_seconds}
         times["time/update"] -= result.reference_seconds

@@ -70,30 +70,44 @@ def pack(
     whole: bool = False,
     share: Share = WHOLE,
     least: LeastCost | None = None,
+    kinds: Sequence[int] | None = None,
 ) -> list[Batch]:
     """Splits the samples into micro-batches of at most `budget` tokens.
 
     `together` says which consecutive samples must stay in one micro-batch: it is one size for all such units, or the
-    size of each. `whole` feeds every token of each sample. `share` selects one rank's part of the work.
+    size of each. `whole` feeds every token of each sample. `share` selects one rank's part of the work. If `kinds`
+    gives each sample a number, only samples with the same number share tokens.
     """
     fed = [fed_ids(sample, whole) for sample in samples]
+    keys = fed if kinds is None else _told_apart(fed, kinds)
     sizes = [together] * (len(samples) // together) if isinstance(together, int) else together
     units = [range(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
     if tree:
-        parts = split_tree([[fed[index] for index in unit] for unit in units], budget, share, least)
+        parts = split_tree([[keys[index] for index in unit] for unit in units], budget, share, least)
     else:
         lengths = [len(ids) + len(_encoder_ids(sample)) for ids, sample in zip(fed, samples, strict=True)]
         longest = [max(lengths[index] for index in unit) for unit in units]
         parts = split_padded(longest, max(sizes, default=1), budget, share)
-    batches = [_lay_out(samples, fed, [index for unit in part for index in units[unit]], tree) for part in parts]
+    batches = [_lay_out(samples, fed, keys, [index for unit in part for index in units[unit]], tree) for part in parts]
     # The largest batch comes first, so that later batches can reuse the memory that it frees.
     return sorted(batches, key=lambda batch: -batch.size)
 
 
-def _lay_out(samples: Sequence[Sample], fed: Sequence[Ints], sample_ids: list[int], as_tree: bool) -> Batch:
+def _told_apart(sequences: Sequence[Ints], kinds: Sequence[int]) -> list[Ints]:
+    """Renumbers the first token of each sequence, so that sequences of different kinds have different roots."""
+    roots = np.unique(
+        [(kind, ids[0]) for kind, ids in zip(kinds, sequences, strict=True)], axis=0, return_inverse=True
+    )[1]
+    return [np.append(root, ids[1:]) for root, ids in zip(roots.ravel(), sequences, strict=True)]
+
+
+def _lay_out(
+    samples: Sequence[Sample], fed: Sequence[Ints], keys: Sequence[Ints], sample_ids: list[int], as_tree: bool
+) -> Batch:
     chosen, sequences = [samples[index] for index in sample_ids], [fed[index] for index in sample_ids]
     if as_tree:
-        tree = build_tree(sequences)
+        tree = build_tree([keys[index] for index in sample_ids])
+        tree.ids[[path[0] for path in tree.paths]] = [ids[0] for ids in sequences]  # see `_told_apart`
         return TreeBatch(sample_ids, *_index_arrays(chosen, tree.paths), len(tree), tree)
     tokens = Rectangle.of(sequences)
     encoder = None if chosen[0].source_ids is None else Rectangle.of([_encoder_ids(sample) for sample in chosen])
