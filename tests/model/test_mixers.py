@@ -13,6 +13,7 @@ from tests import naive, runs, tiny
 from tests.methods.test_grpo import naive_gradient, rows_of
 from tests.model.test_policy import check_gradient, forest
 from trunkline.model.gradient_probe import check_gradients
+from trunkline.model.loading import ModelSource
 from trunkline.model.mixers import state_bytes
 from trunkline.model.probe import build_policy
 from trunkline.sampling.tree_sampler import TreeSampler
@@ -222,3 +223,18 @@ def test_an_engine_that_is_built_in_inference_mode_stays_on_the_tree(loaded_insi
     with torch.inference_mode():
         engine = trunkline.Engine(model, processing_class=tiny.tokenizer(), use_cpu=True)
     assert engine.policy.layout_name == "tree, state handed down"
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "nemotron-h"])
+def test_an_adapter_starts_the_same_if_the_weights_load_for_sharding(family):
+    """These families draw random numbers as they load."""
+    tiny.model(family).save_pretrained("model")
+
+    def adapter(to_shard):
+        torch.manual_seed(0)
+        model = ModelSource("model").load(
+            torch.device("cpu"), LoraConfig(**LORA | {"init_lora_weights": True}), to_shard=to_shard
+        )
+        return [weight for name, weight in model.named_parameters() if "lora_A" in name]
+
+    torch.testing.assert_close(adapter(True), adapter(False))

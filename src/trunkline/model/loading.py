@@ -168,7 +168,9 @@ class ModelSource(ModelMetadata):
         classifies = loader is transformers.AutoModelForSequenceClassification
         bars = nullcontext if sys.stderr.isatty() else no_bars
         table = no_load_report if classifies else nullcontext
-        with files.reading(), bars(), table():
+        # Some models draw random numbers as they load, and draw others if they load lazily. A new head or adapter must
+        # start the same either way.
+        with files.reading(), bars(), table(), torch.random.fork_rng([]):
             try:
                 model, report = load_lazily(load, build, device, adapter or self.adapter_config) if lazily else load()
             except (TypeError, AttributeError, ImportError) as error:
@@ -183,6 +185,8 @@ class ModelSource(ModelMetadata):
             return self._read_weights(device, lazily, half, adapter, **more)
         expects_head = classifies and bool(self.adapter_base or resized or not self.is_classifier)
         self._new_modules = _new_head(model, missing, report["unexpected_keys"], files.name, expects_head)
+        for module in (module for name, module in model.named_modules() if name in self._new_modules):
+            model._init_weights(module)
         if self._new_modules and not self.adapter_base:
             notice(f"{files.name} has no scoring head, so {', '.join(self._new_modules)} starts at random.")
         if self.reads_closed_text:
