@@ -138,7 +138,8 @@ def test_the_small_form_reports_every_part_after_planted_faults():
     assert all(0 <= number(paths[name]["Mean gap"]) < 1e-5 for name in sampled)
     # Two layers of rank 16, whose q and o are 32 by 32, and whose k and v are 32 by 16.
     assert number(work["moe attention trunkline"]["Trained"]) == 2 * 16 * (2 * 64 + 2 * 48)
-    assert "router balancing loss is off" in report and f"| torch | {torch.__version__} |" in report
+    assert paths["hybrid lora"]["Batches"] == "tree, state handed down"
+    assert f"| torch | {torch.__version__} |" in report
 
 
 @pytest.mark.slow

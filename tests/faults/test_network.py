@@ -237,4 +237,4 @@ def test_heads_come_with_a_hub_name(run):
         *SMALL,
         *SAMPLED[:2],
     ]
-    assert "from those in open/PPO" in run("up", *ppo).shown
+    assert "from those saved in open/PPO" in run("up", *ppo).shown

@@ -37,7 +37,7 @@ for dense, more in (("qwen3_5", {"shared_expert_intermediate_size": 16}), ("qwen
     text, vision = tiny.MULTIMODAL[dense]
     tiny.MULTIMODAL[f"{dense}_moe"] = text | EXPERTS | more, vision
 for whole in ("qwen3_5", "qwen3_5_moe", "gemma3"):
-    tiny._OTHERS[f"{whole}_text"] = f"{whole}_text", tiny.MULTIMODAL[whole][0]
+    tiny.RECENT[f"{whole}_text"] = f"{whole}_text", tiny.MULTIMODAL[whole][0]
 
 
 def served(folder, stored, **more):
