@@ -24,6 +24,7 @@ from trunkline.config.options import Options
 TEXTS = [{"text": f"Count: {word}"} for word in ("one", "two", "three", "four")]
 # The options that have no condition, by the class that declares them. Each acts in every run, or else is refused.
 UNCONDITIONAL = {
+    "RewardCallOptions": "reward_timeout",
     "AdvantageOptions": "advantage_estimator scale_rewards reward_clip_range dynamic_sample",
     "ReferencedConfig": "max_prompt_length ref_model precompute_ref_log_probs",
     "ChatConfig": "model system plain greedy seed model_init_kwargs trust_remote_code use_cpu bf16",
